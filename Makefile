@@ -1,0 +1,59 @@
+# Every target installs what it needs under .venvs/. The hosts' pins conflict, so each has its own environment.
+PYTHON ?= python3
+VENVS := .venvs
+UV := $(VENVS)/uv/bin/uv
+DEV := $(VENVS)/dev/bin
+HOSTS := llamafactory axolotl
+HOST ?= llamafactory
+
+# Axolotl needs Python 3.12. uv takes it from PATH or from pyenv, and downloads it when there is none.
+PYENV_312 := $(lastword $(wildcard $(or $(PYENV_ROOT),$(HOME)/.pyenv)/versions/3.12*/bin/python))
+HOST_PYTHON ?= $(or $(PYENV_312),3.12)
+
+export DO_NOT_TRACK := 1
+
+.PHONY: test test-fast lint test-core demo bench-collate clean
+.PRECIOUS: $(VENVS)/%/.ready
+
+$(UV):
+	$(PYTHON) -m venv $(VENVS)/uv
+	$(VENVS)/uv/bin/pip install --quiet uv
+
+# accelerate would bring torch, which this environment must not have.
+$(VENVS)/dev/.ready: requirements/dev.txt requirements/test.txt pyproject.toml | $(UV)
+	$(UV) venv --quiet --allow-existing --python $(HOST_PYTHON) $(@D)
+	echo "torch; sys_platform == 'never'" > $(@D)/without-torch.txt
+	$(UV) pip install --quiet --python $(@D) --overrides $(@D)/without-torch.txt -r $< -e .
+	touch $@
+
+$(VENVS)/%/.ready: requirements/%.txt requirements/test.txt requirements/torch.txt pyproject.toml | $(UV)
+	$(UV) venv --quiet --allow-existing --python $(HOST_PYTHON) $(@D)
+	$(UV) pip install --quiet --python $(@D) -r $< -e .
+	touch $@
+
+test: lint test-core $(HOSTS:%=$(VENVS)/%/.ready)
+	$(MAKE) --jobs=2 --keep-going --output-sync=target $(HOSTS:%=test-host-%)
+
+test-fast: lint test-core $(VENVS)/$(HOST)/.ready
+	$(VENVS)/$(HOST)/bin/pytest -q -m "not slow and not gpu" tests/trainer
+
+lint: $(VENVS)/dev/.ready
+	$(DEV)/ruff check .
+	$(DEV)/ruff format --check .
+	$(DEV)/mypy
+
+test-core: $(VENVS)/dev/.ready
+	$(DEV)/pytest -q tests/core
+
+test-host-%: $(VENVS)/%/.ready
+	OMP_NUM_THREADS=1 $(VENVS)/$*/bin/pytest -q -m "not gpu" --durations=5 tests/trainer tests/hosts tests/$*
+
+demo: $(VENVS)/$(HOST)/.ready
+	$(VENVS)/$(HOST)/bin/python -m benchmarks.demo
+
+bench-collate: $(VENVS)/axolotl/.ready
+	$(UV) pip install --quiet --python $(VENVS)/axolotl --no-deps fast-axolotl==0.2.0
+	$(VENVS)/axolotl/bin/python -m benchmarks.collate --data "$(DATA)"
+
+clean:
+	rm -rf $(VENVS) outputs
