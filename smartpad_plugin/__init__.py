@@ -1,0 +1,51 @@
+"""smartpad's host-neutral core.
+
+Names load on first use, so that planning a run never imports torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .collation.collator import SmartPadCollator as SmartPadCollator
+    from .config.facts import Fp8 as Fp8
+    from .config.facts import RunConfig as RunConfig
+    from .config.facts import RunFacts as RunFacts
+    from .config.facts import Sharding as Sharding
+    from .config.model import ModelShape as ModelShape
+    from .config.settings import Settings as Settings
+    from .errors import ConfigError as ConfigError
+    from .errors import SmartPadError as SmartPadError
+    from .hookspecs import hookimpl as hookimpl
+    from .planning.constraint import Constraint as Constraint
+    from .planning.plan import Plan as Plan
+    from .planning.planner import make_plan as make_plan
+    from .trainer.attach import attach as attach
+
+_HOMES = {
+    "ConfigError": "errors",
+    "Constraint": "planning.constraint",
+    "Fp8": "config.facts",
+    "ModelShape": "config.model",
+    "Plan": "planning.plan",
+    "RunConfig": "config.facts",
+    "RunFacts": "config.facts",
+    "Settings": "config.settings",
+    "Sharding": "config.facts",
+    "SmartPadCollator": "collation.collator",
+    "SmartPadError": "errors",
+    "attach": "trainer.attach",
+    "hookimpl": "hookspecs",
+    "make_plan": "planning.planner",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f".{_HOMES[name]}", __name__), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

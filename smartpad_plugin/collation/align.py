@@ -1,0 +1,92 @@
+"""Aligns a batch that another collator has built."""
+
+from collections.abc import MutableMapping
+from typing import Any
+
+import torch
+
+from ..planning.rounding import Rounding
+from .fields import fill_value, is_foreign
+
+Batch = MutableMapping[str, Any]
+
+# TRL's preference trainers join a prompt to each of these by themselves, so padding the parts aligns nothing.
+_PARTS = ("prompt_", "completion_")
+
+
+def align_batch(batch: Batch, rounding: Rounding, pad_id: int, pad_type_id: int, left: bool) -> None:
+    """Pad every set of per-token tensors in place: the main one, and those with a prefix such as `kl_`."""
+    for value in batch.values():
+        if isinstance(value, MutableMapping):  # MiniCPM-V nests its inputs.
+            align_batch(value, rounding, pad_id, pad_type_id, left)
+    prefixes = [
+        key.removesuffix("input_ids")
+        for key, value in batch.items()
+        if key.endswith("input_ids") and torch.is_tensor(value) and value.ndim == 2
+    ]
+    for prefix in prefixes:
+        if is_foreign(prefix) or (prefix and prefix.lower().endswith(_PARTS)):
+            continue
+        others = tuple(other for other in prefixes if len(other) > len(prefix))
+        names = [key.removeprefix(prefix) for key in batch if key.startswith(prefix) and not key.startswith(others)]
+        fields = {name: batch[prefix + name] for name in names}
+        has_decoder = "decoder_input_ids" in batch
+        for name, value in _align(fields, rounding, pad_id, pad_type_id, left, has_decoder).items():
+            batch[prefix + name] = value
+
+
+def _align(
+    fields: dict[str, Any], rounding: Rounding, pad_id: int, pad_type_id: int, left: bool, has_decoder: bool
+) -> dict[str, Any]:
+    rows, length = fields["input_ids"].shape
+    extra = rounding.length(length) - length
+    if not extra:
+        return {}
+    if "attention_mask" not in fields and "position_ids" not in fields:
+        fields["attention_mask"] = torch.ones_like(fields["input_ids"])
+    if "cu_seq_lens_q" in fields:
+        left = False
+
+    padded = _extend_varlen(fields, length, extra)
+    for name, value in fields.items():
+        if not torch.is_tensor(value) or is_foreign(name) or (has_decoder and name == "labels"):
+            continue
+        if name == "position_ids" and value.shape[-1] == length:
+            # The tail counts up, so that it reads as one sequence and not as many of one token.
+            tail = torch.arange(extra, dtype=value.dtype).expand(*value.shape[:-1], extra)
+            padded[name] = _join(value, tail, -1, left)
+        elif name == "attention_mask" and value.ndim == 4:
+            padded[name] = _pad_square_mask(value, extra, left)
+        elif value.shape[:2] == (rows, length):
+            fill = int(value.max()) + 1 if name == "seq_idx" else fill_value(name, pad_id, pad_type_id)
+            padded[name] = _join(value, value.new_full((rows, extra, *value.shape[2:]), fill), 1, left)
+    return padded
+
+
+def _join(value: torch.Tensor, padding: torch.Tensor, axis: int, left: bool) -> torch.Tensor:
+    return torch.cat([padding, value] if left else [value, padding], dim=axis)
+
+
+def _pad_square_mask(mask: torch.Tensor, extra: int, left: bool) -> torch.Tensor:
+    additive = mask.is_floating_point()
+    hidden, visible = (torch.finfo(mask.dtype).min, 0.0) if additive else (0, 1)
+    padded = torch.nn.functional.pad(mask, (extra, 0) * 2 if left else (0, extra) * 2, value=hidden)
+    # Padding attends to itself, because a row with nothing to attend to gives NaN in some kernels.
+    diagonal = padded.diagonal(dim1=-2, dim2=-1)
+    (diagonal[..., :extra] if left else diagonal[..., -extra:]).fill_(visible)
+    return padded
+
+
+def _extend_varlen(fields: dict[str, Any], length: int, extra: int) -> dict[str, Any]:
+    """Describe the padding to FlashAttention as one more sequence at the end of each row."""
+    extended = {}
+    for side in "qk":
+        bounds = fields.get(f"cu_seq_lens_{side}")
+        if bounds is None:
+            continue
+        rows = len(fields["input_ids"])
+        moved = bounds[1:] + (bounds[1:] - 1) // length * extra
+        row_ends = torch.arange(rows + 1, dtype=bounds.dtype) * (length + extra)
+        extended[f"cu_seq_lens_{side}"] = torch.cat([moved, row_ends]).sort().values
+        extended[f"max_length_{side}"] = max(int(fields.get(f"max_length_{side}", length)), extra)
+    return extended

@@ -1,0 +1,93 @@
+"""The collator that smartpad puts in the host's place."""
+
+from collections.abc import Callable, MutableMapping, Sequence
+from typing import Any
+
+import torch
+
+from ..config.settings import read_multiple
+from ..errors import ConfigError
+from ..planning.rounding import Rounding
+from .align import align_batch
+from .fields import TEXT_FIELDS
+from .text import pad_text, text_lengths
+
+_DEFAULT_MULTIPLE = 8
+
+
+class SmartPadCollator:
+    """Pads a batch to an aligned length. Masks and labels come from lengths, never from the pad id.
+
+    Args:
+        tokenizer: Gives the pad id and the padding side, which are read for each batch.
+        pad_to_multiple_of: An integer, None for no rounding, or a plan's `rounding`. `auto` is 8 here, since a
+            bare collator sees no model; `attach` detects the multiple.
+        fallback: Collates the batches that are not plain text. Its result is aligned afterwards.
+        fast: Whether plain text may bypass `fallback`.
+        ignorable: Fields that leave a batch plain text as long as they are empty.
+    """
+
+    def __init__(
+        self,
+        tokenizer: Any,
+        pad_to_multiple_of: int | str | Rounding | None = "auto",
+        *,
+        fallback: Callable[..., Any] | None = None,
+        fast: bool = True,
+        ignorable: frozenset[str] = frozenset(),
+    ) -> None:
+        if not isinstance(pad_to_multiple_of, Rounding):
+            multiple = read_multiple(pad_to_multiple_of)
+            multiple = _DEFAULT_MULTIPLE if multiple == "auto" else multiple
+            pad_to_multiple_of = Rounding(multiple, multiple)
+        self.tokenizer = tokenizer
+        self.rounding = pad_to_multiple_of
+        self.fast = fast
+        self.ignorable = ignorable
+        self.fallback = fallback
+
+    @property
+    def pad_to_multiple_of(self) -> int:
+        return self.rounding.fixed or self.rounding.multiple
+
+    def __call__(self, features: Sequence[Any]) -> Any:
+        if not len(features):
+            raise ValueError("smartpad: cannot collate an empty batch.")
+        tokenizer = getattr(self.tokenizer, "tokenizer", self.tokenizer)  # A processor holds one.
+        pad_id = getattr(tokenizer, "pad_token_id", None)
+        pad_type_id = getattr(tokenizer, "pad_token_type_id", 0)
+        left = getattr(tokenizer, "padding_side", "right") == "left"
+
+        if self.fast and (lengths := text_lengths(features, self.ignorable)):
+            if pad_id is None:
+                raise ConfigError(
+                    "the tokenizer has no `pad_token`. Set one, as in `tokenizer.pad_token = tokenizer.eos_token`."
+                )
+            width = self.rounding.length(max(lengths))
+            if arrays := pad_text(features, lengths, width, pad_id, pad_type_id, left):
+                return {name: torch.from_numpy(array) for name, array in arrays.items()}
+        if self.fallback is None:
+            raise ValueError(
+                f"smartpad: each sample needs `input_ids`, and may hold only {', '.join(sorted(TEXT_FIELDS))}, "
+                "with one integer per token. Remove other columns, or pass a collator for them as `fallback`."
+            )
+        batch = self.fallback(features)
+        if isinstance(batch, MutableMapping):
+            # The padding is masked, so any id serves where the collator needed no pad token.
+            fill = next((i for i in (getattr(self.fallback, "pad_token_id", None), pad_id) if i is not None), 0)
+            align_batch(batch, self.rounding, fill, pad_type_id, left)
+        return batch
+
+    # Hosts and their plugins read and set options on whatever the trainer holds as its collator.
+    def __getattr__(self, name: str) -> Any:
+        fallback = self.__dict__.get("fallback")
+        if fallback is None or name.startswith("__"):
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        return getattr(fallback, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        fallback = self.__dict__.get("fallback")
+        if name not in self.__dict__ and hasattr(fallback, name):
+            setattr(fallback, name, value)
+        else:
+            super().__setattr__(name, value)

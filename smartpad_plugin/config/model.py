@@ -1,0 +1,109 @@
+"""Reads a model's shape from its config, without its weights and without running its code."""
+
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from .values import whole_number
+
+_HEADS = (
+    "num_attention_heads",
+    "n_head",
+    "n_heads",
+    "num_heads",
+    "attention_heads",
+    "decoder_attention_heads",
+)
+_KV_HEADS = ("num_key_value_heads", "num_kv_heads", "n_head_kv", "multi_query_group_num")
+_POSITIONS = ("n_positions", "max_position_embeddings", "max_seq_len")
+# Where composite models keep their language model. Vision and audio towers have head counts too.
+_TEXT_SECTIONS = ("text_config", "llm_config", "language_config", "thinker_config", "decoder")
+# These look positions up in a table of fixed size. Rotary models have no such limit.
+_POSITION_TABLES = frozenset(
+    {"bart", "bert", "biogpt", "codegen", "ctrl", "distilbert", "electra", "gpt2", "gpt_bigcode", "gpt_neo", "gptj"}
+    | {"mpt", "openai-gpt", "opt"}
+)
+
+
+@dataclass(frozen=True)
+class ModelShape:
+    """What padding needs to know of a model. `source` says where the head count was found, or why it was not."""
+
+    heads: int | None = None
+    kv_heads: int | None = None
+    learned_positions: int | None = None
+    source: str = "no model is named"
+
+
+def shape_from_config(config: Mapping[str, Any], origin: str) -> ModelShape:
+    for prefix, section in _sections(config):
+        if found := _first_count(section, _HEADS):
+            key, heads = found
+            kv_heads = _first_count(section, _KV_HEADS)
+            has_table = str(section.get("model_type")) in _POSITION_TABLES
+            positions = _first_count(section, _POSITIONS) if has_table else None
+            return ModelShape(
+                heads=heads,
+                kv_heads=kv_heads[1] if kv_heads else heads,
+                learned_positions=positions[1] if positions else None,
+                source=f"{prefix}{key} in {origin}",
+            )
+    return ModelShape(source=f"{origin} names no head count")
+
+
+def read_shape(
+    model: str | None, *, revision: str | None = None, cache_dir: str | None = None, download: bool = True
+) -> ModelShape:
+    """Read the shape of a local folder or a Hub model. A failure gives an unknown shape with the cause."""
+    if not model:
+        return ModelShape()
+    try:
+        path = _config_file(model, revision, cache_dir, download)
+        config = json.loads(path.read_bytes())
+    except Exception as error:  # The Hub client raises many types; none may stop a run.
+        return ModelShape(source=f"the config of {model} could not be read: {_cause(error)}")
+    if not isinstance(config, dict):
+        return ModelShape(source=f"the config of {model} is not a JSON object")
+    return shape_from_config(config, f"the config of {model}")
+
+
+def _config_file(model: str, revision: str | None, cache_dir: str | None, download: bool) -> Path:
+    local = Path(model).expanduser()
+    if local.is_file():
+        return local
+    if local.is_dir() or local.is_absolute() or model.startswith(".") or model.count("/") > 1:
+        return local / "config.json"
+
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+
+    cached = try_to_load_from_cache(model, "config.json", cache_dir=cache_dir, revision=revision)
+    if isinstance(cached, str):
+        return Path(cached)
+    return Path(
+        hf_hub_download(model, "config.json", revision=revision, cache_dir=cache_dir, local_files_only=not download)
+    )
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, json.JSONDecodeError):
+        return f"broken JSON on line {error.lineno}"
+    if type(error).__module__.startswith("huggingface_hub"):
+        return f"it is neither a local folder nor to be had from the Hub ({type(error).__name__})"
+    return getattr(error, "strerror", None) or type(error).__name__
+
+
+def _sections(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Mapping[str, Any]]]:
+    for name in _TEXT_SECTIONS:
+        if isinstance(config.get(name), Mapping):
+            yield from _sections(config[name], f"{prefix}{name}.")
+    yield prefix, config
+
+
+def _first_count(section: Mapping[str, Any], keys: tuple[str, ...]) -> tuple[str, int] | None:
+    for key in keys:
+        number = whole_number(section.get(key))
+        if number is not None and number > 0:
+            return key, number
+    return None

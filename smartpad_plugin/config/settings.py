@@ -1,0 +1,116 @@
+"""smartpad's own settings: `pad_to_multiple_of` and the `smartpad` block."""
+
+import os
+import reprlib
+from collections.abc import Mapping
+from difflib import get_close_matches
+from typing import Any, Literal, get_args
+
+from pydantic import BaseModel, ConfigDict, ValidationError, ValidationInfo, field_validator
+
+from ..errors import ConfigError, bad_value
+from . import values
+
+MULTIPLE_KEY = "pad_to_multiple_of"
+BLOCK_KEY = "smartpad"
+OUR_KEYS = (MULTIPLE_KEY, BLOCK_KEY)
+LARGEST_MULTIPLE = 1 << 20
+
+Batching = Literal["auto", "host"]
+
+# Reserved names. A config may spell out these defaults; any other value would be ignored, so it is refused.
+_RESERVED: Mapping[str, tuple[str, ...]] = {
+    "length_buckets": ("null",),
+    "packing": ("false",),
+    "packing_strategy": ("bfd",),
+    "eval_packing": ("null", "false"),
+    "pad_token": ("auto",),
+    "padding_side": ("auto",),
+}
+
+
+class Settings(BaseModel):
+    """Validated settings. docs/settings.md describes each."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    pad_to_multiple_of: int | Literal["auto"] = "auto"
+    enabled: bool = True
+    head_alignment: bool = True
+    strict: bool = False
+    batching: Batching = "auto"
+
+    @field_validator("pad_to_multiple_of", mode="before")
+    @classmethod
+    def _read_multiple(cls, value: object) -> int | str:
+        return read_multiple(value)
+
+    @field_validator("enabled", "head_alignment", "strict", mode="before")
+    @classmethod
+    def _read_flag(cls, value: object, info: ValidationInfo) -> bool:
+        name = str(info.field_name)
+        return values.flag(f"{BLOCK_KEY}.{name}", value, cls.model_fields[name].default)
+
+    @field_validator("batching", mode="before")
+    @classmethod
+    def _read_batching(cls, value: object) -> str:
+        return values.choice(f"{BLOCK_KEY}.batching", value, get_args(Batching))
+
+
+BLOCK_KEYS = (*(name for name in Settings.model_fields if name != MULTIPLE_KEY), *_RESERVED)
+
+
+def read_multiple(value: object) -> int | Literal["auto"]:
+    """Read `pad_to_multiple_of`. No rounding is a multiple of 1."""
+    if values.is_null(value):
+        return 1
+    if values.word(value) == "auto":
+        return "auto"
+    number = values.whole_number(value)
+    if number is None or not 1 <= number <= LARGEST_MULTIPLE:
+        raise bad_value(
+            MULTIPLE_KEY, value, f"auto, an integer from 1 to {LARGEST_MULTIPLE:,}, or null for no rounding"
+        )
+    return number
+
+
+def disabled_by_environment() -> bool:
+    return values.flag("SMARTPAD_DISABLE", os.environ.get("SMARTPAD_DISABLE") or None)
+
+
+def read_settings(config: Mapping[str, Any]) -> Settings:
+    """Read smartpad's keys from a host's config, or raise one ConfigError that names the key at fault."""
+    if disabled_by_environment():
+        return Settings(enabled=False)
+    given = {}
+    for key, value in values.block(BLOCK_KEY, config.get(BLOCK_KEY)).items():
+        if key not in BLOCK_KEYS:
+            raise _unknown_key(key)
+        if key in _RESERVED:
+            _require_default(key, value)
+        else:
+            given[key] = value
+    if MULTIPLE_KEY in config:
+        given[MULTIPLE_KEY] = config[MULTIPLE_KEY]
+    try:
+        return Settings(**given)
+    except ValidationError as error:
+        raise error.errors()[0]["ctx"]["error"] from None
+
+
+def _unknown_key(key: object) -> ConfigError:
+    nearest = get_close_matches(str(key).lower(), (*BLOCK_KEYS, MULTIPLE_KEY), n=1)
+    if nearest == [MULTIPLE_KEY]:
+        hint = f" `{MULTIPLE_KEY}` belongs at the top level, beside the block."
+    else:
+        hint = f" Did you mean `{nearest[0]}`?" if nearest else ""
+    return ConfigError(
+        f"unknown key {reprlib.repr(key)} in the `{BLOCK_KEY}` block.{hint} Accepted: {', '.join(BLOCK_KEYS)}."
+    )
+
+
+def _require_default(key: str, value: object) -> None:
+    if values.is_null(value):
+        return
+    if not isinstance(value, str | bool) or values.word(str(value)) not in _RESERVED[key]:
+        raise bad_value(f"{BLOCK_KEY}.{key}", value, f"only {' or '.join(_RESERVED[key])} in this version")

@@ -1,0 +1,93 @@
+"""Reads single values the way people type them: quoted, in any letter case, with stray spaces."""
+
+import re
+from collections.abc import Mapping, Sequence
+from numbers import Integral
+from typing import Any
+
+from ..errors import bad_value
+
+_FLAGS = {
+    **dict.fromkeys(("true", "yes", "on", "1"), True),
+    **dict.fromkeys(("false", "no", "off", "0"), False),
+}
+
+
+def word(value: object) -> str | None:
+    return value.strip().lower() if isinstance(value, str) else None
+
+
+def is_null(value: object) -> bool:
+    return value is None or word(value) in ("null", "none", "~")
+
+
+def whole_number(value: object) -> int | None:
+    if isinstance(value, Integral) and not isinstance(value, bool):
+        return int(value)
+    text = word(value)
+    return int(text) if text and re.fullmatch(r"[+-]?[0-9]{1,18}", text) else None
+
+
+def flag(key: str, value: object, default: bool = False) -> bool:
+    if is_null(value):
+        return default
+    text = word(str(value)) if isinstance(value, str | int) else None
+    if text not in _FLAGS:
+        raise bad_value(key, value, "true or false")
+    return _FLAGS[text]
+
+
+def count(key: str, value: object) -> int | None:
+    """Read a positive integer, or None when the value is unset."""
+    if is_null(value):
+        return None
+    number = whole_number(value)
+    if number is None or number < 1:
+        raise bad_value(key, value, "a positive integer or null")
+    return number
+
+
+def choice(key: str, value: object, options: Sequence[str]) -> str:
+    """Read one of `options`. The first is the default."""
+    if value is None:
+        return options[0]
+    text = word(value)
+    if text is not None and text in options:
+        return text
+    if is_null(value):
+        return options[0]
+    raise bad_value(key, value, ", ".join(options))
+
+
+def block(key: str, value: object) -> Mapping[str, Any]:
+    if is_null(value):
+        return {}
+    if not isinstance(value, Mapping):
+        raise bad_value(key, value, "a block of `key: value` lines")
+    return value
+
+
+class Keys:
+    """A host's config, with typed look-ups whose errors name the key."""
+
+    def __init__(self, config: Mapping[str, Any], prefix: str = "") -> None:
+        self._config = config
+        self._prefix = prefix
+
+    def given(self, key: str) -> bool:
+        return not is_null(self._config.get(key))
+
+    def text(self, key: str) -> str | None:
+        return str(self._config[key]).strip() if self.given(key) else None
+
+    def flag(self, key: str, default: bool = False) -> bool:
+        return flag(self._prefix + key, self._config.get(key), default)
+
+    def count(self, key: str) -> int | None:
+        return count(self._prefix + key, self._config.get(key))
+
+    def choice(self, key: str, options: Sequence[str]) -> str:
+        return choice(self._prefix + key, self._config.get(key), options)
+
+    def block(self, key: str) -> "Keys":
+        return Keys(block(self._prefix + key, self._config.get(key)), f"{self._prefix}{key}.")

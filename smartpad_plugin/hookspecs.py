@@ -1,0 +1,48 @@
+"""The hooks that plugins implement. docs/plugins.md has an example."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+import pluggy
+
+if TYPE_CHECKING:
+    from .config.facts import RunConfig, RunFacts
+    from .config.settings import Settings
+    from .planning.constraint import Constraint
+    from .planning.plan import Plan
+
+PROJECT = "smartpad"
+
+hookspec = pluggy.HookspecMarker(PROJECT)
+hookimpl = pluggy.HookimplMarker(PROJECT)
+
+
+@hookspec(firstresult=True)
+def smartpad_parse_config(config: Mapping[str, Any], host: str | None) -> RunConfig | None:
+    """Turn a host's raw config into settings and facts.
+
+    Runs before any weights load, and in `smartpad plan`, where the host may not be installed. `host` names the
+    running host, or is None when it has to be told from the keys. Return None for another host's config.
+    """
+
+
+@hookspec
+def smartpad_constraints(facts: RunFacts, settings: Settings) -> Iterable[Constraint] | Constraint | None:
+    """Contribute constraints on the padded length. None contributes nothing.
+
+    Runs once on the config and again on the live trainer, on every rank, so it must be pure. Raise ConfigError
+    to refuse a run that padding cannot mend.
+    """
+
+
+@hookspec(firstresult=True)
+def smartpad_build_collator(
+    collator: Callable[..., Any], tokenizer: Any, plan: Plan, facts: RunFacts
+) -> Callable[..., Any] | None:
+    """Return the collator to use in place of the host's `collator`, or None to leave it to the next plugin.
+
+    Runs when smartpad attaches to a trainer, for each of its collators. The result must pad to
+    `plan.rounding.length(longest)` and must pickle.
+    """

@@ -1,0 +1,1 @@
+"""From constraints to a plan. Pure, and free of torch."""

@@ -1,0 +1,27 @@
+"""The decision for one run."""
+
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from .constraint import Constraint
+from .rounding import Rounding
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How batches are padded, and why. The same on every rank."""
+
+    enabled: bool = True
+    rounding: Rounding = field(default_factory=Rounding)
+    constraints: tuple[Constraint, ...] = ()
+    reasons: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+
+    @property
+    def pad_to_multiple_of(self) -> int:
+        """The chosen multiple; 1 when rounding is off."""
+        return self.rounding.multiple
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return the plan as data that `json.dumps` takes."""
+        return {"pad_to_multiple_of": self.pad_to_multiple_of, **asdict(self)}

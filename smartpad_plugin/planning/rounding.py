@@ -1,0 +1,42 @@
+"""Turns the longest sample of a batch into the batch's padded length."""
+
+from dataclasses import dataclass
+
+from ..errors import ConfigError
+
+
+def round_up(length: int, multiple: int) -> int:
+    return -(-length // multiple) * multiple
+
+
+@dataclass(frozen=True)
+class Rounding:
+    """Rounds to `multiple`, or only to `base` where that would pass a length limit.
+
+    >>> rounding = Rounding(multiple=32, base=8, max_length=100)
+    >>> rounding.length(33), rounding.length(96), rounding.length(97)
+    (64, 96, 104)
+    """
+
+    multiple: int = 1
+    base: int = 1
+    max_length: int | None = None
+    learned_positions: int | None = None
+    fixed: int | None = None
+    """Every batch is this long, or a multiple of it where the host packs several rows into one."""
+
+    def length(self, longest: int) -> int:
+        if self.fixed:
+            return round_up(longest, self.fixed)
+        padded = round_up(longest, self.multiple)
+        if any(limit and longest <= limit < padded for limit in (self.max_length, self.learned_positions)):
+            padded = round_up(longest, self.base)
+        if self.learned_positions and longest <= self.learned_positions < padded:
+            fits = self.learned_positions // self.base * self.base
+            remedy = f"Cut samples to {fits} tokens (`cutoff_len` or `sequence_len`), or set" if fits else "Set"
+            raise ConfigError(
+                f"a sample of {longest} tokens pads to {padded}, a multiple of {self.base}, but the model has "
+                f"only {self.learned_positions} learned positions. {remedy} `pad_to_multiple_of` to a divisor "
+                f"of {self.learned_positions}."
+            )
+        return padded

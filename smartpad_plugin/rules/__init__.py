@@ -1,0 +1,1 @@
+"""The built-in rules. Each module is a plugin that contributes constraints."""

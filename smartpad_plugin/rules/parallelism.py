@@ -1,0 +1,33 @@
+"""What sequence and context parallelism need of the padded length."""
+
+from collections.abc import Iterator
+
+from ..config.facts import RunFacts
+from ..hookspecs import hookimpl
+from ..planning.constraint import Constraint
+
+_FLEX_BLOCK = 128
+_UNEVEN = "the run will crash on the first batch that does not split evenly"
+
+
+@hookimpl
+def smartpad_constraints(facts: RunFacts) -> Iterator[Constraint]:
+    sharding = facts.sharding
+    splits = {
+        "Ulysses sequence parallelism": sharding.ulysses,
+        "ring context parallelism": sharding.ring,
+        "tensor parallelism with a sharded sequence": sharding.tensor_parallel,
+    }
+    names = [f"{name} of degree {size}" for name, size in splits.items() if size > 1]
+    if names:
+        yield Constraint(sharding.shards, " with ".join(names), consequence=_UNEVEN)
+    if sharding.ring > 1 and sharding.balanced_ring:
+        yield Constraint(
+            2 * sharding.ring,
+            f"load balancing in a ring of {sharding.ring}",
+            consequence="the run will crash, or turn balancing off without a word",
+        )
+    if sharding.ring > 1 and sharding.flex_attention:
+        yield Constraint(
+            _FLEX_BLOCK * sharding.ring, f"flex attention in a ring of {sharding.ring}", consequence=_UNEVEN
+        )

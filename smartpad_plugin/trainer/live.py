@@ -1,0 +1,60 @@
+"""Confirms the config's facts on the live trainer, which has the last word."""
+
+from dataclasses import replace
+from typing import Any
+
+from ..config.facts import Fp8, RunFacts, Sharding
+from ..config.model import ModelShape, shape_from_config
+
+
+def live_facts(trainer: Any, facts: RunFacts) -> RunFacts:
+    sharding = _sharding(trainer)
+    # Axolotl runs Ulysses on accelerate's ring axis, so for an equal size the config knows the kind better.
+    if sharding is None or sharding.shards == facts.sharding.shards:
+        sharding = facts.sharding
+    return replace(
+        facts,
+        model=_model_shape(trainer.model, facts.model),
+        fp8=_accelerator_fp8(trainer.accelerator) or facts.fp8,
+        sharding=sharding,
+        max_length=facts.max_length or getattr(trainer.args, "max_length", None),
+    )
+
+
+def _model_shape(model: Any, known: ModelShape) -> ModelShape:
+    config: Any = getattr(model, "config", None)
+    if not hasattr(config, "to_dict"):
+        return known if known.heads else ModelShape(source="the model has no transformers config")
+    live = shape_from_config(config.to_dict(), "the loaded model's config")
+    return known if replace(live, source=known.source) == known and known.heads else live
+
+
+def _accelerator_fp8(accelerator: Any) -> Fp8 | None:
+    if not getattr(accelerator, "fp8_enabled", accelerator.mixed_precision == "fp8"):
+        return None
+    backend = getattr(accelerator.fp8_backend, "value", accelerator.fp8_backend)
+    if backend == "TE":
+        handler = accelerator.te_recipe_handler or accelerator.fp8_recipe_handler
+        return Fp8("te", "mxfp8" if getattr(handler, "use_mxfp8_block_scaling", False) else "delayed")
+    if backend == "MSAMP":
+        return Fp8("msamp", "delayed")
+    return _torchao_fp8(getattr(accelerator.ao_recipe_handler, "config", None))
+
+
+def _torchao_fp8(config: Any) -> Fp8:
+    if config is None:
+        return Fp8("torchao", "tensorwise")
+    if config.cast_config_input_for_grad_weight.scaling_type.value == "disabled":
+        return Fp8("torchao", "rowwise_with_gw_hp")
+    rowwise = config.cast_config_input.scaling_granularity.value == "axiswise"
+    return Fp8("torchao", "rowwise" if rowwise else "tensorwise", config.pad_inner_dim)
+
+
+def _sharding(trainer: Any) -> Sharding | None:
+    parallelism = getattr(trainer.accelerator, "parallelism_config", None)
+    ulysses = getattr(parallelism, "sp_size", None) or 1
+    ring = getattr(parallelism, "cp_size", None) or 1
+    if ulysses * ring == 1:
+        return None
+    attention = getattr(getattr(trainer.model, "config", None), "_attn_implementation", None)
+    return Sharding(ulysses=ulysses, ring=ring, flex_attention=attention == "flex_attention")
