@@ -1,0 +1,75 @@
+"""Reads Axolotl's keys. Imports nothing from the host."""
+
+from collections.abc import Mapping
+from math import gcd
+from typing import Any
+
+from smartpad_plugin.config.facts import Fp8, RunFacts, Sharding
+from smartpad_plugin.config.model import ModelShape, read_shape
+from smartpad_plugin.config.values import Keys
+from smartpad_plugin.errors import bad_value
+
+HOST = "axolotl"
+
+_DEFAULT_SEQUENCE_LEN = 512
+
+
+def read_facts(config: Mapping[str, Any]) -> RunFacts:
+    keys = Keys(config)
+    fp8 = _fp8(keys)
+    model = read_shape(
+        keys.text("base_model_config") or keys.text("base_model"), revision=keys.text("revision_of_model")
+    )
+    return RunFacts(
+        host=HOST,
+        stage=_stage(keys),
+        model=model,
+        fp8=fp8,
+        sharding=_sharding(keys, model),
+        max_length=keys.count("sequence_len") or _DEFAULT_SEQUENCE_LEN,
+        pad_to_max_length=_pads_to_sequence_len(keys),
+    )
+
+
+def _stage(keys: Keys) -> str:
+    if rl := keys.text("rl"):
+        return rl.lower()
+    if keys.flag("reward_model"):
+        return "rm"
+    return "pt" if keys.given("pretraining_dataset") else "sft"
+
+
+def _pads_to_sequence_len(keys: Keys) -> bool:
+    packing = keys.flag("sample_packing")
+    ignored = keys.given("rl") or (not packing and (keys.given("processor_type") or _flattens(keys)))
+    return not ignored and keys.flag("pad_to_sequence_len", default=packing or keys.flag("reward_model"))
+
+
+def _flattens(keys: Keys) -> bool:
+    return (keys.text("batch_flattening") or "").lower() != "auto" and keys.flag("batch_flattening")
+
+
+def _fp8(keys: Keys) -> Fp8 | None:
+    # Axolotl has no such key and would drop it, though its FP8 is always TorchAO's.
+    keys.choice("fp8_backend", ("auto", "torchao"))
+    recipe = keys.block("fp8_config").choice("recipe", ("tensorwise", "rowwise", "rowwise_with_gw_hp"))
+    return Fp8("torchao", recipe) if keys.flag("fp8") else None
+
+
+def _sharding(keys: Keys, model: ModelShape) -> Sharding:
+    block = keys.block("context_parallel")
+    size = block.count("size") or keys.count("context_parallel_size") or keys.count("sequence_parallel_degree") or 1
+    backend = block.choice("backend", ("auto", "ulysses", "ring", "usp"))
+    ulysses, ring = block.count("ulysses_size"), block.count("ring_size")
+    for name, degree in (("ulysses_size", ulysses), ("ring_size", ring)):
+        if degree and size % degree:
+            raise bad_value(f"context_parallel.{name}", degree, f"a divisor of the size, {size}")
+    if keys.given("deepspeed") or backend == "ulysses":
+        ulysses = size
+    elif backend == "ring":
+        ulysses = 1
+    elif ulysses is None:
+        # Left to itself the host splits heads as far as the KV heads allow, and makes a ring of the rest.
+        ulysses = size // ring if ring else gcd(size, model.kv_heads or size)
+    balance = block.choice("load_balance", ("auto", "none", "head_tail", "distflash"))
+    return Sharding(ulysses=ulysses, ring=size // ulysses, balanced_ring=balance in ("auto", "head_tail"))

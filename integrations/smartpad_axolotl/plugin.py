@@ -1,0 +1,70 @@
+"""The plugin that Axolotl loads."""
+
+import logging
+from collections.abc import Callable
+from typing import Any
+
+from axolotl.integrations.base import BasePlugin
+
+from smartpad_plugin.config.settings import MULTIPLE_KEY, OUR_KEYS
+from smartpad_plugin.config.values import whole_number
+from smartpad_plugin.run import RankZeroLog, Run, stand_aside
+from smartpad_plugin.trainer.attach import attach_run, is_attached
+from smartpad_plugin.trainer.seams import around
+
+from .args import CARRIED_MULTIPLE
+from .facts import HOST
+from .seams import show_host_collator_to_sampler
+
+_SUPPORTED = "Axolotl 0.21"
+
+# Axolotl shows INFO lines only from loggers under its own name.
+_LOGGER = logging.getLogger("axolotl.smartpad")
+
+
+class SmartPadPlugin(BasePlugin):
+    """The host keeps one instance for every config of the process, so a run's state lives in its config."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._log = RankZeroLog(_LOGGER)
+
+    def get_input_args(self) -> str:
+        return "smartpad_axolotl.args.SmartPadArgs"
+
+    def register(self, cfg: Any) -> None:
+        """See the raw config before the host validates it, and take `pad_to_multiple_of` out of its way."""
+        self._log = RankZeroLog(_LOGGER)
+        run = self._start(cfg)
+        if run.settings.enabled and hasattr(BasePlugin, "post_trainer_create"):
+            cfg.pop(MULTIPLE_KEY, None)
+            cfg[CARRIED_MULTIPLE] = run.settings.pad_to_multiple_of
+            return
+        if run.settings.enabled:
+            stand_aside(run.log, "the `post_trainer_create` hook", _SUPPORTED, any(key in cfg for key in OUR_KEYS))
+        cfg.pop(CARRIED_MULTIPLE, None)
+        # An integer is the host's own setting too, so it stays.
+        if whole_number(cfg.get(MULTIPLE_KEY)) is None:
+            cfg.pop(MULTIPLE_KEY, None)
+
+    def post_trainer_create(self, cfg: Any, trainer: Any) -> None:
+        if cfg.get(CARRIED_MULTIPLE) and not is_attached(trainer):
+            attach_run(trainer, self._start(cfg))
+            show_host_collator_to_sampler(trainer)
+
+    def add_callbacks_post_trainer(self, cfg: Any, trainer: Any) -> list[Any]:
+        """`axolotl evaluate` skips `post_trainer_create`, but builds its trainer through this hook."""
+
+        def attach_first(evaluate: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            self.post_trainer_create(cfg, trainer)
+            return evaluate(*args, **kwargs)
+
+        if cfg.get(CARRIED_MULTIPLE):
+            around(trainer, "evaluate", attach_first)
+        return []
+
+    def _start(self, cfg: Any) -> Run:
+        config = dict(cfg)
+        if MULTIPLE_KEY not in config and config.get(CARRIED_MULTIPLE):
+            config[MULTIPLE_KEY] = config[CARRIED_MULTIPLE]
+        return Run.start(config, HOST, self._log)

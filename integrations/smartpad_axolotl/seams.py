@@ -1,0 +1,24 @@
+"""Every touch of Axolotl's private names."""
+
+from collections.abc import Callable
+from typing import Any
+
+from smartpad_plugin.collation.collator import SmartPadCollator
+from smartpad_plugin.collation.hooks import with_multiple
+from smartpad_plugin.trainer.seams import around
+
+
+def show_host_collator_to_sampler(trainer: Any) -> None:
+    """`balance_labels` refuses any collator but the host's own, and reads the multiple from it."""
+
+    def with_host_collator(get_sampler: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        ours = trainer.data_collator
+        if isinstance(ours, SmartPadCollator) and ours.fallback is not None:
+            trainer.data_collator = with_multiple(ours.fallback, ours.pad_to_multiple_of)
+        try:
+            return get_sampler(*args, **kwargs)
+        finally:
+            trainer.data_collator = ours
+
+    if getattr(trainer.args, "balance_labels", False):
+        around(trainer, "_get_train_sampler", with_host_collator)

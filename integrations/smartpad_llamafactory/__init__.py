@@ -1,0 +1,9 @@
+"""smartpad's adapter for LLaMA-Factory.
+
+Every Python process in the environment imports this package through a .pth file, so it and `watcher` load nothing
+but modules that the interpreter already has.
+"""
+
+from .watcher import install
+
+__all__ = ["install"]

@@ -1,0 +1,57 @@
+"""The adapter as a smartpad plugin. Imports nothing from the host."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+from smartpad_plugin.collation.hooks import Collator, wrap
+from smartpad_plugin.config.facts import RunConfig, RunFacts
+from smartpad_plugin.config.settings import read_settings
+from smartpad_plugin.hookspecs import hookimpl
+from smartpad_plugin.planning.plan import Plan
+
+from .facts import HOST, read_facts
+
+_COLLATORS = "llamafactory.data.collator"
+_MEDIA = frozenset({"images", "videos", "audios"})
+
+
+@hookimpl
+def smartpad_parse_config(config: Mapping[str, Any], host: str | None) -> RunConfig | None:
+    if host != HOST and (host is not None or "model_name_or_path" not in config):
+        return None
+    settings = read_settings(config)
+    return RunConfig(settings, read_facts(config) if settings.enabled else RunFacts(host=HOST))
+
+
+@hookimpl
+def smartpad_build_collator(collator: Any, tokenizer: Any, plan: Plan) -> Collator | None:
+    if type(collator).__module__ != _COLLATORS:
+        return None
+    if not _needs_model(collator):
+        # With the model in it, the collator cannot be pickled for a worker once gradient checkpointing is on.
+        collator = copy.copy(collator)
+        collator.model = None
+    plain = type(collator).__name__ == "SFTDataCollatorWith4DAttentionMask" and _is_text_only(collator)
+    return wrap(collator, tokenizer, plan, plain=plain, ignorable=_MEDIA)
+
+
+def _needs_model(collator: Any) -> bool:
+    computes_positions = getattr(collator, "get_rope_func", True) is not None
+    return computes_positions or hasattr(collator.model, "prepare_decoder_input_ids_from_labels")
+
+
+def _is_text_only(collator: Any) -> bool:
+    """With a multimodal template the host adds a dummy image to text batches, and computes their positions."""
+    try:
+        media = collator.template.mm_plugin
+        return not (
+            collator.block_diag_attn
+            or collator.get_rope_func
+            or collator.processor
+            or media.image_token
+            or media.video_token
+            or media.audio_token
+        )
+    except AttributeError:
+        return False
