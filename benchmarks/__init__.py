@@ -1,0 +1,1 @@
+"""Benchmarks and the demo. Run them through make, or with `python -m benchmarks.NAME`."""

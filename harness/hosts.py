@@ -1,0 +1,163 @@
+"""Describes one CPU training job in either host's keys, and runs it in this process."""
+
+import json
+import os
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import yaml
+
+from .watch import Record, watching
+
+HOST = next((name for name in ("llamafactory", "axolotl") if find_spec(name)), None)
+PLUGIN = "smartpad_axolotl.SmartPadPlugin"
+
+
+@dataclass(frozen=True)
+class Job:
+    model: Path | str
+    data: Path
+    folder: Path
+    stage: str = "sft"
+    micro_batch: int = 4
+    accumulation: int = 2
+    steps: int = 3
+    max_length: int = 512
+    lora: bool = False
+    checkpointing: bool = False
+    evaluate: bool = False
+    optimizer: str = "sgd"
+    learning_rate: float = 0.05
+    stock: bool = False
+    """Run the host without smartpad."""
+    keys: dict[str, Any] = field(default_factory=dict)
+    """More keys for either host. Those in `llamafactory` and `axolotl` are for that host alone."""
+    llamafactory: dict[str, Any] = field(default_factory=dict)
+    axolotl: dict[str, Any] = field(default_factory=dict)
+
+    def write_config(self) -> Path:
+        self.folder.mkdir(parents=True, exist_ok=True)
+        shared = {
+            "output_dir": str(self.folder / "out"),
+            "gradient_accumulation_steps": self.accumulation,
+            "max_steps": self.steps,
+            "learning_rate": self.learning_rate,
+            "logging_steps": 1,
+            "save_strategy": "no",
+            "warmup_steps": 0,
+            "seed": 7,
+            "bf16": False,
+            "dataloader_num_workers": 0,
+        }
+        own = _llamafactory(self) if HOST == "llamafactory" else _axolotl(self)
+        config = {**shared, **own, **self.keys, **getattr(self, str(HOST))}
+        path = self.folder / "config.yaml"
+        path.write_text(yaml.safe_dump(config))
+        return path
+
+    @property
+    def environment(self) -> dict[str, str]:
+        return {"SMARTPAD_DISABLE": "1"} if self.stock else {}
+
+    def command(self, python: Path | str = sys.executable) -> list[str]:
+        """The host's own command line for this job."""
+        config = str(self.write_config())
+        if HOST == "llamafactory":
+            return [str(Path(python).with_name("llamafactory-cli")), "train", config]
+        return [str(Path(python).with_name("axolotl")), "train", config, "--launcher", "python"]
+
+    def run(self, prepare: Callable[[Any], None] | None = None) -> Record:
+        config = str(self.write_config())
+        with (
+            # `datasets` rebinds os.environ to a copy, which would outlive the patch below.
+            mock.patch.object(os, "environ", os.environ),
+            mock.patch.dict(os.environ, self.environment),
+            mock.patch.object(sys, "argv", ["train", config]),
+            watching(prepare) as record,
+        ):
+            if HOST == "llamafactory":
+                from llamafactory.train.tuner import run_exp
+
+                run_exp()
+            else:
+                from axolotl.cli.train import do_cli
+
+                do_cli(config)
+        return record
+
+
+def _llamafactory(job: Job) -> dict[str, Any]:
+    dataset: dict[str, Any] = {"file_name": str(job.data.resolve())}
+    if job.stage in ("dpo", "rm"):
+        dataset |= {"ranking": True, "columns": {"chosen": "chosen", "rejected": "rejected"}}
+    elif job.stage == "kto":
+        dataset["columns"] = {"kto_tag": "label"}
+    elif job.stage == "pt":
+        dataset["columns"] = {"prompt": "output"}
+    (job.folder / "dataset_info.json").write_text(json.dumps({"data": dataset}))
+    config = {
+        "model_name_or_path": str(job.model),
+        "stage": job.stage,
+        "do_train": True,
+        "finetuning_type": "lora" if job.lora else "full",
+        "dataset": "data",
+        "dataset_dir": str(job.folder),
+        "template": "chatml",
+        "cutoff_len": job.max_length,
+        "per_device_train_batch_size": job.micro_batch,
+        "per_device_eval_batch_size": job.micro_batch,
+        "disable_gradient_checkpointing": not job.checkpointing,
+        "optim": job.optimizer,
+        "lr_scheduler_type": "constant",
+        "use_cpu": True,
+        "report_to": "none",
+        "disable_tqdm": True,
+    }
+    if job.evaluate:
+        config |= {"val_size": 10, "eval_strategy": "steps", "eval_steps": job.steps}
+    return config
+
+
+def _axolotl(job: Job) -> dict[str, Any]:
+    config = {
+        "base_model": str(job.model),
+        "datasets": [{"path": str(job.data.resolve()), "ds_type": "json", "type": _axolotl_format(job.stage)}],
+        "dataset_prepared_path": str(job.data.with_name("prepared")),
+        "dataset_num_proc": 1,
+        "sequence_len": job.max_length,
+        "micro_batch_size": job.micro_batch,
+        "eval_batch_size": job.micro_batch,
+        "num_epochs": 100,
+        "gradient_checkpointing": job.checkpointing,
+        "optimizer": job.optimizer,
+        "lr_scheduler": "constant",
+        "attn_implementation": "sdpa",
+        "tf32": False,
+        "dataloader_pin_memory": False,
+    }
+    if not job.stock:
+        config["plugins"] = [PLUGIN]
+    if job.stage == "rm":
+        config |= {"reward_model": True, "model_type": "AutoModelForSequenceClassification", "chat_template": "chatml"}
+    elif job.stage not in ("sft", "pt"):
+        config |= {"rl": job.stage, "remove_unused_columns": False}
+    if job.lora:
+        config |= {"adapter": "lora", "lora_r": 8, "lora_alpha": 16, "lora_dropout": 0.0, "lora_target_linear": True}
+        # The host turns these Triton kernels on by default, and they need a GPU.
+        config |= {f"lora_{part}_kernel": False for part in ("mlp", "qkv", "o", "embedding")}
+    if job.evaluate:
+        config |= {"val_set_size": 10, "eval_steps": job.steps}
+    return config
+
+
+def _axolotl_format(stage: str) -> str | dict[str, str]:
+    if stage == "dpo":
+        return {"field_prompt": "instruction", "prompt_format": "{prompt}\n"}
+    if stage == "kto":
+        return {"field_prompt": "instruction", "field_completion": "output", "completion_format": "{output}"}
+    return "bradley_terry.chat_template" if stage == "rm" else "alpaca"

@@ -1,0 +1,80 @@
+import json
+import logging
+import os
+
+import pytest
+from hypothesis import settings
+
+os.environ |= {"DO_NOT_TRACK": "1", "HF_HUB_OFFLINE": "1", "DS_ACCELERATOR": "cpu"}
+os.environ.pop("SMARTPAD_DISABLE", None)
+
+# Made before Axolotl is imported, which mutes the INFO lines of other libraries' later loggers.
+LOGGERS = [logging.getLogger(f"{name}.smartpad") for name in ("llamafactory", "axolotl", "transformers")]
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=150, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    report = yield
+    if report.skipped and os.environ.get("CI"):
+        report.outcome = "failed"
+        report.longrepr = f"A test may not be skipped in CI: {report.longrepr}"
+    return report
+
+
+@pytest.fixture
+def model_folder(tmp_path):
+    """Makes a model folder that holds only a config."""
+
+    def make(**config):
+        folder = tmp_path / "model"
+        folder.mkdir(exist_ok=True)
+        (folder / "config.json").write_text(json.dumps(config))
+        return str(folder)
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def assets(tmp_path_factory):
+    """A tiny model with 12 heads, and data. 43 rows make five full steps of 4 × 2, and a short one."""
+    from types import SimpleNamespace
+
+    from harness import data, models
+
+    folder = tmp_path_factory.mktemp("assets")
+    rows = data.instructions(43)
+    labelled = [{**row, "label": index % 2 == 0} for index, row in enumerate(rows)]
+    pairs = data.write(folder / "pairs.json", data.preferences(43))
+    text = data.write(folder / "text.json", rows)
+    return SimpleNamespace(
+        model=models.save_model(folder / "model", rows),
+        data={"sft": text, "pt": text, "dpo": pairs, "rm": pairs, "kto": data.write(folder / "kto.json", labelled)},
+    )
+
+
+@pytest.fixture(scope="session")
+def job(assets, tmp_path_factory):
+    """Makes a job for the host of this environment."""
+    from harness.hosts import Job
+
+    def make(stage="sft", **options):
+        defaults = {"model": assets.model, "data": assets.data.get(stage), "folder": tmp_path_factory.mktemp("job")}
+        return Job(stage=stage, **{**defaults, **options})
+
+    return make
+
+
+@pytest.fixture
+def said():
+    """The messages that smartpad logs through a host's logger or through transformers'."""
+    messages = []
+    handler = logging.Handler()
+    handler.emit = lambda record: messages.append(f"{record.levelname} {record.getMessage()}")
+    for logger in LOGGERS:
+        logger.addHandler(handler)
+    yield messages
+    for logger in LOGGERS:
+        logger.removeHandler(handler)

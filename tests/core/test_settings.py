@@ -1,0 +1,53 @@
+import pytest
+
+from smartpad_plugin import ConfigError
+from smartpad_plugin.config.settings import Settings, read_settings
+
+
+@pytest.mark.parametrize(
+    ("given", "meant"),
+    [("auto", "auto"), ("Auto", "auto"), (" AUTO ", "auto"), (32, 32), ("32", 32), (1, 1), (1 << 20, 1 << 20)]
+    + [(null, 1) for null in (None, "None", "null", "~")],
+)
+def test_the_multiple_means_what_it_appears_to(given, meant):
+    assert read_settings({"pad_to_multiple_of": given}).pad_to_multiple_of == meant
+
+
+def test_an_absent_multiple_is_auto():
+    assert read_settings({}).pad_to_multiple_of == "auto"
+
+
+@pytest.mark.parametrize("value", [0, -8, 3.5, True, False, "sixteen", (1 << 20) + 1, "", [8], {"a": 1}, "9" * 5000])
+def test_a_bad_multiple_names_the_key_and_what_is_accepted(value):
+    with pytest.raises(ConfigError, match=r"`pad_to_multiple_of` cannot be .*auto, an integer from 1 to 1,048,576"):
+        read_settings({"pad_to_multiple_of": value})
+
+
+@pytest.mark.parametrize(
+    ("block", "message"),
+    [
+        ({"head_aligment": False}, "'head_aligment'.*Did you mean `head_alignment`.*Accepted: enabled"),
+        ({"pad_to_multiple_of": 8}, "belongs at the top level"),
+        ({3: 4}, "unknown key 3"),
+        ({"strict": "maybe"}, "`smartpad.strict`.*true or false"),
+        ({"batching": "sorted"}, "`smartpad.batching`.*auto"),
+        ({"packing": True}, "`smartpad.packing`.*only false"),
+        ("yes", "`smartpad` cannot be"),
+    ],
+)
+def test_a_bad_block_is_explained(block, message):
+    with pytest.raises(ConfigError, match=message):
+        read_settings({"smartpad": block})
+
+
+def test_a_block_that_spells_out_every_default_changes_nothing():
+    block = {"enabled": "True", "head_alignment": True, "strict": False, "batching": "AUTO", "length_buckets": None}
+    block |= {"packing": False, "packing_strategy": "bfd", "eval_packing": None}
+    block |= {"pad_token": "auto", "padding_side": "auto"}
+    assert read_settings({"smartpad": block}) == Settings()
+
+
+@pytest.mark.parametrize(("value", "enabled"), [("1", False), ("true", False), ("0", True), ("", True)])
+def test_the_environment_switches_smartpad_off(monkeypatch, value, enabled):
+    monkeypatch.setenv("SMARTPAD_DISABLE", value)
+    assert read_settings({"smartpad": {"enabled": True}}).enabled is enabled

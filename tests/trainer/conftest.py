@@ -1,0 +1,51 @@
+import random
+
+import pytest
+from transformers import AutoTokenizer, DataCollatorForSeq2Seq, Trainer, TrainingArguments
+
+from harness.models import build_model
+from harness.watch import Record
+
+
+@pytest.fixture
+def tokenizer(assets):
+    return AutoTokenizer.from_pretrained(assets.model)
+
+
+@pytest.fixture(scope="session")
+def samples():
+    """Makes tokenised samples. The first third of each is a prompt, except in every fifth, which is all labels."""
+
+    def make(count=27, shortest=3, longest=60, seed=0):
+        rng = random.Random(seed)
+        rows = []
+        for index in range(count):
+            ids = [rng.randrange(3, 384) for _ in range(rng.randint(shortest, longest))]
+            prompt = len(ids) // 3 if index % 5 else 0
+            rows.append({"input_ids": ids, "attention_mask": [1] * len(ids), "labels": [-100] * prompt + ids[prompt:]})
+        return rows
+
+    return make
+
+
+@pytest.fixture
+def trainer(tokenizer, samples, tmp_path):
+    """Makes a plain Trainer, and the record of what it will do."""
+
+    def make(model=None, data=None, cls=Trainer, options=None, **arguments):
+        defaults = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 3, "max_steps": 4}
+        defaults |= {"optim": "sgd", "learning_rate": 0.05, "logging_steps": 1, "save_strategy": "no"}
+        defaults |= {"use_cpu": True, "report_to": "none", "disable_tqdm": True}
+        record = Record()
+        record.follow(
+            cls(
+                model=build_model() if model is None else model,
+                args=TrainingArguments(tmp_path, **{**defaults, **arguments}),
+                train_dataset=samples() if data is None else data,
+                processing_class=tokenizer,
+                **{"data_collator": DataCollatorForSeq2Seq(tokenizer), **(options or {})},
+            )
+        )
+        return record
+
+    return make
