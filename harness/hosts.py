@@ -39,6 +39,8 @@ class Job:
     """More keys for either host. Those in `llamafactory` and `axolotl` are for that host alone."""
     llamafactory: dict[str, Any] = field(default_factory=dict)
     axolotl: dict[str, Any] = field(default_factory=dict)
+    arguments: dict[str, Any] = field(default_factory=dict)
+    """Set on the trainer's arguments, for those that a host has no key for."""
 
     def write_config(self) -> Path:
         self.folder.mkdir(parents=True, exist_ok=True)
@@ -56,7 +58,7 @@ class Job:
         }
         own = _llamafactory(self) if HOST == "llamafactory" else _axolotl(self)
         config = {**shared, **own, **self.keys, **getattr(self, str(HOST))}
-        path = self.folder / "config.yaml"
+        path = self.folder / f"config{os.environ.get('RANK', '')}.yaml"
         path.write_text(yaml.safe_dump(config))
         return path
 
@@ -72,13 +74,18 @@ class Job:
         return [str(Path(python).with_name("axolotl")), "train", config, "--launcher", "python"]
 
     def run(self, prepare: Callable[[Any], None] | None = None) -> Record:
+        def prepare_all(trainer: Any) -> None:
+            vars(trainer.args).update(self.arguments)
+            if prepare:
+                prepare(trainer)
+
         config = str(self.write_config())
         with (
             # `datasets` rebinds os.environ to a copy, which would outlive the patch below.
             mock.patch.object(os, "environ", os.environ),
             mock.patch.dict(os.environ, self.environment),
             mock.patch.object(sys, "argv", ["train", config]),
-            watching(prepare) as record,
+            watching(prepare_all) as record,
         ):
             if HOST == "llamafactory":
                 from llamafactory.train.tuner import run_exp
@@ -99,14 +106,16 @@ def _llamafactory(job: Job) -> dict[str, Any]:
         dataset["columns"] = {"kto_tag": "label"}
     elif job.stage == "pt":
         dataset["columns"] = {"prompt": "output"}
-    (job.folder / "dataset_info.json").write_text(json.dumps({"data": dataset}))
+    folder = job.folder / f"data{os.environ.get('RANK', '')}"
+    folder.mkdir(exist_ok=True)
+    (folder / "dataset_info.json").write_text(json.dumps({"data": dataset}))
     config = {
         "model_name_or_path": str(job.model),
         "stage": job.stage,
         "do_train": True,
         "finetuning_type": "lora" if job.lora else "full",
         "dataset": "data",
-        "dataset_dir": str(job.folder),
+        "dataset_dir": str(folder),
         "template": "chatml",
         "cutoff_len": job.max_length,
         "per_device_train_batch_size": job.micro_batch,
@@ -151,7 +160,7 @@ def _axolotl(job: Job) -> dict[str, Any]:
         # The host turns these Triton kernels on by default, and they need a GPU.
         config |= {f"lora_{part}_kernel": False for part in ("mlp", "qkv", "o", "embedding")}
     if job.evaluate:
-        config |= {"val_set_size": 10, "eval_steps": job.steps}
+        config |= {"val_set_size": 0.25, "eval_steps": job.steps}
     return config
 
 

@@ -2,22 +2,26 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
-from transformers import Trainer
+from transformers import PreTrainedModel, Trainer
 
 
 @dataclass
 class Record:
     trainer: Any = None
+    history: list[dict[str, Any]] | None = None
+    final_weights: torch.Tensor | None = None
     batches: list[dict[str, Any]] = field(default_factory=list)
     """The arguments of each forward pass that trains."""
+    layer_batches: list[dict[str, Any]] = field(default_factory=list)
+    """The same, as the layers get them."""
     eval_batches: list[dict[str, Any]] = field(default_factory=list)
 
     def logged(self, key: str) -> list[float]:
-        return [float(entry[key]) for entry in self.trainer.state.log_history if key in entry]
+        return [float(entry[key]) for entry in self.history or self.trainer.state.log_history if key in entry]
 
     @property
     def lengths(self) -> list[int]:
@@ -25,12 +29,25 @@ class Record:
 
     @property
     def weights(self) -> torch.Tensor:
+        if self.final_weights is not None:
+            return self.final_weights
         return torch.cat([weight.detach().flatten() for weight in self.trainer.model.parameters()])
 
     @property
     def padding(self) -> float:
-        positions = sum(batch["input_ids"].numel() for batch in self.batches)
-        return 1 - sum(int(batch["attention_mask"].sum()) for batch in self.batches) / positions
+        return 1 - self.real_tokens / sum(batch["input_ids"].numel() for batch in self.layer_batches)
+
+    @property
+    def real_tokens(self) -> int:
+        return sum(int(batch["attention_mask"].sum()) for batch in self.layer_batches)
+
+    @property
+    def flattened(self) -> bool:
+        return any("position_ids" in batch for batch in self.layer_batches)
+
+    def detached(self) -> "Record":
+        """A copy without the trainer, which another process can load."""
+        return replace(self, trainer=None, history=self.trainer.state.log_history, final_weights=self.weights)
 
     def follow(self, trainer: Any) -> None:
         def note(module: Any, args: tuple, kwargs: dict[str, Any]) -> None:
@@ -40,7 +57,14 @@ class Record:
             elif getattr(trainer.callback_handler, "eval_dataloader", None) is not None:
                 self.eval_batches.append(inputs)
 
+        def note_layers(module: Any, args: tuple, kwargs: dict[str, Any]) -> None:
+            if torch.is_grad_enabled():
+                given = {name: value for name, value in kwargs.items() if torch.is_tensor(value)}
+                self.layer_batches.append({"input_ids": args[0], **given} if args else given)
+
         self.trainer = trainer
+        inner = next(module for module in trainer.model.modules() if isinstance(module, PreTrainedModel))
+        inner.base_model.register_forward_pre_hook(note_layers, with_kwargs=True)
         trainer.model.register_forward_pre_hook(note, with_kwargs=True)
 
 

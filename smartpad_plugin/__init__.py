@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from .config.settings import Settings as Settings
     from .errors import ConfigError as ConfigError
     from .errors import SmartPadError as SmartPadError
+    from .exactness.loss import Loss as Loss
     from .hookspecs import hookimpl as hookimpl
     from .planning.constraint import Constraint as Constraint
     from .planning.plan import Plan as Plan
@@ -26,6 +27,7 @@ _HOMES = {
     "ConfigError": "errors",
     "Constraint": "planning.constraint",
     "Fp8": "config.facts",
+    "Loss": "exactness.loss",
     "ModelShape": "config.model",
     "Plan": "planning.plan",
     "RunConfig": "config.facts",

@@ -10,6 +10,7 @@ import pluggy
 if TYPE_CHECKING:
     from .config.facts import RunConfig, RunFacts
     from .config.settings import Settings
+    from .exactness.loss import Loss
     from .planning.constraint import Constraint
     from .planning.plan import Plan
 
@@ -45,4 +46,13 @@ def smartpad_build_collator(
 
     Runs when smartpad attaches to a trainer, for each of its collators. The result must pad to
     `plan.rounding.length(longest)` and must pickle.
+    """
+
+
+@hookspec(firstresult=True)
+def smartpad_describe_loss(trainer: Any) -> Loss | None:
+    """Say what the trainer's loss is made of, or return None to leave it to the next plugin.
+
+    Runs when smartpad attaches and again before the first step. A trainer with a loss of its own keeps the host's
+    layout unless a plugin vouches for it here.
     """

@@ -14,6 +14,7 @@ _BUILT_IN = (
     "smartpad_plugin.rules.fp8",
     "smartpad_plugin.rules.parallelism",
     "smartpad_plugin.collation.hooks",
+    "smartpad_plugin.exactness.loss",
 )
 
 

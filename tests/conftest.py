@@ -78,3 +78,22 @@ def said():
     yield messages
     for logger in LOGGERS:
         logger.removeHandler(handler)
+
+
+@pytest.fixture
+def lose_boundaries(monkeypatch):
+    """The control: attention takes a flattened row for one sample. `unnoticed` also blinds the probe."""
+
+    def lose(unnoticed=False):
+        from smartpad_plugin.batching import attention, segments
+        from smartpad_plugin.exactness.probe import Probe
+
+        class Leaky(attention.SegmentMask):
+            def __init__(self, row, *rest):
+                super().__init__(segments.Segments([row.total], 0, row.device), *rest)
+
+        monkeypatch.setattr(attention, "SegmentMask", Leaky)
+        if unnoticed:
+            monkeypatch.setattr(Probe, "check_flat", lambda *_: None)
+
+    return lose

@@ -28,6 +28,9 @@ def read_facts(config: Mapping[str, Any]) -> RunFacts:
         sharding=_sharding(keys, model),
         max_length=keys.count("sequence_len") or _DEFAULT_SEQUENCE_LEN,
         pad_to_max_length=_pads_to_sequence_len(keys),
+        own_layout=_own_layout(keys),
+        own_order=keys.first_set("group_by_length", "curriculum_sampling"),
+        compiled=(keys.text("torch_compile") or "").lower() == "true",
     )
 
 
@@ -43,6 +46,13 @@ def _pads_to_sequence_len(keys: Keys) -> bool:
     packing = keys.flag("sample_packing")
     ignored = keys.given("rl") or (not packing and (keys.given("processor_type") or _flattens(keys)))
     return not ignored and keys.flag("pad_to_sequence_len", default=packing or keys.flag("reward_model"))
+
+
+def _own_layout(keys: Keys) -> str | None:
+    if _flattens(keys):
+        return "`batch_flattening`"
+    fixed = "`pad_to_sequence_len`" if _pads_to_sequence_len(keys) else None
+    return keys.first_set("sample_packing", "balance_labels") or fixed
 
 
 def _flattens(keys: Keys) -> bool:

@@ -7,12 +7,19 @@ from typing import Any
 from smartpad_plugin.collation.hooks import Collator, class_name, with_multiple, wrap
 from smartpad_plugin.config.facts import RunConfig, RunFacts
 from smartpad_plugin.config.settings import read_settings
+from smartpad_plugin.exactness.loss import Loss, describe
 from smartpad_plugin.hookspecs import hookimpl
 from smartpad_plugin.planning.plan import Plan
 
 from .facts import HOST, read_facts
 
 _TEXT_COLLATOR = "axolotl.utils.collators.batching.DataCollatorForSeq2Seq"
+# These override `compute_loss` or `training_step` only to count tokens and to offload.
+_KEEP_THE_LOSS = (
+    "axolotl.core.trainers.base.AxolotlTrainer",
+    "axolotl.core.trainers.mixins.activation_checkpointing.ActivationOffloadingMixin",
+    "axolotl.core.trainers.mixins.layer_offloading.LayerOffloadingMixin",
+)
 _NOT_LISTED = "Axolotl will not use smartpad until the config has `plugins: [smartpad_axolotl.SmartPadPlugin]`."
 
 
@@ -35,6 +42,15 @@ def smartpad_build_collator(collator: Any, tokenizer: Any, plan: Plan, facts: Ru
     if class_name(type(collator)) == _TEXT_COLLATOR:
         return wrap(collator, tokenizer, plan, plain=not getattr(collator, "emit_fa_varlen_kwargs", False))
     return None
+
+
+@hookimpl
+def smartpad_describe_loss(trainer: Any) -> Loss | None:
+    if not any(cls.__module__.startswith("axolotl.") for cls in type(trainer).__mro__):
+        return None
+    if getattr(trainer.args, "orpo_alpha", None):
+        return Loss(None, "`orpo_alpha` replaces the model's loss")
+    return describe(trainer, known=_KEEP_THE_LOSS)
 
 
 def _is_listed(plugins: object) -> bool:

@@ -19,13 +19,17 @@ def read_facts(config: Mapping[str, Any]) -> RunFacts:
     keys = Keys(config)
     fp8, sharding = _fp8(keys), _sharding(keys)
     other_hub = any(os.environ.get(name, "").lower() in ("true", "y", "1") for name in _OTHER_HUBS)
+    stage = (keys.text("stage") or "sft").lower()
+    default_packing = "`packing`" if keys.flag("packing", default=stage == "pt") else None
     return RunFacts(
         host=HOST,
-        stage=(keys.text("stage") or "sft").lower(),
+        stage=stage,
         fp8=fp8,
         sharding=sharding,
         training=keys.flag("do_train"),
         max_length=keys.count("cutoff_len") or _DEFAULT_CUTOFF,
+        own_layout=keys.first_set("neat_packing", "packing", "shift_attn") or default_packing,
+        compiled=keys.flag("torch_compile"),
         model=read_shape(
             keys.text("model_name_or_path"),
             revision=keys.text("model_revision"),

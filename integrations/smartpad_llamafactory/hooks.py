@@ -4,15 +4,18 @@ import copy
 from collections.abc import Mapping
 from typing import Any
 
-from smartpad_plugin.collation.hooks import Collator, wrap
+from smartpad_plugin.collation.hooks import Collator, class_name, wrap
 from smartpad_plugin.config.facts import RunConfig, RunFacts
 from smartpad_plugin.config.settings import read_settings
+from smartpad_plugin.exactness.loss import Loss, custom_loss, describe, pair_loss
 from smartpad_plugin.hookspecs import hookimpl
 from smartpad_plugin.planning.plan import Plan
 
 from .facts import HOST, read_facts
+from .watcher import TRAINERS
 
 _COLLATORS = "llamafactory.data.collator"
+_STAGES = {f"{module}.{cls}": module.split(".")[2] for module, cls in TRAINERS.items()}
 _MEDIA = frozenset({"images", "videos", "audios"})
 
 
@@ -34,6 +37,20 @@ def smartpad_build_collator(collator: Any, tokenizer: Any, plan: Plan) -> Collat
         collator.model = None
     plain = type(collator).__name__ == "SFTDataCollatorWith4DAttentionMask" and _is_text_only(collator)
     return wrap(collator, tokenizer, plan, plain=plain, ignorable=_MEDIA)
+
+
+@hookimpl
+def smartpad_describe_loss(trainer: Any) -> Loss | None:
+    stage = next((_STAGES[name] for name in map(class_name, type(trainer).__mro__) if name in _STAGES), None)
+    if stage in ("pt", "sft"):
+        return describe(trainer, known=_STAGES)
+    if stage not in ("dpo", "rm"):
+        return None
+    if custom := custom_loss(trainer, known=_STAGES):
+        return custom
+    if stage == "rm":
+        return Loss("pair")
+    return pair_loss("bco" if trainer.finetuning_args.pref_bco_weight else trainer.finetuning_args.pref_loss)
 
 
 def _needs_model(collator: Any) -> bool:

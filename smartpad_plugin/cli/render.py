@@ -15,6 +15,7 @@ def print_plan(plan: Plan, facts: RunFacts) -> None:
     table.add_row("run", _literal(f"{facts.host}, {facts.stage}"))
     if plan.enabled:
         table.add_row("pad_to_multiple_of", Text(str(plan.pad_to_multiple_of), style="bold green"))
+        table.add_row("batching", plan.batching + ("" if plan.batching == "host" else ", if the model allows"))
     for index, reason in enumerate(plan.reasons):
         table.add_row("" if index else "why", _literal(f"- {reason}"))
     for warning in plan.warnings:

@@ -44,8 +44,7 @@ def _align(
         return {}
     if "attention_mask" not in fields and "position_ids" not in fields:
         fields["attention_mask"] = torch.ones_like(fields["input_ids"])
-    if "cu_seq_lens_q" in fields:
-        left = False
+    left = _pads_left(fields.get("attention_mask"), left)
 
     padded = _extend_varlen(fields, length, extra)
     for name, value in fields.items():
@@ -61,6 +60,15 @@ def _align(
             fill = int(value.max()) + 1 if name == "seq_idx" else fill_value(name, pad_id, pad_type_id)
             padded[name] = _join(value, value.new_full((rows, extra, *value.shape[2:]), fill), 1, left)
     return padded
+
+
+def _pads_left(mask: torch.Tensor | None, default: bool) -> bool:
+    """Follow the padding that the batch already has. Packed rows, which have no mask, grow at the end."""
+    if mask is None:
+        return False
+    if mask.ndim == 2 and bool(mask[:, 0].all()) != bool(mask[:, -1].all()):
+        return bool(mask[:, -1].all())
+    return default
 
 
 def _join(value: torch.Tensor, padding: torch.Tensor, axis: int, left: bool) -> torch.Tensor:

@@ -9,7 +9,7 @@ from ..config.settings import read_multiple
 from ..errors import ConfigError
 from ..planning.rounding import Rounding
 from .align import align_batch
-from .fields import TEXT_FIELDS
+from .fields import TEXT_FIELDS, pad_id_of, text_tokenizer
 from .text import pad_text, text_lengths
 
 _DEFAULT_MULTIPLE = 8
@@ -50,10 +50,15 @@ class SmartPadCollator:
     def pad_to_multiple_of(self) -> int:
         return self.rounding.fixed or self.rounding.multiple
 
+    @property
+    def _always_pads_right(self) -> bool:
+        """TRL's collators take a pad id in place of a tokenizer, and ignore its side."""
+        return hasattr(self.fallback, "pad_token_id")
+
     def __call__(self, features: Sequence[Any]) -> Any:
         if not len(features):
             raise ValueError("smartpad: cannot collate an empty batch.")
-        tokenizer = getattr(self.tokenizer, "tokenizer", self.tokenizer)  # A processor holds one.
+        tokenizer = text_tokenizer(self.tokenizer)
         pad_id = getattr(tokenizer, "pad_token_id", None)
         pad_type_id = getattr(tokenizer, "pad_token_type_id", 0)
         left = getattr(tokenizer, "padding_side", "right") == "left"
@@ -73,9 +78,8 @@ class SmartPadCollator:
             )
         batch = self.fallback(features)
         if isinstance(batch, MutableMapping):
-            # The padding is masked, so any id serves where the collator needed no pad token.
-            fill = next((i for i in (getattr(self.fallback, "pad_token_id", None), pad_id) if i is not None), 0)
-            align_batch(batch, self.rounding, fill, pad_type_id, left)
+            fill = pad_id_of(self.fallback, tokenizer)
+            align_batch(batch, self.rounding, fill, pad_type_id, left and not self._always_pads_right)
         return batch
 
     # Hosts and their plugins read and set options on whatever the trainer holds as its collator.

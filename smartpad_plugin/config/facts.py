@@ -42,6 +42,11 @@ class RunFacts:
     """Whether a backward pass runs."""
     max_length: int | None = None
     pad_to_max_length: bool = False
+    own_layout: str | None = None
+    """The host's setting, such as packing, by which the user lays out the batches."""
+    own_order: str | None = None
+    """The host's setting, such as length grouping, by which the user orders the samples."""
+    compiled: bool = False
     warnings: tuple[str, ...] = ()
     """What the reader of the config wants the user to know."""
 

@@ -16,11 +16,10 @@ BLOCK_KEY = "smartpad"
 OUR_KEYS = (MULTIPLE_KEY, BLOCK_KEY)
 LARGEST_MULTIPLE = 1 << 20
 
-Batching = Literal["auto", "host"]
+Batching = Literal["auto", "flatten", "regroup", "host"]
 
 # Reserved names. A config may spell out these defaults; any other value would be ignored, so it is refused.
 _RESERVED: Mapping[str, tuple[str, ...]] = {
-    "length_buckets": ("null",),
     "packing": ("false",),
     "packing_strategy": ("bfd",),
     "eval_packing": ("null", "false"),
@@ -39,6 +38,7 @@ class Settings(BaseModel):
     head_alignment: bool = True
     strict: bool = False
     batching: Batching = "auto"
+    length_buckets: int | None = None
 
     @field_validator("pad_to_multiple_of", mode="before")
     @classmethod
@@ -55,6 +55,11 @@ class Settings(BaseModel):
     @classmethod
     def _read_batching(cls, value: object) -> str:
         return values.choice(f"{BLOCK_KEY}.batching", value, get_args(Batching))
+
+    @field_validator("length_buckets", mode="before")
+    @classmethod
+    def _read_buckets(cls, value: object) -> int | None:
+        return values.count(f"{BLOCK_KEY}.length_buckets", value)
 
 
 BLOCK_KEYS = (*(name for name in Settings.model_fields if name != MULTIPLE_KEY), *_RESERVED)

@@ -83,6 +83,10 @@ class Keys:
     def flag(self, key: str, default: bool = False) -> bool:
         return flag(self._prefix + key, self._config.get(key), default)
 
+    def first_set(self, *keys: str) -> str | None:
+        """Name the first of these flags that is on."""
+        return next((f"`{self._prefix}{key}`" for key in keys if self.flag(key)), None)
+
     def count(self, key: str) -> int | None:
         return count(self._prefix + key, self._config.get(key))
 

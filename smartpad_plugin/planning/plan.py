@@ -4,6 +4,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from .constraint import Constraint
+from .layout import Layout
 from .rounding import Rounding
 
 
@@ -13,6 +14,8 @@ class Plan:
 
     enabled: bool = True
     rounding: Rounding = field(default_factory=Rounding)
+    batching: Layout = "host"
+    """The layout that the rules allow. The probe, which runs before the first step, may still fall back."""
     constraints: tuple[Constraint, ...] = ()
     reasons: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()

@@ -12,6 +12,7 @@ from ..errors import ConfigError, PluginError, SmartPadError
 from ..plugins import create_manager
 from . import explain
 from .constraint import Constraint
+from .layout import choose_layout, config_obstacles
 from .plan import Plan
 from .rounding import Rounding, round_up
 
@@ -40,7 +41,10 @@ def make_plan(facts: RunFacts, settings: Settings, manager: pluggy.PluginManager
 
     rounding = _within_limits(Rounding(multiple, base, facts.max_length, facts.model.learned_positions), facts)
     reasons.extend(explain.limits(rounding))
-    return Plan(rounding=rounding, constraints=constraints, reasons=tuple(reasons), warnings=tuple(warnings))
+    batching, _ = choose_layout(settings.batching, config_obstacles(facts, settings))
+    return Plan(
+        rounding=rounding, batching=batching, constraints=constraints, reasons=tuple(reasons), warnings=tuple(warnings)
+    )
 
 
 def combine(constraints: Sequence[Constraint], shards: int) -> tuple[int, int]:

@@ -1,5 +1,6 @@
 """Turns the longest sample of a batch into the batch's padded length."""
 
+from bisect import bisect_left
 from dataclasses import dataclass
 
 from ..errors import ConfigError
@@ -24,8 +25,12 @@ class Rounding:
     learned_positions: int | None = None
     fixed: int | None = None
     """Every batch is this long, or a multiple of it where the host packs several rows into one."""
+    buckets: tuple[int, ...] = ()
+    """If there are any, the only lengths to use, in ascending order."""
 
     def length(self, longest: int) -> int:
+        if self.buckets and longest <= self.buckets[-1]:
+            return self.buckets[bisect_left(self.buckets, longest)]
         if self.fixed:
             return round_up(longest, self.fixed)
         padded = round_up(longest, self.multiple)

@@ -1,6 +1,7 @@
 """Attaches smartpad to a transformers.Trainer. Both adapters come through here."""
 
 import logging
+from dataclasses import replace
 from typing import Any
 
 from ..config.facts import RunConfig, RunFacts
@@ -10,7 +11,10 @@ from ..planning.plan import Plan
 from ..planning.planner import make_plan
 from ..plugins import create_manager
 from ..run import RankZeroLog, Run
+from .batcher import Batcher
 from .collators import install_collators
+from .decision import expected_layout
+from .lengths import fit_to_data
 from .live import live_facts
 
 _ATTACHED = "_smartpad"
@@ -43,6 +47,8 @@ def attach_run(trainer: Any, run: Run) -> Plan:
 
     facts = live_facts(trainer, run.facts)
     plan = make_plan(facts, run.settings, run.manager)
+    plan = replace(plan, batching=expected_layout(trainer, run, facts, plan.rounding))
+    plan = fit_to_data(plan, trainer, facts, run.settings)
     run.log.announce(plan)
     install_collators(
         trainer,
@@ -50,6 +56,7 @@ def attach_run(trainer: Any, run: Run) -> Plan:
             collator=collator, tokenizer=trainer.processing_class, plan=plan, facts=facts
         ),
     )
+    Batcher(trainer, run, facts, plan).install()
     setattr(trainer, _ATTACHED, (run.settings, plan))
     return plan
 

@@ -18,6 +18,35 @@ def live_facts(trainer: Any, facts: RunFacts) -> RunFacts:
         fp8=_accelerator_fp8(trainer.accelerator) or facts.fp8,
         sharding=sharding,
         max_length=facts.max_length or getattr(trainer.args, "max_length", None),
+        own_layout=facts.own_layout or _own_layout(trainer),
+        own_order=facts.own_order or _own_order(trainer.args),
+        compiled=facts.compiled or _is_compiled(trainer),
+    )
+
+
+def _own_layout(trainer: Any) -> str | None:
+    if getattr(trainer.data_collator, "padding", None) == "max_length":
+        return "the collator's `padding='max_length'`"
+    return next((f"`{key}`" for key in ("packing", "padding_free") if getattr(trainer.args, key, False)), None)
+
+
+def _own_order(args: Any) -> str | None:
+    if getattr(args, "group_by_length", False):
+        return "`group_by_length`"
+    strategy = getattr(args, "train_sampling_strategy", "random")
+    return None if strategy in ("random", "sequential") else f"`train_sampling_strategy: {strategy}`"
+
+
+def _is_compiled(trainer: Any) -> bool:
+    backend = getattr(getattr(trainer.accelerator.state, "dynamo_plugin", None), "backend", "NO")
+    return (
+        bool(trainer.args.torch_compile)
+        or getattr(backend, "value", backend) != "NO"
+        # The first is set by `torch.compile(module)`, the second by `module.compile()`.
+        or any(
+            "_orig_mod" in module._modules or module._compiled_call_impl is not None
+            for module in trainer.model.modules()
+        )
     )
 
 

@@ -5,7 +5,19 @@ from functools import partial, update_wrapper
 from typing import Any
 
 
+class _Wrapper(partial[Any]):
+    pass
+
+
 def around(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
     """Route `owner.name(...)` through `wrapper(original, ...)`."""
     original = getattr(owner, name)
-    setattr(owner, name, update_wrapper(partial(wrapper, original), original))
+    setattr(owner, name, update_wrapper(_Wrapper(wrapper, original), original, updated=()))
+
+
+def is_replaced(owner: Any, name: str) -> bool:
+    """Whether someone other than smartpad has set this method on the instance."""
+    method = vars(owner).get(name)
+    while isinstance(method, _Wrapper):
+        method = method.args[0]
+    return method is not None and getattr(method, "__func__", method) is not getattr(type(owner), name, None)

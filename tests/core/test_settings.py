@@ -31,6 +31,7 @@ def test_a_bad_multiple_names_the_key_and_what_is_accepted(value):
         ({3: 4}, "unknown key 3"),
         ({"strict": "maybe"}, "`smartpad.strict`.*true or false"),
         ({"batching": "sorted"}, "`smartpad.batching`.*auto"),
+        ({"length_buckets": 0}, "`smartpad.length_buckets`.*positive integer"),
         ({"packing": True}, "`smartpad.packing`.*only false"),
         ("yes", "`smartpad` cannot be"),
     ],

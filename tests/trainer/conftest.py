@@ -5,6 +5,7 @@ from transformers import AutoTokenizer, DataCollatorForSeq2Seq, Trainer, Trainin
 
 from harness.models import build_model
 from harness.watch import Record
+from smartpad_plugin import attach
 
 
 @pytest.fixture
@@ -49,3 +50,20 @@ def trainer(tokenizer, samples, tmp_path):
         return record
 
     return make
+
+
+@pytest.fixture
+def both(trainer, said):
+    """Trains twice, stock and with smartpad, and returns both records and the logged line on the layout."""
+
+    def train(model=build_model, settings=None, **options):
+        records = []
+        for active in (False, True):
+            record = trainer(model(), **options)
+            if active:
+                attach(record.trainer, **settings or {})
+            record.trainer.train()
+            records.append(record)
+        return *records, next(line for line in reversed(said) if "batching = " in line)
+
+    return train

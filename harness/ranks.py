@@ -1,0 +1,72 @@
+"""Runs jobs on two gloo ranks over loopback. A host takes long to start, so one launch runs many jobs."""
+
+import os
+import pickle
+import socket
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+
+from .hosts import HOST, Job
+from .watch import Record
+
+ROOT = Path(__file__).parents[1]
+
+
+def run_on_two_ranks(jobs: dict[Any, Job], folder: Path) -> dict[Any, list[Record | str]]:
+    """Return each job's record on each rank, or the message of the error that stopped it there."""
+    (folder / "jobs.pickle").write_bytes(pickle.dumps(jobs))
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = str(probe.getsockname()[1])
+    launcher = ["-m", "torch.distributed.run", "--nproc_per_node=2", "--master_addr=127.0.0.1", "--master_port", port]
+    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "PYTHONPATH": str(ROOT)}
+    log = folder / "ranks.log"
+    with log.open("w") as output:
+        command = [sys.executable, *launcher, "-m", "harness.ranks", str(folder)]
+        process = subprocess.Popen(command, env=environment, cwd=folder, stdout=output, stderr=output)
+        try:
+            process.wait(timeout=900)
+        finally:
+            process.terminate()  # The launcher then ends its workers.
+    if process.returncode:
+        raise RuntimeError(f"The ranks failed; see {log}:\n{log.read_text()[-6000:]}")
+    results = [pickle.loads((folder / f"rank{rank}.pickle").read_bytes()) for rank in range(2)]
+    return {name: [result[name] for result in results] for name in jobs}
+
+
+@contextmanager
+def _standing_in_for_cuda() -> Iterator[None]:
+    """Axolotl takes several ranks to mean several GPUs. These are its only calls that are stood in for."""
+    with ExitStack() as stack:
+        if HOST == "axolotl":
+            stack.enter_context(mock.patch("axolotl.utils.trainer.check_cuda_p2p_ib_support", return_value=True))
+            stack.enter_context(mock.patch.dict(os.environ, ACCELERATE_USE_CPU="true"))
+        yield
+
+
+def _work(folder: Path) -> None:
+    from smartpad_plugin import SmartPadError
+
+    results: dict[Any, Record | str] = {}
+    torch.distributed.init_process_group("gloo")
+    # The hosts end the process group after a job, and the next job needs it.
+    with mock.patch("torch.distributed.destroy_process_group"), _standing_in_for_cuda():
+        for name, job in pickle.loads((folder / "jobs.pickle").read_bytes()).items():
+            try:
+                results[name] = job.run().detached()
+            except SmartPadError as error:
+                results[name] = str(error)
+            torch.distributed.barrier()
+    (folder / f"rank{torch.distributed.get_rank()}.pickle").write_bytes(pickle.dumps(results))
+    torch.distributed.destroy_process_group()
+
+
+if __name__ == "__main__":
+    _work(Path(sys.argv[1]))

@@ -1,0 +1,65 @@
+"""Moves samples between data-parallel ranks, so that none waits for another."""
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from numpy.typing import NDArray
+
+from .partition import deal
+from .samples import Samples
+
+# Samples move within pools of neighbouring ranks, so a step's traffic and planning do not grow with the cluster.
+POOL_SIZE = 32
+_HEADER = 4
+
+
+class Exchange:
+    """Every rank must create this, and call `share` for every step, because both are collective."""
+
+    def __init__(self, most_rows: int, device: torch.device) -> None:
+        self._most_rows = most_rows
+        self._device = device
+        world = dist.get_world_size()
+        pools = [list(range(start, min(start + POOL_SIZE, world))) for start in range(0, world, POOL_SIZE)]
+        self._group = dist.new_subgroups_by_enumeration(pools)[0] if len(pools) > 1 else None
+
+    def share(self, samples: Samples | None) -> Samples | None:
+        """Return this rank's share of the pool's samples, or `samples` if the step does not allow trading.
+
+        Trading needs micro-batches of one size on every rank. Then each rank keeps its number of samples, a pair
+        keeps its weight, and no micro-batch has to be larger than the host's largest.
+        """
+        tables = self._gather(torch.from_numpy(self._describe(samples)).to(self._device)).cpu().numpy()
+        shapes, buffer_sizes = tables[:, : _HEADER - 1], tables[:, _HEADER - 1]
+        if samples is None or not shapes.all() or (shapes != shapes[0]).any():
+            return samples
+
+        stride, rows = int(buffer_sizes.max()), samples.lengths.size
+        per_sample = samples.lengths.shape[1]
+        lengths = tables[:, _HEADER : _HEADER + rows].reshape(-1, per_sample)
+        starts = tables[:, _HEADER + rows : _HEADER + 2 * rows] + stride * np.arange(len(tables))[:, None]
+        mine = deal(lengths.sum(axis=1), len(tables))[dist.get_rank(self._group)]
+        return Samples(
+            tokens={
+                name: self._gather(torch.nn.functional.pad(values, (0, stride - len(values)))).ravel()
+                for name, values in samples.tokens.items()
+            },
+            starts=starts.reshape(-1, per_sample)[mine],
+            lengths=lengths[mine],
+            extras={name: self._gather(values).ravel()[mine.tolist()] for name, values in samples.extras.items()},
+            sizes=samples.sizes,
+        )
+
+    def _describe(self, samples: Samples | None) -> NDArray[np.int64]:
+        table = np.zeros(_HEADER + 2 * self._most_rows, dtype=np.int64)
+        if samples is not None and len(set(samples.sizes)) == 1 and samples.lengths.size <= self._most_rows:
+            fields = len(samples.tokens) + len(samples.extras)
+            header = [len(samples.sizes), samples.sizes[0], fields, len(samples.tokens["input_ids"])]
+            content = np.concatenate([header, samples.lengths.ravel(), samples.starts.ravel()])
+            table[: len(content)] = content
+        return table
+
+    def _gather(self, tensor: torch.Tensor) -> torch.Tensor:
+        gathered = tensor.new_empty(dist.get_world_size(self._group), len(tensor))
+        dist.all_gather(list(gathered), tensor.contiguous(), group=self._group)
+        return gathered

@@ -1,0 +1,85 @@
+"""Runs models on a flattened micro-batch."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from .attention import attending_by_segment
+from .build import MicroBatch
+from .models import core, text_config, uses_flash_attention
+from .segments import Segments
+
+
+class Flattener:
+    """`models` are the trained one and any reference model. `varlen` allows PyTorch's variable-length kernel."""
+
+    def __init__(self, models: Sequence[Any], varlen: bool) -> None:
+        self._backbones = list(dict.fromkeys(core(model).base_model for model in models))
+        self._configs = [text_config(model) for model in models]
+        self._varlen = varlen
+
+    @contextmanager
+    def running(self, batch: MicroBatch) -> Iterator[dict[str, Any]]:
+        """Yield the inputs for the trainer's own code. Stay inside until the backward pass is done."""
+        inputs = dict(batch)
+        with ExitStack() as stack:
+            if batch.segments is not None:
+                stack.enter_context(attending_by_segment(self._configs, batch.segments, self._varlen))
+                if "position_ids" in batch:
+                    _add_boundaries(inputs, batch.segments, self._configs[0])
+                else:
+                    self._flatten_backbones(stack, batch["input_ids"].shape, batch.segments)
+            yield inputs
+
+    def _flatten_backbones(self, stack: ExitStack, shape: tuple[int, int], segments: Segments) -> None:
+        """Losses over pairs need rows, so only the layers see one row; the head gets the rows back."""
+        real = np.flatnonzero(np.arange(shape[1]) < np.array(segments.sample_lengths)[:, None])
+        index = torch.from_numpy(real).to(segments.device, non_blocking=True)
+        for backbone in self._backbones:
+            before, after = partial(_unpad, shape, index, segments), partial(_repad, shape, index)
+            stack.enter_context(backbone.register_forward_pre_hook(before, with_kwargs=True, prepend=True))
+            stack.enter_context(backbone.register_forward_hook(after, prepend=True))
+
+
+def _add_boundaries(inputs: dict[str, Any], segments: Segments, config: Any) -> None:
+    if uses_flash_attention(config):
+        # Given a mask, FlashAttention would take the whole row for one sample.
+        del inputs["attention_mask"]
+        inputs.update(segments.flash_arguments())
+
+
+def _unpad(
+    shape: tuple[int, int],
+    index: torch.Tensor,
+    segments: Segments,
+    backbone: Any,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    ids = args[0] if args else kwargs.get("input_ids")
+    if len(args) > 1 or ids is None or ids.shape != shape:
+        raise NotImplementedError("the model does not hand its rows of ids to its layers as they are")
+    padding = (0, segments.total - len(index))
+    inputs = {
+        **kwargs,
+        "input_ids": torch.nn.functional.pad(ids.reshape(-1)[index], padding)[None],
+        "attention_mask": torch.nn.functional.pad(torch.ones_like(index), padding)[None],
+        "position_ids": segments.position_ids,
+    }
+    _add_boundaries(inputs, segments, backbone.config.get_text_config())
+    return (), inputs
+
+
+def _repad(shape: tuple[int, int], index: torch.Tensor, backbone: Any, args: Any, output: Any) -> Any:
+    flat = output[0][0, : len(index)]
+    rows = flat.new_zeros(shape[0] * shape[1], flat.shape[-1]).index_copy_(0, index.to(flat.device), flat)
+    rows = rows.view(*shape, -1)
+    if not isinstance(output, Mapping):
+        return (rows, *output[1:])
+    # A value head reads only the last hidden state, and padding the others again would cost memory.
+    changed = {"hidden_states": (rows,)} if output.get("hidden_states") else {}
+    return type(output)(**{**output, "last_hidden_state": rows, **changed})

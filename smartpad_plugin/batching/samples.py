@@ -1,0 +1,94 @@
+"""Takes a step's samples out of the host's padded micro-batches."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from ..collation.fields import IGNORE_INDEX, fill_value
+
+_REQUIRED = {1: {"input_ids", "attention_mask", "labels"}, 2: {"input_ids", "attention_mask"}}
+_PER_TOKEN = ("input_ids", "labels", "completion_mask")
+_PER_PAIR = ("ref_chosen_logps", "ref_rejected_logps", "margin")
+
+
+class Unsuitable(Exception):
+    """Micro-batches that cannot be laid out anew. The message says why."""
+
+
+@dataclass(frozen=True)
+class Samples:
+    """Each sample is one row of the host's, or the two rows of a preference pair. Tokens stay on their device."""
+
+    tokens: dict[str, torch.Tensor]
+    """Per-token fields, each as one long vector."""
+    starts: NDArray[np.int64]
+    """[samples, rows per sample]: where each row begins in `tokens`."""
+    lengths: NDArray[np.int64]
+    extras: dict[str, torch.Tensor]
+    """Fields with one value per sample."""
+    sizes: list[int]
+    """How many samples each of the host's micro-batches held."""
+
+
+def take_samples(batches: Sequence[Any], rows_per_sample: int, left: bool) -> Samples:
+    """Raises Unsuitable unless the batches are padded rows of text. Waits for the device once."""
+    for batch in batches:
+        _check_fields(batch, batches[0], rows_per_sample)
+    found = torch.cat([_row_lengths(batch, left) for batch in batches]).cpu().numpy()
+    if (found <= 0).any():
+        raise Unsuitable("the batches have empty rows, gaps in their mask, or labels that depend on padding")
+
+    starts, lengths, row, offset = [], [], 0, 0
+    for batch in batches:
+        rows, width = batch["input_ids"].shape
+        own = found[row : row + rows]
+        begin = offset + np.arange(rows) * width + (width - own if left else 0)
+        # A batch of pairs holds all chosen rows, then all rejected ones.
+        starts.append(begin.reshape(rows_per_sample, -1).T)
+        lengths.append(own.reshape(rows_per_sample, -1).T)
+        row, offset = row + rows, offset + rows * width
+
+    def joined(names: Sequence[str]) -> dict[str, torch.Tensor]:
+        return {name: torch.cat([b[name].reshape(-1) for b in batches]) for name in names if name in batches[0]}
+
+    sizes = [len(part) for part in lengths]
+    return Samples(joined(_PER_TOKEN), np.concatenate(starts), np.concatenate(lengths), joined(_PER_PAIR), sizes)
+
+
+def _check_fields(batch: Any, first: Any, rows_per_sample: int) -> None:
+    if not isinstance(batch, Mapping) or batch.keys() != first.keys():
+        raise Unsuitable("the batches of one step differ in their fields")
+    required = _REQUIRED[rows_per_sample]
+    optional = {*_PER_TOKEN, *_PER_PAIR} if rows_per_sample == 2 else set()
+    if others := set(batch) - required - optional:
+        raise Unsuitable(f"the batches hold more than plain text ({', '.join(sorted(others))})")
+    if missing := required - set(batch):
+        raise Unsuitable(f"the batches have no {' or '.join(sorted(missing))}")
+    shape: tuple[int, ...] = getattr(batch["input_ids"], "shape", ())
+    if len(shape) != 2 or shape[0] % rows_per_sample:
+        raise Unsuitable("the batches are not rows of tokens")
+    for name, value in batch.items():
+        expected = (shape[0] // 2,) if name in _PER_PAIR else shape
+        if not torch.is_tensor(value) or value.shape != expected:
+            raise Unsuitable(f"`{name}` does not follow the rows of `input_ids`")
+
+
+def _row_lengths(batch: Mapping[str, torch.Tensor], left: bool) -> torch.Tensor:
+    """Return each row's length, or 0 for a row whose padding matters."""
+    mask = batch["attention_mask"]
+    lengths = (mask != 0).sum(1, keepdim=True)
+    columns = torch.arange(mask.shape[1], device=mask.device)
+    first = mask.shape[1] - lengths
+    real = columns >= first if left else columns < lengths
+    wrong = mask != real
+    for name in _PER_TOKEN[1:]:
+        if name in batch:
+            wrong |= (batch[name] != fill_value(name, 0)) & ~real
+    if left:
+        # The host predicts such a label from padding.
+        wrong |= (batch["labels"] != IGNORE_INDEX) & (columns == first) & (first > 0)
+    return torch.where(wrong.any(1), 0, lengths[:, 0])

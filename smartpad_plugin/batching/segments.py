@@ -1,0 +1,36 @@
+"""The boundaries within a flattened row."""
+
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+
+
+class Segments:
+    """The samples of one row, and the padding after them, which counts as one more sequence."""
+
+    def __init__(self, sample_lengths: list[int], padding: int, device: torch.device) -> None:
+        self.sample_lengths = sample_lengths
+        self.lengths = [*sample_lengths, padding] if padding else sample_lengths
+        self.total = sum(self.lengths)
+        self.longest = max(self.lengths)
+        self.device = device
+        self._bounds = np.cumsum([0, *self.lengths])
+        self.positions = np.arange(self.total) - np.repeat(self._bounds[:-1], self.lengths)
+
+    @cached_property
+    def position_ids(self) -> torch.Tensor:
+        return torch.from_numpy(self.positions[None]).to(self.device, non_blocking=True)
+
+    @cached_property
+    def cu_seq_lens(self) -> torch.Tensor:
+        return torch.from_numpy(self._bounds.astype(np.int32)).to(self.device, non_blocking=True)
+
+    def flash_arguments(self) -> dict[str, Any]:
+        return {
+            "cu_seq_lens_q": self.cu_seq_lens,
+            "cu_seq_lens_k": self.cu_seq_lens.clone(),  # Dynamo breaks on a tensor that is passed twice.
+            "max_length_q": self.longest,
+            "max_length_k": self.longest,
+        }

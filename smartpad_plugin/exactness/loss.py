@@ -1,0 +1,84 @@
+"""What a trainer's loss is made of. The built-in answer to `smartpad_describe_loss`."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from ..collation.hooks import class_name
+from ..hookspecs import hookimpl
+from ..trainer.seams import is_replaced
+
+_LOSS_METHODS = (
+    "training_step",
+    "compute_loss",
+    "_compute_loss",
+    "get_batch_samples",
+    "get_batch_loss_metrics",
+    "concatenated_forward",
+    "compute_preference_loss",
+    "dpo_loss",
+)
+_TRAINER = "transformers.trainer.Trainer"
+_SFT = "trl.trainer.sft_trainer.SFTTrainer"
+_DPO = "trl.trainer.dpo_trainer.DPOTrainer"
+_REWARD = "trl.trainer.reward_trainer.RewardTrainer"
+# Each of these gives a pair a loss that does not depend on the other pairs of its micro-batch.
+_PER_PAIR_LOSSES = frozenset(
+    {"sigmoid", "sigmoid_norm", "hinge", "ipo", "exo_pair", "nca_pair", "robust", "sppo_hard", "apo_zero"}
+    | {"apo_down", "discopop", "orpo", "simpo"}
+)
+
+
+@dataclass(frozen=True)
+class Loss:
+    """A loss that ignores padded positions.
+
+    Args:
+        unit: `token` for the model's own next-token loss; `pair` for a mean over preference pairs, whose batches
+            hold all chosen rows and then all rejected ones; None if the loss is not known to be either.
+        caveat: Why samples must stay in their micro-batch, or why `unit` is None.
+    """
+
+    unit: Literal["token", "pair"] | None
+    caveat: str | None = None
+
+
+@hookimpl(trylast=True)
+def smartpad_describe_loss(trainer: Any) -> Loss:
+    return describe(trainer)
+
+
+def describe(trainer: Any, known: Collection[str] = ()) -> Loss:
+    """Describe a transformers or TRL trainer. `known` vouches for classes that override methods but not the loss."""
+    if custom := custom_loss(trainer, known):
+        return custom
+    classes = {class_name(cls) for cls in type(trainer).__mro__}
+    if _DPO in classes:
+        return pair_loss(getattr(trainer, "loss_types", None) or trainer.loss_type)
+    if _REWARD in classes:
+        return Loss("pair")
+    if not trainer.model_accepts_loss_kwargs:
+        return Loss("token", "the loss is averaged within each micro-batch")
+    return Loss("token")
+
+
+def pair_loss(kinds: str | Collection[str]) -> Loss:
+    for kind in [kinds] if isinstance(kinds, str) else kinds:
+        if kind not in _PER_PAIR_LOSSES:
+            return Loss("pair", f"the {kind} loss depends on the other pairs of a micro-batch")
+    return Loss("pair")
+
+
+def custom_loss(trainer: Any, known: Collection[str]) -> Loss | None:
+    vouched = {_TRAINER, _SFT, _DPO, _REWARD, *known}
+    for method in _LOSS_METHODS:
+        if is_replaced(trainer, method):
+            return Loss(None, f"the trainer's `{method}` was replaced, so its loss is not known")
+        for cls in type(trainer).__mro__:
+            if method in vars(cls) and class_name(cls) not in vouched:
+                return Loss(None, f"{cls.__name__} has its own `{method}`, so its loss is not known")
+    if getattr(trainer, "compute_loss_func", None) is not None:
+        return Loss(None, "the trainer has a custom loss function")
+    if trainer.label_smoother is not None:
+        return Loss(None, "label smoothing replaces the model's loss")
+    return None

@@ -1,0 +1,169 @@
+"""Compares the layouts on the user's own model, with a few short made-up samples.
+
+Under ZeRO-3 and FSDP a forward pass is collective. So each check runs all of its passes before it looks at any
+result, and the samples are the same on every rank.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..batching.build import Builder, MicroBatch
+from ..batching.flatten import Flattener
+from ..batching.models import core, text_config
+from ..batching.samples import Samples
+from ..collation.fields import IGNORE_INDEX
+from ..planning.rounding import Rounding
+
+# The watched sample sits between two neighbours. The last two samples stand in for those neighbours.
+_LENGTHS = (7, 19, 7, 7, 7)
+_PLAIN, _REPLACED, _SWAPPED = [0, 1, 2], [3, 1, 4], [2, 1, 0]
+_WATCHED = 1
+_LARGEST_MULTIPLE = 256
+_COMPARED_FEATURES = 2048
+_DENOMINATOR = 101
+_FLOAT32_TOLERANCE = 1e-4
+_LOW_PRECISION_TOLERANCE = 0.1
+
+
+class Probe:
+    """`pairs` compares the layers' output, since there only the layers are flattened; otherwise the logits."""
+
+    def __init__(self, model: Any, builder: Builder, pairs: bool, device: torch.device, mixed_precision: bool) -> None:
+        self._model = model
+        self._pairs = pairs
+        rounding = builder.rounding
+        multiple = rounding.multiple if rounding.multiple <= _LARGEST_MULTIPLE else 8
+        short = Rounding(multiple, min(rounding.base, multiple), learned_positions=rounding.learned_positions)
+        self._builder = replace(builder, rounding=short)
+        self._samples = _made_up(text_config(model).vocab_size, device)
+        self._rows: list[torch.Tensor] = []
+        self._rows_are_stable = False
+        self._precise = _is_float32(model, device) and not mixed_precision
+        self._tolerance = _FLOAT32_TOLERANCE if self._precise else _LOW_PRECISION_TOLERANCE
+        self._loss_arguments: dict[str, Any] = {}
+        self.reduction: str | None = None
+
+    def check_rows(self) -> str | None:
+        """Why a sample's output depends on its micro-batch, or None. Runs first: the other checks build on it."""
+        self._rows = self._outputs(self._rows_batch(_PLAIN), _PLAIN)
+        replaced = self._outputs(self._rows_batch(_REPLACED), _REPLACED)
+        alone = self._outputs(self._rows_batch([0]), [0])
+        self._rows_are_stable = torch.equal(replaced[_WATCHED], self._rows[_WATCHED])
+        if self._differ([replaced[_WATCHED], *alone], [self._rows[_WATCHED], self._rows[0]]):
+            return "in the probe, a sample's output depended on its padding or on the other rows"
+        return None
+
+    def check_loss(self, counts_tokens: bool) -> str | None:
+        """Why the loss is neither the sum nor the mean of the tokens' cross-entropies, or None. Sets `reduction`."""
+        # The best guess for short samples and the worst for the long one: any weighting by sample then shows.
+        labels = self._samples.tokens["labels"]
+        for sample, logits in zip(_PLAIN, self._rows, strict=True):
+            start = int(self._samples.starts[sample, 0])
+            guesses = logits.argmin(-1) if sample == _WATCHED else logits.argmax(-1)
+            labels[start + 1 : start + len(logits)] = guesses[:-1].to(labels.device)
+        if counts_tokens:
+            self._loss_arguments = {"num_items_in_batch": torch.tensor(_DENOMINATOR, device=labels.device)}
+        self.reduction = self._reduction(self._rows_batch(_PLAIN), self._rows)
+        return None if self.reduction else "in the probe, the model's loss was not the plain next-token loss"
+
+    def check_flat(self, varlen: bool) -> str | None:
+        """Why flattening changes a sample's output or the loss, or None."""
+        flattener = Flattener([self._model], varlen)
+        outputs = []
+        for group in (_PLAIN, _REPLACED, _SWAPPED):
+            with flattener.running(self._flat_batch(group)) as inputs:
+                outputs.append(self._outputs(inputs, group))
+        plain, replaced, swapped = outputs
+        if not self._pairs:
+            with flattener.running(self._flat_batch(_PLAIN)) as inputs:
+                if self._reduction(inputs, plain) != self.reduction:
+                    return "in the probe, flattening changed the loss"
+
+        # Rounding cannot hide a leak from this test, because it allows no difference at all. With experts even
+        # separate rows fail it, as kernels round by each expert's load; swapping the neighbours keeps those loads.
+        watched = plain[_WATCHED]
+        isolated = torch.equal(replaced[_WATCHED], watched)
+        if not isolated and not self._rows_are_stable:
+            isolated = torch.equal(swapped[_WATCHED], watched) or (
+                self._precise and not self._differ([replaced[_WATCHED]], [watched])
+            )
+        if not isolated:
+            return "in the probe, one sample's tokens changed its neighbour's output"
+        if self._differ(plain, self._rows):
+            return "in the probe, flattening changed a sample's output"
+        return None
+
+    def _rows_batch(self, group: Sequence[int]) -> MicroBatch:
+        return self._builder.rows(self._samples, group)
+
+    def _flat_batch(self, group: Sequence[int]) -> MicroBatch:
+        batch = self._rows_batch(group)
+        ids = batch["input_ids"]
+        if not self._pairs:
+            return self._builder.flat(self._samples, group, ids.numel())
+        batch.segments = self._builder.segments(self._samples.lengths[list(group), 0], ids.numel(), ids.device)
+        return batch
+
+    def _outputs(self, batch: dict[str, Any], group: Sequence[int]) -> list[torch.Tensor]:
+        """Run the model, and return each sample's output at its real positions."""
+        inputs = {name: value for name, value in batch.items() if name != "labels"}
+        if self._pairs:
+            seen: list[torch.Tensor] = []
+            with core(self._model).base_model.register_forward_hook(lambda _, __, output: seen.append(output[0])):
+                self._model(**inputs, use_cache=False)
+            output = seen[0]
+        else:
+            output = self._model(**inputs, use_cache=False)["logits"]
+        lengths = [_LENGTHS[sample] for sample in group]
+        flat = "position_ids" in batch
+        real = output[0, : sum(lengths)] if flat else output[batch["attention_mask"].bool().to(output.device)]
+        return list(real.to(torch.float32, copy=True).split(lengths))
+
+    def _reduction(self, batch: dict[str, Any], logits: list[torch.Tensor]) -> str | None:
+        loss = float(self._model(**batch, **self._loss_arguments, use_cache=False)["loss"])
+        labels = self._samples.tokens["labels"].to(logits[0].device).split(_LENGTHS)
+        losses = torch.nn.functional.cross_entropy(
+            torch.cat([rows[:-1] for rows in logits]),
+            torch.cat([labels[sample][1:] for sample in _PLAIN]),
+            reduction="none",
+        )
+        for name, expected in (("sum", float(losses.sum()) / _DENOMINATOR), ("mean", float(losses.mean()))):
+            if abs(loss - expected) <= self._tolerance / 10 * abs(expected):
+                return name
+        return None
+
+    def _differ(self, found: Sequence[torch.Tensor], expected: Sequence[torch.Tensor]) -> bool:
+        for ours, theirs in zip(found, expected, strict=True):
+            ours, theirs = ours[:, :_COMPARED_FEATURES], theirs[:, :_COMPARED_FEATURES]
+            # An offset common to all logits means nothing, and would dwarf a real difference.
+            ours, theirs = ours - ours.mean(-1, keepdim=True), theirs - theirs.mean(-1, keepdim=True)
+            errors = (ours - theirs).norm(dim=-1) / theirs.norm(dim=-1).clamp_min(1e-12)
+            # In low precision a token now and then gets another expert, so the typical token decides.
+            error = errors.max() if self._precise else errors.median()
+            if not error <= self._tolerance:
+                return True
+        return False
+
+
+def _is_float32(model: Any, device: torch.device) -> bool:
+    tf32 = device.type == "cuda" and _allows_tf32()
+    return not tf32 and all(weight.dtype in (torch.float32, torch.float64) for weight in model.parameters())
+
+
+def _allows_tf32() -> bool:
+    matmul = torch.backends.cuda.matmul
+    # Reading the older switch raises once the newer one has been set.
+    return bool(matmul.fp32_precision == "tf32" if hasattr(matmul, "fp32_precision") else matmul.allow_tf32)
+
+
+def _made_up(vocabulary: int, device: torch.device) -> Samples:
+    lengths = np.array(_LENGTHS)[:, None]
+    starts = lengths.cumsum(axis=0) - lengths
+    # Special tokens sit at either end of a vocabulary.
+    drawn = np.random.default_rng(0).integers(vocabulary // 4, vocabulary // 2 + 1, lengths.sum())
+    ids = torch.from_numpy(drawn).to(device)
+    return Samples({"input_ids": ids, "labels": torch.full_like(ids, IGNORE_INDEX)}, starts, lengths, {}, [])

@@ -1,0 +1,95 @@
+"""What the probe cannot see: effects of long samples, of training mode, and of the whole micro-batch."""
+
+import inspect
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+
+from ..batching.attention import WRAPPED
+from ..batching.models import core, text_config, uses_flash_attention
+from ..planning.layout import Obstacles
+from .loss import Loss
+
+_ATTENTION_LAYERS = {"full_attention", "sliding_attention", "attention"}
+_EXPERT_CAPACITY = ("expert_capacity", "capacity_factor", "moe_capacity_factor")
+
+
+def trainer_obstacles(trainer: Any, loss: Loss) -> Obstacles:
+    if loss.unit is None:
+        return Obstacles.to_both(loss.caveat or "the loss is not known")
+    if getattr(trainer, "neftune_noise_alpha", None):
+        return Obstacles.to_both("NEFTune scales its noise by the padded length")
+    if trainer.args.n_gpu > 1:
+        return Obstacles.to_both("DataParallel splits each micro-batch by rows; launch one process per GPU")
+    if getattr(trainer, "aux_loss_enabled", False):
+        return Obstacles.to_both("the router's balance loss is computed over each micro-batch")
+    handler = getattr(trainer.accelerator, "te_recipe_handler", None) or trainer.accelerator.fp8_recipe_handler
+    if getattr(handler, "use_autocast_during_eval", False):
+        return Obstacles.to_both("Transformer Engine keeps FP8 on in evaluation, so a probe would change its scales")
+    return Obstacles(regroup=loss.caveat)
+
+
+def model_obstacles(model: Any, longest: int | None) -> Obstacles:
+    """`longest` is the longest padded row that the run can make, if that is known."""
+    if core(model) is None:
+        return Obstacles.to_both("the model is not a transformers model")
+    config = text_config(model)
+    if core(model).config.is_encoder_decoder:
+        return Obstacles.to_both("the model has an encoder and a decoder")
+    layers = list(core(model).get_decoder().modules())
+    both = next(_batch_effects(config, layers, longest), None)
+    return Obstacles.to_both(both) | Obstacles(flatten=next(_needs_rows(model, config, layers), None))
+
+
+def _batch_effects(config: Any, layers: list[Any], longest: int | None) -> Iterator[str]:
+    routed = getattr(config, "output_router_logits", False) and getattr(config, "router_aux_loss_coef", 1)
+    if routed or getattr(config, "aux_loss_alpha", 0):
+        yield "the router's balance loss is computed over each micro-batch"
+    if any(getattr(config, name, None) for name in _EXPERT_CAPACITY):
+        yield "the experts' capacity depends on the micro-batch"
+    if any(isinstance(layer, torch.nn.BatchNorm1d | torch.nn.SyncBatchNorm) for layer in layers):
+        yield "batch normalisation mixes the samples of a micro-batch"
+    for rope in _rope_settings(config):
+        kind = rope.get("rope_type", rope.get("type"))
+        if kind in ("dynamic", "longrope", "su"):
+            original = rope.get("original_max_position_embeddings") or getattr(
+                config, "original_max_position_embeddings", None
+            )
+            threshold = config.max_position_embeddings if kind == "dynamic" else original
+            if longest is None or threshold is None or longest > threshold:
+                yield f"{kind} RoPE scales with the longest row of a micro-batch"
+
+
+def _rope_settings(config: Any) -> list[Mapping[str, Any]]:
+    settings = getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None) or {}
+    return [settings, *(part for part in settings.values() if isinstance(part, Mapping))]
+
+
+def _needs_rows(model: Any, config: Any, layers: list[Any]) -> Iterator[str]:
+    kinds = getattr(config, "layer_types", None) or getattr(config, "layers_block_type", None) or ()
+    if others := sorted(set(kinds) - _ATTENTION_LAYERS):
+        yield f"{' and '.join(others)} layers do not restart at a sample's boundary"
+    if any(isinstance(layer, torch.nn.Conv1d | torch.nn.RNNBase) for layer in layers):
+        yield "convolutional or recurrent layers carry state from one sample into the next"
+    if getattr(config, "attention_chunk_size", None):
+        yield "chunked attention counts its chunks from the start of the row"
+    if config._attn_implementation not in WRAPPED and not uses_flash_attention(config):
+        yield f"attention by {config._attn_implementation} cannot be given boundaries"
+    if not getattr(core(model), "_supports_attention_backend", False) and not _uses_interface(layers):
+        yield "the model does not use transformers' attention interface"
+    if not _takes_positions(core(model).base_model):
+        yield "the model takes no position_ids"
+    for module in model.modules():
+        for adapter in vars(module).get("peft_config", {}).values():
+            if adapter.is_prompt_learning or getattr(adapter, "alora_invocation_tokens", None):
+                yield "the adapter works row by row"
+
+
+def _uses_interface(layers: list[Any]) -> bool:
+    modules = {inspect.getmodule(cls) for cls in set(map(type, layers))}
+    return any(hasattr(module, "ALL_ATTENTION_FUNCTIONS") for module in modules)
+
+
+def _takes_positions(backbone: Any) -> bool:
+    return "position_ids" in inspect.signature(type(backbone).forward).parameters

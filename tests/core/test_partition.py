@@ -1,0 +1,110 @@
+from itertools import combinations, pairwise
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from smartpad_plugin import ConfigError
+from smartpad_plugin.batching import partition
+from smartpad_plugin.planning.buckets import batch_widths, choose_buckets
+from smartpad_plugin.planning.layout import Obstacles, choose_layout
+from smartpad_plugin.planning.rounding import Rounding
+
+
+@st.composite
+def steps(draw):
+    rows = draw(st.integers(1, 5))
+    sizes = [rows] * draw(st.integers(0, 5)) + [draw(st.integers(1, rows))]
+    return draw(st.lists(st.integers(1, 300), min_size=sum(sizes), max_size=sum(sizes))), sizes
+
+
+def areas(lengths, groups):
+    return [len(group) * max(lengths[sample] for sample in group) for group in groups]
+
+
+def tokens(lengths, groups):
+    return [sum(lengths[sample] for sample in group) for group in groups]
+
+
+@pytest.mark.parametrize(
+    ("split", "cost"),
+    [(partition.balance, tokens), (partition.regroup, areas), (partition.regroup_keeping_sizes, areas)],
+)
+@given(step=steps())
+def test_every_sample_is_kept_and_nothing_outgrows_the_host(split, cost, step):
+    lengths, sizes = step
+    groups = split(lengths, sizes)
+    assert len(groups) == len(sizes)
+    assert all(groups)
+    assert sorted(sample for group in groups for sample in group) == list(range(len(lengths)))
+    host = cost(lengths, partition.as_drawn(sizes))
+    assert max(cost(lengths, groups)) <= max(host)
+    assert sum(cost(lengths, groups)) <= sum(host)
+
+
+@given(steps())
+def test_a_pair_keeps_the_size_of_its_micro_batch(step):
+    lengths, sizes = step
+
+    def weights(groups):
+        return {sample: len(group) for group in groups for sample in group}
+
+    assert weights(partition.regroup_keeping_sizes(lengths, sizes)) == weights(partition.as_drawn(sizes))
+
+
+def test_tokens_are_balanced():
+    lengths = [100, 90, 80, 70, 10, 10, 10, 10]
+    assert tokens(lengths, partition.balance(lengths, [4, 4])) == [190, 190]
+
+
+def test_regrouping_gives_an_outlier_its_own_micro_batch():
+    assert partition.regroup([8, 8, 512, 8, 8, 8], [3, 3]) == [[2], [0, 1, 3, 4, 5]]
+
+
+def test_ranks_get_equal_counts_and_nearly_equal_tokens():
+    lengths = np.random.default_rng(0).exponential(200, 32 * 32).astype(int) + 1
+    hands = partition.deal(lengths, 32)
+    assert sorted(hands.ravel()) == list(range(len(lengths)))
+    assert lengths[hands].sum(1).max() < 1.02 * lengths.sum() / 32 < lengths.reshape(32, 32).sum(1).max() / 1.2
+
+
+@given(st.lists(st.integers(1, 80), min_size=1, max_size=30), st.integers(1, 4))
+def test_buckets_waste_least(widths, count):
+    def positions(buckets):
+        return sum(min(bucket for bucket in buckets if bucket >= width) for width in widths)
+
+    buckets = choose_buckets(np.array(widths), 85, count, Rounding(8, 8))
+    assert len(buckets) <= count
+    assert buckets[-1] == 88
+    assert all(a % 8 == 0 and a < b for a, b in pairwise(buckets))
+    assert positions(buckets) == min(positions((*some, 88)) for some in combinations(range(8, 88, 8), count - 1))
+
+
+def test_buckets_are_fitted_to_batches_and_not_to_samples():
+    lengths = np.array([10] * 50 + [100] * 50)
+    assert (batch_widths(lengths, 1, 1) == 10).mean() == 0.5
+    assert (batch_widths(lengths, 4, 1) == 10).mean() < 0.1
+    assert (batch_widths(lengths, 4, 8) == 10).mean() > 0.4
+
+
+@pytest.mark.parametrize(
+    ("obstacles", "layout"),
+    [
+        (Obstacles(), "flatten"),
+        (Obstacles(regroup="why"), "flatten"),
+        (Obstacles(flatten="why"), "regroup"),
+        (Obstacles.to_both("why"), "host"),
+        (Obstacles(auto="why"), "host"),
+    ],
+)
+def test_auto_takes_the_fastest_layout_and_says_why_not(obstacles, layout):
+    chosen, line = choose_layout("auto", obstacles)
+    assert chosen == layout
+    assert ("why" in line) == (layout != "flatten")
+
+
+def test_a_forced_layout_stops_only_if_it_is_not_exact():
+    assert choose_layout("flatten", Obstacles(regroup="no", auto="no"))[0] == "flatten"
+    with pytest.raises(ConfigError, match=r"batching: regroup.*the reason"):
+        choose_layout("regroup", Obstacles(regroup="the reason"))

@@ -1,0 +1,167 @@
+"""Each kind of model is exact or declined with a reason. None is silently wrong."""
+
+import re
+from functools import partial
+
+import pytest
+import torch
+from transformers import AttentionInterface
+
+from harness.compare import assert_same_training
+from harness.models import build_model
+from smartpad_plugin import ConfigError, attach
+from smartpad_plugin.batching import attention
+from smartpad_plugin.batching.segments import Segments
+
+HEAD = {"head_dim": 8}
+NO_DROPOUT = {"resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0}
+EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
+LINEAR = {"linear_key_head_dim": 8, "linear_value_head_dim": 8, "linear_num_key_heads": 2, "linear_num_value_heads": 2}
+DYNAMIC = {"rope_parameters": {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 1e4}, "max_position_embeddings": 32}
+
+MODELS = {
+    "llama": ("llama", {}, "flatten"),
+    "llama, eager": ("llama", {"attention": "eager"}, "flatten"),
+    "qwen2": ("qwen2", {}, "flatten"),
+    "qwen2, some layers sliding": (
+        "qwen2",
+        {"use_sliding_window": True, "sliding_window": 25, "max_window_layers": 1},
+        "flatten",
+    ),
+    "qwen3": ("qwen3", HEAD, "flatten"),
+    "mistral, sliding": ("mistral", {"sliding_window": 9}, "flatten"),
+    "mistral, a window that the probe cannot see": ("mistral", {"sliding_window": 30}, "flatten"),
+    "gemma": ("gemma", HEAD, "flatten"),
+    "gemma2, soft-capped": (
+        "gemma2",
+        {**HEAD, "attention": "eager", "sliding_window": 9, "attn_logit_softcapping": 0.05},
+        "flatten",
+    ),
+    "gemma3": ("gemma3_text", {**HEAD, "sliding_window": 9}, "flatten"),
+    "gpt2": ("gpt2", NO_DROPOUT, "flatten"),
+    "mixtral": ("mixtral", EXPERTS, "flatten"),
+    "mixtral, router loss": ("mixtral", {**EXPERTS, "output_router_logits": True}, "host: the router's balance loss"),
+    "linear attention": (
+        "qwen3_5_text",
+        {**HEAD, **LINEAR, "layer_types": ["linear_attention", "full_attention"]},
+        "regroup.*linear_attention layers",
+    ),
+    "convolutions": ("lfm2", {"layer_types": ["conv", "full_attention"]}, "regroup.*conv layers"),
+    "mamba": ("mamba", {"state_size": 4}, "host: .*loss"),
+    "no attention interface": ("bloom", {}, "(regroup|host).*attention interface"),
+}
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_exact_or_declined(both, name):
+    model_type, shape, expected = MODELS[name]
+    stock, ours, line = both(partial(build_model, model_type, **shape))
+    assert re.search(f"batching = {expected}", line)
+    assert ours.flattened == (expected == "flatten")
+    assert_same_training(ours, stock)
+
+
+@pytest.mark.parametrize(
+    ("name", "reason"), [("linear attention", "do not restart"), ("mixtral, router loss", "balance loss")]
+)
+def test_forcing_a_layout_that_is_not_exact_stops(trainer, name, reason):
+    with pytest.raises(ConfigError, match=reason):
+        attach(trainer(build_model(MODELS[name][0], **MODELS[name][1])).trainer, batching="flatten")
+
+
+@pytest.mark.parametrize(
+    ("model", "layout", "rule"),
+    [
+        (partial(build_model, **DYNAMIC), "regroup", "dynamic RoPE"),
+        (
+            partial(build_model, "mixtral", **EXPERTS, output_router_logits=True, router_aux_loss_coef=1.0),
+            "regroup",
+            "balance",
+        ),
+    ],
+)
+def test_what_a_rule_declines_would_have_been_wrong(both, monkeypatch, model, layout, rule):
+    stock, ours, line = both(model, {"pad_to_multiple_of": 1})
+    assert "batching = host" in line
+    assert rule in line
+    assert_same_training(ours, stock)
+
+    monkeypatch.setattr("smartpad_plugin.exactness.rules._batch_effects", lambda *_: iter(()))
+    monkeypatch.setattr("smartpad_plugin.exactness.probe.Probe.check_loss", lambda *_: None)
+    stock, ours, _ = both(model, {"pad_to_multiple_of": 1, "batching": layout})
+    with pytest.raises(AssertionError):
+        assert_same_training(ours, stock)
+
+
+def test_attention_costs_the_sum_of_squares(trainer, monkeypatch):
+    real, calls = torch.nn.functional.scaled_dot_product_attention, []
+
+    def counting(query, key, value, attn_mask=None, **options):
+        if torch.is_grad_enabled():
+            calls.append((query.shape[0], query.shape[2], attn_mask))
+        return real(query, key, value, attn_mask=attn_mask, **options)
+
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", counting)
+    ours = trainer()
+    attach(ours.trainer)
+    ours.trainer.train()
+    assert all(rows == 1 and length <= 60 and mask is None for rows, length, mask in calls)
+    assert sum(length for _, length, _ in calls) == 2 * sum(ours.lengths)
+    assert ours.trainer.model.config._attn_implementation == "sdpa"
+
+
+def attend_between(bounds, query, key, value, window=None, scale=None):
+    """Causal attention within each sequence, for [tokens, heads, size], written from the kernels' documentation."""
+    position = torch.arange(len(query))
+    sequence = torch.bucketize(position, bounds, right=True)
+    distance = position[:, None] - position
+    visible = (sequence[:, None] == sequence) & (distance >= 0) & (distance <= (window or len(query)))
+    heads_first = (states.transpose(0, 1)[None] for states in (query, key, value))
+    output = torch.nn.functional.scaled_dot_product_attention(*heads_first, visible, scale=scale, enable_gqa=True)
+    return output[0].transpose(0, 1)
+
+
+def test_flash_attention_gets_the_varlen_arguments(both):
+    """FlashAttention needs a GPU. Its stand-in knows boundaries only from the arguments that it is passed."""
+
+    def flash(module, query, key, value, mask, cu_seq_lens_q=None, max_length_q=None, **options):
+        if cu_seq_lens_q is None:  # Right-padded rows.
+            return AttentionInterface()["sdpa"](module, query, key, value, None, **options)
+        assert cu_seq_lens_q.dtype == torch.int32
+        assert max_length_q == cu_seq_lens_q.diff().max()
+        return attend_between(cu_seq_lens_q, *(x[0].transpose(0, 1) for x in (query, key, value)))[None], None
+
+    def model():
+        built = build_model()
+        built.config._attn_implementation = "flash_stand_in"
+        return built
+
+    AttentionInterface.register("flash_stand_in", flash)
+    stock, ours, _ = both(model)
+    assert all("cu_seq_lens_k" in batch and "attention_mask" not in batch for batch in ours.batches)
+    assert_same_training(ours, stock)
+
+
+@pytest.mark.parametrize("window", [None, 4])
+def test_the_varlen_kernel_is_called_as_documented(monkeypatch, window):
+    """The kernel needs a GPU. The real one checks the call on meta tensors, and a stand-in computes the result."""
+    real = attention._varlen_attn()
+
+    def kernel(query, key, value, cu_q, cu_k, max_q, max_k, **options):
+        assert (
+            real(*(x.to("meta") for x in (query, key, value, cu_q, cu_k)), max_q, max_k, **options).shape == query.shape
+        )
+        left, right = options["window_size"]
+        assert right == 0
+        return attend_between(cu_q, query, key, value, None if left < 0 else left, options["scale"])
+
+    monkeypatch.setattr(attention, "_varlen_attn", lambda: kernel)
+    torch.manual_seed(0)
+    module = build_model().model.layers[0].self_attn
+    states = [torch.randn(1, heads, 16, 8, dtype=torch.bfloat16) for heads in (12, 4, 4)]
+    segments = Segments([9, 5], 2, torch.device("cpu"))
+    by_kernel, by_loop = (
+        attention._attend("sdpa", module, *states, attention.SegmentMask(segments, window, varlen), scaling=0.7)[0]
+        for varlen in (True, False)
+    )
+    torch.testing.assert_close(by_kernel, by_loop, atol=0.03, rtol=0.03)

@@ -1,0 +1,145 @@
+from functools import partial
+
+import datasets
+import numpy as np
+import pytest
+import torch
+from peft import LoraConfig, PromptTuningConfig, get_peft_model
+
+from harness.compare import assert_same_training
+from harness.models import build_model
+from smartpad_plugin import ConfigError, attach
+
+LAYOUTS = pytest.mark.parametrize("layout", ["flatten", "regroup"])
+
+
+def lora():
+    return get_peft_model(build_model(), LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear"))
+
+
+def by_step(record, size=3):
+    return [record.batches[start : start + size] for start in range(0, len(record.batches), size)]
+
+
+def samples_in(batches):
+    found = []
+    for batch in batches:
+        for index, (ids, mask) in enumerate(zip(batch["input_ids"], batch["attention_mask"].bool(), strict=True)):
+            starts = (batch["position_ids"][index][mask] == 0).nonzero()[1:, 0] if "position_ids" in batch else []
+            found += [part.tolist() for part in ids[mask].tensor_split(list(starts))]
+    return sorted(found)
+
+
+@LAYOUTS
+@pytest.mark.parametrize("model", [build_model, lora])
+@pytest.mark.parametrize("reentrant", [None, False, True])
+def test_full_and_lora_with_and_without_checkpointing(both, layout, model, reentrant):
+    checkpointing = {"gradient_checkpointing": True, "gradient_checkpointing_kwargs": {"use_reentrant": reentrant}}
+    stock, ours, _ = both(model, {"batching": layout}, **({} if reentrant is None else checkpointing))
+    assert ours.padding < stock.padding
+    assert_same_training(ours, stock)
+
+
+@LAYOUTS
+@pytest.mark.parametrize("multiple", [1, 16, 20])
+def test_each_step_keeps_its_samples_and_nothing_outgrows_the_host(trainer, samples, layout, multiple):
+    host, ours = (trainer(data=samples(36), max_steps=9) for _ in range(2))
+    for record, batching in ((host, "host"), (ours, layout)):
+        attach(record.trainer, batching=batching, pad_to_multiple_of=multiple)
+        record.trainer.train()
+    assert {length % multiple for length in ours.lengths} == {0}
+    for theirs, step in zip(by_step(host), by_step(ours), strict=True):
+        assert samples_in(step) == samples_in(theirs)
+        assert max(b["input_ids"].numel() for b in step) <= max(b["input_ids"].numel() for b in theirs)
+
+
+@LAYOUTS
+def test_streaming_data(both, samples, layout):
+    stream = datasets.Dataset.from_list(samples()).to_iterable_dataset()
+    stock, ours, line = both(settings={"batching": layout}, data=stream, max_steps=7)
+    assert layout in line
+    assert_same_training(ours, stock)
+
+
+@LAYOUTS
+def test_left_padding_with_rotary_positions(both, tokenizer, samples, layout):
+    tokenizer.padding_side = "left"
+    data = [{**row, "labels": [-100, *row["labels"][1:]]} for row in samples()]
+    stock, ours, line = both(settings={"batching": layout}, data=data)
+    assert layout in line
+    assert_same_training(ours, stock)
+
+
+def test_left_padding_that_the_loss_depends_on_is_left_alone(both, tokenizer):
+    tokenizer.padding_side = "left"
+    stock, ours, line = both(settings={"pad_to_multiple_of": 1})
+    assert "labels that depend on padding" in line
+    assert_same_training(ours, stock)
+
+
+def test_evaluation_loss_is_flattened_and_predictions_are_not(trainer, samples):
+    stock, ours = (trainer(options={"eval_dataset": samples(11, seed=1)}) for _ in range(2))
+    attach(ours.trainer, pad_to_multiple_of=1)
+    assert ours.trainer.evaluate()["eval_loss"] == pytest.approx(stock.trainer.evaluate()["eval_loss"], rel=1e-6)
+    assert len(ours.eval_batches[-1]["input_ids"]) == 1 < len(stock.eval_batches[-1]["input_ids"])
+    found, expected = (record.trainer.predict(samples(11, seed=1)) for record in (ours, stock))
+    np.testing.assert_array_equal(found.predictions, expected.predictions)
+    np.testing.assert_array_equal(found.label_ids, expected.label_ids)
+
+
+def test_batches_without_padding_are_passed_on_as_they_are(both, samples):
+    stock, ours, _ = both(data=samples(shortest=32, longest=32))
+    assert [batch["input_ids"].tolist() for batch in ours.batches] == [b["input_ids"].tolist() for b in stock.batches]
+
+
+def test_an_extra_field_keeps_the_hosts_layout(both, samples):
+    data = [
+        {**row, "position_ids": list(range(5, 5 + len(row["input_ids"])))} for row in samples(shortest=9, longest=9)
+    ]
+    stock, ours, line = both(data=data)
+    assert "host: the batches hold more than plain text (position_ids)" in line
+    assert_same_training(ours, stock)
+
+
+def test_prompt_tuning_is_not_flattened(both):
+    stock, ours, line = both(
+        lambda: get_peft_model(
+            build_model(), PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
+        )
+    )
+    assert "row by row" in line
+    assert_same_training(ours, stock)
+
+
+def test_the_users_length_grouping_is_left_alone(both):
+    stock, ours, line = both(train_sampling_strategy="group_by_length")
+    assert "batching = host" in line
+    assert [len(batch["input_ids"]) for batch in ours.batches] == [len(batch["input_ids"]) for batch in stock.batches]
+
+
+@pytest.mark.parametrize("batching", ["auto", "host"])
+@pytest.mark.parametrize(
+    "kind", [list, datasets.Dataset.from_list, lambda rows: datasets.Dataset.from_list(rows).to_iterable_dataset()]
+)
+def test_length_buckets_give_few_shapes(both, samples, said, batching, kind):
+    settings = {"length_buckets": 2, "batching": batching, "pad_to_multiple_of": 8}
+    stock, ours, _ = both(settings=settings, data=kind(samples(48, longest=120)), max_steps=8)
+    assert len({batch["input_ids"].shape for batch in ours.batches}) == 2 < len(set(stock.lengths))
+    assert any(f"length_buckets: {min(ours.lengths)}, {max(ours.lengths)} " in line for line in said)
+    assert_same_training(ours, stock)
+
+
+def test_length_buckets_need_data_that_can_be_read(trainer, samples):
+    class Once(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return iter(samples())
+
+    with pytest.raises(ConfigError, match="length_buckets"):
+        attach(trainer(data=Once()).trainer, length_buckets=2)
+
+
+def test_a_sample_that_cannot_be_aligned_within_learned_positions_stops_early(trainer, samples):
+    model = partial(build_model, "gpt2", max_position_embeddings=50)
+    attach(trainer(model(), samples(longest=48)).trainer)
+    with pytest.raises(ConfigError, match="only 50 learned positions"):
+        attach(trainer(model(), samples(shortest=50, longest=50)).trainer)

@@ -1,0 +1,140 @@
+import random
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+from transformers import LlamaForCausalLM, Trainer
+
+from harness.compare import assert_same_training
+from harness.models import build_model
+from smartpad_plugin import ConfigError, attach
+
+
+def first_step(record, **settings):
+    attach(record.trainer, **settings)
+    return record.trainer.get_batch_samples(iter(record.trainer.get_train_dataloader()), 3, "cpu")[0]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("model_type", "shape"), [("llama", {}), ("mixtral", {"num_local_experts": 4})])
+def test_a_leak_is_found_and_its_absence_too(trainer, said, lose_boundaries, dtype, model_type, shape):
+    def model():
+        return build_model(model_type, initializer_range=0.02, **shape).to(dtype)
+
+    first_step(trainer(model()))
+    assert "batching = flatten" in said[-1]
+    lose_boundaries()
+    first_step(trainer(model()))
+    assert "batching = regroup" in said[-1]
+    assert "changed its neighbour's output" in said[-1]
+    with pytest.raises(ConfigError, match="neighbour"):
+        first_step(trainer(model()), batching="flatten")
+
+
+def test_a_leak_smaller_than_bf16_tolerances_is_found(trainer, said):
+    def leak(module, args, output):
+        return output + 0.01 * torch.nn.functional.pad(output, (0, 0, 1, -1))
+
+    model = build_model().to(torch.bfloat16)
+    model.model.layers[0].mlp.register_forward_hook(leak)
+    first_step(trainer(model))
+    assert "changed its neighbour's output" in said[-1]
+
+
+def test_the_probe_leaves_no_trace(trainer):
+    model = build_model(attention_dropout=0.5).train()
+    model.model.layers[1].eval()
+    model.model.norm.register_forward_hook(lambda _, __, out: out + 0 * random.random() * np.random.rand() * torch.rand(1))
+    record = trainer(model)
+    attach(record.trainer)
+    batches = iter(list(record.trainer.get_train_dataloader()))
+
+    def state():
+        modes = [module.training for module in model.modules()]
+        generators = random.getstate(), np.random.get_state()[1].tolist(), np.random.get_state()[2]
+        return record.weights.tolist(), torch.get_rng_state().tolist(), generators, modes
+
+    before = state()
+    assert "position_ids" in record.trainer.get_batch_samples(batches, 3, "cpu")[0][0]
+    assert state() == before
+    assert all(weight.grad is None for weight in model.parameters())
+
+
+class MeanOverSamples(LlamaForCausalLM):
+    def forward(self, input_ids=None, attention_mask=None, labels=None, **options):
+        output = super().forward(input_ids, attention_mask, **options)
+        if labels is None:
+            return output
+        losses = torch.nn.functional.cross_entropy(output.logits[:, :-1].mT, labels[:, 1:], reduction="none")
+        return type(output)((losses.sum(1) / (labels[:, 1:] != -100).sum(1)).mean(), output.logits)
+
+
+class IgnoresTheCount(LlamaForCausalLM):
+    def forward(self, input_ids=None, attention_mask=None, labels=None, num_items_in_batch=None, **options):
+        return super().forward(input_ids, attention_mask, labels=labels, **options)
+
+
+def as_class(cls):
+    model = build_model()
+    model.__class__ = cls
+    return model
+
+
+def test_a_model_with_a_loss_of_its_own_is_declined(both):
+    stock, ours, line = both(partial(as_class, MeanOverSamples))
+    assert "host: in the probe, the model's loss" in line
+    assert_same_training(ours, stock)
+
+
+def test_under_a_mean_for_each_micro_batch_samples_stay_where_they_are(both, monkeypatch):
+    stock, ours, _ = both(partial(as_class, IgnoresTheCount))
+    assert ours.flattened
+    assert_same_training(ours, stock)
+    with pytest.raises(ConfigError, match="averages its loss"):
+        both(partial(as_class, IgnoresTheCount), {"batching": "regroup"})
+
+    monkeypatch.setattr("smartpad_plugin.exactness.probe.Probe._reduction", lambda *_: "sum")
+    stock, ours, _ = both(partial(as_class, IgnoresTheCount))
+    with pytest.raises(AssertionError):
+        assert_same_training(ours, stock)
+
+
+class OwnLoss(Trainer):
+    def compute_loss(self, model, inputs, **options):
+        return model(**inputs).logits.pow(2).mean()
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ({"cls": OwnLoss}, "OwnLoss has its own `compute_loss`"),
+        ({"options": {"compute_loss_func": lambda output, labels, **_: output.logits.mean()}}, "custom loss"),
+        ({"label_smoothing_factor": 0.1}, "label smoothing"),
+        ({"neftune_noise_alpha": 5}, "NEFTune"),
+    ],
+)
+def test_losses_that_a_probe_cannot_see(both, trainer, options, reason):
+    stock, ours, line = both(settings={"pad_to_multiple_of": 1}, **options)
+    assert "batching = host" in line
+    assert reason in line
+    assert_same_training(ours, stock)
+    with pytest.raises(ConfigError, match=reason):
+        attach(trainer(**options).trainer, batching="flatten")
+
+
+def test_a_loss_replaced_after_attaching_is_noticed(trainer, said):
+    ours = trainer()
+    attach(ours.trainer)
+    ours.trainer.compute_loss = lambda model, inputs, **_: model(**inputs).logits.mean()
+    ours.trainer.train()
+    assert not ours.flattened
+    assert "`compute_loss` was replaced" in said[-1]
+
+
+def test_a_compiled_model_keeps_the_hosts_layout(trainer):
+    assert attach(trainer().trainer).batching == "flatten"
+    assert attach(trainer(torch_compile=True).trainer).batching == "host"
+    model = build_model()
+    model.model.layers[0].compile()
+    assert attach(trainer(model).trainer).batching == "host"
