@@ -12,7 +12,7 @@ HOST_PYTHON ?= $(or $(PYENV_312),3.12)
 
 export DO_NOT_TRACK := 1
 
-.PHONY: test test-fast lint test-core demo bench-collate clean
+.PHONY: test test-fast lint test-core demo gpu bench-collate bench-speed bench-padding bench-overhead clean
 .PRECIOUS: $(VENVS)/%/.ready
 
 $(UV):
@@ -54,6 +54,24 @@ demo: $(VENVS)/$(HOST)/.ready
 bench-collate: $(VENVS)/axolotl/.ready
 	$(UV) pip install --quiet --python $(VENVS)/axolotl --no-deps fast-axolotl==0.2.0
 	$(VENVS)/axolotl/bin/python -m benchmarks.collate --data "$(DATA)"
+
+bench-speed bench-padding: bench-%: $(HOSTS:%=$(VENVS)/%/.ready)
+	for host in $(HOSTS); do $(VENVS)/$$host/bin/python -m benchmarks.$* --data "$(DATA)" || exit; done
+
+bench-overhead: $(VENVS)/$(HOST)/.ready
+	$(VENVS)/$(HOST)/bin/python -m benchmarks.attached --data "$(DATA)"
+	$(VENVS)/$(HOST)/bin/python -m benchmarks.planning
+
+# Set GPU_PYTHON to use an environment that already has torch, transformers, accelerate and requirements/test.txt.
+GPU_PYTHON ?= $(VENVS)/gpu/bin/python
+gpu:
+	@if ! nvidia-smi -L 2>/dev/null | grep -q GPU; then echo "No CUDA card was found, so there is nothing to run."; \
+	else $(MAKE) gpu-run; fi
+
+.PHONY: gpu-run
+gpu-run: $(if $(filter $(VENVS)/gpu/%,$(GPU_PYTHON)),$(VENVS)/gpu/.ready)
+	CUDA_VISIBLE_DEVICES=$${CUDA_VISIBLE_DEVICES:-0} $(GPU_PYTHON) -m pytest -q -m gpu tests/trainer/test_gpu.py
+	CUDA_VISIBLE_DEVICES=$${CUDA_VISIBLE_DEVICES:-0} $(GPU_PYTHON) -m benchmarks.attached $(if $(DATA),--data "$(DATA)")
 
 clean:
 	rm -rf $(VENVS) outputs

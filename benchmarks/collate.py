@@ -16,6 +16,7 @@ from transformers import AutoTokenizer, DataCollatorForSeq2Seq
 from smartpad_plugin import SmartPadCollator
 
 from .datasets import SETS, conversations, tokenise
+from .report import print_table
 
 MULTIPLE = 32
 Batch = list[dict[str, Any]]
@@ -57,7 +58,7 @@ def main() -> None:
         "fast-axolotl, torch.tensor": fast_axolotl_collator(pad_id, torch.tensor),
         "fast-axolotl, via NumPy": fast_axolotl_collator(pad_id, lambda x: torch.from_numpy(np.array(x, np.int64))),
     }
-    print(f"| Set | Batch | smartpad, µs | {' | '.join(list(collators)[1:])} |\n|{'---|' * (len(collators) + 2)}")
+    table = []
     for name in SETS:
         rows = tokenise(tokenizer, conversations(args.data, name))
         random.Random(0).shuffle(rows)
@@ -69,8 +70,8 @@ def main() -> None:
                     torch.testing.assert_close(ours, dict(other), rtol=0, atol=0)
             rounds = [[seconds(collate, batches) for collate in collators.values()] for _ in range(args.rounds)]
             own, *peers = map(median, zip(*rounds, strict=True))
-            ratios = " | ".join(f"{peer / own:.1f}×" for peer in peers)
-            print(f"| {name} | {size} | {own / len(batches) * 1e6:.0f} | {ratios} |")
+            table.append([name, size, f"{own / len(batches) * 1e6:.0f} µs", *(f"{peer / own:.1f}×" for peer in peers)])
+    print_table(["Set", "Batch", *collators], table)
 
 
 if __name__ == "__main__":

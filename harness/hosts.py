@@ -15,6 +15,7 @@ import yaml
 from .watch import Record, watching
 
 HOST = next((name for name in ("llamafactory", "axolotl") if find_spec(name)), None)
+_OPENAI_TAGS = {"role_tag": "role", "content_tag": "content", "user_tag": "user", "assistant_tag": "assistant"}
 PLUGIN = "smartpad_axolotl.SmartPadPlugin"
 
 
@@ -28,6 +29,8 @@ class Job:
     accumulation: int = 2
     steps: int = 3
     max_length: int = 512
+    chat: bool = False
+    """Whether rows hold `messages` in place of the Alpaca columns."""
     lora: bool = False
     checkpointing: bool = False
     evaluate: bool = False
@@ -64,7 +67,10 @@ class Job:
 
     @property
     def environment(self) -> dict[str, str]:
-        return {"SMARTPAD_DISABLE": "1"} if self.stock else {}
+        environment = {"SMARTPAD_DISABLE": "1"} if self.stock else {}
+        if "RANK" in os.environ and "deepspeed" not in self.keys:
+            environment["ACCELERATE_USE_CPU"] = "true"
+        return environment
 
     def command(self, python: Path | str = sys.executable) -> list[str]:
         """The host's own command line for this job."""
@@ -104,6 +110,8 @@ def _llamafactory(job: Job) -> dict[str, Any]:
         dataset |= {"ranking": True, "columns": {"chosen": "chosen", "rejected": "rejected"}}
     elif job.stage == "kto":
         dataset["columns"] = {"kto_tag": "label"}
+    elif job.chat:
+        dataset |= {"formatting": "openai", "columns": {"messages": "messages"}, "tags": _OPENAI_TAGS}
     elif job.stage == "pt":
         dataset["columns"] = {"prompt": "output"}
     folder = job.folder / f"data{os.environ.get('RANK', '')}"
@@ -123,7 +131,7 @@ def _llamafactory(job: Job) -> dict[str, Any]:
         "disable_gradient_checkpointing": not job.checkpointing,
         "optim": job.optimizer,
         "lr_scheduler_type": "constant",
-        "use_cpu": True,
+        "use_cpu": "deepspeed" not in job.keys,  # With it, accelerate would quietly leave DeepSpeed out.
         "report_to": "none",
         "disable_tqdm": True,
     }
@@ -135,7 +143,13 @@ def _llamafactory(job: Job) -> dict[str, Any]:
 def _axolotl(job: Job) -> dict[str, Any]:
     config = {
         "base_model": str(job.model),
-        "datasets": [{"path": str(job.data.resolve()), "ds_type": "json", "type": _axolotl_format(job.stage)}],
+        "datasets": [
+            {
+                "path": str(job.data.resolve()),
+                "ds_type": "json",
+                "type": "chat_template" if job.chat else _axolotl_format(job.stage),
+            }
+        ],
         "dataset_prepared_path": str(job.data.with_name("prepared")),
         "dataset_num_proc": 1,
         "sequence_len": job.max_length,

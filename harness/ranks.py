@@ -7,20 +7,25 @@ import subprocess
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
 import torch
+from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
-from .hosts import HOST, Job
+from .hosts import HOST
 from .watch import Record
 
 ROOT = Path(__file__).parents[1]
 
 
-def run_on_two_ranks(jobs: dict[Any, Job], folder: Path) -> dict[Any, list[Record | str]]:
-    """Return each job's record on each rank, or the message of the error that stopped it there."""
+def run_on_two_ranks(jobs: dict[Any, Any], folder: Path) -> dict[Any, list[Record | str]]:
+    """Return each job's record on each rank, or the message of the error that stopped it there.
+
+    A job is anything that pickles and has a `run()` that returns a Record.
+    """
     (folder / "jobs.pickle").write_bytes(pickle.dumps(jobs))
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -46,19 +51,37 @@ def _standing_in_for_cuda() -> Iterator[None]:
     """Axolotl takes several ranks to mean several GPUs. These are its only calls that are stood in for."""
     with ExitStack() as stack:
         if HOST == "axolotl":
+            from axolotl.loaders.model import ModelLoader
+
+            place = ModelLoader._set_device_map_config
+
+            def place_on_cpu(loader: Any) -> None:
+                place(loader)
+                loader.model_kwargs.pop("device_map", None)
+
             stack.enter_context(mock.patch("axolotl.utils.trainer.check_cuda_p2p_ib_support", return_value=True))
-            stack.enter_context(mock.patch.dict(os.environ, ACCELERATE_USE_CPU="true"))
+            stack.enter_context(mock.patch.object(ModelLoader, "_set_device_map_config", place_on_cpu))
         yield
+
+
+def spare_deepspeed_build() -> None:
+    """On a CPU, DeepSpeed would first spend minutes compiling a shared-memory transport."""
+    if find_spec("deepspeed"):
+        import deepspeed
+
+        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
 
 
 def _work(folder: Path) -> None:
     from smartpad_plugin import SmartPadError
 
+    spare_deepspeed_build()
     results: dict[Any, Record | str] = {}
     torch.distributed.init_process_group("gloo")
     # The hosts end the process group after a job, and the next job needs it.
     with mock.patch("torch.distributed.destroy_process_group"), _standing_in_for_cuda():
         for name, job in pickle.loads((folder / "jobs.pickle").read_bytes()).items():
+            unset_hf_deepspeed_config()
             try:
                 results[name] = job.run().detached()
             except SmartPadError as error:

@@ -14,6 +14,8 @@ class Record:
     trainer: Any = None
     history: list[dict[str, Any]] | None = None
     final_weights: torch.Tensor | None = None
+    wrapper: str = ""
+    """The class that wrapped the model for training. Set by `detached`."""
     batches: list[dict[str, Any]] = field(default_factory=list)
     """The arguments of each forward pass that trains."""
     layer_batches: list[dict[str, Any]] = field(default_factory=list)
@@ -31,7 +33,7 @@ class Record:
     def weights(self) -> torch.Tensor:
         if self.final_weights is not None:
             return self.final_weights
-        return torch.cat([weight.detach().flatten() for weight in self.trainer.model.parameters()])
+        return torch.cat([_whole(weight).flatten() for weight in self.trainer.model.parameters()])
 
     @property
     def padding(self) -> float:
@@ -47,7 +49,8 @@ class Record:
 
     def detached(self) -> "Record":
         """A copy without the trainer, which another process can load."""
-        return replace(self, trainer=None, history=self.trainer.state.log_history, final_weights=self.weights)
+        history, wrapper = self.trainer.state.log_history, type(self.trainer.model_wrapped).__name__
+        return replace(self, trainer=None, history=history, final_weights=self.weights, wrapper=wrapper)
 
     def follow(self, trainer: Any) -> None:
         def note(module: Any, args: tuple, kwargs: dict[str, Any]) -> None:
@@ -66,6 +69,15 @@ class Record:
         inner = next(module for module in trainer.model.modules() if isinstance(module, PreTrainedModel))
         inner.base_model.register_forward_pre_hook(note_layers, with_kwargs=True)
         trainer.model.register_forward_pre_hook(note, with_kwargs=True)
+
+
+def _whole(weight: Any) -> torch.Tensor:
+    if hasattr(weight, "ds_id"):
+        import deepspeed
+
+        with deepspeed.zero.GatheredParameters([weight]):
+            return weight.detach().clone()
+    return (weight.full_tensor() if hasattr(weight, "full_tensor") else weight).detach()
 
 
 @contextmanager

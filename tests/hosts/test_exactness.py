@@ -71,7 +71,7 @@ def test_by_default_with_lora_checkpointing_and_evaluation(train, stock, stage):
 
 
 def test_streaming(job):
-    options = {"steps": 5, "keys": {"streaming": True}, "llamafactory": {"buffer_size": 8}}
+    options = {"steps": 5, "keys": {"streaming": True}, "llamafactory": {"dataloader_num_workers": 1}}
     ours = job(**options).run()
     assert ours.flattened
     assert_same_training(ours, job(stock=True, **options).run())

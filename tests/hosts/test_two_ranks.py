@@ -4,7 +4,10 @@ import pytest
 
 from harness.compare import assert_same_training
 from harness.hosts import HOST
-from harness.ranks import run_on_two_ranks
+from harness.ranks import ROOT, run_on_two_ranks
+from tests.hosts.rank_jobs import Fsdp2, LeakOnRankOne
+
+ZERO_3 = ROOT / "configs" / "deepspeed" / "zero3.json"
 
 pytestmark = pytest.mark.slow
 
@@ -31,6 +34,12 @@ def runs(job, tmp_path_factory):
     jobs["unbroken"] = make("sft", "auto", True, save_strategy="steps", save_steps=6, save_total_limit=9)
     checkpoint = jobs["unbroken"].folder / "out" / "checkpoint-6"
     jobs["resumed"] = make("sft", "auto", True, resume_from_checkpoint=str(checkpoint))
+    jobs["leak on one rank"] = LeakOnRankOne(make("sft", "auto", True, max_steps=2))
+    for name, layout in (("stock", None), ("smartpad", "auto")):
+        if HOST == "llamafactory":  # Its environment has DeepSpeed.
+            jobs["sharded", name] = make("sft", layout, True, max_steps=4, deepspeed=str(ZERO_3))
+        else:
+            jobs["sharded", name] = Fsdp2(make("sft", layout, True, max_steps=4))
     return run_on_two_ranks(jobs, tmp_path_factory.mktemp(f"{HOST}-ranks"))
 
 
@@ -64,3 +73,16 @@ def test_resuming_in_the_middle_of_an_epoch(runs):
         assert 0 < len(resumed.batches) < len(unbroken.batches)
         assert resumed.flattened
         assert_same_training(resumed, unbroken)
+
+
+def test_the_probe_runs_on_sharded_weights(runs):
+    """ZeRO-3 in LLaMA-Factory, and FSDP2 in Axolotl."""
+    for ours, stock in zip(runs["sharded", "smartpad"], runs["sharded", "stock"], strict=True):
+        assert ours.flattened
+        assert ours.wrapper == {"llamafactory": "DeepSpeedEngine", "axolotl": "FSDPLlamaForCausalLM"}[HOST]
+        assert_same_training(ours, stock)
+
+
+def test_ranks_agree_when_only_one_sees_a_leak(runs):
+    assert [record.flattened for record in runs["leak on one rank"]] == [False, False]
+    assert all(len(record.logged("loss")) == 2 for record in runs["leak on one rank"])

@@ -1,11 +1,13 @@
 """Each kind of model is exact or declined with a reason. None is silently wrong."""
 
+import inspect
 import re
 from functools import partial
 
 import pytest
 import torch
 from transformers import AttentionInterface
+from transformers.models.qwen3_5 import modeling_qwen3_5 as qwen3_5
 
 from harness.compare import assert_same_training
 from harness.models import build_model
@@ -47,13 +49,25 @@ MODELS = {
         "regroup.*linear_attention layers",
     ),
     "convolutions": ("lfm2", {"layer_types": ["conv", "full_attention"]}, "regroup.*conv layers"),
-    "mamba": ("mamba", {"state_size": 4}, "host: .*loss"),
+    "mamba hybrid": (
+        "jamba",
+        {
+            "attn_layer_period": 2,
+            "attn_layer_offset": 1,
+            "num_experts": 1,
+            "mamba_d_state": 4,
+            "use_mamba_kernels": False,
+        },
+        "regroup.*layers do not restart",
+    ),
     "no attention interface": ("bloom", {}, "(regroup|host).*attention interface"),
 }
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_exact_or_declined(both, name):
+def test_exact_or_declined(both, name, monkeypatch):
+    # Where flash-linear-attention is installed, transformers picks its GPU kernel over its own reference code.
+    monkeypatch.setattr(qwen3_5, "torch_chunk_gated_delta_rule", inspect.unwrap(qwen3_5.torch_chunk_gated_delta_rule))
     model_type, shape, expected = MODELS[name]
     stock, ours, line = both(partial(build_model, model_type, **shape))
     assert re.search(f"batching = {expected}", line)

@@ -103,9 +103,7 @@ def test_an_extra_field_keeps_the_hosts_layout(both, samples):
 
 def test_prompt_tuning_is_not_flattened(both):
     stock, ours, line = both(
-        lambda: get_peft_model(
-            build_model(), PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
-        )
+        lambda: get_peft_model(build_model(), PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3))
     )
     assert "row by row" in line
     assert_same_training(ours, stock)

@@ -45,7 +45,9 @@ def test_a_leak_smaller_than_bf16_tolerances_is_found(trainer, said):
 def test_the_probe_leaves_no_trace(trainer):
     model = build_model(attention_dropout=0.5).train()
     model.model.layers[1].eval()
-    model.model.norm.register_forward_hook(lambda _, __, out: out + 0 * random.random() * np.random.rand() * torch.rand(1))
+    model.model.norm.register_forward_hook(
+        lambda _, __, out: out + 0 * random.random() * np.random.rand() * torch.rand(1)
+    )
     record = trainer(model)
     attach(record.trainer)
     batches = iter(list(record.trainer.get_train_dataloader()))

@@ -1,0 +1,85 @@
+"""Times a trainer's optimizer steps, and counts what reaches its model."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from itertools import accumulate, islice
+from statistics import median
+from typing import Any
+
+import torch
+from transformers import TrainerCallback
+
+from smartpad_plugin.trainer.seams import around
+
+
+@dataclass
+class Meter(TrainerCallback):
+    """A step's time runs from fetching its data to the end of its update.
+
+    With a `stride`, only every stride-th step of the epoch is trained. A short run then samples the whole of an
+    order that length grouping has sorted, and not only its longest part.
+    """
+
+    stride: int = 1
+    seconds: list[float] = field(default_factory=list)
+    real_tokens: int = 0
+    positions: int = 0
+    _ids: list[torch.Tensor] = field(default_factory=list)
+    _start: float = 0.0
+
+    def follow(self, trainer: Any) -> None:
+        def fetch(original: Callable[..., Any], batches: Iterator[Any], count: int, device: Any) -> Any:
+            for _ in islice(batches, (self.stride - 1) * count):
+                pass
+            self._start = _now()
+            return original(batches, count, device)
+
+        def note(module: Any, args: Any, kwargs: dict[str, Any]) -> None:
+            if torch.is_grad_enabled():
+                self._ids.append(kwargs["input_ids"])
+
+        around(trainer, "get_batch_samples", fetch)
+        trainer.model.register_forward_pre_hook(note, with_kwargs=True)
+        trainer.add_callback(self)
+
+    def on_step_end(self, *args: Any, **kwargs: Any) -> None:
+        self.seconds.append(_now() - self._start)
+        ids, self._ids = self._ids, []
+        if len(self.seconds) > 1:  # The first step warms up, and holds smartpad's probe.
+            # The benchmarks' tokenizers keep id 0 for padding alone.
+            self.real_tokens += sum(int(batch.count_nonzero()) for batch in ids)
+            self.positions += sum(batch.numel() for batch in ids)
+
+    @property
+    def padding(self) -> float:
+        return 1 - self.real_tokens / self.positions
+
+
+def tokens_per_second(rounds: list[Meter]) -> float:
+    """Each step counts with its median time over the rounds."""
+    steps = zip(*(meter.seconds[1:] for meter in rounds), strict=True)
+    return rounds[0].real_tokens / sum(map(median, steps))
+
+
+@contextmanager
+def peak_memory() -> Iterator[list[int]]:
+    """Yields a list that then holds the most bytes that tensors made inside the block took at once."""
+    peak: list[int] = []
+    if torch.cuda.is_available():
+        before = torch.cuda.memory_allocated()
+        torch.cuda.reset_peak_memory_stats()
+        yield peak
+        peak.append(torch.cuda.max_memory_allocated() - before)
+        return
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
+        yield peak
+    events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
+    peak.append(max(accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns()))))
+
+
+def _now() -> float:
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+    return time.perf_counter()

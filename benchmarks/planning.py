@@ -1,0 +1,59 @@
+"""What laying out a step costs, beside the time of that step, for one rank and for a simulated cluster."""
+
+import time
+from collections.abc import Callable
+from statistics import median
+
+import numpy as np
+
+from smartpad_plugin import SmartPadCollator
+from smartpad_plugin.batching.build import Builder
+from smartpad_plugin.batching.exchange import POOL_SIZE
+from smartpad_plugin.batching.partition import deal
+from smartpad_plugin.batching.samples import take_samples
+from smartpad_plugin.batching.step import StepLayout
+from smartpad_plugin.planning.rounding import Rounding
+
+from .attached import Case, alpaca_lengths
+from .report import print_table
+
+ROWS, ACCUMULATION, RANKS = 4, 8, 1024
+
+
+def timed(work: Callable[[], object]) -> float:
+    def once() -> float:
+        start = time.perf_counter()
+        work()
+        return time.perf_counter() - start
+
+    return median(once() for _ in range(50))
+
+
+def main() -> None:
+    tokenizer, lengths = alpaca_lengths(None)
+    step = median(Case(lengths, ROWS, ACCUMULATION, 4, settings={}).run(tokenizer).seconds[1:])
+    cluster = np.random.default_rng(0).choice(lengths, (RANKS, ROWS * ACCUMULATION))
+    collate = SmartPadCollator(tokenizer, 32)
+    batches = [
+        collate([{"input_ids": [5] * length, "labels": [5] * length} for length in rows])
+        for rows in cluster[0].reshape(-1, ROWS).tolist()
+    ]
+    dealing = timed(lambda: deal(cluster[:POOL_SIZE].ravel(), POOL_SIZE))
+    table = []
+    for name in ("flatten", "regroup"):
+        layout = StepLayout(Builder(Rounding(32, 8), 0), flatten=name == "flatten", movable=True)
+        own = timed(lambda layout=layout: layout.arrange(take_samples(batches, 1, left=False)))
+        for ranks, seconds in ((1, own), (RANKS, own + dealing)):
+            table.append([name, ranks, f"{seconds * 1e3:.2f} ms", f"{seconds / step:.2%}"])
+    print(f"A step takes {step:.2f} s. Traffic between ranks is not simulated.")
+    print_table(["Layout", "Ranks", "Planning", "Share of a step"], table)
+
+    pools = cluster.reshape(-1, POOL_SIZE * cluster.shape[1])
+    busiest = max(pool[deal(pool, POOL_SIZE)].sum(axis=1).max() for pool in pools)
+    mean = cluster.sum(axis=1).mean()
+    print(f"The busiest of {RANKS} ranks has {cluster.sum(axis=1).max() / mean:.2f}× the mean tokens as drawn,")
+    print(f"and {busiest / mean:.2f}× after dealing.")
+
+
+if __name__ == "__main__":
+    main()

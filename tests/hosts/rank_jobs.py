@@ -1,0 +1,45 @@
+"""Jobs that need more than a config. They are in a module of their own so that the ranks can import them."""
+
+from dataclasses import dataclass
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+
+from harness.hosts import Job
+
+
+@dataclass
+class LeakOnRankOne:
+    job: Job
+
+    def run(self):
+        def leak(trainer):
+            if dist.get_rank() == 1:
+                trainer.model.model.norm.register_forward_hook(lambda _, __, output: output + _before(output))
+
+        return self.job.run(leak)
+
+
+def _before(states):
+    return torch.nn.functional.pad(states, (0, 0, 1, -1))
+
+
+@dataclass
+class Fsdp2:
+    """accelerate sets up FSDP only on accelerators, so the real `fully_shard` is applied by hand."""
+
+    job: Job
+
+    def run(self):
+        from torch.distributed.device_mesh import init_device_mesh
+        from torch.distributed.fsdp import fully_shard
+
+        def shard(trainer):
+            mesh = init_device_mesh("cpu", (2,))
+            for module in (*trainer.model.model.layers, trainer.model):
+                fully_shard(module, mesh=mesh)
+            trainer.accelerator.prepare_model = lambda model, **_: model
+
+        with mock.patch("axolotl.train.save_trained_model"):
+            return self.job.run(shard)

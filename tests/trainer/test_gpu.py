@@ -1,0 +1,56 @@
+"""Needs a CUDA card. `make gpu` runs these."""
+
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+
+from harness.compare import assert_same_training
+from harness.models import build_model
+from smartpad_plugin.batching import attention
+
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA card")]
+
+SHAPE = {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 4, "num_key_value_heads": 2}
+MODELS = pytest.mark.parametrize(
+    "model", [partial(build_model, **SHAPE), partial(build_model, "mistral", sliding_window=25, **SHAPE)]
+)
+
+
+def assert_close_in_bf16(ours, stock):
+    np.testing.assert_allclose(ours.logged("loss"), stock.logged("loss"), rtol=5e-3)
+    np.testing.assert_allclose(ours.logged("grad_norm"), stock.logged("grad_norm"), rtol=3e-2)
+
+
+@MODELS
+@pytest.mark.parametrize("layout", ["flatten", "regroup"])
+def test_float32_is_exact(both, model, layout):
+    stock, ours, _ = both(model, {"batching": layout}, use_cpu=False, tf32=False)
+    assert_same_training(ours, stock)
+
+
+@MODELS
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_bf16_trains_through_the_varlen_kernel(both, monkeypatch, model, checkpointing):
+    if not attention.has_varlen_kernel(torch.device("cuda")):
+        pytest.skip("this torch or this card has no variable-length kernel")
+    real, trained = attention._attend_varlen, []
+    monkeypatch.setattr(attention, "_attend_varlen", lambda *a: (trained.append(torch.is_grad_enabled()), real(*a))[1])
+    stock, ours, line = both(model, use_cpu=False, bf16=True, gradient_checkpointing=checkpointing)
+    assert "batching = flatten" in line
+    assert any(trained)
+    assert_close_in_bf16(ours, stock)
+
+
+def test_flash_attention(both):
+    pytest.importorskip("flash_attn")
+    stock, ours, line = both(partial(build_model, attention="flash_attention_2", **SHAPE), use_cpu=False, bf16=True)
+    assert "batching = flatten" in line
+    assert_close_in_bf16(ours, stock)
+
+
+def test_the_probe_finds_a_leak_in_bf16(both, lose_boundaries):
+    lose_boundaries()
+    _, _, line = both(partial(build_model, **SHAPE), use_cpu=False, bf16=True)
+    assert "changed its neighbour's output" in line
