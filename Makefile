@@ -12,7 +12,8 @@ HOST_PYTHON ?= $(or $(PYENV_312),3.12)
 
 export DO_NOT_TRACK := 1
 
-.PHONY: test test-fast lint test-core demo gpu bench-collate bench-speed bench-padding bench-overhead clean
+.PHONY: test test-fast lint test-core test-older demo gpu bench-collate bench-speed bench-padding bench-overhead clean
+.PHONY: bench-packing bench-commands
 .PRECIOUS: $(VENVS)/%/.ready
 
 $(UV):
@@ -48,6 +49,12 @@ test-core: $(VENVS)/dev/.ready
 test-host-%: $(VENVS)/%/.ready
 	OMP_NUM_THREADS=1 $(VENVS)/$*/bin/pytest -q -m "not gpu" --durations=5 tests/trainer tests/hosts tests/$*
 
+test-older: $(VENVS)/llamafactory-0.9.4/.ready $(VENVS)/axolotl-0.19.0/.ready
+	$(MAKE) --jobs=2 --keep-going --output-sync=target test-older-llamafactory-0.9.4 test-older-axolotl-0.19.0
+
+test-older-%: $(VENVS)/%/.ready
+	OMP_NUM_THREADS=1 $(VENVS)/$*/bin/pytest -q $(addprefix tests/hosts/test_,alignment.py exactness.py packing.py)
+
 demo: $(VENVS)/$(HOST)/.ready
 	$(VENVS)/$(HOST)/bin/python -m benchmarks.demo
 
@@ -55,8 +62,12 @@ bench-collate: $(VENVS)/axolotl/.ready
 	$(UV) pip install --quiet --python $(VENVS)/axolotl --no-deps fast-axolotl==0.2.0
 	$(VENVS)/axolotl/bin/python -m benchmarks.collate --data "$(DATA)"
 
-bench-speed bench-padding: bench-%: $(HOSTS:%=$(VENVS)/%/.ready)
+bench-speed bench-padding bench-commands: bench-%: $(HOSTS:%=$(VENVS)/%/.ready)
 	for host in $(HOSTS); do $(VENVS)/$$host/bin/python -m benchmarks.$* --data "$(DATA)" || exit; done
+
+bench-packing: $(HOSTS:%=$(VENVS)/%/.ready)
+	for host in $(HOSTS); do $(UV) pip install --quiet --python $(VENVS)/$$host --no-deps lightbinpack \
+		&& $(VENVS)/$$host/bin/python -m benchmarks.packing --data "$(DATA)" || exit; done
 
 bench-overhead: $(VENVS)/$(HOST)/.ready
 	$(VENVS)/$(HOST)/bin/python -m benchmarks.attached --data "$(DATA)"
@@ -72,6 +83,7 @@ gpu:
 gpu-run: $(if $(filter $(VENVS)/gpu/%,$(GPU_PYTHON)),$(VENVS)/gpu/.ready)
 	CUDA_VISIBLE_DEVICES=$${CUDA_VISIBLE_DEVICES:-0} $(GPU_PYTHON) -m pytest -q -m gpu tests/trainer/test_gpu.py
 	CUDA_VISIBLE_DEVICES=$${CUDA_VISIBLE_DEVICES:-0} $(GPU_PYTHON) -m benchmarks.attached $(if $(DATA),--data "$(DATA)")
+	CUDA_VISIBLE_DEVICES=$${CUDA_VISIBLE_DEVICES:-0} $(GPU_PYTHON) -m benchmarks.multiples $(if $(DATA),--data "$(DATA)")
 
 clean:
 	rm -rf $(VENVS) outputs

@@ -108,7 +108,7 @@ def main() -> None:
         "equal lengths, not aligned (250)": Case([250] * 256, 4, 2, 5),
         "8 rows of up to 4,096 tokens": Case(long, 8, 1, 2),
     }
-    if GPU:  # On a CPU, benchmarks.hosts measures these in the real hosts.
+    if GPU:  # On a CPU, benchmarks.speed measures these in the real hosts.
         cases |= {f"alpaca, micro-batch {size}": Case(alpaca, size, 32 // size, 5) for size in (4, 8)}
     rows = [
         compare(

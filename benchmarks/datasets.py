@@ -20,6 +20,14 @@ def conversations(folder: Path, name: str) -> list[Conversation]:
     return [as_conversation(row) for row in load(folder, name)]
 
 
+def write_chats(folder: Path, name: str, target: Path) -> Path:
+    """Write a set into `target` in a format that both hosts read."""
+    chats = [[{"role": role, "content": text} for role, text in chat] for chat in conversations(folder, name)]
+    path = target / f"{name}.json"
+    path.write_text(json.dumps([{"messages": chat} for chat in chats]))
+    return path
+
+
 def as_conversation(row: dict[str, Any]) -> Conversation:
     if "conversations" not in row:
         return [("user", f"{row['instruction']}\n{row['input']}".strip()), ("assistant", row["output"])]

@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import json
 import tempfile
 from dataclasses import replace
 from pathlib import Path
@@ -13,7 +12,7 @@ from transformers import AutoTokenizer
 from harness.hosts import HOST, Job
 from harness.models import build_model
 
-from .datasets import SETS, conversations
+from .datasets import SETS, write_chats
 from .report import output_to, print_table
 
 LOG = Path("outputs") / f"bench-{HOST}.log"
@@ -51,11 +50,7 @@ def main() -> None:
             tokenizer.save_pretrained(folder / "model")
             build_model(vocab_size=len(tokenizer)).save_pretrained(folder / "model")
         for data_set in SETS:
-            chats = [
-                [{"role": role, "content": text} for role, text in chat] for chat in conversations(args.data, data_set)
-            ]
-            path = folder / f"{data_set}.json"
-            path.write_text(json.dumps([{"messages": chat} for chat in chats]))
+            path = write_chats(args.data, data_set, folder)
             job = Job(folder / "model", path, folder, chat=True, accumulation=8, max_length=2048)
             jobs = [replace(job, stock=True), *(replace(job, keys={"pad_to_multiple_of": m}) for m in MULTIPLES)]
             rows.append([data_set, *(f"{padding(each):.1%}" for each in jobs)])

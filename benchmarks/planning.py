@@ -1,18 +1,26 @@
-"""What laying out a step costs, beside the time of that step, for one rank and for a simulated cluster."""
+"""What laying out and counting a step cost, beside the time of that step, for one rank and for a simulated cluster."""
 
+import logging
 import time
 from collections.abc import Callable
 from statistics import median
+from typing import Any
 
 import numpy as np
+from transformers import Trainer, TrainerControl, TrainingArguments
 
-from smartpad_plugin import SmartPadCollator
+from harness.models import build_model
+from smartpad_plugin import RunConfig, RunFacts, Settings, SmartPadCollator
 from smartpad_plugin.batching.build import Builder
 from smartpad_plugin.batching.exchange import POOL_SIZE
 from smartpad_plugin.batching.partition import deal
 from smartpad_plugin.batching.samples import take_samples
 from smartpad_plugin.batching.step import StepLayout
 from smartpad_plugin.planning.rounding import Rounding
+from smartpad_plugin.plugins import create_manager
+from smartpad_plugin.run import RankZeroLog, Run
+from smartpad_plugin.trainer.attachment import Attachment
+from smartpad_plugin.trainer.reporter import Reporter
 
 from .attached import Case, alpaca_lengths
 from .report import print_table
@@ -29,6 +37,26 @@ def timed(work: Callable[[], object]) -> float:
     return median(once() for _ in range(50))
 
 
+def counted_step(tokenizer: Any, batches: list[dict[str, Any]]) -> Callable[[], None]:
+    """All that the report adds to a step that logs. The model's layers do no work here."""
+    model = build_model()
+    model.base_model.forward = lambda **_: None
+    trainer = Trainer(model, TrainingArguments("outputs", report_to="none"), processing_class=tokenizer)
+    trainer.training_step = lambda model, inputs: model.base_model(**inputs)
+    trainer.log = lambda logs: None
+    run = Run(RunConfig(Settings(), RunFacts()), create_manager(), RankZeroLog(logging.getLogger(__name__)))
+    reporter = Reporter(Attachment(trainer, run))
+    reporter.install()
+
+    def step() -> None:
+        for batch in batches:
+            trainer.training_step(model, batch)
+        reporter.on_step_end(trainer.args, trainer.state, TrainerControl(should_log=True))
+        trainer.log({"loss": 1.0})
+
+    return step
+
+
 def main() -> None:
     tokenizer, lengths = alpaca_lengths(None)
     step = median(Case(lengths, ROWS, ACCUMULATION, 4, settings={}).run(tokenizer).seconds[1:])
@@ -39,14 +67,16 @@ def main() -> None:
         for rows in cluster[0].reshape(-1, ROWS).tolist()
     ]
     dealing = timed(lambda: deal(cluster[:POOL_SIZE].ravel(), POOL_SIZE))
+    reporting = timed(counted_step(tokenizer, batches))
     table = []
     for name in ("flatten", "regroup"):
         layout = StepLayout(Builder(Rounding(32, 8), 0), flatten=name == "flatten", movable=True)
-        own = timed(lambda layout=layout: layout.arrange(take_samples(batches, 1, left=False)))
+        own = timed(lambda layout=layout: layout.arrange(take_samples(batches, 1)))
         for ranks, seconds in ((1, own), (RANKS, own + dealing)):
             table.append([name, ranks, f"{seconds * 1e3:.2f} ms", f"{seconds / step:.2%}"])
+    table.append(["counting and logging", 1, f"{reporting * 1e3:.2f} ms", f"{reporting / step:.2%}"])
     print(f"A step takes {step:.2f} s. Traffic between ranks is not simulated.")
-    print_table(["Layout", "Ranks", "Planning", "Share of a step"], table)
+    print_table(["Work", "Ranks", "Time", "Share of a step"], table)
 
     pools = cluster.reshape(-1, POOL_SIZE * cluster.shape[1])
     busiest = max(pool[deal(pool, POOL_SIZE)].sum(axis=1).max() for pool in pools)

@@ -1,6 +1,10 @@
-"""The test of exactness: the same loss and gradient norm at every step, and the same final weights."""
+"""Compares what training runs did."""
+
+from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
+import torch
 
 from .watch import Record
 
@@ -8,8 +12,46 @@ TOLERANCE = 1e-4
 
 
 def assert_same_training(ours: Record, stock: Record) -> None:
+    """The same loss and gradient norm at every step, and the same final weights."""
     assert stock.logged("loss"), "the stock run logged no loss"
     for key in ("loss", "grad_norm", "eval_loss"):
         np.testing.assert_allclose(ours.logged(key), stock.logged(key), rtol=TOLERANCE, err_msg=key)
     weights = stock.weights.float().cpu()
     np.testing.assert_allclose(ours.weights.float().cpu(), weights, rtol=TOLERANCE, atol=TOLERANCE * weights.std())
+
+
+def samples_in(batches: list[dict[str, Any]]) -> list[tuple[int, ...]]:
+    """The ids of each sample, in padded, flattened or packed rows."""
+    return [tuple(batch["input_ids"][row, span].tolist()) for batch in batches for row, span in _spans(batch)]
+
+
+def sample_losses(trainer: Any) -> dict[tuple[int, ...], float]:
+    """Returns a dict that training then fills with each sample's loss, by its ids."""
+    losses = {}
+
+    def note(module: Any, args: Any, batch: dict[str, Any], output: Any) -> None:
+        for row, span in _spans(batch) if torch.is_grad_enabled() else ():
+            loss = torch.nn.functional.cross_entropy(output.logits[row, span[:-1]], batch["labels"][row, span[1:]])
+            losses[tuple(batch["input_ids"][row, span].tolist())] = loss.item()
+
+    trainer.model.register_forward_hook(note, with_kwargs=True)
+    return losses
+
+
+def counted(ranks: list[Record]) -> dict[str, int]:
+    """The report's counts, from the tensors that the model got."""
+    masks = [batch["attention_mask"] for record in ranks for batch in record.layer_batches]
+    labels = [batch["labels"][:, 1:] for record in ranks for batch in record.batches]
+    return {
+        "real_tokens": sum(int((mask != 0).sum()) for mask in masks),
+        "supervised_tokens": sum(int((each != -100).sum()) for each in labels),
+        "padding_tokens": sum(int((mask == 0).sum()) for mask in masks),
+    }
+
+
+def _spans(batch: dict[str, Any]) -> Iterator[tuple[int, torch.Tensor]]:
+    for row, mask in enumerate(batch["attention_mask"]):
+        real = mask.nonzero()[:, 0]
+        positions = batch.get("position_ids")
+        restarts = [] if positions is None else (positions[row, real] == 0).nonzero()[1:, 0].tolist()
+        yield from ((row, span) for span in real.tensor_split(restarts))

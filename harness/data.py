@@ -27,6 +27,22 @@ def preferences(count: int, seed: int = 0, scale: float = 8.0) -> list[dict[str,
     ]
 
 
+def dialogues(count: int) -> list[dict]:
+    """Preference pairs as lists of messages."""
+
+    def turns(row: dict[str, str], side: str) -> list[dict[str, str]]:
+        return [{"role": "user", "content": row["instruction"]}, {"role": "assistant", "content": row[side]}]
+
+    return [
+        {"prompt": row["instruction"], "chosen": turns(row, "chosen"), "rejected": turns(row, "rejected")}
+        for row in preferences(count)
+    ]
+
+
+def reward(completions: list[str], **_: object) -> list[float]:
+    return [float(len(completion)) for completion in completions]
+
+
 def write(path: Path, rows: list[dict]) -> Path:
     path.write_text("[\n" + ",\n".join(json.dumps(row) for row in rows) + "\n]\n", encoding="utf-8")
     return path

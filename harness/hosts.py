@@ -5,6 +5,7 @@ import os
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -44,6 +45,8 @@ class Job:
     axolotl: dict[str, Any] = field(default_factory=dict)
     arguments: dict[str, Any] = field(default_factory=dict)
     """Set on the trainer's arguments, for those that a host has no key for."""
+    variables: dict[str, str] = field(default_factory=dict)
+    command_name: str = "train"
 
     def write_config(self) -> Path:
         self.folder.mkdir(parents=True, exist_ok=True)
@@ -67,7 +70,7 @@ class Job:
 
     @property
     def environment(self) -> dict[str, str]:
-        environment = {"SMARTPAD_DISABLE": "1"} if self.stock else {}
+        environment = {**self.variables, **({"SMARTPAD_DISABLE": "1"} if self.stock else {})}
         if "RANK" in os.environ and "deepspeed" not in self.keys:
             environment["ACCELERATE_USE_CPU"] = "true"
         return environment
@@ -98,9 +101,7 @@ class Job:
 
                 run_exp()
             else:
-                from axolotl.cli.train import do_cli
-
-                do_cli(config)
+                import_module(f"axolotl.cli.{self.command_name}").do_cli(config)
         return record
 
 
@@ -114,6 +115,8 @@ def _llamafactory(job: Job) -> dict[str, Any]:
         dataset |= {"formatting": "openai", "columns": {"messages": "messages"}, "tags": _OPENAI_TAGS}
     elif job.stage == "pt":
         dataset["columns"] = {"prompt": "output"}
+    elif job.stage == "vision":
+        dataset["columns"] = {"images": "images"}
     folder = job.folder / f"data{os.environ.get('RANK', '')}"
     folder.mkdir(exist_ok=True)
     (folder / "dataset_info.json").write_text(json.dumps({"data": dataset}))
@@ -135,6 +138,8 @@ def _llamafactory(job: Job) -> dict[str, Any]:
         "report_to": "none",
         "disable_tqdm": True,
     }
+    if job.stage == "vision":
+        config |= {"stage": "sft", "template": "qwen2_vl"}
     if job.evaluate:
         config |= {"val_size": 10, "eval_strategy": "steps", "eval_steps": job.steps}
     return config
@@ -167,8 +172,21 @@ def _axolotl(job: Job) -> dict[str, Any]:
         config["plugins"] = [PLUGIN]
     if job.stage == "rm":
         config |= {"reward_model": True, "model_type": "AutoModelForSequenceClassification", "chat_template": "chatml"}
+    elif job.stage == "vision":
+        config |= {"processor_type": "AutoProcessor", "chat_template": "qwen2_vl", "skip_prepare_dataset": True}
+        config |= {"remove_unused_columns": False}
+    elif job.stage == "stream":
+        del config["datasets"]
+        files = [str(job.data.resolve())]
+        config["pretraining_dataset"] = [{"path": "json", "data_files": files, "type": "pretrain"}]
     elif job.stage not in ("sft", "pt"):
         config |= {"rl": job.stage, "remove_unused_columns": False}
+    if job.stage == "orpo":
+        config |= {"orpo_alpha": 0.1, "chat_template": "chatml"}
+    if job.stage == "grpo":
+        generations = {"num_generations": job.micro_batch, "max_completion_length": 5, "use_vllm": False}
+        config["trl"] = {**generations, "reward_funcs": ["harness.data.reward"]}
+        del config["datasets"][0]["type"]
     if job.lora:
         config |= {"adapter": "lora", "lora_r": 8, "lora_alpha": 16, "lora_dropout": 0.0, "lora_target_linear": True}
         # The host turns these Triton kernels on by default, and they need a GPU.
@@ -183,4 +201,5 @@ def _axolotl_format(stage: str) -> str | dict[str, str]:
         return {"field_prompt": "instruction", "prompt_format": "{prompt}\n"}
     if stage == "kto":
         return {"field_prompt": "instruction", "field_completion": "output", "completion_format": "{output}"}
-    return "bradley_terry.chat_template" if stage == "rm" else "alpaca"
+    formats = {"rm": "bradley_terry.chat_template", "orpo": "chat_template.argilla", "vision": "chat_template"}
+    return formats.get(stage, "alpaca")

@@ -21,20 +21,19 @@ from .watch import Record
 ROOT = Path(__file__).parents[1]
 
 
-def run_on_two_ranks(jobs: dict[Any, Any], folder: Path) -> dict[Any, list[Record | str]]:
+def run_on_two_ranks(jobs: dict[Any, Any], folder: Path, launcher: str = "torchrun") -> dict[Any, list[Any]]:
     """Return each job's record on each rank, or the message of the error that stopped it there.
 
-    A job is anything that pickles and has a `run()` that returns a Record.
+    A job is anything that pickles and has a `run()` whose result pickles or is a Record.
     """
     (folder / "jobs.pickle").write_bytes(pickle.dumps(jobs))
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = str(probe.getsockname()[1])
-    launcher = ["-m", "torch.distributed.run", "--nproc_per_node=2", "--master_addr=127.0.0.1", "--master_port", port]
     environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "PYTHONPATH": str(ROOT)}
     log = folder / "ranks.log"
     with log.open("w") as output:
-        command = [sys.executable, *launcher, "-m", "harness.ranks", str(folder)]
+        command = [sys.executable, "-m", *_launch(launcher, port), "harness.ranks", str(folder)]
         process = subprocess.Popen(command, env=environment, cwd=folder, stdout=output, stderr=output)
         try:
             process.wait(timeout=900)
@@ -44,6 +43,16 @@ def run_on_two_ranks(jobs: dict[Any, Any], folder: Path) -> dict[Any, list[Recor
         raise RuntimeError(f"The ranks failed; see {log}:\n{log.read_text()[-6000:]}")
     results = [pickle.loads((folder / f"rank{rank}.pickle").read_bytes()) for rank in range(2)]
     return {name: [result[name] for result in results] for name in jobs}
+
+
+def _launch(launcher: str, port: str) -> list[str]:
+    address = ["--master_addr=127.0.0.1", f"--master_port={port}"]
+    if launcher == "torchrun":
+        return ["torch.distributed.run", "--nproc_per_node=2", *address, "-m"]
+    if launcher == "deepspeed":
+        return ["deepspeed.launcher.runner", "--num_gpus=2", *address, "--no_local_rank", "--module"]
+    config = f"--config_file={ROOT / 'configs' / 'accelerate' / 'ddp.yaml'}"
+    return ["accelerate.commands.launch", config, "--num_processes=2", f"--main_process_port={port}", "-m"]
 
 
 @contextmanager
@@ -76,14 +85,15 @@ def _work(folder: Path) -> None:
     from smartpad_plugin import SmartPadError
 
     spare_deepspeed_build()
-    results: dict[Any, Record | str] = {}
+    results: dict[Any, Any] = {}
     torch.distributed.init_process_group("gloo")
     # The hosts end the process group after a job, and the next job needs it.
     with mock.patch("torch.distributed.destroy_process_group"), _standing_in_for_cuda():
         for name, job in pickle.loads((folder / "jobs.pickle").read_bytes()).items():
             unset_hf_deepspeed_config()
             try:
-                results[name] = job.run().detached()
+                result = job.run()
+                results[name] = result.detached() if isinstance(result, Record) else result
             except SmartPadError as error:
                 results[name] = str(error)
             torch.distributed.barrier()

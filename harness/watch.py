@@ -21,6 +21,7 @@ class Record:
     layer_batches: list[dict[str, Any]] = field(default_factory=list)
     """The same, as the layers get them."""
     eval_batches: list[dict[str, Any]] = field(default_factory=list)
+    eval_layer_batches: list[dict[str, Any]] = field(default_factory=list)
 
     def logged(self, key: str) -> list[float]:
         return [float(entry[key]) for entry in self.history or self.trainer.state.log_history if key in entry]
@@ -28,6 +29,10 @@ class Record:
     @property
     def lengths(self) -> list[int]:
         return [batch["input_ids"].shape[1] for batch in self.batches]
+
+    @property
+    def layer_lengths(self) -> list[int]:
+        return [batch["input_ids"].shape[1] for batch in self.layer_batches]
 
     @property
     def weights(self) -> torch.Tensor:
@@ -61,9 +66,12 @@ class Record:
                 self.eval_batches.append(inputs)
 
         def note_layers(module: Any, args: tuple, kwargs: dict[str, Any]) -> None:
+            given = {name: value for name, value in kwargs.items() if torch.is_tensor(value)}
+            inputs = {"input_ids": args[0], **given} if args else given
             if torch.is_grad_enabled():
-                given = {name: value for name, value in kwargs.items() if torch.is_tensor(value)}
-                self.layer_batches.append({"input_ids": args[0], **given} if args else given)
+                self.layer_batches.append(inputs)
+            elif getattr(trainer.callback_handler, "eval_dataloader", None) is not None:
+                self.eval_layer_batches.append(inputs)
 
         self.trainer = trainer
         inner = next(module for module in trainer.model.modules() if isinstance(module, PreTrainedModel))

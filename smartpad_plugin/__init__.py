@@ -18,9 +18,17 @@ if TYPE_CHECKING:
     from .errors import SmartPadError as SmartPadError
     from .exactness.loss import Loss as Loss
     from .hookspecs import hookimpl as hookimpl
+    from .packing.bfd import Packs as Packs
+    from .packing.bfd import pack as pack
     from .planning.constraint import Constraint as Constraint
     from .planning.plan import Plan as Plan
     from .planning.planner import make_plan as make_plan
+    from .tokens import ensure_pad_token as ensure_pad_token
+    from .toolkit import create_padding_mask as create_padding_mask
+    from .toolkit import create_position_ids as create_position_ids
+    from .toolkit import length_sorted_batches as length_sorted_batches
+    from .toolkit import pad_sequences as pad_sequences
+    from .toolkit import padding_ratio as padding_ratio
     from .trainer.attach import attach as attach
 
 _HOMES = {
@@ -29,6 +37,7 @@ _HOMES = {
     "Fp8": "config.facts",
     "Loss": "exactness.loss",
     "ModelShape": "config.model",
+    "Packs": "packing.bfd",
     "Plan": "planning.plan",
     "RunConfig": "config.facts",
     "RunFacts": "config.facts",
@@ -37,8 +46,15 @@ _HOMES = {
     "SmartPadCollator": "collation.collator",
     "SmartPadError": "errors",
     "attach": "trainer.attach",
+    "create_padding_mask": "toolkit",
+    "create_position_ids": "toolkit",
+    "ensure_pad_token": "tokens",
     "hookimpl": "hookspecs",
+    "length_sorted_batches": "toolkit",
     "make_plan": "planning.planner",
+    "pack": "packing.bfd",
+    "pad_sequences": "toolkit",
+    "padding_ratio": "toolkit",
 }
 __all__ = list(_HOMES)
 

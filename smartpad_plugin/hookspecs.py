@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pluggy
@@ -13,6 +14,7 @@ if TYPE_CHECKING:
     from .exactness.loss import Loss
     from .planning.constraint import Constraint
     from .planning.plan import Plan
+    from .trial.driver import Driver
 
 PROJECT = "smartpad"
 
@@ -21,11 +23,14 @@ hookimpl = pluggy.HookimplMarker(PROJECT)
 
 
 @hookspec(firstresult=True)
-def smartpad_parse_config(config: Mapping[str, Any], host: str | None) -> RunConfig | None:
+def smartpad_parse_config(
+    config: Mapping[str, Any], host: str | None, environment: Mapping[str, str]
+) -> RunConfig | None:
     """Turn a host's raw config into settings and facts.
 
     Runs before any weights load, and in `smartpad plan`, where the host may not be installed. `host` names the
-    running host, or is None when it has to be told from the keys. Return None for another host's config.
+    running host, or is None when it has to be told from the keys. `environment` holds the variables that the run
+    has or would have. Return None for another host's config.
     """
 
 
@@ -56,3 +61,16 @@ def smartpad_describe_loss(trainer: Any) -> Loss | None:
     Runs when smartpad attaches and again before the first step. A trainer with a loss of its own keeps the host's
     layout unless a plugin vouches for it here.
     """
+
+
+@hookspec
+def smartpad_report(report: Mapping[str, Any], output_dir: Path) -> None:
+    """Receive what goes into smartpad_report.json.
+
+    Runs when training ends, on the rank that saves. An error here is logged, and fails nothing.
+    """
+
+
+@hookspec(firstresult=True)
+def smartpad_driver(host: str) -> Driver | None:
+    """Return what runs `host` for `smartpad plan --data` and `smartpad compare`, or None for another host."""

@@ -1,5 +1,6 @@
 """Builds plugin managers. Each run has its own; none is shared by the process."""
 
+from collections.abc import Iterator
 from importlib import import_module
 from importlib.metadata import entry_points
 
@@ -13,8 +14,10 @@ _BUILT_IN = (
     "smartpad_plugin.rules.tensor_cores",
     "smartpad_plugin.rules.fp8",
     "smartpad_plugin.rules.parallelism",
+    "smartpad_plugin.rules.degrees",
     "smartpad_plugin.collation.hooks",
     "smartpad_plugin.exactness.loss",
+    "smartpad_plugin.report.file",
 )
 
 
@@ -36,3 +39,10 @@ def create_manager() -> pluggy.PluginManager:
                 f"the plugin {entry.name!r} ({entry.value}) failed to load: {error}. Mend or uninstall it."
             ) from error
     return manager
+
+
+def each_plugin(manager: pluggy.PluginManager, hook: str) -> Iterator[tuple[str | None, pluggy.HookCaller]]:
+    """One plugin at a time, with its name, so that an error can name the one at fault."""
+    plugins = [impl.plugin for impl in getattr(manager.hook, hook).get_hookimpls()]
+    for plugin in plugins:
+        yield manager.get_name(plugin), manager.subset_hook_caller(hook, [p for p in plugins if p is not plugin])

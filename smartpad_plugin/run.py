@@ -2,12 +2,15 @@
 
 import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import pluggy
 
-from .config.facts import RunConfig
+from .config.facts import RunConfig, RunFacts
+from .config.launch import Environment, with_launch
+from .config.settings import OUR_KEYS, Settings
 from .errors import ConfigError
 from .planning.plan import Plan
 from .planning.planner import make_plan
@@ -49,21 +52,35 @@ class Run:
         self.facts = config.facts
         self.manager = manager
         self.log = log
+        self.pad_token_reason: str | None = None
+        """Set by an adapter that has chosen the pad token before the data was tokenised."""
 
     @classmethod
-    def start(cls, config: Mapping[str, Any], host: str, log: RankZeroLog) -> "Run":
-        """Read a host's config and plan on it, so that mistakes show before weights load."""
+    def start(
+        cls, config: Mapping[str, Any], host: str, log: RankZeroLog, amend: Callable[[RunFacts], RunFacts] | None = None
+    ) -> "Run":
+        """Read a host's config and plan on it, so that mistakes show before weights load.
+
+        `amend` adds what only the running host can tell.
+        """
         manager = create_manager()
-        run = cls(parse_config(manager, config, host), manager, log)
+        run = cls(parse_config(manager, config, host, os.environ), manager, log)
+        if amend:
+            run.facts = amend(run.facts)
         for warning in make_plan(run.facts, run.settings, manager).warnings:
             run.log.warning(warning)
         return run
 
 
-def parse_config(manager: pluggy.PluginManager, config: Mapping[str, Any], host: str | None) -> RunConfig:
-    parsed: RunConfig | None = manager.hook.smartpad_parse_config(config=config, host=host)
+def parse_config(
+    manager: pluggy.PluginManager, config: Mapping[str, Any], host: str | None, environment: Environment
+) -> RunConfig:
+    parsed: RunConfig | None = manager.hook.smartpad_parse_config(config=config, host=host, environment=environment)
     if parsed is not None:
-        return parsed
+        if not parsed.settings.enabled:
+            return parsed
+        facts = with_launch(parsed.facts, config.get("deepspeed"), environment)
+        return supported(replace(parsed, facts=facts), configured=any(key in config for key in OUR_KEYS))
     if host is not None:
         raise ConfigError(f"the adapter for {host} is not registered. Install smartpad with pip.")
     raise ConfigError(
@@ -71,9 +88,21 @@ def parse_config(manager: pluggy.PluginManager, config: Mapping[str, Any], host:
     )
 
 
-def stand_aside(log: RankZeroLog, seam: str, supported: str, configured: bool) -> None:
-    """Deal with a host that lacks a seam: stop if the user set our keys, and otherwise only warn."""
-    problem = f"this host lacks {seam}. smartpad supports {supported}."
+def supported(config: RunConfig, configured: bool) -> RunConfig:
+    """Return `config`, switched off if smartpad cannot work in the host's mode."""
+    facts = config.facts
+    if not (config.settings.enabled and facts.unsupported):
+        return config
+    warning = _aside(f"{facts.unsupported} builds its own batches, and smartpad does not support it.", configured)
+    return RunConfig(Settings(enabled=False), replace(facts, warnings=(warning,)))
+
+
+def stand_aside(log: RankZeroLog, seam: str, versions: str, configured: bool) -> None:
+    log.warning(_aside(f"this host lacks {seam}. smartpad supports {versions}.", configured))
+
+
+def _aside(problem: str, configured: bool) -> str:
+    """Stop if the user set our keys, and otherwise return a warning."""
     if configured:
         raise ConfigError(f"{problem} Remove `pad_to_multiple_of` and `smartpad`, or set SMARTPAD_DISABLE=1.")
-    log.warning(f"{problem} Standing aside: the host pads by itself.")
+    return f"{problem} Standing aside: the host pads by itself."

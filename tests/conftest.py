@@ -1,6 +1,7 @@
 import json
 import logging
 import os
+from functools import cache
 
 import pytest
 from hypothesis import settings
@@ -49,9 +50,13 @@ def assets(tmp_path_factory):
     labelled = [{**row, "label": index % 2 == 0} for index, row in enumerate(rows)]
     pairs = data.write(folder / "pairs.json", data.preferences(43))
     text = data.write(folder / "text.json", rows)
+    others = {"kto": labelled, "orpo": data.dialogues(43)}
+    others["grpo"] = [{"prompt": row["instruction"]} for row in rows]
+    others["stream"] = [{"text": row["output"]} for row in rows]
+    files = {stage: data.write(folder / f"{stage}.json", content) for stage, content in others.items()}
     return SimpleNamespace(
         model=models.save_model(folder / "model", rows),
-        data={"sft": text, "pt": text, "dpo": pairs, "rm": pairs, "kto": data.write(folder / "kto.json", labelled)},
+        data={"sft": text, "pt": text, "dpo": pairs, "rm": pairs, **files},
     )
 
 
@@ -60,8 +65,17 @@ def job(assets, tmp_path_factory):
     """Makes a job for the host of this environment."""
     from harness.hosts import Job
 
+    @cache
+    def vision_assets():
+        from harness import vision
+
+        folder = tmp_path_factory.mktemp("vision")
+        return {"model": vision.save_vision_model(folder / "model"), "data": vision.save_conversations(folder)}
+
     def make(stage="sft", **options):
         defaults = {"model": assets.model, "data": assets.data.get(stage), "folder": tmp_path_factory.mktemp("job")}
+        if stage == "vision":
+            defaults |= vision_assets()
         return Job(stage=stage, **{**defaults, **options})
 
     return make

@@ -1,20 +1,25 @@
 """Reads Axolotl's keys. Imports nothing from the host."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from math import gcd
 from typing import Any
 
 from smartpad_plugin.config.facts import Fp8, RunFacts, Sharding
+from smartpad_plugin.config.launch import RAY_WARNING, Environment, requested_fp8
 from smartpad_plugin.config.model import ModelShape, read_shape
-from smartpad_plugin.config.values import Keys
+from smartpad_plugin.config.values import Keys, whole_number
 from smartpad_plugin.errors import bad_value
 
 HOST = "axolotl"
+PLUGIN = "smartpad_axolotl.SmartPadPlugin"
 
 _DEFAULT_SEQUENCE_LEN = 512
+_DEFAULT_MULTIPLE = 64
+_SPECIAL = ("pad_token", "eos_token", "unk_token")
 
 
-def read_facts(config: Mapping[str, Any]) -> RunFacts:
+def read_facts(config: Mapping[str, Any], environment: Environment) -> RunFacts:
     keys = Keys(config)
     fp8 = _fp8(keys)
     model = read_shape(
@@ -23,15 +28,42 @@ def read_facts(config: Mapping[str, Any]) -> RunFacts:
     return RunFacts(
         host=HOST,
         stage=_stage(keys),
-        model=model,
+        model=replace(model, vocabulary=None) if keys.given("tokens") or keys.given("special_tokens") else model,
         fp8=fp8,
         sharding=_sharding(keys, model),
+        micro_batch=keys.count("micro_batch_size") or 1,
+        accumulation=keys.count("gradient_accumulation_steps") or 1,
+        host_multiple=_host_multiple(keys, config),
         max_length=keys.count("sequence_len") or _DEFAULT_SEQUENCE_LEN,
         pad_to_max_length=_pads_to_sequence_len(keys),
         own_layout=_own_layout(keys),
         own_order=keys.first_set("group_by_length", "curriculum_sampling"),
+        batch_effect=keys.first_positive("neftune_noise_alpha"),
+        tokenizer=keys.text("tokenizer_config") or keys.text("base_model_config") or keys.text("base_model"),
+        special_tokens=tuple((name, token) for name in _SPECIAL if (token := keys.block("special_tokens").text(name))),
         compiled=(keys.text("torch_compile") or "").lower() == "true",
+        wants_predictions=keys.flag("do_causal_lm_eval"),
+        warnings=tuple(_warnings(keys, environment)),
     )
+
+
+def is_listed(plugins: object) -> bool:
+    return isinstance(plugins, list) and any(
+        isinstance(name, str) and name.startswith("smartpad_axolotl") for name in plugins
+    )
+
+
+def _host_multiple(keys: Keys, config: Mapping[str, Any]) -> int:
+    if keys.given("rl") or not keys.flag("pad_to_sequence_len", default=True):
+        return 1
+    return whole_number(config.get("pad_to_multiple_of")) or _DEFAULT_MULTIPLE
+
+
+def _warnings(keys: Keys, environment: Environment) -> Iterator[str]:
+    if requested_fp8(environment) and not keys.flag("fp8"):
+        yield "the launcher asks for FP8, but it will not be in effect: Axolotl resets it unless `fp8: true` is set."
+    if keys.flag("use_ray"):
+        yield RAY_WARNING
 
 
 def _stage(keys: Keys) -> str:
@@ -82,4 +114,9 @@ def _sharding(keys: Keys, model: ModelShape) -> Sharding:
         # Left to itself the host splits heads as far as the KV heads allow, and makes a ring of the rest.
         ulysses = size // ring if ring else gcd(size, model.kv_heads or size)
     balance = block.choice("load_balance", ("auto", "none", "head_tail", "distflash"))
-    return Sharding(ulysses=ulysses, ring=size // ulysses, balanced_ring=balance in ("auto", "head_tail"))
+    return Sharding(
+        ulysses=ulysses,
+        ring=size // ulysses,
+        balanced_ring=balance in ("auto", "head_tail"),
+        engine="ringmaster" if size > 1 and not keys.given("deepspeed") else "deepspeed",
+    )

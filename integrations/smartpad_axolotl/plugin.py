@@ -6,15 +6,17 @@ from typing import Any
 
 from axolotl.integrations.base import BasePlugin
 
-from smartpad_plugin.config.settings import MULTIPLE_KEY, OUR_KEYS
+from smartpad_plugin.config.settings import MULTIPLE_KEY, OUR_KEYS, read_settings
 from smartpad_plugin.config.values import whole_number
 from smartpad_plugin.run import RankZeroLog, Run, stand_aside
-from smartpad_plugin.trainer.attach import attach_run, is_attached
+from smartpad_plugin.trainer.attach import attach_run, attachment_of
 from smartpad_plugin.trainer.seams import around
 
+from . import packing
 from .args import CARRIED_MULTIPLE
 from .facts import HOST
 from .seams import show_host_collator_to_sampler
+from .tokens import declare_pad_token
 
 _SUPPORTED = "Axolotl 0.21"
 
@@ -28,6 +30,7 @@ class SmartPadPlugin(BasePlugin):
     def __init__(self) -> None:
         super().__init__()
         self._log = RankZeroLog(_LOGGER)
+        self._pad_token_reason: str | None = None
 
     def get_input_args(self) -> str:
         return "smartpad_axolotl.args.SmartPadArgs"
@@ -39,6 +42,9 @@ class SmartPadPlugin(BasePlugin):
         if run.settings.enabled and hasattr(BasePlugin, "post_trainer_create"):
             cfg.pop(MULTIPLE_KEY, None)
             cfg[CARRIED_MULTIPLE] = run.settings.pad_to_multiple_of
+            self._pad_token_reason = declare_pad_token(cfg, run.settings.pad_token)
+            if run.settings.packing:
+                packing.switch_off_host_packing(cfg)
             return
         if run.settings.enabled:
             stand_aside(run.log, "the `post_trainer_create` hook", _SUPPORTED, any(key in cfg for key in OUR_KEYS))
@@ -47,10 +53,22 @@ class SmartPadPlugin(BasePlugin):
         if whole_number(cfg.get(MULTIPLE_KEY)) is None:
             cfg.pop(MULTIPLE_KEY, None)
 
+    def load_datasets(self, cfg: Any, preprocess: bool = False) -> Any:
+        """Only one plugin may answer this, so smartpad does only when it has to split samples."""
+        settings = read_settings(cfg)
+        return packing.load_uncut(cfg, settings) if cfg.get(CARRIED_MULTIPLE) and settings.splits_samples else None
+
     def post_trainer_create(self, cfg: Any, trainer: Any) -> None:
-        if cfg.get(CARRIED_MULTIPLE) and not is_attached(trainer):
-            attach_run(trainer, self._start(cfg))
-            show_host_collator_to_sampler(trainer)
+        if not cfg.get(CARRIED_MULTIPLE) or attachment_of(trainer):
+            return
+        run = self._start(cfg)
+        run.pad_token_reason = self._pad_token_reason
+        if run.settings.packing and run.facts.stage == "pt":
+            packing.end_documents(trainer)
+        attach_run(trainer, run)
+        show_host_collator_to_sampler(trainer)
+        if run.settings.packing and (attachment := attachment_of(trainer)) and (packs := attachment.count_packs()):
+            packing.follow_packs(cfg, trainer, packs)
 
     def add_callbacks_post_trainer(self, cfg: Any, trainer: Any) -> list[Any]:
         """`axolotl evaluate` skips `post_trainer_create`, but builds its trainer through this hook."""

@@ -22,3 +22,12 @@ def show_host_collator_to_sampler(trainer: Any) -> None:
 
     if getattr(trainer.args, "balance_labels", False):
         around(trainer, "_get_train_sampler", with_host_collator)
+
+
+def configure_warm_up(builder: Any, steps: int) -> dict[str, Any]:
+    """The training arguments that the host derives from a step total. `builder` needs only a `cfg`."""
+    from axolotl.core.builders.base import TrainerBuilderBase
+
+    arguments: dict[str, Any] = {}
+    TrainerBuilderBase._configure_warmup_and_logging(builder, steps, arguments)
+    return arguments

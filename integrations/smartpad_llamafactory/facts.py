@@ -1,11 +1,12 @@
 """Reads LLaMA-Factory's keys. Imports nothing from the host."""
 
-import os
 from collections.abc import Mapping
+from dataclasses import replace
 from math import lcm
 from typing import Any
 
-from smartpad_plugin.config.facts import Fp8, RunFacts, Sharding
+from smartpad_plugin.config.facts import Fp8, RunFacts, Sharding, grouping_key
+from smartpad_plugin.config.launch import RAY_WARNING, Environment, accelerate_recipe, named_backend
 from smartpad_plugin.config.model import read_shape
 from smartpad_plugin.config.values import Keys
 
@@ -15,36 +16,64 @@ _DEFAULT_CUTOFF = 2048
 _OTHER_HUBS = ("USE_MODELSCOPE_HUB", "USE_OPENMIND_HUB")
 
 
-def read_facts(config: Mapping[str, Any]) -> RunFacts:
+def read_facts(config: Mapping[str, Any], environment: Environment) -> RunFacts:
     keys = Keys(config)
-    fp8, sharding = _fp8(keys), _sharding(keys)
-    other_hub = any(os.environ.get(name, "").lower() in ("true", "y", "1") for name in _OTHER_HUBS)
+    fp8, sharding = _fp8(keys, environment), _sharding(keys)
+    other_hub = any(_is_on(environment, name) for name in _OTHER_HUBS)
     stage = (keys.text("stage") or "sft").lower()
     default_packing = "`packing`" if keys.flag("packing", default=stage == "pt") else None
+    model = read_shape(
+        keys.text("model_name_or_path"),
+        revision=keys.text("model_revision"),
+        cache_dir=keys.text("cache_dir"),
+        download=not other_hub,
+    )
+    resizes = keys.flag("resize_vocab") or keys.given("add_tokens") or keys.given("add_special_tokens")
     return RunFacts(
         host=HOST,
         stage=stage,
         fp8=fp8,
         sharding=sharding,
         training=keys.flag("do_train"),
+        micro_batch=keys.count("per_device_train_batch_size") or 8,
+        accumulation=keys.count("gradient_accumulation_steps") or 1,
+        host_multiple=1 if stage in ("pt", "ppo") else 8,
         max_length=keys.count("cutoff_len") or _DEFAULT_CUTOFF,
         own_layout=keys.first_set("neat_packing", "packing", "shift_attn") or default_packing,
+        packs_attend=keys.flag("packing") and not keys.flag("neat_packing"),
+        own_order=grouping_key(keys.text("train_sampling_strategy"), keys.flag("group_by_length")),
+        batch_effect=keys.first_positive("neftune_noise_alpha", "label_smoothing_factor"),
+        tokenizer=keys.text("model_name_or_path"),
         compiled=keys.flag("torch_compile"),
-        model=read_shape(
-            keys.text("model_name_or_path"),
-            revision=keys.text("model_revision"),
-            cache_dir=keys.text("cache_dir"),
-            download=not other_hub,
-        ),
+        scores_by_position=True,
+        wants_predictions=keys.first_set("predict_with_generate", "compute_accuracy", "do_predict") is not None,
+        unsupported=_unsupported(keys, environment),
+        warnings=(RAY_WARNING,) if _is_on(environment, "USE_RAY") else (),
+        model=replace(model, vocabulary=None) if resizes else model,
     )
 
 
-def _fp8(keys: Keys) -> Fp8 | None:
+def _is_on(environment: Environment, name: str) -> bool:
+    return environment.get(name, "").lower() in ("true", "y", "1")
+
+
+def _unsupported(keys: Keys, environment: Environment) -> str | None:
+    modes = {
+        "LLaMA-Factory's v1 engine (USE_V1)": _is_on(environment, "USE_V1"),
+        "LLaMA-Factory's Megatron path (USE_MCA)": _is_on(environment, "USE_MCA"),
+        "`use_hyper_parallel`": keys.flag("use_hyper_parallel"),
+    }
+    return next((name for name, chosen in modes.items() if chosen), None)
+
+
+def _fp8(keys: Keys, environment: Environment) -> Fp8 | None:
     backend = keys.choice("fp8_backend", ("auto", "torchao", "te", "msamp"))
     if not keys.flag("fp8"):
         return None
-    # The host takes `auto` for TorchAO, and has one recipe for each backend.
-    return Fp8("torchao", "rowwise") if backend in ("auto", "torchao") else Fp8(backend, "delayed")
+    # The host takes `auto` for TorchAO, but leaves the choice to accelerate if the launcher has named a backend.
+    if backend == "auto":
+        backend = named_backend(environment) or "torchao"
+    return Fp8("torchao", "rowwise") if backend == "torchao" else accelerate_recipe(backend, environment)
 
 
 def _sharding(keys: Keys) -> Sharding:

@@ -6,11 +6,14 @@ from typing import Any
 
 from smartpad_plugin.collation.hooks import Collator, class_name, wrap
 from smartpad_plugin.config.facts import RunConfig, RunFacts
+from smartpad_plugin.config.launch import Environment
 from smartpad_plugin.config.settings import read_settings
 from smartpad_plugin.exactness.loss import Loss, custom_loss, describe, pair_loss
 from smartpad_plugin.hookspecs import hookimpl
 from smartpad_plugin.planning.plan import Plan
+from smartpad_plugin.trial.driver import Driver
 
+from .driver import LlamaFactory
 from .facts import HOST, read_facts
 from .watcher import TRAINERS
 
@@ -20,11 +23,11 @@ _MEDIA = frozenset({"images", "videos", "audios"})
 
 
 @hookimpl
-def smartpad_parse_config(config: Mapping[str, Any], host: str | None) -> RunConfig | None:
+def smartpad_parse_config(config: Mapping[str, Any], host: str | None, environment: Environment) -> RunConfig | None:
     if host != HOST and (host is not None or "model_name_or_path" not in config):
         return None
     settings = read_settings(config)
-    return RunConfig(settings, read_facts(config) if settings.enabled else RunFacts(host=HOST))
+    return RunConfig(settings, read_facts(config, environment) if settings.enabled else RunFacts(host=HOST))
 
 
 @hookimpl
@@ -44,6 +47,8 @@ def smartpad_describe_loss(trainer: Any) -> Loss | None:
     stage = next((_STAGES[name] for name in map(class_name, type(trainer).__mro__) if name in _STAGES), None)
     if stage in ("pt", "sft"):
         return describe(trainer, known=_STAGES)
+    if stage == "ppo":
+        return Loss(None, "PPO builds its batches from what the model generates")
     if stage not in ("dpo", "rm"):
         return None
     if custom := custom_loss(trainer, known=_STAGES):
@@ -51,6 +56,11 @@ def smartpad_describe_loss(trainer: Any) -> Loss | None:
     if stage == "rm":
         return Loss("pair")
     return pair_loss("bco" if trainer.finetuning_args.pref_bco_weight else trainer.finetuning_args.pref_loss)
+
+
+@hookimpl
+def smartpad_driver(host: str) -> Driver | None:
+    return LlamaFactory() if host == HOST else None
 
 
 def _needs_model(collator: Any) -> bool:

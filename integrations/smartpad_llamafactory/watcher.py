@@ -10,14 +10,17 @@ if TYPE_CHECKING:
     from typing import Any
 
 HPARAMS = "llamafactory.hparams"
+LOADER = "llamafactory.data.loader"
+V1_PARSER = "llamafactory.v1.config.arg_parser"
 TRAINERS = {
     "llamafactory.train.pt.trainer": "CustomTrainer",
     "llamafactory.train.sft.trainer": "CustomSeq2SeqTrainer",
     "llamafactory.train.rm.trainer": "PairwiseTrainer",
     "llamafactory.train.dpo.trainer": "CustomDPOTrainer",
+    "llamafactory.train.ppo.trainer": "CustomPPOTrainer",
     "llamafactory.train.kto.trainer": "CustomKTOTrainer",
 }
-_WATCHED = (HPARAMS, *TRAINERS)
+_WATCHED = (HPARAMS, LOADER, V1_PARSER, *TRAINERS)
 
 
 def install() -> None:

@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 
 from ..collation.fields import IGNORE_INDEX, fill_value
-from ..planning.rounding import Rounding, round_up
+from ..planning.rounding import Rounding
 from .samples import Samples
 from .segments import Segments
 
@@ -24,17 +24,13 @@ class MicroBatch(dict[str, Any]):
 class Builder:
     rounding: Rounding
     pad_id: int
-    left: bool = False
 
     def rows(self, samples: Samples, group: Sequence[int]) -> MicroBatch:
         """Padded rows, as the host builds them."""
         starts, lengths = _rows_of(samples, group)
         width = self.rounding.length(int(lengths.max()))
-        within = np.arange(width) - (width - lengths[:, None] if self.left else 0)
-        real = (within >= 0) & (within < lengths[:, None])
-        batch = self._gather(samples, starts[:, None] + within, real)
-        if self.left:  # A first label has nothing to be predicted from, and padding must not change that.
-            batch["labels"].masked_fill_(batch["attention_mask"].cumsum(1) == 1, IGNORE_INDEX)
+        within = np.arange(width)
+        batch = self._gather(samples, starts[:, None] + within, within < lengths[:, None])
         batch.update({name: values[list(group)] for name, values in samples.extras.items()})
         return batch
 
@@ -54,10 +50,7 @@ class Builder:
 
     def segments(self, lengths: NDArray[np.int64], cap: int, device: torch.device) -> Segments:
         tokens = int(lengths.sum())
-        total = round_up(tokens, self.rounding.multiple)
-        if total > cap:  # The host's rows gave way at the length limit, so this row does too.
-            total = round_up(tokens, self.rounding.base)
-        return Segments(lengths.tolist(), total - tokens, device)
+        return Segments(lengths.tolist(), self.rounding.flat_length(tokens, cap) - tokens, device)
 
     def _gather(self, samples: Samples, source: NDArray[np.int64], real: NDArray[np.bool_]) -> MicroBatch:
         device = samples.tokens["input_ids"].device

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ..collation.fields import IGNORE_INDEX, fill_value
+from ..collation.fields import fill_value
 
 _REQUIRED = {1: {"input_ids", "attention_mask", "labels"}, 2: {"input_ids", "attention_mask"}}
 _PER_TOKEN = ("input_ids", "labels", "completion_mask")
@@ -34,11 +34,11 @@ class Samples:
     """How many samples each of the host's micro-batches held."""
 
 
-def take_samples(batches: Sequence[Any], rows_per_sample: int, left: bool) -> Samples:
+def take_samples(batches: Sequence[Any], rows_per_sample: int) -> Samples:
     """Raises Unsuitable unless the batches are padded rows of text. Waits for the device once."""
     for batch in batches:
         _check_fields(batch, batches[0], rows_per_sample)
-    found = torch.cat([_row_lengths(batch, left) for batch in batches]).cpu().numpy()
+    found = torch.cat([_row_lengths(batch) for batch in batches]).cpu().numpy()
     if (found <= 0).any():
         raise Unsuitable("the batches have empty rows, gaps in their mask, or labels that depend on padding")
 
@@ -46,7 +46,7 @@ def take_samples(batches: Sequence[Any], rows_per_sample: int, left: bool) -> Sa
     for batch in batches:
         rows, width = batch["input_ids"].shape
         own = found[row : row + rows]
-        begin = offset + np.arange(rows) * width + (width - own if left else 0)
+        begin = offset + np.arange(rows) * width
         # A batch of pairs holds all chosen rows, then all rejected ones.
         starts.append(begin.reshape(rows_per_sample, -1).T)
         lengths.append(own.reshape(rows_per_sample, -1).T)
@@ -57,6 +57,16 @@ def take_samples(batches: Sequence[Any], rows_per_sample: int, left: bool) -> Sa
 
     sizes = [len(part) for part in lengths]
     return Samples(joined(_PER_TOKEN), np.concatenate(starts), np.concatenate(lengths), joined(_PER_PAIR), sizes)
+
+
+def take_packed(batch: Mapping[str, torch.Tensor]) -> Samples:
+    """The samples of right-padded rows whose positions restart at each sample. Waits for the device once."""
+    positions, mask = torch.stack([batch["position_ids"], batch["attention_mask"]]).flatten(1).cpu().numpy()
+    bounds = np.flatnonzero((positions == 0) | (mask == 0))
+    real = mask[bounds] != 0
+    starts, lengths = bounds[real], np.diff(bounds, append=len(mask))[real]
+    tokens = {name: batch[name].reshape(-1) for name in ("input_ids", "labels")}
+    return Samples(tokens, starts[:, None], lengths[:, None], {}, [len(starts)])
 
 
 def _check_fields(batch: Any, first: Any, rows_per_sample: int) -> None:
@@ -77,18 +87,13 @@ def _check_fields(batch: Any, first: Any, rows_per_sample: int) -> None:
             raise Unsuitable(f"`{name}` does not follow the rows of `input_ids`")
 
 
-def _row_lengths(batch: Mapping[str, torch.Tensor], left: bool) -> torch.Tensor:
+def _row_lengths(batch: Mapping[str, torch.Tensor]) -> torch.Tensor:
     """Return each row's length, or 0 for a row whose padding matters."""
     mask = batch["attention_mask"]
     lengths = (mask != 0).sum(1, keepdim=True)
-    columns = torch.arange(mask.shape[1], device=mask.device)
-    first = mask.shape[1] - lengths
-    real = columns >= first if left else columns < lengths
+    real = torch.arange(mask.shape[1], device=mask.device) < lengths
     wrong = mask != real
     for name in _PER_TOKEN[1:]:
         if name in batch:
             wrong |= (batch[name] != fill_value(name, 0)) & ~real
-    if left:
-        # The host predicts such a label from padding.
-        wrong |= (batch["labels"] != IGNORE_INDEX) & (columns == first) & (first > 0)
     return torch.where(wrong.any(1), 0, lengths[:, 0])

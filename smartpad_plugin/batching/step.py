@@ -15,22 +15,12 @@ class StepLayout:
     """Whether a sample keeps its weight in the loss when it moves to another micro-batch."""
 
     def arrange(self, samples: Samples) -> list[MicroBatch]:
-        pairs = samples.lengths.shape[1] == 2
-        rounding = self.builder.rounding
-        widths = [rounding.length(length) for length in samples.lengths.max(axis=1).tolist()]
-        groups = partition.as_drawn(samples.sizes)
-        if self.flatten and not pairs:
-            cap = max(len(group) * max(widths[sample] for sample in group) for group in groups)
-            if self.movable:
-                groups = partition.balance(samples.lengths[:, 0].tolist(), samples.sizes)
-            return [self.builder.flat(samples, group, cap) for group in groups]
-
-        if self.movable:
-            regroup = partition.regroup_keeping_sizes if pairs or rounding.buckets else partition.regroup
-            groups = regroup(widths, samples.sizes)
-        batches = [self.builder.rows(samples, group) for group in groups]
+        builder, lengths = self.builder, samples.lengths
+        groups, positions = partition.arrange(lengths, samples.sizes, builder.rounding, self.flatten, self.movable)
+        if self.flatten and lengths.shape[1] == 1:
+            return [builder.flat(samples, group, size) for group, size in zip(groups, positions, strict=True)]
+        batches = [builder.rows(samples, group) for group in groups]
         if self.flatten:
-            for batch, group in zip(batches, groups, strict=True):
-                ids = batch["input_ids"]
-                batch.segments = self.builder.segments(samples.lengths[group].T.ravel(), ids.numel(), ids.device)
+            for batch, group, size in zip(batches, groups, positions, strict=True):
+                batch.segments = builder.segments(lengths[group].T.ravel(), size, batch["input_ids"].device)
         return batches

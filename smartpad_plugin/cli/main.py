@@ -1,44 +1,33 @@
 """The command line's entry point."""
 
-import json
 import sys
 from importlib.metadata import version
-from pathlib import Path
+from typing import Any
 
 import click
 
-from ..config.files import load_config
 from ..errors import SmartPadError
-from ..planning.planner import make_plan
-from ..plugins import create_manager
-from ..run import parse_config
-from .render import print_plan
+from .compare import compare
+from .plan import plan
+from .terminal import printable
 
 BAD_INPUT = 2
+INTERRUPTED = 130
 
 
-@click.group()
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except SmartPadError as error:
+            click.echo("\n".join(map(printable, str(error).split("\n"))), err=True)
+            sys.exit(BAD_INPUT)
+        except KeyboardInterrupt:
+            click.echo("smartpad: interrupted.", err=True)
+            sys.exit(INTERRUPTED)
+
+
+@click.group(cls=_Commands, commands=[plan, compare])
 @click.version_option(version("smartpad"), prog_name="smartpad")
 def main() -> None:
     """Aligned, padding-free batches for LLaMA-Factory and Axolotl."""
-
-
-@main.command()
-@click.argument("config", type=click.Path(path_type=Path, readable=False))
-@click.option("--json", "as_json", is_flag=True, help="Print the plan as JSON.")
-def plan(config: Path, as_json: bool) -> None:
-    """Show how smartpad will pad the run in CONFIG, and why.
-
-    CONFIG is a LLaMA-Factory or Axolotl file. No host, GPU or weights are needed.
-    """
-    try:
-        manager = create_manager()
-        parsed = parse_config(manager, load_config(config), host=None)
-        result = make_plan(parsed.facts, parsed.settings, manager)
-    except SmartPadError as error:
-        click.echo(str(error), err=True)
-        sys.exit(BAD_INPUT)
-    if as_json:
-        click.echo(json.dumps({"host": parsed.facts.host, **result.to_dict()}, indent=2))
-    else:
-        print_plan(result, parsed.facts)

@@ -14,8 +14,11 @@ Batch = MutableMapping[str, Any]
 _PARTS = ("prompt_", "completion_")
 
 
-def align_batch(batch: Batch, rounding: Rounding, pad_id: int, pad_type_id: int, left: bool) -> None:
-    """Pad every set of per-token tensors in place: the main one, and those with a prefix such as `kl_`."""
+def align_batch(batch: Batch, rounding: Rounding, pad_id: int, pad_type_id: int, left: bool | None) -> None:
+    """Pad every set of per-token tensors in place: the main one, and those with a prefix such as `kl_`.
+
+    `left` is the side for a batch that has no padding yet. None pads every batch at its end.
+    """
     for value in batch.values():
         if isinstance(value, MutableMapping):  # MiniCPM-V nests its inputs.
             align_batch(value, rounding, pad_id, pad_type_id, left)
@@ -36,7 +39,7 @@ def align_batch(batch: Batch, rounding: Rounding, pad_id: int, pad_type_id: int,
 
 
 def _align(
-    fields: dict[str, Any], rounding: Rounding, pad_id: int, pad_type_id: int, left: bool, has_decoder: bool
+    fields: dict[str, Any], rounding: Rounding, pad_id: int, pad_type_id: int, side: bool | None, has_decoder: bool
 ) -> dict[str, Any]:
     rows, length = fields["input_ids"].shape
     extra = rounding.length(length) - length
@@ -44,7 +47,7 @@ def _align(
         return {}
     if "attention_mask" not in fields and "position_ids" not in fields:
         fields["attention_mask"] = torch.ones_like(fields["input_ids"])
-    left = _pads_left(fields.get("attention_mask"), left)
+    left = side is not None and _pads_left(fields.get("attention_mask"), side)
 
     padded = _extend_varlen(fields, length, extra)
     for name, value in fields.items():
@@ -52,7 +55,7 @@ def _align(
             continue
         if name == "position_ids" and value.shape[-1] == length:
             # The tail counts up, so that it reads as one sequence and not as many of one token.
-            tail = torch.arange(extra, dtype=value.dtype).expand(*value.shape[:-1], extra)
+            tail = torch.arange(extra, dtype=value.dtype, device=value.device).expand(*value.shape[:-1], extra)
             padded[name] = _join(value, tail, -1, left)
         elif name == "attention_mask" and value.ndim == 4:
             padded[name] = _pad_square_mask(value, extra, left)
@@ -94,7 +97,7 @@ def _extend_varlen(fields: dict[str, Any], length: int, extra: int) -> dict[str,
             continue
         rows = len(fields["input_ids"])
         moved = bounds[1:] + (bounds[1:] - 1) // length * extra
-        row_ends = torch.arange(rows + 1, dtype=bounds.dtype) * (length + extra)
+        row_ends = torch.arange(rows + 1, dtype=bounds.dtype, device=bounds.device) * (length + extra)
         extended[f"cu_seq_lens_{side}"] = torch.cat([moved, row_ends]).sort().values
         extended[f"max_length_{side}"] = max(int(fields.get(f"max_length_{side}", length)), extra)
     return extended

@@ -1,5 +1,6 @@
 """The collator that smartpad puts in the host's place."""
 
+import copy
 from collections.abc import Callable, MutableMapping, Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from ..errors import ConfigError
 from ..planning.rounding import Rounding
 from .align import align_batch
 from .fields import TEXT_FIELDS, pad_id_of, text_tokenizer
+from .framing import Framing
 from .text import pad_text, text_lengths
 
 _DEFAULT_MULTIPLE = 8
@@ -25,6 +27,8 @@ class SmartPadCollator:
         fallback: Collates the batches that are not plain text. Its result is aligned afterwards.
         fast: Whether plain text may bypass `fallback`.
         ignorable: Fields that leave a batch plain text as long as they are empty.
+        relabel: Gets `fallback` and each batch that it has built, and mends the labels in place.
+        then: Gets each aligned batch, and returns the one to use.
     """
 
     def __init__(
@@ -35,6 +39,8 @@ class SmartPadCollator:
         fallback: Callable[..., Any] | None = None,
         fast: bool = True,
         ignorable: frozenset[str] = frozenset(),
+        relabel: Callable[[Any, MutableMapping[str, Any]], None] | None = None,
+        then: Callable[[dict[str, Any]], Any] | None = None,
     ) -> None:
         if not isinstance(pad_to_multiple_of, Rounding):
             multiple = read_multiple(pad_to_multiple_of)
@@ -44,7 +50,17 @@ class SmartPadCollator:
         self.rounding = pad_to_multiple_of
         self.fast = fast
         self.ignorable = ignorable
+        self.relabel = relabel
+        self.then = then
+        self.framing = Framing()
         self.fallback = fallback
+
+    def framed(self, framing: Framing) -> "SmartPadCollator":
+        if framing == self.framing:
+            return self
+        changed = copy.copy(self)
+        changed.framing = framing
+        return changed
 
     @property
     def pad_to_multiple_of(self) -> int:
@@ -59,15 +75,21 @@ class SmartPadCollator:
         if not len(features):
             raise ValueError("smartpad: cannot collate an empty batch.")
         tokenizer = text_tokenizer(self.tokenizer)
+        with self.framing.setting_side(tokenizer):
+            batch = self._pad(features, tokenizer)
+        if not isinstance(batch, MutableMapping):
+            return batch
+        self.framing.finish(batch, len(features))
+        return self.then(dict(batch)) if self.then else batch
+
+    def _pad(self, features: Sequence[Any], tokenizer: Any) -> Any:
         pad_id = getattr(tokenizer, "pad_token_id", None)
         pad_type_id = getattr(tokenizer, "pad_token_type_id", 0)
         left = getattr(tokenizer, "padding_side", "right") == "left"
 
         if self.fast and (lengths := text_lengths(features, self.ignorable)):
             if pad_id is None:
-                raise ConfigError(
-                    "the tokenizer has no `pad_token`. Set one, as in `tokenizer.pad_token = tokenizer.eos_token`."
-                )
+                raise ConfigError("the tokenizer has no `pad_token`. Call ensure_pad_token(tokenizer) first.")
             width = self.rounding.length(max(lengths))
             if arrays := pad_text(features, lengths, width, pad_id, pad_type_id, left):
                 return {name: torch.from_numpy(array) for name, array in arrays.items()}
@@ -78,8 +100,11 @@ class SmartPadCollator:
             )
         batch = self.fallback(features)
         if isinstance(batch, MutableMapping):
+            if self.relabel:
+                self.relabel(self.fallback, batch)
             fill = pad_id_of(self.fallback, tokenizer)
             align_batch(batch, self.rounding, fill, pad_type_id, left and not self._always_pads_right)
+            self.framing.move_padding(batch)
         return batch
 
     # Hosts and their plugins read and set options on whatever the trainer holds as its collator.

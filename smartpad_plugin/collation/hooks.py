@@ -7,6 +7,7 @@ from typing import Any
 from ..hookspecs import hookimpl
 from ..planning.plan import Plan
 from .fields import IGNORE_INDEX
+from .labels import label_every_real_token, pads_with_eos
 
 Collator = Callable[..., Any]
 
@@ -15,11 +16,15 @@ _PLAIN = (
     "transformers.data.data_collator.DataCollatorForSeq2Seq",
     "transformers.data.data_collator.DataCollatorWithPadding",
 )
+_LANGUAGE_MODELLING = "transformers.data.data_collator.DataCollatorForLanguageModeling"
 
 
 @hookimpl(trylast=True)
 def smartpad_build_collator(collator: Collator, tokenizer: Any, plan: Plan) -> Collator:
-    return wrap(collator, tokenizer, plan, plain=class_name(type(collator)) in _PLAIN)
+    name = class_name(type(collator))
+    if name == _LANGUAGE_MODELLING and not vars(collator)["mlm"] and pads_with_eos(vars(collator)["tokenizer"]):
+        return wrap(collator, tokenizer, plan, plain=False, relabel=label_every_real_token)
+    return wrap(collator, tokenizer, plan, plain=name in _PLAIN)
 
 
 def class_name(cls: type) -> str:
@@ -27,7 +32,14 @@ def class_name(cls: type) -> str:
 
 
 def wrap(
-    collator: Collator, tokenizer: Any, plan: Plan, *, plain: bool, ignorable: frozenset[str] = frozenset()
+    collator: Collator,
+    tokenizer: Any,
+    plan: Plan,
+    *,
+    plain: bool,
+    ignorable: frozenset[str] = frozenset(),
+    relabel: Callable[..., None] | None = None,
+    then: Callable[[dict[str, Any]], Any] | None = None,
 ) -> Collator:
     """Wrap a host's collator. `plain` vouches that its class does nothing to text but pad it."""
     from .collator import SmartPadCollator  # It needs torch, and planning loads this module.
@@ -46,6 +58,8 @@ def wrap(
         fallback=collator if labels_padding else with_multiple(collator, None),
         fast=plain and only_pads and not labels_padding,
         ignorable=ignorable,
+        relabel=relabel,
+        then=then,
     )
 
 

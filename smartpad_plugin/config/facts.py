@@ -1,6 +1,7 @@
 """Host-neutral facts about a run."""
 
 from dataclasses import dataclass, field
+from typing import Literal
 
 from .model import ModelShape
 from .settings import Settings
@@ -25,10 +26,16 @@ class Sharding:
     flex_attention: bool = False
     tensor_parallel: int = 1
     """The tensor-parallel size, where it also shards the sequence."""
+    engine: Literal["deepspeed", "ringmaster", "none"] = "deepspeed"
+    """Whose Ulysses runs. `none` is a host that accepts the sizes and does not shard."""
 
     @property
     def shards(self) -> int:
         return self.ulysses * self.ring * self.tensor_parallel
+
+    @property
+    def in_effect(self) -> bool:
+        return self.shards > 1 and self.engine != "none"
 
 
 @dataclass(frozen=True)
@@ -40,13 +47,30 @@ class RunFacts:
     sharding: Sharding = field(default_factory=Sharding)
     training: bool = True
     """Whether a backward pass runs."""
+    micro_batch: int = 1
+    accumulation: int = 1
+    host_multiple: int = 1
+    """What the host rounds to without smartpad."""
     max_length: int | None = None
     pad_to_max_length: bool = False
     own_layout: str | None = None
     """The host's setting, such as packing, by which the user lays out the batches."""
+    packs_attend: bool = False
+    """Whether the user chose a packing of the host's in which samples attend to each other."""
     own_order: str | None = None
     """The host's setting, such as length grouping, by which the user orders the samples."""
+    batch_effect: str | None = None
+    """The host's setting, such as NEFTune, that makes the loss depend on the layout."""
     compiled: bool = False
+    scores_by_position: bool = False
+    """Whether a reward model finds a sample's end by counting its tokens."""
+    wants_predictions: bool = False
+    tokenizer: str | None = None
+    special_tokens: tuple[tuple[str, str], ...] = ()
+    """Those that the config sets over the tokenizer's own, such as `("pad_token", "<pad>")`."""
+    world_size: int | None = None
+    unsupported: str | None = None
+    """The host's mode, such as a Megatron path, in which smartpad cannot work."""
     warnings: tuple[str, ...] = ()
     """What the reader of the config wants the user to know."""
 
@@ -57,3 +81,10 @@ class RunConfig:
 
     settings: Settings
     facts: RunFacts
+
+
+def grouping_key(strategy: str | None, group_by_length: bool) -> str | None:
+    """The `own_order` that a Trainer's arguments give. transformers 5 has a strategy where 4 had a flag."""
+    if group_by_length:
+        return "`group_by_length`"
+    return None if strategy in (None, "random", "sequential") else f"`train_sampling_strategy: {strategy}`"

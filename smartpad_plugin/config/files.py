@@ -1,6 +1,9 @@
 """Loads a host's YAML or JSON config file."""
 
 import json
+import reprlib
+from collections.abc import Iterable, Mapping
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +11,7 @@ import yaml
 
 from ..errors import ConfigError
 
+_MOST_VALUES = 200_000
 _LARGEST_FILE = 10 * 1024 * 1024
 
 
@@ -25,10 +29,49 @@ def load_config(path: Path) -> dict[str, Any]:
     return config
 
 
+def with_overrides(config: Mapping[str, Any], overrides: Iterable[str]) -> dict[str, Any]:
+    """Apply `key=value` words. A key may name one inside a block, as in `smartpad.strict=true`."""
+    changed = dict(config)
+    for word in overrides:
+        key, equals, text = word.partition("=")
+        if not (key and equals):
+            raise ConfigError(f"{reprlib.repr(word)} is no override. Write it as key=value.")
+        *blocks, name = key.split(".")
+        target = changed
+        for block in blocks:
+            target[block] = dict(target[block]) if isinstance(target.get(block), Mapping) else {}
+            target = target[block]
+        target[name] = _parse(text.encode(), Path(f"the value of {key}"))
+    return changed
+
+
+def _load_yaml(content: bytes) -> object:
+    loader = yaml.SafeLoader(content)
+    root = loader.get_single_node()
+    if root is None:
+        return None
+    _expanded_size(root, {})
+    return loader.construct_document(root)
+
+
+def _expanded_size(node: yaml.Node, sizes: dict[int, int]) -> int:
+    """Aliases are counted before they are built, since a few lines of them can stand for gigabytes."""
+    if id(node) not in sizes:
+        sizes[id(node)] = _MOST_VALUES  # What a node that contains itself will find.
+        if isinstance(node, yaml.ScalarNode):
+            sizes[id(node)] = 1 + len(node.value) // 100
+        else:
+            children = chain.from_iterable(node.value) if isinstance(node, yaml.MappingNode) else node.value
+            sizes[id(node)] = 1 + sum(_expanded_size(child, sizes) for child in children)
+    if sizes[id(node)] > _MOST_VALUES:
+        raise ValueError(f"with its aliases it expands to over {_MOST_VALUES:,} values (an alias bomb?)")
+    return sizes[id(node)]
+
+
 def _parse(content: bytes, path: Path) -> object:
     # Both parsers take bytes and find the encoding themselves. JSON may be indented with tabs; YAML may not.
     try:
-        return json.loads(content) if path.suffix.lower() == ".json" else yaml.safe_load(content)
+        return json.loads(content) if path.suffix.lower() == ".json" else _load_yaml(content)
     except json.JSONDecodeError as error:
         cause = f"line {error.lineno}: {error.msg}"
     except yaml.MarkedYAMLError as error:

@@ -20,6 +20,7 @@ _KV_HEADS = ("num_key_value_heads", "num_kv_heads", "n_head_kv", "multi_query_gr
 _POSITIONS = ("n_positions", "max_position_embeddings", "max_seq_len")
 # Where composite models keep their language model. Vision and audio towers have head counts too.
 _TEXT_SECTIONS = ("text_config", "llm_config", "language_config", "thinker_config", "decoder")
+_RECURRENT = ("linear_attention", "mamba", "conv")
 # These look positions up in a table of fixed size. Rotary models have no such limit.
 _POSITION_TABLES = frozenset(
     {"bart", "bert", "biogpt", "codegen", "ctrl", "distilbert", "electra", "gpt2", "gpt_bigcode", "gpt_neo", "gptj"}
@@ -35,6 +36,9 @@ class ModelShape:
     kv_heads: int | None = None
     learned_positions: int | None = None
     source: str = "no model is named"
+    vocabulary: int | None = None
+    recurrent: bool = False
+    """Whether the config shows layers that carry state along the sequence."""
 
 
 def shape_from_config(config: Mapping[str, Any], origin: str) -> ModelShape:
@@ -49,6 +53,8 @@ def shape_from_config(config: Mapping[str, Any], origin: str) -> ModelShape:
                 kv_heads=kv_heads[1] if kv_heads else heads,
                 learned_positions=positions[1] if positions else None,
                 source=f"{prefix}{key} in {origin}",
+                vocabulary=whole_number(section.get("vocab_size")),
+                recurrent=any(word in str(section.get("layer_types")) for word in _RECURRENT),
             )
     return ModelShape(source=f"{origin} names no head count")
 
@@ -60,7 +66,7 @@ def read_shape(
     if not model:
         return ModelShape()
     try:
-        path = _config_file(model, revision, cache_dir, download)
+        path = model_file(model, "config.json", revision, cache_dir, download)
         config = json.loads(path.read_bytes())
     except Exception as error:  # The Hub client raises many types; none may stop a run.
         return ModelShape(source=f"the config of {model} could not be read: {_cause(error)}")
@@ -69,21 +75,21 @@ def read_shape(
     return shape_from_config(config, f"the config of {model}")
 
 
-def _config_file(model: str, revision: str | None, cache_dir: str | None, download: bool) -> Path:
+def model_file(
+    model: str, name: str, revision: str | None = None, cache_dir: str | None = None, download: bool = True
+) -> Path:
     local = Path(model).expanduser()
     if local.is_file():
         return local
     if local.is_dir() or local.is_absolute() or model.startswith(".") or model.count("/") > 1:
-        return local / "config.json"
+        return local / name
 
     from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
-    cached = try_to_load_from_cache(model, "config.json", cache_dir=cache_dir, revision=revision)
+    cached = try_to_load_from_cache(model, name, cache_dir=cache_dir, revision=revision)
     if isinstance(cached, str):
         return Path(cached)
-    return Path(
-        hf_hub_download(model, "config.json", revision=revision, cache_dir=cache_dir, local_files_only=not download)
-    )
+    return Path(hf_hub_download(model, name, revision=revision, cache_dir=cache_dir, local_files_only=not download))
 
 
 def _cause(error: Exception) -> str:

@@ -15,17 +15,12 @@ MULTIPLE_KEY = "pad_to_multiple_of"
 BLOCK_KEY = "smartpad"
 OUR_KEYS = (MULTIPLE_KEY, BLOCK_KEY)
 LARGEST_MULTIPLE = 1 << 20
+UNCUT = 1 << 30
+"""The length limit to give a host whose samples are wanted whole."""
 
-Batching = Literal["auto", "flatten", "regroup", "host"]
-
-# Reserved names. A config may spell out these defaults; any other value would be ignored, so it is refused.
-_RESERVED: Mapping[str, tuple[str, ...]] = {
-    "packing": ("false",),
-    "packing_strategy": ("bfd",),
-    "eval_packing": ("null", "false"),
-    "pad_token": ("auto",),
-    "padding_side": ("auto",),
-}
+Batching = Literal["auto", "flatten", "regroup", "host", "group_by_length"]
+PackingStrategy = Literal["bfd", "bfd_split", "wrapped"]
+PaddingSide = Literal["auto", "left", "right"]
 
 
 class Settings(BaseModel):
@@ -39,30 +34,49 @@ class Settings(BaseModel):
     strict: bool = False
     batching: Batching = "auto"
     length_buckets: int | None = None
+    packing: bool = False
+    packing_strategy: PackingStrategy = "bfd"
+    eval_packing: bool | None = None
+    pad_token: str = "auto"
+    padding_side: PaddingSide = "auto"
+
+    @property
+    def packs_evaluation(self) -> bool:
+        return self.packing if self.eval_packing is None else self.eval_packing
+
+    @property
+    def splits_samples(self) -> bool:
+        return self.packing and self.packing_strategy != "bfd"
 
     @field_validator("pad_to_multiple_of", mode="before")
     @classmethod
     def _read_multiple(cls, value: object) -> int | str:
         return read_multiple(value)
 
-    @field_validator("enabled", "head_alignment", "strict", mode="before")
+    @field_validator("enabled", "head_alignment", "strict", "packing", "eval_packing", mode="before")
     @classmethod
-    def _read_flag(cls, value: object, info: ValidationInfo) -> bool:
+    def _read_flag(cls, value: object, info: ValidationInfo) -> bool | None:
         name = str(info.field_name)
         return values.flag(f"{BLOCK_KEY}.{name}", value, cls.model_fields[name].default)
 
-    @field_validator("batching", mode="before")
+    @field_validator("batching", "packing_strategy", "padding_side", mode="before")
     @classmethod
-    def _read_batching(cls, value: object) -> str:
-        return values.choice(f"{BLOCK_KEY}.batching", value, get_args(Batching))
+    def _read_choice(cls, value: object, info: ValidationInfo) -> str:
+        name = str(info.field_name)
+        return values.choice(f"{BLOCK_KEY}.{name}", value, get_args(cls.model_fields[name].annotation))
 
     @field_validator("length_buckets", mode="before")
     @classmethod
     def _read_buckets(cls, value: object) -> int | None:
         return values.count(f"{BLOCK_KEY}.length_buckets", value)
 
+    @field_validator("pad_token", mode="before")
+    @classmethod
+    def _read_pad_token(cls, value: object) -> str:
+        return read_pad_token(value)
 
-BLOCK_KEYS = (*(name for name in Settings.model_fields if name != MULTIPLE_KEY), *_RESERVED)
+
+BLOCK_KEYS = tuple(name for name in Settings.model_fields if name != MULTIPLE_KEY)
 
 
 def read_multiple(value: object) -> int | Literal["auto"]:
@@ -79,6 +93,14 @@ def read_multiple(value: object) -> int | Literal["auto"]:
     return number
 
 
+def read_pad_token(value: object) -> str:
+    if values.is_null(value):
+        return "auto"
+    if not isinstance(value, str) or not value:
+        raise bad_value(f"{BLOCK_KEY}.pad_token", value, "auto, eos, unk, or a token of the vocabulary in quotes")
+    return value.strip().lower() if values.word(value) in ("auto", "eos", "unk") else value
+
+
 def disabled_by_environment() -> bool:
     return values.flag("SMARTPAD_DISABLE", os.environ.get("SMARTPAD_DISABLE") or None)
 
@@ -91,10 +113,7 @@ def read_settings(config: Mapping[str, Any]) -> Settings:
     for key, value in values.block(BLOCK_KEY, config.get(BLOCK_KEY)).items():
         if key not in BLOCK_KEYS:
             raise _unknown_key(key)
-        if key in _RESERVED:
-            _require_default(key, value)
-        else:
-            given[key] = value
+        given[key] = value
     if MULTIPLE_KEY in config:
         given[MULTIPLE_KEY] = config[MULTIPLE_KEY]
     try:
@@ -112,10 +131,3 @@ def _unknown_key(key: object) -> ConfigError:
     return ConfigError(
         f"unknown key {reprlib.repr(key)} in the `{BLOCK_KEY}` block.{hint} Accepted: {', '.join(BLOCK_KEYS)}."
     )
-
-
-def _require_default(key: str, value: object) -> None:
-    if values.is_null(value):
-        return
-    if not isinstance(value, str | bool) or values.word(str(value)) not in _RESERVED[key]:
-        raise bad_value(f"{BLOCK_KEY}.{key}", value, f"only {' or '.join(_RESERVED[key])} in this version")

@@ -87,6 +87,10 @@ class Keys:
         """Name the first of these flags that is on."""
         return next((f"`{self._prefix}{key}`" for key in keys if self.flag(key)), None)
 
+    def first_positive(self, *keys: str) -> str | None:
+        """Name the first of these numbers that is set and is not 0."""
+        return next((f"`{self._prefix}{key}`" for key in keys if (self.text(key) or "").strip("0.")), None)
+
     def count(self, key: str) -> int | None:
         return count(self._prefix + key, self._config.get(key))
 

@@ -12,6 +12,7 @@ from ..planning.layout import Obstacles
 from .loss import Loss
 
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "attention"}
+_DATA_PARALLEL = "DataParallel splits each micro-batch by rows; launch one process per GPU"
 _EXPERT_CAPACITY = ("expert_capacity", "capacity_factor", "moe_capacity_factor")
 
 
@@ -21,7 +22,7 @@ def trainer_obstacles(trainer: Any, loss: Loss) -> Obstacles:
     if getattr(trainer, "neftune_noise_alpha", None):
         return Obstacles.to_both("NEFTune scales its noise by the padded length")
     if trainer.args.n_gpu > 1:
-        return Obstacles.to_both("DataParallel splits each micro-batch by rows; launch one process per GPU")
+        return Obstacles.to_both(_DATA_PARALLEL)
     if getattr(trainer, "aux_loss_enabled", False):
         return Obstacles.to_both("the router's balance loss is computed over each micro-batch")
     handler = getattr(trainer.accelerator, "te_recipe_handler", None) or trainer.accelerator.fp8_recipe_handler
@@ -32,14 +33,35 @@ def trainer_obstacles(trainer: Any, loss: Loss) -> Obstacles:
 
 def model_obstacles(model: Any, longest: int | None) -> Obstacles:
     """`longest` is the longest padded row that the run can make, if that is known."""
-    if core(model) is None:
-        return Obstacles.to_both("the model is not a transformers model")
+    if other := _other_kind(model):
+        return Obstacles.to_both(other)
     config = text_config(model)
-    if core(model).config.is_encoder_decoder:
-        return Obstacles.to_both("the model has an encoder and a decoder")
     layers = list(core(model).get_decoder().modules())
     both = next(_batch_effects(config, layers, longest), None)
     return Obstacles.to_both(both) | Obstacles(flatten=next(_needs_rows(model, config, layers), None))
+
+
+def isolation_obstacle(trainer: Any, model: Any) -> str | None:
+    """Why the samples of one row cannot be kept apart. Unlike exactness, this allows any loss."""
+    if trainer.args.n_gpu > 1:
+        return _DATA_PARALLEL
+    if other := _other_kind(model):
+        return other
+    return next(_needs_rows(model, text_config(model), list(core(model).get_decoder().modules())), None)
+
+
+def _other_kind(model: Any) -> str | None:
+    if core(model) is None:
+        return "the model is not a transformers model"
+    if any(adapter.is_prompt_learning for adapter in _adapters(model)):
+        return "the adapter adds its own tokens row by row"
+    return "the model has an encoder and a decoder" if core(model).config.is_encoder_decoder else None
+
+
+def _adapters(model: Any) -> list[Any]:
+    """PEFT keeps the configs of prompt learning under the second name."""
+    held = (vars(module).get(name) or {} for module in model.modules() for name in ("peft_config", "_peft_config"))
+    return [adapter for configs in held for adapter in configs.values()]
 
 
 def _batch_effects(config: Any, layers: list[Any], longest: int | None) -> Iterator[str]:
@@ -80,10 +102,8 @@ def _needs_rows(model: Any, config: Any, layers: list[Any]) -> Iterator[str]:
         yield "the model does not use transformers' attention interface"
     if not _takes_positions(core(model).base_model):
         yield "the model takes no position_ids"
-    for module in model.modules():
-        for adapter in vars(module).get("peft_config", {}).values():
-            if adapter.is_prompt_learning or getattr(adapter, "alora_invocation_tokens", None):
-                yield "the adapter works row by row"
+    if any(getattr(adapter, "alora_invocation_tokens", None) for adapter in _adapters(model)):
+        yield "the adapter works row by row"
 
 
 def _uses_interface(layers: list[Any]) -> bool:

@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
+_TORCHAO_LAYERS = ("Float8Linear", "MXLinear", "MXFP8Linear", "Float8BlockwiseLinear", "NVFP4Linear")
+
 
 @contextmanager
 def undisturbed(model: Any, device: torch.device) -> Iterator[None]:
@@ -40,6 +42,4 @@ def undisturbed(model: Any, device: torch.device) -> Iterator[None]:
 
 
 def _is_torchao_training_layer(module: Any) -> bool:
-    return "forward" not in vars(module) and any(
-        cls.__name__ in ("Float8Linear", "MXLinear", "Float8BlockwiseLinear") for cls in type(module).__mro__
-    )
+    return "forward" not in vars(module) and any(cls.__name__ in _TORCHAO_LAYERS for cls in type(module).__mro__)

@@ -5,7 +5,9 @@ from typing import Any
 
 from .constraint import Constraint
 from .layout import Layout
+from .packing import Packing
 from .rounding import Rounding
+from .side import Side
 
 
 @dataclass(frozen=True)
@@ -16,6 +18,11 @@ class Plan:
     rounding: Rounding = field(default_factory=Rounding)
     batching: Layout = "host"
     """The layout that the rules allow. The probe, which runs before the first step, may still fall back."""
+    padding_side: Side = "right"
+    """For training and for the evaluation loss. Prompts for generation are always padded on the left."""
+    pad_token: str | None = None
+    """Known once a tokenizer has been seen."""
+    packing: Packing | None = None
     constraints: tuple[Constraint, ...] = ()
     reasons: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()

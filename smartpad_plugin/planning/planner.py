@@ -9,18 +9,21 @@ import pluggy
 from ..config.facts import RunFacts
 from ..config.settings import Settings
 from ..errors import ConfigError, PluginError, SmartPadError
-from ..plugins import create_manager
+from ..plugins import create_manager, each_plugin
 from . import explain
 from .constraint import Constraint
-from .layout import choose_layout, config_obstacles
+from .layout import GROUPING_WARNING, choose_layout, config_obstacles
+from .packing import choose_packing, explain_packing
 from .plan import Plan
 from .rounding import Rounding, round_up
+from .side import choose_side
 
 
 def make_plan(facts: RunFacts, settings: Settings, manager: pluggy.PluginManager | None = None) -> Plan:
     """Decide how to pad, or raise ConfigError for a run that cannot work."""
     if not settings.enabled:
-        return Plan(enabled=False, reasons=("smartpad is switched off: the host pads by itself",))
+        reason = "smartpad is switched off: the host pads by itself"
+        return Plan(enabled=False, reasons=(reason,), warnings=facts.warnings)
     constraints = tuple(_collect(manager or create_manager(), facts, settings))
     shards = facts.sharding.shards
     base, multiple = combine(constraints, shards)
@@ -41,9 +44,20 @@ def make_plan(facts: RunFacts, settings: Settings, manager: pluggy.PluginManager
 
     rounding = _within_limits(Rounding(multiple, base, facts.max_length, facts.model.learned_positions), facts)
     reasons.extend(explain.limits(rounding))
+    side = choose_side(facts, settings)
     batching, _ = choose_layout(settings.batching, config_obstacles(facts, settings))
+    if batching == "group_by_length":
+        warnings.append(GROUPING_WARNING)
+    packing = choose_packing(facts, settings, rounding)
+    reasons.extend(explain_packing(packing, facts))
     return Plan(
-        rounding=rounding, batching=batching, constraints=constraints, reasons=tuple(reasons), warnings=tuple(warnings)
+        rounding=rounding,
+        batching=batching,
+        padding_side=side,
+        packing=packing,
+        constraints=constraints,
+        reasons=tuple(reasons),
+        warnings=tuple(warnings),
     )
 
 
@@ -58,10 +72,7 @@ def combine(constraints: Sequence[Constraint], shards: int) -> tuple[int, int]:
 
 
 def _collect(manager: pluggy.PluginManager, facts: RunFacts, settings: Settings) -> Iterator[Constraint]:
-    # One plugin at a time, so that an error can name the one at fault.
-    plugins = [impl.plugin for impl in manager.hook.smartpad_constraints.get_hookimpls()]
-    for plugin in plugins:
-        hook = manager.subset_hook_caller("smartpad_constraints", [p for p in plugins if p is not plugin])
+    for name, hook in each_plugin(manager, "smartpad_constraints"):
         try:
             for result in hook(facts=facts, settings=settings):
                 for item in result if isinstance(result, Iterable) else [result]:
@@ -72,7 +83,6 @@ def _collect(manager: pluggy.PluginManager, facts: RunFacts, settings: Settings)
             raise
         except Exception as error:
             cause = error.args[0] if isinstance(error, SmartPadError) else f"{error}."
-            name = manager.get_name(plugin)
             raise PluginError(f"the plugin {name!r} failed in smartpad_constraints: {cause}") from error
 
 

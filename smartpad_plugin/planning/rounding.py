@@ -28,6 +28,16 @@ class Rounding:
     buckets: tuple[int, ...] = ()
     """If there are any, the only lengths to use, in ascending order."""
 
+    def holds(self, length: int) -> bool:
+        """Whether `length` is one that this gives. Rounding it again may not keep one that gave way at a limit."""
+        gave_way = not self.fixed and self.max_length is not None and length == round_up(self.max_length, self.base)
+        return gave_way or self.length(length) == length
+
+    def flat_length(self, tokens: int, cap: int) -> int:
+        """The length of a flattened row. Where the host's rows gave way at the limit (`cap` positions), it does too."""
+        padded = round_up(tokens, self.multiple)
+        return padded if padded <= cap else round_up(tokens, self.base)
+
     def length(self, longest: int) -> int:
         if self.buckets and longest <= self.buckets[-1]:
             return self.buckets[bisect_left(self.buckets, longest)]

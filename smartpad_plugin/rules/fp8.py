@@ -24,7 +24,7 @@ _MULTIPLES = {
 def smartpad_constraints(facts: RunFacts) -> Constraint | None:
     if facts.fp8 is None:
         return None
-    multiple = _multiple(facts.fp8, facts.training)
+    multiple = tokens_multiple(facts.fp8, facts.training)
     if multiple == 1:
         return None
     return Constraint(
@@ -35,7 +35,7 @@ def smartpad_constraints(facts: RunFacts) -> Constraint | None:
     )
 
 
-def _multiple(fp8: Fp8, training: bool) -> int:
+def tokens_multiple(fp8: Fp8, training: bool = True) -> int:
     if fp8.backend not in _MULTIPLES:
         raise bad_value("fp8_backend", fp8.backend, ", ".join(_MULTIPLES))
     recipes = _MULTIPLES[fp8.backend]

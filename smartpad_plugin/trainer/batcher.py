@@ -14,23 +14,19 @@ from ..batching.exchange import Exchange
 from ..batching.flatten import Flattener
 from ..batching.samples import Samples, Unsuitable, take_samples
 from ..batching.step import StepLayout
-from ..collation.fields import pad_id_of, text_tokenizer
-from ..config.facts import RunFacts
-from ..planning.plan import Plan
-from ..run import Run
+from ..planning.layout import EXACT_LAYOUTS
+from .attachment import Attachment
 from .decision import decide, models_of
 from .seams import around
 
 
 class Batcher:
-    def __init__(self, trainer: Any, run: Run, facts: RunFacts, plan: Plan) -> None:
-        self._trainer = trainer
-        self._run = run
-        self._facts = facts
-        self._rounding = plan.rounding
+    def __init__(self, attachment: Attachment) -> None:
+        self._attachment = attachment
+        self._trainer = attachment.trainer
+        self._run = attachment.run
         self._decided_for: Any = None
         self._rows_per_sample = 1
-        self._left = False
         self._layout: StepLayout | None = None
         self._flattener: Flattener | None = None
         self._exchange: Exchange | None = None
@@ -71,9 +67,9 @@ class Batcher:
         **kwargs: Any,
     ) -> Any:
         # Predictions keep the host's rows. So does a batch here, until the trainer has counted its labels.
-        if prediction_loss_only:
+        self._evaluating_loss = bool(prediction_loss_only) and not self._run.settings.packs_evaluation
+        if self._evaluating_loss:
             self._decide(model, [inputs])
-        self._evaluating_loss = bool(prediction_loss_only)
         try:
             return original(model, inputs, prediction_loss_only, *args, **kwargs)
         finally:
@@ -97,7 +93,7 @@ class Batcher:
 
     def _take(self, batches: Sequence[Any]) -> Samples | None:
         try:
-            return take_samples(batches, self._rows_per_sample, self._left)
+            return take_samples(batches, self._rows_per_sample)
         except Unsuitable as reason:
             self._run.log.info(f"some batches keep the host's layout: {reason}")
             return None
@@ -111,22 +107,20 @@ class Batcher:
         trainer = self._trainer
         if self._decided_for is trainer.model:
             return
-        loss = self._run.manager.hook.smartpad_describe_loss(trainer=trainer)
-        tokenizer = text_tokenizer(getattr(trainer.data_collator, "tokenizer", trainer.processing_class))
+        loss = self._attachment.loss()
         self._rows_per_sample = 2 if loss.unit == "pair" else 1
-        pads_left = getattr(tokenizer, "padding_side", None) == "left"
-        self._left = pads_left and loss.unit == "token" and not hasattr(trainer.data_collator, "pad_token_id")
-        builder = Builder(self._rounding, pad_id_of(trainer.data_collator, tokenizer), self._left)
+        builder = Builder(self._attachment.plan.rounding, self._attachment.pad_id)
         try:
-            take_samples(batches, self._rows_per_sample, self._left)
+            take_samples(batches, self._rows_per_sample)
             unsuitable = None
         except Unsuitable as reason:
             unsuitable = str(reason)
 
-        decision = decide(trainer, model, self._run, self._facts, builder, loss, unsuitable)
+        decision = decide(trainer, model, self._run, self._attachment.facts, builder, loss, unsuitable)
         self._decided_for = trainer.model
+        self._attachment.layout = decision.layout
         self._layout = self._flattener = self._exchange = None
-        if decision.layout != "host":
+        if decision.layout in EXACT_LAYOUTS:
             self._layout = StepLayout(builder, decision.layout == "flatten", decision.movable)
             self._flattener = Flattener(models_of(trainer, model), decision.varlen)
             if decision.movable and self._ranks_weigh_alike():

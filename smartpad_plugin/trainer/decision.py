@@ -12,11 +12,12 @@ from torch.nn.parallel import DistributedDataParallel
 from ..batching.attention import has_varlen_kernel
 from ..batching.build import Builder
 from ..config.facts import RunFacts
+from ..errors import ConfigError
 from ..exactness.loss import Loss
 from ..exactness.probe import Probe
-from ..exactness.rules import model_obstacles, trainer_obstacles
+from ..exactness.rules import isolation_obstacle, model_obstacles, trainer_obstacles
 from ..exactness.undisturbed import undisturbed
-from ..planning.layout import Layout, Obstacles, choose_layout, config_obstacles
+from ..planning.layout import EXACT_LAYOUTS, Layout, Obstacles, choose_layout, config_obstacles
 from ..planning.rounding import Rounding
 from ..run import Run
 
@@ -48,11 +49,9 @@ def decide(
     obstacles = _by_rule(trainer, run, facts, builder.rounding, loss) | Obstacles.to_both(unsuitable)
     obstacles = reduce(or_, _from_every_rank(obstacles))
     varlen = all(_from_every_rank(has_varlen_kernel(trainer.args.device)))
-    if isinstance(model, DistributedDataParallel):  # It would broadcast buffers, and has nothing to gather.
-        model = model.module
-    for each in models_of(trainer, model):
+    for each in models_of(trainer, _for_probe(model)):
         layout, _ = choose_layout(requested, obstacles)
-        if layout != "host":
+        if layout in EXACT_LAYOUTS:
             with undisturbed(each, trainer.args.device):
                 found, varlen = _by_probe(trainer, each, builder, loss, layout == "flatten", varlen)
             obstacles |= found
@@ -61,9 +60,30 @@ def decide(
     return Decision(layout, movable=obstacles.regroup is None, varlen=varlen)
 
 
+def require_isolation(trainer: Any, model: Any, builder: Builder) -> bool:
+    """Collective. Stops unless packed samples stay apart. Returns whether the variable-length kernel may be used."""
+    model, varlen = _for_probe(model), all(_from_every_rank(has_varlen_kernel(trainer.args.device)))
+    reason = isolation_obstacle(trainer, model)
+    if reason is None:
+        with undisturbed(model, trainer.args.device):
+            found, varlen = _by_probe(trainer, model, builder, Loss(None), True, varlen)
+        reason = found.flatten
+    if reason:
+        raise ConfigError(
+            f"`smartpad.packing` cannot keep this model's samples apart: {reason}. Remove it, or accept that they "
+            "attend to each other with `packing_strategy: wrapped`."
+        )
+    return varlen
+
+
+def _for_probe(model: Any) -> Any:
+    """DDP would broadcast buffers, and has nothing to gather."""
+    return model.module if isinstance(model, DistributedDataParallel) else model
+
+
 def _by_rule(trainer: Any, run: Run, facts: RunFacts, rounding: Rounding, loss: Loss) -> Obstacles:
     obstacles = config_obstacles(facts, run.settings) | trainer_obstacles(trainer, loss)
-    if run.settings.batching == "host" or (obstacles.flatten and obstacles.regroup):
+    if run.settings.batching in ("host", "group_by_length") or (obstacles.flatten and obstacles.regroup):
         return obstacles
     limit = facts.max_length and min(facts.max_length, rounding.learned_positions or facts.max_length)
     longest = rounding.length(limit) if limit else None

@@ -3,8 +3,18 @@
 from dataclasses import replace
 from typing import Any
 
-from ..config.facts import Fp8, RunFacts, Sharding
+from ..config.facts import RunFacts, Sharding, grouping_key
 from ..config.model import ModelShape, shape_from_config
+from .precision import live_fp8
+
+_TRL_STAGES = {
+    "DPOTrainer": "dpo",
+    "KTOTrainer": "kto",
+    "ORPOTrainer": "orpo",
+    "CPOTrainer": "simpo",
+    "GRPOTrainer": "grpo",
+    "RewardTrainer": "rm",
+}
 
 
 def live_facts(trainer: Any, facts: RunFacts) -> RunFacts:
@@ -14,14 +24,20 @@ def live_facts(trainer: Any, facts: RunFacts) -> RunFacts:
         sharding = facts.sharding
     return replace(
         facts,
+        stage=_stage(trainer) if facts.host == "trainer" else facts.stage,
         model=_model_shape(trainer.model, facts.model),
-        fp8=_accelerator_fp8(trainer.accelerator) or facts.fp8,
+        fp8=live_fp8(trainer) or facts.fp8,
         sharding=sharding,
         max_length=facts.max_length or getattr(trainer.args, "max_length", None),
         own_layout=facts.own_layout or _own_layout(trainer),
         own_order=facts.own_order or _own_order(trainer.args),
         compiled=facts.compiled or _is_compiled(trainer),
     )
+
+
+def _stage(trainer: Any) -> str:
+    names = [cls.__name__ for cls in type(trainer).__mro__ if cls.__module__.startswith("trl.")]
+    return next((_TRL_STAGES[name] for name in names if name in _TRL_STAGES), "sft")
 
 
 def _own_layout(trainer: Any) -> str | None:
@@ -31,10 +47,7 @@ def _own_layout(trainer: Any) -> str | None:
 
 
 def _own_order(args: Any) -> str | None:
-    if getattr(args, "group_by_length", False):
-        return "`group_by_length`"
-    strategy = getattr(args, "train_sampling_strategy", "random")
-    return None if strategy in ("random", "sequential") else f"`train_sampling_strategy: {strategy}`"
+    return grouping_key(getattr(args, "train_sampling_strategy", None), getattr(args, "group_by_length", False))
 
 
 def _is_compiled(trainer: Any) -> bool:
@@ -55,28 +68,7 @@ def _model_shape(model: Any, known: ModelShape) -> ModelShape:
     if not hasattr(config, "to_dict"):
         return known if known.heads else ModelShape(source="the model has no transformers config")
     live = shape_from_config(config.to_dict(), "the loaded model's config")
-    return known if replace(live, source=known.source) == known and known.heads else live
-
-
-def _accelerator_fp8(accelerator: Any) -> Fp8 | None:
-    if not getattr(accelerator, "fp8_enabled", accelerator.mixed_precision == "fp8"):
-        return None
-    backend = getattr(accelerator.fp8_backend, "value", accelerator.fp8_backend)
-    if backend == "TE":
-        handler = accelerator.te_recipe_handler or accelerator.fp8_recipe_handler
-        return Fp8("te", "mxfp8" if getattr(handler, "use_mxfp8_block_scaling", False) else "delayed")
-    if backend == "MSAMP":
-        return Fp8("msamp", "delayed")
-    return _torchao_fp8(getattr(accelerator.ao_recipe_handler, "config", None))
-
-
-def _torchao_fp8(config: Any) -> Fp8:
-    if config is None:
-        return Fp8("torchao", "tensorwise")
-    if config.cast_config_input_for_grad_weight.scaling_type.value == "disabled":
-        return Fp8("torchao", "rowwise_with_gw_hp")
-    rowwise = config.cast_config_input.scaling_granularity.value == "axiswise"
-    return Fp8("torchao", "rowwise" if rowwise else "tensorwise", config.pad_inner_dim)
+    return known if replace(live, source=known.source, vocabulary=known.vocabulary) == known and known.heads else live
 
 
 def _sharding(trainer: Any) -> Sharding | None:

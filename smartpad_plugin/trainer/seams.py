@@ -1,6 +1,7 @@
 """Wraps methods on one trainer instance, leaving its class alone."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial, update_wrapper
 from typing import Any
 
@@ -13,6 +14,19 @@ def around(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
     """Route `owner.name(...)` through `wrapper(original, ...)`."""
     original = getattr(owner, name)
     setattr(owner, name, update_wrapper(_Wrapper(wrapper, original), original, updated=()))
+
+
+@contextmanager
+def swapped(owner: Any, **values: Any) -> Iterator[None]:
+    """Set attributes that `owner` already has, for the length of the block."""
+    before = {name: getattr(owner, name) for name in values}
+    try:
+        for name, value in values.items():
+            setattr(owner, name, value)
+        yield
+    finally:
+        for name, value in before.items():
+            setattr(owner, name, value)
 
 
 def is_replaced(owner: Any, name: str) -> bool:

@@ -126,7 +126,7 @@ EXAMPLES = {
 }
 
 
-@pytest.mark.parametrize("path", [path for host in HOSTS for path in (ROOT / "configs" / host).iterdir()], ids=str)
+@pytest.mark.parametrize("path", [path for host in HOSTS for path in (ROOT / "configs" / host).glob("*.yaml")], ids=str)
 def test_the_shipped_configs_plan_as_they_say(path, tmp_path, model_folder):
     heads, kv_heads, multiple = EXAMPLES[path.stem]
     config = yaml.safe_load(path.read_text())
@@ -135,3 +135,81 @@ def test_the_shipped_configs_plan_as_they_say(path, tmp_path, model_folder):
     (tmp_path / "c.yaml").write_text(yaml.safe_dump(config))
     result = planned(tmp_path / "c.yaml")
     assert (result["pad_to_multiple_of"], result["warnings"]) == (multiple, [])
+
+
+CLEAN = """\
+base_model: {model}
+plugins: [smartpad_axolotl.SmartPadPlugin]
+fp8: true
+context_parallel_size: 4
+sequence_len: 4096
+smartpad: {{batching: host}}
+"""
+SAVED = {
+    "byte-order mark": lambda text: text.encode("utf-8-sig"),
+    "UTF-16": lambda text: text.encode("utf-16"),
+    "CRLF": lambda text: text.replace("\n", "\r\n").encode(),
+    "quotes": lambda text: text.replace(": 4096", ': "4096"').replace("size: 4", "size: '4'").encode(),
+    "letter case": lambda text: text.replace("true", "TRue").replace("host}", "HOST}").encode(),
+    "anchors": lambda text: ("x: &x {batching: host}\n" + text.replace("d: {batching: host}", "d: {<<: *x}")).encode(),
+    "JSON": lambda text: json.dumps(yaml.safe_load(text), indent="\t").encode("utf-8-sig"),
+}
+
+
+@pytest.mark.parametrize("way", SAVED)
+def test_a_config_as_people_save_it_plans_like_a_clean_one(tmp_path, model_folder, way):
+    model = Path(model_folder(num_attention_heads=28, num_key_value_heads=4)).rename(tmp_path / "模型 é")
+    text = CLEAN.format(model=model)
+    clean, saved = tmp_path / "clean.yaml", tmp_path / f"设置 é.{'json' if way == 'JSON' else 'yml'}"
+    clean.write_text(text, encoding="utf-8")
+    saved.write_bytes(SAVED[way](text))
+    assert planned(saved) == planned(clean)
+    assert planned(saved)["pad_to_multiple_of"] == 64
+
+
+@pytest.mark.parametrize("level", ["[{uses}]", "{{<<: [{uses}]}}"])
+def test_an_alias_bomb_is_refused(tmp_path, level):
+    def config(depth):
+        lines = [f"a{n + 1}: &a{n + 1} " + level.format(uses=", ".join([f"*a{n}"] * 9)) for n in range(depth)]
+        (tmp_path / "c.yaml").write_text("\n".join(["base_model: /none", "a0: &a0 {x: 1}", *lines]))
+        return tmp_path / "c.yaml"
+
+    assert planned(config(2))["host"] == "axolotl"
+    assert "alias bomb" in refusal(config(12))
+
+
+def test_overrides_strict_and_the_world_size(write):
+    path = write("axolotl", fp8=True)
+    assert "pad_to_multiple_of  20" in invoke(path, "pad_to_multiple_of=20").stdout
+    assert [invoke(path, f"pad_to_multiple_of={value}", "--strict").exit_code for value in (20, 48)] == [2, 0]
+    assert "world size of 6" in invoke(path, "context_parallel.size=4", "--world-size", "6").stderr
+    assert "key=value" in invoke(path, "fp8").stderr
+
+
+def test_the_pad_token_is_read_from_the_tokenizers_files(write, tmp_path):
+    path = write("llamafactory")
+    assert planned(path)["pad_token"] is None
+    (tmp_path / "model" / "tokenizer_config.json").write_text('{"eos_token": {"content": "</s>"}}')
+    (tmp_path / "model" / "tokenizer.json").write_text('{"model": {"vocab": {"</s>": 0, "<spare>": 1}}}')
+    assert planned(path)["pad_token"] == "</s>"
+    assert "'<spare>', as set" in invoke(path, "smartpad.pad_token=<spare>").stdout
+
+
+@pytest.mark.parametrize("command", [["plan", "--data"], ["compare"]])
+def test_without_the_host_these_say_what_is_missing(write, command):
+    result = CliRunner().invoke(main, [*command, str(write("axolotl"))], catch_exceptions=False)
+    assert result.exit_code == 2
+    assert "needs axolotl itself" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"stage": "rm", "smartpad": {"padding_side": "left"}}, "reads its score at a position"),
+        ({"sequence_parallel_size": 2, "smartpad": {"padding_side": "left"}}, "discards the attention mask"),
+        ({"stage": "dpo", "smartpad": {"packing": True}}, "dpo stage"),
+        ({"smartpad": {"packing": True, "batching": "group_by_length"}}, "cannot work with `smartpad.packing`"),
+    ],
+)
+def test_settings_that_would_corrupt_a_run_are_refused(write, keys, message):
+    assert message in refusal(write("llamafactory", **keys))

@@ -32,7 +32,8 @@ def test_a_bad_multiple_names_the_key_and_what_is_accepted(value):
         ({"strict": "maybe"}, "`smartpad.strict`.*true or false"),
         ({"batching": "sorted"}, "`smartpad.batching`.*auto"),
         ({"length_buckets": 0}, "`smartpad.length_buckets`.*positive integer"),
-        ({"packing": True}, "`smartpad.packing`.*only false"),
+        ({"packing_strategy": "ffd"}, "`smartpad.packing_strategy`.*bfd, bfd_split, wrapped"),
+        ({"pad_token": ["PAD"]}, "`smartpad.pad_token`.*in quotes"),
         ("yes", "`smartpad` cannot be"),
     ],
 )

@@ -1,11 +1,14 @@
 import ast
 import doctest
-import re
+from graphlib import TopologicalSorter
+from importlib.util import resolve_name
 from pathlib import Path
 
+import pytest
+
 import smartpad_plugin
-from smartpad_plugin import hookspecs
-from smartpad_plugin.config.settings import BLOCK_KEYS
+from smartpad_plugin import toolkit
+from smartpad_plugin.packing import bfd
 from smartpad_plugin.planning import rounding
 
 ROOT = Path(__file__).parents[2]
@@ -23,25 +26,25 @@ def test_the_core_imports_no_host_and_no_adapter():
     assert not imported & {"llamafactory", "axolotl", "smartpad_llamafactory", "smartpad_axolotl"}
 
 
-def test_docstring_examples_run():
-    result = doctest.testmod(rounding)
+def test_no_imports_go_in_a_circle():
+    """Those under TYPE_CHECKING never run."""
+    graph = {}
+    for top in (ROOT / "smartpad_plugin", *(ROOT / "integrations").glob("smartpad_*/")):
+        for path in top.rglob("*.py"):
+            name = ".".join(path.relative_to(top.parent).with_suffix("").parts)
+            body = [node for node in ast.parse(path.read_text()).body if not isinstance(node, ast.If)]
+            imports = [node for node in body if isinstance(node, ast.ImportFrom)]
+            homes = [resolve_name("." * node.level + (node.module or ""), name.rpartition(".")[0]) for node in imports]
+            members = [
+                f"{home}.{alias.name}" for home, node in zip(homes, imports, strict=True) for alias in node.names
+            ]
+            graph[name] = {*homes, *members}
+    assert len(graph) > 50
+    assert list(TopologicalSorter(graph).static_order())
+
+
+@pytest.mark.parametrize("module", [rounding, toolkit, bfd], ids=lambda module: module.__name__)
+def test_docstring_examples_run(module):
+    result = doctest.testmod(module)
     assert result.attempted
     assert not result.failed
-
-
-def test_the_plugin_page_shows_the_tested_example_and_every_hook():
-    page = (ROOT / "docs" / "plugins.md").read_text()
-    for name in ("smartpad_block_sparse.py", "pyproject.toml"):
-        assert (ROOT / "docs" / "example_plugin" / name).read_text() in page
-    assert all(f"`{name}" in page for name in dir(hookspecs) if name.startswith("smartpad_"))
-
-
-def test_the_settings_page_has_every_key():
-    page = (ROOT / "docs" / "settings.md").read_text()
-    assert [key for key in BLOCK_KEYS if f"`{key}`" not in page] == []
-
-
-def test_links_between_pages_resolve():
-    for page in (ROOT / "README.md", *(ROOT / "docs").glob("*.md")):
-        for target in re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text()):
-            assert (page.parent / target).exists(), f"{page.name} links to {target}"

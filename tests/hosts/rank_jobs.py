@@ -1,12 +1,13 @@
 """Jobs that need more than a config. They are in a module of their own so that the ranks can import them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from unittest import mock
 
 import torch
 import torch.distributed as dist
 
 from harness.hosts import Job
+from smartpad_plugin import ConfigError
 
 
 @dataclass
@@ -19,6 +20,26 @@ class LeakOnRankOne:
                 trainer.model.model.norm.register_forward_hook(lambda _, __, output: output + _before(output))
 
         return self.job.run(leak)
+
+
+@dataclass
+class DiffersOnRankOne:
+    job: Job
+
+    def run(self):
+        return replace(self.job, keys={**self.job.keys, "pad_to_multiple_of": 16 * (1 + dist.get_rank())}).run()
+
+
+@dataclass
+class DisabledOnRankOne:
+    job: Job
+
+    def run(self):
+        try:
+            with mock.patch("smartpad_plugin.trainer.agreement.SHORT_WAIT", 2):
+                return replace(self.job, stock=dist.get_rank() == 1).run()
+        except ConfigError as error:
+            raise SystemExit(str(error)) from None
 
 
 def _before(states):

@@ -1,11 +1,17 @@
 """The real host on two gloo ranks. `harness.ranks` says which CUDA calls of Axolotl are stood in for."""
 
+import json
+from collections import Counter
+from dataclasses import replace
+
 import pytest
 
-from harness.compare import assert_same_training
+from harness.compare import assert_same_training, counted, samples_in
+from harness.fp8 import MISALIGNED
 from harness.hosts import HOST
 from harness.ranks import ROOT, run_on_two_ranks
-from tests.hosts.rank_jobs import Fsdp2, LeakOnRankOne
+from tests.hosts.rank_jobs import DiffersOnRankOne, Fsdp2, LeakOnRankOne
+from tests.hosts.ulysses import Ulysses
 
 ZERO_3 = ROOT / "configs" / "deepspeed" / "zero3.json"
 
@@ -16,7 +22,7 @@ CASES.append(("dpo", "flatten", False))
 
 
 @pytest.fixture(scope="module")
-def runs(job, tmp_path_factory):
+def runs(job, assets, tmp_path_factory):
     def make(stage, layout, average, **keys):
         return job(
             stage,
@@ -35,12 +41,23 @@ def runs(job, tmp_path_factory):
     checkpoint = jobs["unbroken"].folder / "out" / "checkpoint-6"
     jobs["resumed"] = make("sft", "auto", True, resume_from_checkpoint=str(checkpoint))
     jobs["leak on one rank"] = LeakOnRankOne(make("sft", "auto", True, max_steps=2))
+    epoch = {"max_steps": -1, "num_train_epochs": 1} if HOST == "llamafactory" else {"max_steps": None, "num_epochs": 1}
+    jobs["packed"] = make("sft", None, True, smartpad={"packing": True}, **epoch)
+    jobs["packed"] = replace(jobs["packed"], stock=False)
+    jobs["plans differ"] = DiffersOnRankOne(make("sft", "auto", True))
+    jobs |= {("ulysses", fp8): Ulysses(assets.model, fp8) for fp8 in (False, True)}
+    jobs["ulysses", "control"] = Ulysses(assets.model, fp8=True, multiple=16)
+    if HOST == "llamafactory":
+        jobs["zero2"] = make("sft", "auto", True, max_steps=2, deepspeed=str(ZERO_3.with_name("zero2.json")))
     for name, layout in (("stock", None), ("smartpad", "auto")):
         if HOST == "llamafactory":  # Its environment has DeepSpeed.
             jobs["sharded", name] = make("sft", layout, True, max_steps=4, deepspeed=str(ZERO_3))
         else:
             jobs["sharded", name] = Fsdp2(make("sft", layout, True, max_steps=4))
-    return run_on_two_ranks(jobs, tmp_path_factory.mktemp(f"{HOST}-ranks"))
+    results = run_on_two_ranks(jobs, tmp_path_factory.mktemp(f"{HOST}-ranks"))
+    for name in ("unbroken", "resumed"):
+        results["report", name] = json.loads((jobs[name].folder / "out" / "smartpad_report.json").read_text())
+    return results
 
 
 @pytest.mark.parametrize(("stage", "layout", "average"), CASES)
@@ -75,12 +92,45 @@ def test_resuming_in_the_middle_of_an_epoch(runs):
         assert_same_training(resumed, unbroken)
 
 
+@pytest.mark.parametrize("name", ["unbroken", "resumed"])
+def test_the_report_sums_the_ranks(runs, name):
+    assert runs["report", name].items() >= counted(runs["unbroken"]).items()
+
+
+def test_packed_ranks_take_equal_steps_and_see_every_sample_once(runs):
+    first, second = runs["packed"]
+    assert len(first.batches) == len(second.batches)
+    seen = Counter(samples_in(first.batches + second.batches))
+    assert seen.total() == 43
+    assert seen.keys() == set(samples_in([batch for record in runs["unbroken"] for batch in record.batches]))
+
+
 def test_the_probe_runs_on_sharded_weights(runs):
     """ZeRO-3 in LLaMA-Factory, and FSDP2 in Axolotl."""
     for ours, stock in zip(runs["sharded", "smartpad"], runs["sharded", "stock"], strict=True):
         assert ours.flattened
         assert ours.wrapper == {"llamafactory": "DeepSpeedEngine", "axolotl": "FSDPLlamaForCausalLM"}[HOST]
         assert_same_training(ours, stock)
+
+
+def test_each_rank_gets_smartpads_shapes(runs):
+    for name in ("unbroken", ("sharded", "smartpad"), *(["zero2"] if HOST == "llamafactory" else [])):
+        assert [{length % 16 for length in record.lengths} for record in runs[name]] == [{0}, {0}]
+
+
+def test_ranks_with_different_plans_all_stop(runs):
+    assert ["pad_to_multiple_of is 16 on rank 0 and 32 on rank 1" in said for said in runs["plans differ"]] == [
+        True
+    ] * 2
+
+
+@pytest.mark.parametrize(("fp8", "multiple"), [(False, 16), (True, 32)])
+def test_ulysses_gives_the_unsharded_logits(runs, fp8, multiple):
+    assert runs["ulysses", fp8] == [(multiple, 6, pytest.approx(0, abs=1e-5))] * 2
+
+
+def test_under_ulysses_16_alone_fails_fp8(runs):
+    assert [MISALIGNED in error for error in runs["ulysses", "control"]] == [True, True]
 
 
 def test_ranks_agree_when_only_one_sees_a_leak(runs):

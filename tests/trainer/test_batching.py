@@ -70,10 +70,12 @@ def test_left_padding_with_rotary_positions(both, tokenizer, samples, layout):
     assert_same_training(ours, stock)
 
 
-def test_left_padding_that_the_loss_depends_on_is_left_alone(both, tokenizer):
-    tokenizer.padding_side = "left"
-    stock, ours, line = both(settings={"pad_to_multiple_of": 1})
-    assert "labels that depend on padding" in line
+def test_left_padding_gets_positions_that_skip_it(both, samples):
+    data = [{**row, "labels": [-100, *row["labels"][1:]]} for row in samples()]
+    learned_positions = partial(build_model, "gpt2", resid_pdrop=0, embd_pdrop=0, attn_pdrop=0)
+    stock, ours, line = both(learned_positions, {"padding_side": "left"}, data=data)
+    assert "batching = host" in line
+    assert all(batch["attention_mask"][:, -1].all() for batch in ours.batches)
     assert_same_training(ours, stock)
 
 

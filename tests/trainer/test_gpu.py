@@ -1,13 +1,16 @@
 """Needs a CUDA card. `make gpu` runs these."""
 
+import contextlib
 from functools import partial
 
 import numpy as np
 import pytest
 import torch
 
-from harness.compare import assert_same_training
+from harness.compare import assert_same_training, sample_losses
+from harness.fp8 import to_float8
 from harness.models import build_model
+from smartpad_plugin import attach
 from smartpad_plugin.batching import attention
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA card")]
@@ -54,3 +57,46 @@ def test_the_probe_finds_a_leak_in_bf16(both, lose_boundaries):
     lose_boundaries()
     _, _, line = both(partial(build_model, **SHAPE), use_cpu=False, bf16=True)
     assert "changed its neighbour's output" in line
+
+
+def in_torchao(model):
+    pytest.importorskip("torchao")
+    to_float8(model)
+    return contextlib.nullcontext()
+
+
+def in_transformer_engine(model):
+    engine = pytest.importorskip("transformer_engine.pytorch")
+    from accelerate.utils import convert_model
+
+    with torch.no_grad():
+        convert_model(model.model.layers.cuda(), _convert_ln=False)
+    return engine.fp8_autocast(enabled=True)
+
+
+@pytest.mark.parametrize("convert", [in_torchao, in_transformer_engine])
+@pytest.mark.parametrize("multiple", ["auto", 1])
+def test_fp8_trains_and_its_misaligned_control_fails(trainer, convert, multiple):
+    if torch.cuda.get_device_capability() < (8, 9):
+        pytest.skip("this card has no FP8")
+    model = build_model(**SHAPE)
+    autocast = convert(model)
+    record = trainer(model, use_cpu=False, bf16=True, per_device_train_batch_size=3)
+    attach(record.trainer, pad_to_multiple_of=multiple, head_alignment=False, batching="host")
+    control = pytest.raises((RuntimeError, AssertionError, ValueError), match=r"divisible|multiple of|CUBLAS|cuBLAS")
+    with control if multiple == 1 else contextlib.nullcontext(), autocast:
+        record.trainer.train()
+    if multiple == "auto":
+        assert {length % 16 for length in record.lengths} == {0}
+        assert np.isfinite(record.logged("loss")).all()
+
+
+def test_packing(trainer):
+    losses = []
+    for settings in ({"batching": "host"}, {"packing": True}):
+        arguments = {"use_cpu": False, "tf32": False, "learning_rate": 0.0, "max_steps": -1, "num_train_epochs": 1}
+        record = trainer(build_model(**SHAPE), **arguments)
+        attach(record.trainer, max_length=128, **settings)
+        losses.append(sample_losses(record.trainer))
+        record.trainer.train()
+    assert losses[1] == pytest.approx(losses[0], abs=1e-4)

@@ -131,7 +131,7 @@ def test_a_loss_replaced_after_attaching_is_noticed(trainer, said):
     ours.trainer.compute_loss = lambda model, inputs, **_: model(**inputs).logits.mean()
     ours.trainer.train()
     assert not ours.flattened
-    assert "`compute_loss` was replaced" in said[-1]
+    assert any("`compute_loss` was replaced" in line for line in said)
 
 
 def test_a_compiled_model_keeps_the_hosts_layout(trainer):

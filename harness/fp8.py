@@ -1,0 +1,42 @@
+"""Real torchao float8 layers on a CPU, held to CUDA's rule on shapes.
+
+CPU kernels accept any shape. The meta device checks shapes as CUDA does, so each product is first replayed there.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+from unittest import mock
+
+import torch
+
+MISALIGNED = "divisible by 16"
+
+
+def to_float8(model: Any, recipe: str = "tensorwise") -> None:
+    """Convert the language model's layers, as accelerate does: not the output layer, and no vision tower."""
+    from torchao.float8 import Float8LinearConfig, convert_to_float8_training
+
+    def in_decoder(module: Any, name: str) -> bool:
+        return "layers." in name and "visual" not in name and "lora_" not in name
+
+    convert_to_float8_training(model, module_filter_fn=in_decoder, config=Float8LinearConfig.from_recipe_name(recipe))
+
+
+@contextmanager
+def cuda_shape_rule() -> Iterator[list[torch.Size]]:
+    """Yields the shapes of the products that were checked."""
+    real, checked = torch._scaled_mm, []
+
+    def on_meta(value: Any) -> Any:
+        if not torch.is_tensor(value):
+            return value
+        return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device="meta")
+
+    def scaled_mm(*args: Any, **kwargs: Any) -> torch.Tensor:
+        real(*map(on_meta, args), **{name: on_meta(value) for name, value in kwargs.items()})
+        checked.append(args[0].shape)
+        return real(*args, **kwargs)
+
+    with mock.patch.object(torch, "_scaled_mm", scaled_mm):
+        yield checked

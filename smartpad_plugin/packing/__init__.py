@@ -1,0 +1,1 @@
+"""Packing a whole data set into rows of one capacity."""

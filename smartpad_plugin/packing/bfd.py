@@ -1,0 +1,138 @@
+"""Best-fit decreasing, on the histogram of lengths.
+
+Packs that have been filled alike are handled as one run, so the work in Python grows with the number of distinct
+lengths and not with the number of samples.
+"""
+
+from bisect import bisect_left, insort
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+from typing import Any, overload
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..arrays import Ints, positive, to_lengths
+
+
+class Packs(Sequence[list[int]]):
+    """Pack `i` holds the samples `indices[offsets[i]:offsets[i + 1]]`."""
+
+    def __init__(self, indices: Ints, offsets: Ints) -> None:
+        self.indices = indices
+        self.offsets = offsets
+
+    def __len__(self) -> int:
+        return len(self.offsets) - 1
+
+    @overload
+    def __getitem__(self, index: int) -> list[int]: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[list[int]]: ...
+    def __getitem__(self, index: int | slice) -> Any:
+        found = range(len(self))[index]
+        if isinstance(found, range):
+            return [self[each] for each in found]
+        return self.indices[self.offsets[found] : self.offsets[found + 1]].tolist()
+
+    def __iter__(self) -> Iterator[list[int]]:
+        for start, end in pairwise(self.offsets.tolist()):
+            yield self.indices[start:end].tolist()
+
+    def __repr__(self) -> str:
+        return f"<{len(self)} packs of {len(self.indices)} samples>"
+
+
+def pack(lengths: Any, capacity: int, seed: int | None = None) -> Packs:
+    """Put every index into exactly one pack whose lengths sum to at most `capacity`, in few packs.
+
+    Without a `seed`, the packs with the longest samples come first. With one, the order of the packs and the choice
+    among samples of equal length are random, and repeat for that seed.
+
+    >>> list(pack([5, 2, 7, 3, 3], capacity=10))
+    [[2, 3], [0, 4, 1]]
+    """
+    sizes, capacity = to_lengths(lengths), positive("capacity", capacity)
+    if not len(sizes):
+        return Packs(sizes, np.zeros(1, dtype=np.int64))
+    longest = int(sizes.max())
+    if longest > capacity:
+        raise ValueError(
+            f"smartpad: lengths[{int(sizes.argmax())}] is {longest}, above the `capacity` of {capacity}. "
+            "Cut or split that sample, or raise the capacity."
+        )
+    # NumPy sorts 16-bit keys by radix, in linear time.
+    keys = (longest - sizes).astype(np.uint16 if longest < 1 << 16 else np.int64)
+    moves, count = _fit(_histogram(keys, longest), capacity)
+    if seed is None:
+        return _arrange(keys.argsort(kind="stable"), moves, np.arange(count))
+    rng = np.random.default_rng(seed)
+    shuffled = rng.permutation(len(keys))
+    return _arrange(shuffled[keys[shuffled].argsort(kind="stable")], moves, rng.permutation(count))
+
+
+def _histogram(keys: NDArray[Any], longest: int) -> Iterator[tuple[int, int]]:
+    if keys.dtype == np.uint16:
+        counts = np.bincount(keys)
+        distinct = np.flatnonzero(counts)
+        counts = counts[distinct]
+    else:
+        distinct, counts = np.unique(keys, return_counts=True)
+    return zip((longest - distinct).tolist(), counts.tolist(), strict=True)
+
+
+def _fit(histogram: Iterator[tuple[int, int]], capacity: int) -> tuple[Ints, int]:
+    """Return the moves and the number of packs. A move is (first pack, packs, samples for each, samples they had)."""
+    runs: dict[int, list[tuple[int, int, int]]] = {}  # By room left: (first pack, packs, samples in each).
+    rooms: list[int] = []
+    moves = []
+    opened = 0
+    for length, left in histogram:
+        while left:
+            tightest = bisect_left(rooms, length)
+            room = rooms[tightest] if tightest < len(rooms) else capacity
+            # The tightest pack stays the tightest, so it takes all that fit.
+            each = min(left, room // length) if length else left
+            used = left // each
+            if tightest == len(rooms):
+                first, held = opened, 0
+                opened += used
+            else:
+                first, count, held = runs[room].pop()
+                used = min(used, count)
+                if used < count:
+                    runs[room].append((first + used, count - used, held))
+                elif not runs[room]:
+                    del runs[room], rooms[tightest]
+            moves.append((first, used, each, held))
+            left -= used * each
+            room -= each * length
+            if room not in runs:
+                runs[room] = []
+                insort(rooms, room)
+            runs[room].append((first, used, held + each))
+    return np.array(moves), opened
+
+
+def _arrange(order: Ints, moves: Ints, names: Ints) -> Packs:
+    """The moves take the samples in `order`. `names` gives each pack its place in the result."""
+    first, used, each, held = moves.T
+    change = np.zeros(len(names) + 1, dtype=np.int64)
+    np.add.at(change, first, each)
+    np.add.at(change, first + used, -each)
+    offsets = np.zeros_like(change)
+    offsets[1:][names] = change.cumsum()[:-1]
+    offsets.cumsum(out=offsets)
+
+    starts = offsets[names[ranges(first, used)]]
+    starts += held.repeat(used)
+    indices = np.empty_like(order)
+    indices[ranges(starts, each.repeat(used))] = order
+    return Packs(indices, offsets)
+
+
+def ranges(starts: Ints, counts: Ints) -> Ints:
+    """`counts[i]` consecutive numbers from each `starts[i]`, joined."""
+    joined: Ints = (starts - (counts.cumsum() - counts)).repeat(counts)
+    joined += np.arange(len(joined))
+    return joined

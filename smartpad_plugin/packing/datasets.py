@@ -1,0 +1,83 @@
+"""Data sets whose items are packs. They hold no tokens of their own, so nothing is copied or cached on disk."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch.utils.data import Dataset, IterableDataset
+
+from .pieces import Pieces, lay_out
+
+BUFFER_SAMPLES = 10_000
+_BUFFER_TOKENS = 1 << 20
+_BUFFER_PACKS = 32
+
+
+class Part(NamedTuple):
+    sample: Mapping[str, Any]
+    start: int
+    stop: int
+
+
+class PackedDataset(Dataset):
+    column_names = None  # Axolotl asks every data set for them.
+
+    def __init__(self, data: Any, pieces: Pieces) -> None:
+        self.data = data
+        self.pieces = pieces
+
+    def __len__(self) -> int:
+        return len(self.pieces)
+
+    def __getitem__(self, index: int) -> list[Part]:
+        return [Part(self.data[sample], start, stop) for sample, start, stop in self.pieces.of(index)]
+
+
+class PackedStream(IterableDataset):
+    """Packs a stream in a bounded buffer. Each worker's count of packs is a multiple of `unit`."""
+
+    column_names = None
+
+    def __init__(self, data: Iterable[Any], capacity: int, strategy: str, unit: int, fill: bool, seed: int) -> None:
+        self.data = data
+        self._capacity = capacity
+        self._strategy = strategy
+        self._unit = unit
+        self._fill = fill
+        self._seed = seed
+        self._epoch = 0
+
+    def set_epoch(self, epoch: int) -> None:
+        self._epoch = epoch
+        if hasattr(self.data, "set_epoch"):
+            self.data.set_epoch(epoch)
+
+    def __iter__(self) -> Iterator[list[Part]]:
+        rng = np.random.default_rng([self._seed, self._epoch])
+        most_tokens = max(_BUFFER_TOKENS, _BUFFER_PACKS * self._capacity)
+        buffer: list[Part] = []
+        tokens = given = 0
+        for sample in self.data:
+            buffer.append(Part(sample, 0, len(sample["input_ids"])))
+            tokens += buffer[-1].stop
+            if len(buffer) >= BUFFER_SAMPLES or tokens >= most_tokens:
+                pieces = self._lay_out(buffer)
+                packs = _packs(buffer, pieces)
+                # The emptiest pack waits for more samples.
+                buffer = packs.pop(int(pieces.tokens.argmin())) if len(packs) > 1 else []
+                tokens = sum(part.stop - part.start for part in buffer)
+                given += len(packs)
+                yield from (packs[index] for index in rng.permutation(len(packs)))
+        packs = _packs(buffer, self._lay_out(buffer).evened(self._unit, given, self._fill))
+        yield from (packs[index] for index in rng.permutation(len(packs)))
+
+    def _lay_out(self, buffer: list[Part]) -> Pieces:
+        lengths = np.array([part.stop - part.start for part in buffer], dtype=np.int64)
+        return lay_out(lengths, self._capacity, self._strategy)
+
+
+def _packs(buffer: list[Part], pieces: Pieces) -> list[list[Part]]:
+    return [
+        [Part(buffer[at].sample, buffer[at].start + start, buffer[at].start + stop) for at, start, stop in pieces.of(p)]
+        for p in range(len(pieces))
+    ]

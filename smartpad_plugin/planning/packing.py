@@ -1,0 +1,61 @@
+"""Whether smartpad can pack a run, and what the user should know about how it is packed."""
+
+from dataclasses import dataclass
+
+from ..config.facts import RunFacts
+from ..config.settings import Settings
+from ..errors import ConfigError
+from .rounding import Rounding
+
+
+@dataclass(frozen=True)
+class Packing:
+    capacity: int
+    strategy: str
+    isolated: bool
+    """Whether the samples of a pack are kept from attending to each other."""
+    training: bool
+    evaluation: bool
+
+
+def choose_packing(facts: RunFacts, settings: Settings, rounding: Rounding) -> Packing | None:
+    if not (settings.packing or settings.packs_evaluation):
+        return None
+    key = "`smartpad.packing`" if settings.packing else "`smartpad.eval_packing`"
+    if problem := _problem(facts, settings):
+        raise ConfigError(f"{key} cannot be used: {problem}.")
+    limit = min(filter(None, (facts.max_length, rounding.learned_positions)))
+    isolated = settings.packing_strategy != "wrapped" and not facts.packs_attend
+    return Packing(
+        rounding.length(limit), settings.packing_strategy, isolated, settings.packing, settings.packs_evaluation
+    )
+
+
+def _problem(facts: RunFacts, settings: Settings) -> str | None:
+    if facts.stage not in ("sft", "pt"):
+        return f"the {facts.stage} stage has no next-token loss to pack. Remove it"
+    if facts.max_length is None:
+        return "it needs a capacity. Pass `max_length` to attach"
+    if facts.sharding.in_effect:
+        return "sequence parallelism would lose the samples' boundaries. Use the host's own packing"
+    if facts.compiled:
+        return "a compiled model would recompile for each pack's boundaries. Use the host's own packing"
+    if facts.own_order and settings.packing:
+        return f"{facts.own_order} orders the samples. Remove one of the two"
+    if facts.own_layout and not settings.packing:
+        return f"{facts.own_layout} lays out the batches. Set `smartpad.packing` too, or remove it"
+    if facts.own_layout == "`balance_labels`" or (facts.host == "trainer" and facts.own_layout == "`packing`"):
+        return f"{facts.own_layout} lays out the batches. Remove one of the two"
+    return None
+
+
+def explain_packing(packing: Packing | None, facts: RunFacts) -> list[str]:
+    if packing is None:
+        attends = "the host's plain `packing` is kept: the samples of a pack attend to each other"
+        return [attends] if facts.packs_attend else []
+    what = "the data" if packing.training else "the evaluation data"
+    line = f"packing: {packing.strategy} packs {what} into rows of {packing.capacity} tokens"
+    if packing.isolated:
+        return [f"{line}, whose samples do not attend to each other"]
+    chosen = "wrapped" if packing.strategy == "wrapped" else "the host's plain `packing`"
+    return [f"{line}, whose samples attend to each other, as {chosen} means"]

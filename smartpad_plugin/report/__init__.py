@@ -1,0 +1,1 @@
+"""What a run computed: its counts, and the report that holds them."""

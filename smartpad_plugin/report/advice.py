@@ -1,0 +1,25 @@
+"""Names the setting that would cut a run's padding."""
+
+from ..config.facts import RunFacts
+from ..config.settings import Settings
+from ..planning.plan import Plan
+
+_LARGE_MULTIPLE = 64
+
+
+def padding_advice(plan: Plan, layout: str, facts: RunFacts, settings: Settings) -> str:
+    if plan.packing:
+        return "Lower the length limit, or the number of packs in a step: there are too few samples to fill them."
+    if facts.pad_to_max_length:
+        return "Set `pad_to_sequence_len: false`."
+    if settings.length_buckets:
+        return "Raise `smartpad.length_buckets`."
+    if settings.pad_to_multiple_of != "auto" and plan.pad_to_multiple_of > _LARGE_MULTIPLE:
+        return "Set `pad_to_multiple_of: auto`."
+    if facts.own_layout:
+        return f"Turn {facts.own_layout} off, so that smartpad can lay out the batches."
+    if settings.batching in ("host", "regroup"):
+        return "Set `smartpad.batching: auto`."
+    if layout in ("flatten", "group_by_length"):
+        return "The samples are short beside the multiple: set `smartpad.head_alignment: false`, or a larger batch."
+    return "`smartpad.batching: group_by_length` would help, but it changes the loss curve."

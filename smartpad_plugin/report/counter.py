@@ -1,0 +1,98 @@
+"""Counts the tokens that a trainer's model trains on. The sums stay on the device until they are asked for."""
+
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from ..batching.models import core
+from ..collation.fields import IGNORE_INDEX
+from ..packing.collator import CUT_TOKENS
+from ..trainer.seams import around
+from .counts import Counts
+
+
+class TokenCounter:
+    """Counts at the layers' input, which is after any flattening or padding that the trainer does by itself."""
+
+    def __init__(self, trainer: Any, pad_id: int, compiled: bool) -> None:
+        self._trainer = trainer
+        self._pad_id = pad_id
+        self._compiled = compiled
+        self._sums: dict[str, Any] = {}
+
+    def install(self) -> None:
+        around(self._trainer, "training_step", self._training_step)
+
+    def collect(self) -> Counts:
+        """Return what all ranks have counted since the last call. Collective, and waits for the device."""
+        sums, self._sums = self._sums, {}
+        own = [int(sums.get(name, 0)) for name in ("real", "supervised", "positions", "cut")]
+        total = torch.tensor(own, device=self._trainer.args.device)
+        if dist.is_available() and dist.is_initialized():
+            dist.all_reduce(total)
+            total //= self._trainer.get_tp_size()  # Tensor-parallel ranks all get the same batch.
+        real, supervised, positions, cut = total.tolist()
+        return Counts(real, supervised, positions - real, cut)
+
+    def _training_step(self, original: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(inputs, dict) and CUT_TOKENS in inputs:
+            self._add(cut=inputs.pop(CUT_TOKENS).sum())
+        given = dict(inputs) if isinstance(inputs, Mapping) else {}  # Some trainers pop the labels.
+        passes: list[Mapping[str, Any]] = []
+
+        def note(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
+            if torch.is_grad_enabled():
+                passes.append({**kwargs, "input_ids": args[0]} if args else kwargs)
+
+        with ExitStack() as stack:
+            if not self._compiled and (own := core(self._trainer.model)) and not own.config.is_encoder_decoder:
+                stack.enter_context(own.base_model.register_forward_hook(note, with_kwargs=True))
+            loss = original(model, inputs, *args, **kwargs)
+        segments = getattr(inputs, "segments", None)
+        for each in passes or [given]:
+            self._count(each, given, sum(segments.sample_lengths) if segments else None)
+        self._add(supervised=_supervised(given))
+        return loss
+
+    def _count(self, seen: Mapping[str, Any], given: Mapping[str, Any], real: Any) -> None:
+        tokens: Any = seen.get("input_ids") if seen.get("input_ids") is not None else seen.get("inputs_embeds")
+        if not torch.is_tensor(tokens) or tokens.ndim < 2:
+            return
+        positions = tokens.shape[0] * tokens.shape[1]
+        if real is None:
+            masks: Any = (batch.get("attention_mask") for batch in (seen, given))
+            mask = next((mask for mask in masks if torch.is_tensor(mask) and mask.ndim == 2), None)
+            real = mask.count_nonzero() if mask is not None else self._real_without_mask(given, positions)
+        self._add(real=real, positions=positions)
+
+    def _real_without_mask(self, batch: Mapping[str, Any], positions: int) -> Any:
+        """A host's packed rows: the padding is the run of unlabelled pad ids at the end."""
+        ids: Any = batch.get("input_ids")
+        if not torch.is_tensor(ids) or ids.numel() != positions:
+            return positions
+        real = ids != self._pad_id
+        if getattr(batch.get("labels"), "shape", None) == ids.shape:
+            real |= batch["labels"] != IGNORE_INDEX
+        return real.flip(-1).cumsum(-1).count_nonzero()
+
+    def _add(self, **amounts: Any) -> None:
+        for name, amount in amounts.items():
+            self._sums[name] = self._sums.get(name, 0) + amount
+
+
+def _supervised(batch: Mapping[str, Any]) -> Any:
+    if "shift_labels" in batch:
+        return (batch["shift_labels"] != IGNORE_INDEX).sum()
+    if "completion_mask" in batch:
+        return batch["completion_mask"].count_nonzero()
+    labels = [
+        batch[name] for name in ("labels", "chosen_labels", "rejected_labels", "completion_labels") if name in batch
+    ]
+    # A row's first token has nothing to be predicted from.
+    found = [(each[:, 1:] != IGNORE_INDEX).sum() for each in labels if getattr(each, "ndim", 0) == 2]
+    if not found and "prompt_input_ids" in batch:
+        found = [batch[name].sum() for name in ("chosen_attention_mask", "rejected_attention_mask") if name in batch]
+    return sum(found)

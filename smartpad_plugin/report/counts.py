@@ -1,0 +1,18 @@
+"""Token counts."""
+
+from dataclasses import astuple, dataclass
+
+
+@dataclass(frozen=True)
+class Counts:
+    real_tokens: int = 0
+    supervised_tokens: int = 0
+    padding_tokens: int = 0
+    cut_tokens: int = 0
+
+    def __add__(self, other: "Counts") -> "Counts":
+        return Counts(*(ours + theirs for ours, theirs in zip(astuple(self), astuple(other), strict=True)))
+
+    @property
+    def padding_share(self) -> float:
+        return self.padding_tokens / max(self.real_tokens + self.padding_tokens, 1)

@@ -1,0 +1,58 @@
+"""One trainer's facts and plan, which every part that smartpad installs on it reads."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from ..collation.fields import pad_id_of, text_tokenizer
+from ..config.facts import RunFacts
+from ..exactness.loss import Loss
+from ..planning.plan import Plan
+from ..planning.planner import make_plan
+from ..run import Run
+from .decision import expected_layout
+from .lengths import fit_to_data
+from .live import live_facts
+from .pad_token import settle_pad_token
+
+
+class Attachment:
+    def __init__(self, trainer: Any, run: Run) -> None:
+        self.trainer = trainer
+        self.run = run
+        self.started = False
+        """Whether a batch has reached the trainer. From then on the plan stands."""
+        self.facts = live_facts(trainer, run.facts)
+        self._pad_token, self._pad_reasons = settle_pad_token(trainer, self.tokenizer, run)
+        self.plan = self._plan(self.facts)
+        self.layout = self.plan.batching
+        """The layout in use, once the probe has had its say."""
+        self.count_packs: Callable[[], int | None] = lambda: None
+
+    @property
+    def tokenizer(self) -> Any:
+        return getattr(self.trainer, "processing_class", None) or vars(self.trainer).get("tokenizer")
+
+    @property
+    def pad_id(self) -> int:
+        collator = self.trainer.data_collator
+        return pad_id_of(collator, text_tokenizer(getattr(collator, "tokenizer", self.tokenizer)))
+
+    def loss(self) -> Loss:
+        described: Loss = self.run.manager.hook.smartpad_describe_loss(trainer=self.trainer)
+        return described
+
+    def confirm(self) -> None:
+        """Plan again if the model has become FP8 since smartpad attached."""
+        facts = live_facts(self.trainer, self.run.facts)
+        if facts.fp8 != self.facts.fp8 and not self.started:
+            self.facts = replace(self.facts, fp8=facts.fp8)
+            self.plan = self._plan(self.facts)
+
+    def _plan(self, facts: RunFacts) -> Plan:
+        plan = make_plan(facts, self.run.settings, self.run.manager)
+        layout = expected_layout(self.trainer, self.run, facts, plan.rounding)
+        plan = replace(plan, batching=layout, pad_token=self._pad_token, reasons=(*plan.reasons, *self._pad_reasons))
+        plan = fit_to_data(plan, self.trainer, facts, self.run.settings)
+        self.run.log.announce(plan)
+        return plan

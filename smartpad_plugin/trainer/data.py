@@ -1,0 +1,47 @@
+"""Reads the lengths of the samples in a trainer's data."""
+
+from collections.abc import Mapping
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from ..arrays import Ints
+
+_ARROW_ROWS = 10_000
+
+
+def is_indexed(data: Any) -> bool:
+    return hasattr(data, "__len__") and hasattr(data, "__getitem__")
+
+
+def row_lengths(data: Any, collator: Any, most: int | None = None) -> tuple[Ints, bool]:
+    """Return a length for each row of each sample, and whether all samples were read. A pair has two rows.
+
+    Where reading is slow, about `most` samples stand for the rest.
+    """
+    names = getattr(data, "column_names", None) or ()
+    columns = [name for name in names if name.endswith("input_ids") and not name.startswith("kl_")]
+    if columns and "prompt_input_ids" not in columns and getattr(data, "format", {}).get("type", "custom") != "custom":
+        import pyarrow.compute
+
+        tables = data.select_columns(columns).with_format("arrow").iter(_ARROW_ROWS)
+        parts = [np.stack([pyarrow.compute.list_value_length(table[name]) for name in columns], 1) for table in tables]
+        return np.concatenate([np.zeros((0, len(columns)), dtype=np.int64), *parts]), True
+    if is_indexed(data):
+        stride = -(-len(data) // most) or 1 if most else 1
+        rows, whole = [_rows(data[index], collator) for index in range(0, len(data), stride)], stride == 1
+    elif hasattr(data, "take"):  # Only a stream of the `datasets` library is known to start again.
+        rows = [_rows(sample, collator) for sample in islice(data, most)]
+        whole = most is None or len(rows) < most
+    else:
+        rows, whole = [], False
+    return np.array(rows, dtype=np.int64) if rows else np.zeros((0, 1), dtype=np.int64), whole
+
+
+def _rows(sample: Any, collator: Any) -> list[int]:
+    if isinstance(sample, Mapping) and "input_ids" in sample:
+        return [len(sample["input_ids"])]
+    batch = collator([sample])
+    masks = [mask for name, mask in batch.items() if name.endswith("attention_mask") and not name.startswith("kl_")]
+    return [int(row.sum()) for mask in masks for row in mask] or [0]

@@ -1,0 +1,102 @@
+"""Aligns tensors at the model's door, for trainers that build them anew after the collator.
+
+The model gets padded rows, and the trainer gets outputs of the length that it passed in.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+
+from ..batching.models import core
+from ..collation.align import align_batch
+from ..planning.rounding import Rounding
+from .attachment import Attachment
+from .seams import around
+
+_MODELS = ("model_wrapped", "model", "ref_model", "reward_model")
+
+
+def install_guard(attachment: Attachment, methods: Sequence[str]) -> None:
+    trainer, rounding = attachment.trainer, attachment.plan.rounding
+    # TRL's trainers that generate join a prompt to a completion, and round each of them by this attribute.
+    if "pad_to_multiple_of" in vars(trainer) and not rounding.learned_positions:
+        trainer.pad_to_multiple_of = rounding.multiple
+    # A token loss gets the collator's batch as it is, and a shard is aligned before it is cut.
+    if attachment.loss().unit == "token" or attachment.plan.packing or attachment.facts.sharding.in_effect:
+        return
+
+    def guarded(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with ExitStack() as stack:
+            for module, inner in _doors(trainer, attachment.facts.compiled).items():
+                door = _Door(attachment.plan.rounding, attachment.pad_id, inner)
+                stack.enter_context(module.register_forward_pre_hook(door.pad, with_kwargs=True, prepend=not inner))
+                stack.enter_context(module.register_forward_hook(door.trim, prepend=inner))
+            return original(*args, **kwargs)
+
+    for name in methods:
+        around(trainer, name, guarded)
+
+
+def _doors(trainer: Any, compiled: bool) -> dict[Any, bool]:
+    """Each model, and also its backbone, which fused losses call directly. A compiler would trace a hook there."""
+    doors = {}
+    for model in (getattr(trainer, name, None) for name in _MODELS):
+        if isinstance(model, torch.nn.Module) and (own := core(model)) and not own.config.is_encoder_decoder:
+            if not compiled:
+                doors[own.base_model] = True
+            if not (compiled and model is trainer.model and model is not getattr(trainer, "model_wrapped", model)):
+                doors[model] = False
+    return doors
+
+
+class _Door:
+    def __init__(self, rounding: Rounding, pad_id: int, inner: bool) -> None:
+        self._rounding = rounding
+        self._pad_id = pad_id
+        self._inner = inner
+        self._padded: tuple[int, int, int] | None = None
+
+    def pad(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self._padded = None
+        ids: Any = args[0] if args else kwargs.get("input_ids")
+        if len(args) > 1 or not torch.is_tensor(ids) or ids.ndim != 2 or _uses_cache(module, kwargs):
+            return None
+        rows, length = ids.shape
+        # A flattened row reaches the backbone with its boundaries fixed, and may be aligned to the base alone.
+        if self._rounding.holds(length) or (self._inner and not length % self._rounding.base):
+            return None
+        batch = {name: value for name, value in {**kwargs, "input_ids": ids}.items() if value is not None}
+        align_batch(batch, self._rounding, self._pad_id, 0, left=None)
+        padded = batch["input_ids"].shape[1]
+        if isinstance(kept := batch.get("logits_to_keep"), int) and kept:
+            batch["logits_to_keep"] = kept + padded - length
+        self._padded = rows, length, padded
+        return (), {**kwargs, **batch}
+
+    def trim(self, module: Any, args: Any, output: Any) -> Any:
+        return None if self._padded is None else _trim("", output, *self._padded)
+
+
+def _uses_cache(module: Any, kwargs: dict[str, Any]) -> bool:
+    """Generation keeps keys and values by position, and never runs a backward pass."""
+    wanted = kwargs.get("use_cache")
+    if wanted is None:
+        wanted = getattr(core(module).config, "use_cache", False)
+    generating = any(kwargs.get(name) is not None for name in ("past_key_values", "cache_position"))
+    return generating or (bool(wanted) and not torch.is_grad_enabled())
+
+
+def _trim(name: str, value: Any, rows: int, length: int, padded: int) -> Any:
+    if isinstance(value, Mapping):
+        return type(value)(**{key: _trim(key, item, rows, length, padded) for key, item in value.items()})
+    if type(value) in (tuple, list):
+        return type(value)(_trim(name, item, rows, length, padded) for item in value)
+    if not torch.is_tensor(value):
+        return value
+    if name == "router_logits" and len(value) == rows * padded:
+        return value.view(rows, padded, -1)[:, :length].flatten(0, 1)
+    # Logits of three dimensions run along the sequence, or its end. Those of two are a classifier's.
+    along = value.ndim == 3 if name == "logits" else value.shape[:2] == (rows, padded)
+    return value[:, : length - padded] if along else value

@@ -1,0 +1,153 @@
+"""Packing on a live trainer: its loaders get packs, and its model gets them flattened."""
+
+import copy
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from ..batching.build import Builder
+from ..batching.flatten import Flattener
+from ..batching.samples import take_packed
+from ..collation.collator import SmartPadCollator
+from ..errors import ConfigError
+from ..packing.collator import PackCollator
+from ..packing.datasets import BUFFER_SAMPLES, PackedDataset, PackedStream, Part
+from ..packing.pieces import Pieces, lay_out
+from ..planning.packing import Packing
+from ..planning.rounding import Rounding
+from .attachment import Attachment
+from .data import is_indexed, row_lengths
+from .decision import require_isolation
+from .order import seed_of
+from .seams import around, swapped
+
+
+class Packer:
+    def __init__(self, attachment: Attachment) -> None:
+        self._attachment = attachment
+        self._trainer = attachment.trainer
+        self._log = attachment.run.log
+        self._laid_out: dict[tuple[int, int], tuple[Any, Pieces]] = {}
+        self._probed: tuple[Any, Flattener] | None = None
+
+    @property
+    def _packing(self) -> Packing:
+        assert self._attachment.plan.packing is not None
+        return self._attachment.plan.packing
+
+    def install(self) -> None:
+        trainer, packing = self._trainer, self._packing
+        if packing.training:
+            around(trainer, "get_train_dataloader", self._get_train_loader)
+        if packing.evaluation:
+            around(trainer, "get_eval_dataloader", self._get_eval_loader)
+        if packing.isolated:
+            around(trainer, "training_step", self._training_step)
+            around(trainer, "compute_loss", self._compute_loss)
+
+    def count_packs(self) -> int | None:
+        """How many an epoch of training has, or None for a stream."""
+        packed = self._packed(self._trainer.train_dataset, training=True)
+        return len(packed) if is_indexed(packed) else None
+
+    def _get_train_loader(self, original: Callable[..., Any]) -> Any:
+        trainer = self._trainer
+        if trainer.train_dataset is None:
+            return original()
+        packed = self._packed(trainer.train_dataset, training=True)
+        self._announce(packed)
+        with swapped(trainer, train_dataset=packed, data_collator=self._collator(packed, training=True)):
+            return original()
+
+    def _get_eval_loader(self, original: Callable[..., Any], eval_dataset: Any = None) -> Any:
+        trainer, named = self._trainer, isinstance(eval_dataset, str)
+        data = trainer.eval_dataset[eval_dataset] if named else eval_dataset
+        data = trainer.eval_dataset if data is None else data
+        if data is None or trainer.compute_metrics is not None:
+            self._log.info("the evaluation data is not packed, because its predictions need one row for each sample")
+            return original(eval_dataset)
+        packed = self._packed(data, training=False)
+        collator = self._collator(packed, training=False)
+        with swapped(trainer, eval_dataset={eval_dataset: packed} if named else packed, data_collator=collator):
+            return original(eval_dataset if named else None)
+
+    def _packed(self, data: Any, training: bool) -> Any:
+        args, packing = self._trainer.args, self._packing
+        rows = args.train_batch_size if training else args.eval_batch_size
+        # Left uneven, accelerate would repeat packs on some ranks, and `drop_last` would lose some.
+        unit = rows * args.world_size if args.world_size > 1 or args.dataloader_drop_last else 1
+        if not is_indexed(data):
+            return PackedStream(data, packing.capacity, packing.strategy, unit, training, seed_of(args))
+        if len(data) and not (isinstance(data[0], Mapping) and "input_ids" in data[0]):
+            raise ConfigError("`smartpad.packing` needs samples that are tokenised, with `input_ids`. Remove it.")
+        key = id(data), packing.capacity
+        if key not in self._laid_out:
+            lengths = row_lengths(data, None)[0][:, 0]
+            self._laid_out[key] = data, lay_out(lengths, packing.capacity, packing.strategy)
+        return PackedDataset(data, self._laid_out[key][1].evened(unit, fill=training))
+
+    def _collator(self, packed: Any, training: bool) -> PackCollator:
+        attachment, packing, inner = self._attachment, self._packing, self._trainer.data_collator
+        if isinstance(inner, SmartPadCollator):
+            inner = copy.copy(inner)
+            inner.rounding = Rounding()
+        # The trainer cannot reach the samples inside a pack to take unused columns out of them.
+        inner = self._trainer._get_collator_with_removed_columns(inner, "packed")
+        rounding = attachment.plan.rounding
+        collator = PackCollator(inner, packing.capacity, rounding, attachment.pad_id, packing.isolated, training)
+        if is_indexed(packed) and len(packed.data):  # Refuse now, and not from inside a worker.
+            collator.piece(Part(packed.data[0], 0, len(packed.data[0]["input_ids"])))
+        return collator
+
+    def _announce(self, packed: Any) -> None:
+        args, capacity = self._trainer.args, self._packing.capacity
+        rows = args.train_batch_size * args.gradient_accumulation_steps * args.world_size
+        if not is_indexed(packed):
+            self._log.info(
+                f"packing a stream, at most {BUFFER_SAMPLES:,} samples at a time. A step now holds {rows} packs in "
+                f"place of {rows} samples, which bears on the learning rate."
+            )
+            return
+        pieces, samples = packed.pieces, len(packed.data)
+        tokens, count = pieces.tokens, max(len(pieces), 1)
+        self._log.info(
+            f"packed {samples:,} samples into {count:,} packs, {tokens.sum() / count / capacity:.1%} full. A step now "
+            f"holds about {min(rows / count, 1) * samples:.0f} samples in place of {rows}, which bears on the "
+            "learning rate."
+        )
+        if pieces.cut_tokens:
+            self._log.info(
+                f"{pieces.split_samples:,} samples were split: {pieces.cut_tokens:,} tokens go on in another pack."
+            )
+        if too_long := int((tokens > capacity).sum()):
+            self._log.warning(
+                f"{too_long:,} samples are longer than a pack of {capacity} tokens, and each stays whole in a row of "
+                "its own. Set `packing_strategy: bfd_split` to split them."
+            )
+
+    def _training_step(self, original: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        if not self._packing.training:
+            return original(model, inputs, *args, **kwargs)
+        if "position_ids" not in inputs:
+            raise ConfigError(
+                "a packed batch reached the model without its `position_ids`, so its samples would attend to each "
+                "other. Something after the collator removes them: mend that, or remove `smartpad.packing`."
+            )
+        return self._flattened(original, model, inputs, *args, **kwargs)
+
+    def _compute_loss(self, original: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        loader = self._trainer.callback_handler.eval_dataloader
+        if model.training or not isinstance(getattr(loader, "dataset", None), PackedDataset | PackedStream):
+            return original(model, inputs, *args, **kwargs)
+        return self._flattened(original, model, inputs, *args, **kwargs)
+
+    def _flattened(self, original: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        trainer, rounding = self._trainer, self._attachment.plan.rounding
+        builder = Builder(replace(rounding, fixed=None), self._attachment.pad_id)
+        if self._probed is None or self._probed[0] is not trainer.model:
+            self._probed = trainer.model, Flattener([model], require_isolation(trainer, model, builder))
+        samples = take_packed(inputs)
+        batch = builder.flat(samples, range(len(samples.lengths)), inputs["input_ids"].numel())
+        batch.update({name: value for name, value in inputs.items() if name not in batch})
+        with self._probed[1].running(batch) as flat:
+            return original(model, flat, *args, **kwargs)

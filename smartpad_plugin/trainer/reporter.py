@@ -1,0 +1,120 @@
+"""Adds padding and speed to the host's logs during training, and hands out the report at its end."""
+
+import time
+from collections.abc import Callable
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from transformers import TrainerCallback
+
+from ..plugins import each_plugin
+from ..report.advice import padding_advice
+from ..report.counter import TokenCounter
+from ..report.counts import Counts
+from ..report.file import SCHEMA_VERSION, versions
+from .attachment import Attachment
+from .seams import around
+
+# The totals are saved in trainer_state.json as plain data, so a checkpoint still loads without smartpad.
+_STATE_KEY = "smartpad"
+_STEPS_BEFORE_WARNING = 3
+
+
+class Reporter(TrainerCallback):
+    """It waits for the device only on steps that log or save, where the trainer waits anyway."""
+
+    def __init__(self, attachment: Attachment) -> None:
+        self._attachment = attachment
+        self._counter = TokenCounter(attachment.trainer, attachment.pad_id, attachment.facts.compiled)
+        self._total = self._unlogged = Counts()
+        self._seconds = self._logged_seconds = self._step_start = 0.0
+        self._first_step = 0
+        self._warned = False
+
+    def install(self) -> None:
+        trainer = self._attachment.trainer
+        self._counter.install()
+        around(trainer, "get_batch_samples", self._get_batch_samples)
+        around(trainer, "log", self._log)  # `on_log` would come too late for the callbacks before this one.
+        around(trainer, "_save_checkpoint", self._save_checkpoint)
+        trainer.add_callback(self)
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        saved = state.stateful_callbacks.get(_STATE_KEY, {}) if state.global_step else {}
+        self._total, self._unlogged = Counts(**saved.get("counts", {})), Counts()
+        self._seconds = self._logged_seconds = saved.get("seconds", 0.0)
+        self._first_step = saved.get("first_step", state.global_step)
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if control.should_log:
+            self._collect(state)
+        self._seconds += time.perf_counter() - self._step_start
+
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if control.should_log:
+            self._collect(state)
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._collect(state, last=True)
+        if not args.should_save:
+            return
+        run = self._attachment.run
+        for name, hook in each_plugin(run.manager, "smartpad_report"):
+            try:
+                hook(report=self._report(args, state), output_dir=Path(args.output_dir))
+            except Exception as error:  # The weights are yet to be saved.
+                run.log.warning(f"the report did not reach {name}: {error}. The training itself is not affected.")
+
+    def _collect(self, state: Any, last: bool = False) -> None:
+        counts = self._counter.collect()
+        self._total += counts
+        self._unlogged += counts
+        enough = last or state.global_step - self._first_step >= _STEPS_BEFORE_WARNING
+        if enough and not self._warned and self._total.padding_share > 0.5:
+            self._warned = True
+            own = self._attachment
+            advice = padding_advice(own.plan, own.layout, own.facts, own.run.settings)
+            own.run.log.warning(f"{self._total.padding_share:.0%} of the positions so far are padding. {advice}")
+
+    def _get_batch_samples(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self._step_start = time.perf_counter()
+        return original(*args, **kwargs)
+
+    def _log(self, original: Callable[..., Any], logs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+        seconds = self._seconds - self._logged_seconds
+        if "loss" in logs and self._unlogged.real_tokens and seconds > 0:
+            logs["padding_share"] = round(self._unlogged.padding_share, 4)
+            logs["real_tokens_per_second"] = round(self._unlogged.real_tokens / seconds, 1)
+            self._unlogged, self._logged_seconds = Counts(), self._seconds
+        return original(logs, *args, **kwargs)
+
+    def _save_checkpoint(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        state = self._attachment.trainer.state
+        self._collect(state)
+        state.stateful_callbacks[_STATE_KEY] = {
+            "schema_version": SCHEMA_VERSION,
+            "counts": asdict(self._total),
+            "seconds": self._seconds,
+            "first_step": self._first_step,
+        }
+        return original(*args, **kwargs)
+
+    def _report(self, args: Any, state: Any) -> dict[str, Any]:
+        attachment = self._attachment
+        return {
+            "schema_version": SCHEMA_VERSION,
+            "host": attachment.facts.host,
+            "stage": attachment.facts.stage,
+            "pad_to_multiple_of": attachment.plan.pad_to_multiple_of,
+            "batching": "packing" if attachment.run.settings.packing else attachment.layout,
+            **asdict(self._total),
+            "padding_share": self._total.padding_share,
+            "seconds": self._seconds,
+            "real_tokens_per_second": self._total.real_tokens / self._seconds if self._seconds else 0.0,
+            "first_step": self._first_step,
+            "last_step": state.global_step,
+            "world_size": args.world_size,
+            "plan": attachment.plan.to_dict(),
+            "versions": versions(),
+        }

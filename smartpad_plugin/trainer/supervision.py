@@ -1,0 +1,67 @@
+"""Warns when the first batches would teach the model nothing, or not to stop."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from ..collation.fields import IGNORE_INDEX, text_tokenizer
+from .attachment import Attachment
+from .seams import around
+
+_ROWS = 16
+
+
+class Supervision:
+    def __init__(self, attachment: Attachment) -> None:
+        self._attachment = attachment
+        self._rows = 0
+        self._any_label = False
+        self._done = False
+
+    def install(self) -> None:
+        # A shard sees only part of each sample, and a reward model's labels are not trained on.
+        if not self._attachment.facts.sharding.in_effect and self._attachment.facts.stage != "rm":
+            around(self._attachment.trainer, "get_batch_samples", self._get_batch_samples)
+
+    def _get_batch_samples(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        batches, denominator = original(*args, **kwargs)
+        if not self._done and batches:
+            self._look_at([_supervised(batch) for batch in batches])
+        return batches, denominator
+
+    def _look_at(self, labels: list[Any]) -> None:
+        stops = self._stop_ids()
+        if any(each is None or any(bool((each == stop).any()) for stop in stops) for each in labels):
+            self._done = True
+            return
+        self._rows += sum(map(len, labels))
+        self._any_label |= any(bool((each != IGNORE_INDEX).any()) for each in labels)
+        state, log = self._attachment.trainer.state, self._attachment.run.log
+        self._done = self._rows >= _ROWS or state.global_step + 1 >= state.max_steps
+        if self._done and not self._any_label:
+            log.warning(
+                f"the first {self._rows} rows supervise no token at all, so the model learns nothing from them. "
+                "Check the template, and that the length limit leaves room for the answer."
+            )
+        elif self._done and stops:
+            log.warning(
+                f"the first {self._rows} rows supervise no EOS token, so the model may never learn to stop. Check "
+                "that the template ends answers with EOS, and that the length limit does not cut it off."
+            )
+
+    def _stop_ids(self) -> set[int]:
+        attachment = self._attachment
+        owners = text_tokenizer(attachment.tokenizer), getattr(attachment.trainer.model, "generation_config", None)
+        given = [getattr(owner, "eos_token_id", None) for owner in owners]
+        return {stop for ids in given if ids is not None for stop in (ids if isinstance(ids, list) else [ids])}
+
+
+def _supervised(batch: Any) -> Any:
+    """The labels of a batch of tokens, or None for any other batch."""
+    ids: Any = batch.get("input_ids") if isinstance(batch, Mapping) else None
+    if not torch.is_tensor(ids):
+        return None
+    if "completion_mask" in batch:
+        return ids.masked_fill(batch["completion_mask"] == 0, IGNORE_INDEX)
+    return batch["labels"] if getattr(batch.get("labels"), "shape", None) == ids.shape else None

@@ -1,0 +1,1 @@
+"""Tries a config before the real run: on its data, or for a few steps."""

@@ -1,0 +1,50 @@
+"""What the command line needs of a host in order to run it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, Protocol
+
+import pluggy
+
+from ..arrays import Ints
+from ..errors import ConfigError
+
+MOST_STREAMED = 50_000
+
+
+@dataclass(frozen=True)
+class Tokenised:
+    lengths: Ints
+    """[samples, rows per sample], for the training data in the order of the data set."""
+    held_out_tokens: int = 0
+    """Of a split that the host makes after it has cut the samples."""
+    seed: int | None = None
+    """The seed of the host's shuffle, or None if the samples come in order."""
+
+
+class Driver(Protocol):
+    """`tokenise` and `train` run in a process of their own, and only they may import the host."""
+
+    package: str
+
+    def output_dir(self, config: Mapping[str, Any]) -> str | None: ...
+
+    def tokenise(self, config: Mapping[str, Any], limit: int, folder: Path) -> Tokenised:
+        """Tokenise without packing and without weights, with `limit` as the length limit. Write only to `folder`."""
+
+    def trial_config(self, config: Mapping[str, Any], steps: int, folder: Path) -> dict[str, Any]:
+        """A config that trains `steps` steps and logs each, writes only to `folder`, and uploads nothing."""
+
+    def train(self, config: Path) -> None: ...
+
+
+def driver_for(manager: pluggy.PluginManager, host: str) -> Driver:
+    driver: Driver | None = manager.hook.smartpad_driver(host=host)
+    if driver is None or find_spec(driver.package) is None:
+        raise ConfigError(
+            f"this needs {host} itself, which is not installed here. Install smartpad into the host's environment "
+            "and run it there."
+        )
+    return driver

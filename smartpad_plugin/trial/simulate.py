@@ -1,0 +1,138 @@
+"""Predicts what each layout would compute in one epoch, from the samples' lengths alone."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from ..arrays import Ints
+from ..batching.partition import arrange
+from ..config.facts import RunFacts
+from ..config.settings import Settings
+from ..packing.pieces import lay_out
+from ..planning.buckets import batch_widths, choose_buckets
+from ..planning.layout import config_obstacles
+from ..planning.plan import Plan
+from ..planning.rounding import Rounding, round_up
+from ..toolkit import length_sorted_order
+
+_MOST_SAMPLES = 100_000
+
+
+@dataclass(frozen=True)
+class Data:
+    lengths: Ints
+    """[samples, rows per sample], as the host cuts them, in the order in which it draws them."""
+    whole: Ints
+    """The same before any is cut or dropped, in any order."""
+    cut_tokens: int
+
+
+@dataclass(frozen=True)
+class Outcome:
+    layout: str
+    padding_share: float
+    samples_per_step: float
+    largest_micro_batch: int
+    """In positions."""
+    cut_tokens: int
+    same_loss_curve: bool
+    speedup_limit: float = 1.0
+    """The stock host's positions for each real token, over this layout's."""
+
+
+def simulate(data: Data, facts: RunFacts, settings: Settings, plan: Plan) -> list[Outcome]:
+    """`stock` is the host without smartpad, and `host` is its layout at smartpad's multiple."""
+    lengths, rows, world = data.lengths, facts.micro_batch, facts.world_size or 1
+    ranks = max(world // facts.sharding.shards, 1) if facts.sharding.in_effect else world
+    per_step = min(rows * facts.accumulation * ranks, len(lengths))
+    obstacles = config_obstacles(replace(facts, own_layout=None), Settings())
+
+    def outcome(layout: str, real: int, positions: Ints, same: bool) -> Outcome:
+        return Outcome(layout, 1 - real / int(positions.sum()), per_step, int(positions.max()), data.cut_tokens, same)
+
+    real, rounding = int(lengths.sum()), _with_buckets(plan, lengths, facts, settings)
+    own = settings.pad_to_multiple_of
+    stock = Rounding(facts.host_multiple, facts.host_multiple)
+    if facts.pad_to_max_length and facts.max_length:
+        stock = replace(stock, fixed=round_up(facts.max_length, 64 if own == "auto" else own))
+    drawn, dynamic = _padded_rows(lengths, rows, rounding), replace(rounding, fixed=None)
+    grouped = lengths[length_sorted_order(lengths.max(axis=1), rows * ranks, seed=0)]
+    outcomes = [
+        outcome("stock", real, _padded_rows(lengths, rows, stock), True),
+        outcome("host", real, drawn, True),
+    ]
+    for layout in ("regroup", "flatten"):
+        steps = _steps(lengths, rows, facts.accumulation, ranks, int(drawn.argmax()))
+        tokens, positions = _arranged(steps, dynamic, layout == "flatten")
+        outcomes.append(outcome(layout, tokens, positions, getattr(obstacles, layout) is None))
+    outcomes.append(outcome("group_by_length", real, _padded_rows(grouped, rows, dynamic), False))
+    if lengths.shape[1] == 1 and facts.stage in ("sft", "pt") and facts.max_length:
+        outcomes.append(_packed(data, facts, settings, dynamic.length(facts.max_length), dynamic, ranks))
+    return [
+        replace(each, speedup_limit=(1 - each.padding_share) / (1 - outcomes[0].padding_share)) for each in outcomes
+    ]
+
+
+def histogram(lengths: Ints, bins: int = 8) -> list[tuple[int, int, int]]:
+    """(shortest, longest, samples) for ranges of equal, round width."""
+    widths = lengths.max(axis=1)
+    width = 1 << max(-(-int(widths.max()) // bins) - 1, 0).bit_length()
+    counts = np.bincount(np.maximum(widths - 1, 0) // width)
+    return [(index * width + 1, (index + 1) * width, int(count)) for index, count in enumerate(counts)]
+
+
+def _with_buckets(plan: Plan, lengths: Ints, facts: RunFacts, settings: Settings) -> Rounding:
+    if not settings.length_buckets or plan.rounding.fixed:
+        return plan.rounding
+    widths = batch_widths(
+        lengths.max(axis=1), facts.micro_batch, facts.accumulation if plan.batching == "regroup" else 1
+    )
+    return replace(
+        plan.rounding, buckets=choose_buckets(widths, int(lengths.max()), settings.length_buckets, plan.rounding)
+    )
+
+
+def _padded_rows(lengths: Ints, rows: int, rounding: Rounding) -> Ints:
+    """The positions of each micro-batch."""
+    starts = np.arange(0, len(lengths), rows)
+    longest, which = np.unique(np.maximum.reduceat(lengths.max(axis=1), starts), return_inverse=True)
+    widths = np.array([rounding.length(length) for length in longest.tolist()])[which]
+    positions: Ints = widths * np.diff(starts, append=len(lengths)) * lengths.shape[1]
+    return positions
+
+
+def _steps(lengths: Ints, rows: int, accumulation: int, ranks: int, largest: int) -> Iterator[list[Ints]]:
+    """One rank's micro-batches for each step. In a large set a sample of steps stands for all, with the largest."""
+    batches = -(-len(lengths) // rows)
+    count = -(-batches // (accumulation * ranks)) * ranks
+    chosen = np.random.default_rng(0).permutation(count)[: max(_MOST_SAMPLES // (rows * accumulation), 1)]
+    for index in {*chosen.tolist(), largest // (accumulation * ranks) * ranks + largest % ranks}:
+        first = index // ranks * accumulation * ranks + index % ranks
+        own = range(first, min(first + accumulation * ranks, batches), ranks)
+        if own:
+            yield [lengths[batch * rows : (batch + 1) * rows] for batch in own]
+
+
+def _arranged(steps: Iterator[list[Ints]], rounding: Rounding, flatten: bool) -> tuple[int, Ints]:
+    real, positions = 0, []
+    for batches in steps:
+        lengths = np.concatenate(batches)
+        real += int(lengths.sum())
+        positions += arrange(lengths, [len(batch) for batch in batches], rounding, flatten, movable=True)[1]
+    return real, np.array(positions)
+
+
+def _packed(data: Data, facts: RunFacts, settings: Settings, capacity: int, rounding: Rounding, ranks: int) -> Outcome:
+    strategy, rows = settings.packing_strategy, facts.micro_batch
+    lengths = (data.lengths if strategy == "bfd" else data.whole)[:, 0]
+    tokens = lay_out(lengths, capacity, strategy).evened(rows * ranks if ranks > 1 else 1).tokens
+    starts = np.arange(0, len(tokens), rows)
+    sums = np.add.reduceat(np.random.default_rng(0).permutation(tokens), starts)
+    caps = np.diff(starts, append=len(tokens)) * capacity
+    positions = caps
+    if strategy != "wrapped" and not facts.packs_attend:
+        positions = np.array([rounding.flat_length(*pair) for pair in zip(sums.tolist(), caps.tolist(), strict=True)])
+    per_step = min(rows * facts.accumulation * ranks / len(tokens), 1) * len(lengths)
+    cut = data.cut_tokens if strategy == "bfd" else 0
+    return Outcome("packing", 1 - int(sums.sum()) / int(positions.sum()), per_step, int(positions.max()), cut, False)

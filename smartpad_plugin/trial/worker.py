@@ -1,0 +1,53 @@
+"""The process in which a host tokenises or trains for the command line."""
+
+import json
+import os
+import pickle
+import sys
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from ..config.settings import UNCUT
+from ..plugins import create_manager
+from ..report.file import write_atomically
+from .driver import Driver, driver_for
+
+
+def tokenise(driver: Driver, folder: Path, config: dict[str, Any], limit: int) -> dict[str, Any]:
+    import numpy as np
+    import torch
+
+    cut, whole = (driver.tokenise(config, each, folder) for each in (limit, UNCUT))
+    lengths = cut.lengths
+    if cut.seed is not None:  # The order of the trainer's first epoch.
+        lengths = lengths[torch.randperm(len(lengths), generator=torch.Generator().manual_seed(cut.seed)).numpy()]
+    np.savez(folder / "lengths.npz", lengths=lengths, whole=whole.lengths)
+    before, after = (int(each.lengths.sum()) + each.held_out_tokens for each in (whole, cut))
+    return {"cut_tokens": max(before - after, 0)}
+
+
+def train(driver: Driver, folder: Path, config: dict[str, Any], steps: int) -> dict[str, Any]:
+    from .recorder import record_training
+
+    path = folder / f"config{os.environ.get('RANK', '')}.yaml"
+    path.write_text(yaml.safe_dump(driver.trial_config(config, steps, folder)), encoding="utf-8")
+    return record_training(lambda: driver.train(path))
+
+
+def main(folder: Path) -> None:
+    task = pickle.loads((folder / "task.pickle").read_bytes())
+    try:
+        driver = driver_for(create_manager(), task.pop("host"))
+        work: Any = {"tokenise": tokenise, "train": train}[task.pop("name")]
+        result = work(driver, folder, **task)
+    except Exception as error:
+        write_atomically(folder / "error.txt", f"{type(error).__name__}: {error}"[:2000])
+        raise
+    if os.environ.get("RANK", "0") == "0":
+        write_atomically(folder / "result.json", json.dumps(result))
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

@@ -1,0 +1,66 @@
+"""Axolotl's other entry points, and other plugins beside smartpad."""
+
+import pytest
+from axolotl.core.trainers import AxolotlTrainer
+from axolotl.integrations.base import BasePlugin, PluginManager
+from axolotl.utils.collators import DataCollatorForSeq2Seq
+
+from harness.hosts import PLUGIN
+
+
+class MarkingCollator(DataCollatorForSeq2Seq):
+    def __call__(self, features, return_tensors=None):
+        batch = super().__call__(features, return_tensors)
+        batch["input_ids"][:, 0] = 5
+        return batch
+
+
+class OwnCollator(BasePlugin):
+    def get_collator_cls_and_kwargs(self, cfg, is_eval=False):
+        return MarkingCollator, {}
+
+
+class LateCollator(BasePlugin):
+    def post_trainer_create(self, cfg, trainer):
+        trainer.data_collator = MarkingCollator(trainer.processing_class)
+
+
+class DoublingTrainer(AxolotlTrainer):
+    def compute_loss(self, *args, **kwargs):
+        return 2 * super().compute_loss(*args, **kwargs)
+
+
+class OwnTrainer(BasePlugin):
+    def get_trainer_cls(self, cfg):
+        return DoublingTrainer
+
+
+@pytest.mark.parametrize("first", [True, False])
+@pytest.mark.parametrize("other", [OwnCollator, LateCollator, OwnTrainer])
+def test_beside_another_plugin(job, monkeypatch, other, first):
+    name = f"{__name__}.{other.__name__}"
+
+    def run(plugins, **keys):
+        monkeypatch.setattr(PluginManager.get_instance(), "plugins", {})
+        return job(steps=2, keys={"plugins": plugins, **keys}).run()
+
+    ours, alone = run([PLUGIN, name] if first else [name, PLUGIN], pad_to_multiple_of=40), run([name])
+    assert {length % 40 for length in ours.lengths} == {0}
+    assert ours.logged("loss") == pytest.approx(alone.logged("loss"), rel=1e-4)
+    if other is OwnTrainer:
+        assert type(ours.trainer) is DoublingTrainer
+    else:
+        assert {int(batch["input_ids"][0, 0]) for batch in ours.batches} == {5}
+
+
+def test_axolotl_evaluate(job):
+    ours = job(evaluate=True, keys={"pad_to_multiple_of": 40}, command_name="evaluate").run()
+    assert not ours.batches
+    assert {batch["input_ids"].shape[1] % 40 for batch in ours.eval_layer_batches} == {0}
+
+
+def test_ray_is_warned_of(job, said):
+    from smartpad_axolotl import SmartPadPlugin
+
+    SmartPadPlugin().register({"base_model": str(job().model), "use_ray": True})
+    assert any(line.startswith("WARNING") and "not tested under Ray" in line for line in said)

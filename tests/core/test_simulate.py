@@ -1,0 +1,49 @@
+import numpy as np
+import pytest
+
+from smartpad_plugin import RunFacts, Settings, make_plan
+from smartpad_plugin.trial.simulate import Data, histogram, simulate
+
+
+def outcomes(lengths, settings=None, whole=None, **facts):
+    facts = RunFacts(**{"micro_batch": 2, "accumulation": 2, "max_length": 64, "host_multiple": 64, **facts})
+    settings, lengths = Settings(**settings or {}), np.array(lengths).reshape(len(lengths), -1)
+    whole = lengths if whole is None else np.array(whole)[:, None]
+    data = Data(lengths, whole, int(whole.sum() - lengths.sum()))
+    return {each.layout: each for each in simulate(data, facts, settings, make_plan(facts, settings))}
+
+
+def test_one_step_by_hand():
+    found = outcomes([60, 4, 8, 56])
+    positions = {name: round(128 / (1 - each.padding_share)) for name, each in found.items()}
+    assert positions == {
+        "stock": 256,
+        "host": 240,
+        "regroup": 144,
+        "flatten": 128,
+        "group_by_length": 144,
+        "packing": 128,
+    }
+    assert [each.largest_micro_batch for each in found.values()] == [128, 128, 128, 64, 128, 128]
+    assert found["flatten"].speedup_limit == pytest.approx(2)
+    assert [name for name, each in found.items() if not each.same_loss_curve] == ["group_by_length", "packing"]
+
+
+def test_splitting_cuts_nothing():
+    found = outcomes([64, 10], {"packing_strategy": "bfd_split"}, whole=[100, 10])
+    assert (found["host"].cut_tokens, found["packing"].cut_tokens) == (36, 0)
+
+
+def test_pairs_are_not_packed_and_kto_keeps_no_curve():
+    assert "packing" not in outcomes([[9, 30], [5, 6]], stage="dpo")
+    assert not outcomes([9, 30], stage="kto")["flatten"].same_loss_curve
+
+
+def test_a_cluster_and_a_set_too_large_to_lay_out_whole():
+    found = outcomes(np.random.default_rng(0).integers(1, 65, 150_001), world_size=8, accumulation=16)
+    assert found["host"].samples_per_step == 256 < found["packing"].samples_per_step
+    assert found["flatten"].padding_share < found["regroup"].padding_share < found["host"].padding_share
+
+
+def test_the_histogram():
+    assert histogram(np.array([[1], [16], [17], [40]]), bins=3) == [(1, 16, 2), (17, 32, 1), (33, 48, 1)]

@@ -1,0 +1,61 @@
+"""TRL's own trainers through `attach`. `harness.fp8` says what stands in for the GPU."""
+
+import datasets
+import pytest
+import trl
+
+from harness import data
+from harness.compare import assert_same_training
+from harness.fp8 import MISALIGNED, cuda_shape_rule, to_float8
+from harness.watch import Record
+from smartpad_plugin import attach
+
+KINDS = pytest.mark.parametrize("kind", ["sft", "dpo"])
+
+
+@pytest.fixture
+def build(assets, tokenizer, tmp_path):
+    from transformers import AutoModelForCausalLM
+
+    def make(kind, **arguments):
+        arguments = {"per_device_train_batch_size": 3, "gradient_accumulation_steps": 2, "max_steps": 3, **arguments}
+        arguments |= {"use_cpu": True, "bf16": False, "optim": "sgd", "learning_rate": 0.005, "logging_steps": 1}
+        arguments |= {"report_to": "none", "save_strategy": "no", "gradient_checkpointing": False}
+        model = AutoModelForCausalLM.from_pretrained(assets.model)
+        rows = data.preferences(18)
+        if kind == "sft":
+            rows = [{"prompt": row["instruction"], "completion": row["output"]} for row in rows]
+            cls, config = trl.SFTTrainer, trl.SFTConfig
+        else:
+            rows = [{"prompt": r["instruction"], "chosen": r["chosen"], "rejected": r["rejected"]} for r in rows]
+            cls, config = trl.DPOTrainer, trl.DPOConfig
+        record = Record()
+        dataset = datasets.Dataset.from_list(rows)
+        record.follow(cls(model, args=config(tmp_path, **arguments), train_dataset=dataset, processing_class=tokenizer))
+        return record
+
+    return make
+
+
+@KINDS
+def test_the_training_is_trls_own(build, kind):
+    stock = build(kind)
+    stock.trainer.train()
+    ours = build(kind)
+    attach(ours.trainer, pad_to_multiple_of=40)
+    ours.trainer.train()
+    assert {length % 40 for length in ours.layer_lengths} == {0}
+    assert_same_training(ours, stock)
+
+
+@KINDS
+def test_fp8_layers_are_found_in_the_model_and_pass(build, kind):
+    ours, stock = build(kind), build(kind)
+    for record in (ours, stock):
+        to_float8(record.trainer.model)
+    assert attach(ours.trainer, head_alignment=False).pad_to_multiple_of == 16
+    with cuda_shape_rule() as checked:
+        ours.trainer.train()
+        assert checked
+        with pytest.raises(RuntimeError, match=MISALIGNED):
+            stock.trainer.train()
