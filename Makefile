@@ -11,6 +11,8 @@ PYENV_312 := $(lastword $(wildcard $(or $(PYENV_ROOT),$(HOME)/.pyenv)/versions/3
 HOST_PYTHON ?= $(or $(PYENV_312),3.12)
 
 export DO_NOT_TRACK := 1
+# Without cached bytecode, every start of a host takes most of a minute.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: test test-fast lint test-core test-older demo gpu bench-collate bench-speed bench-padding bench-overhead clean
 .PHONY: bench-packing bench-commands

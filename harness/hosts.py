@@ -1,5 +1,6 @@
 """Describes one CPU training job in either host's keys, and runs it in this process."""
 
+import gc
 import json
 import os
 import sys
@@ -16,6 +17,7 @@ import yaml
 from .watch import Record, watching
 
 HOST = next((name for name in ("llamafactory", "axolotl") if find_spec(name)), None)
+_ALPACA = {"prompt": "instruction", "query": "input", "response": "output"}
 _OPENAI_TAGS = {"role_tag": "role", "content_tag": "content", "user_tag": "user", "assistant_tag": "assistant"}
 PLUGIN = "smartpad_axolotl.SmartPadPlugin"
 
@@ -89,34 +91,49 @@ class Job:
                 prepare(trainer)
 
         config = str(self.write_config())
+        entry = import_module(
+            "llamafactory.train.tuner" if HOST == "llamafactory" else f"axolotl.cli.{self.command_name}"
+        )
+        # The hosts collect garbage many times in a run, and would each time walk every module that is loaded.
+        gc.collect()
+        gc.freeze()
         with (
             # `datasets` rebinds os.environ to a copy, which would outlive the patch below.
             mock.patch.object(os, "environ", os.environ),
             mock.patch.dict(os.environ, self.environment),
             mock.patch.object(sys, "argv", ["train", config]),
+            _saving_in_this_process(),
             watching(prepare_all) as record,
         ):
             if HOST == "llamafactory":
-                from llamafactory.train.tuner import run_exp
-
-                run_exp()
+                entry.run_exp()
             else:
-                import_module(f"axolotl.cli.{self.command_name}").do_cli(config)
+                entry.do_cli(config)
         return record
+
+
+def _saving_in_this_process() -> Any:
+    """To save a data set, Axolotl would start a process, which takes longer than a whole job here."""
+    from datasets import Dataset
+
+    save = Dataset.save_to_disk
+    return mock.patch.object(
+        Dataset, "save_to_disk", lambda *args, **kwargs: save(*args, **{**kwargs, "num_proc": None})
+    )
 
 
 def _llamafactory(job: Job) -> dict[str, Any]:
     dataset: dict[str, Any] = {"file_name": str(job.data.resolve())}
     if job.stage in ("dpo", "rm"):
-        dataset |= {"ranking": True, "columns": {"chosen": "chosen", "rejected": "rejected"}}
+        dataset |= {"ranking": True, "columns": {**_ALPACA, "chosen": "chosen", "rejected": "rejected"}}
     elif job.stage == "kto":
-        dataset["columns"] = {"kto_tag": "label"}
+        dataset["columns"] = {**_ALPACA, "kto_tag": "label"}
     elif job.chat:
         dataset |= {"formatting": "openai", "columns": {"messages": "messages"}, "tags": _OPENAI_TAGS}
     elif job.stage == "pt":
         dataset["columns"] = {"prompt": "output"}
     elif job.stage == "vision":
-        dataset["columns"] = {"images": "images"}
+        dataset["columns"] = {**_ALPACA, "images": "images"}
     folder = job.folder / f"data{os.environ.get('RANK', '')}"
     folder.mkdir(exist_ok=True)
     (folder / "dataset_info.json").write_text(json.dumps({"data": dataset}))
@@ -156,7 +173,7 @@ def _axolotl(job: Job) -> dict[str, Any]:
             }
         ],
         "dataset_prepared_path": str(job.data.with_name("prepared")),
-        "dataset_num_proc": 1,
+        "dataset_num_proc": 0,
         "sequence_len": job.max_length,
         "micro_batch_size": job.micro_batch,
         "eval_batch_size": job.micro_batch,
@@ -200,6 +217,6 @@ def _axolotl_format(stage: str) -> str | dict[str, str]:
     if stage == "dpo":
         return {"field_prompt": "instruction", "prompt_format": "{prompt}\n"}
     if stage == "kto":
-        return {"field_prompt": "instruction", "field_completion": "output", "completion_format": "{output}"}
+        return {"field_prompt": "instruction", "field_completion": "output"}
     formats = {"rm": "bradley_terry.chat_template", "orpo": "chat_template.argilla", "vision": "chat_template"}
     return formats.get(stage, "alpaca")

@@ -40,7 +40,7 @@ def run_on_two_ranks(jobs: dict[Any, Any], folder: Path, launcher: str = "torchr
         finally:
             process.terminate()  # The launcher then ends its workers.
     if process.returncode:
-        raise RuntimeError(f"The ranks failed; see {log}:\n{log.read_text()[-6000:]}")
+        raise RuntimeError(f"The ranks failed; see {log}:\n{log.read_text()[-20_000:]}")
     results = [pickle.loads((folder / f"rank{rank}.pickle").read_bytes()) for rank in range(2)]
     return {name: [result[name] for result in results] for name in jobs}
 

@@ -67,7 +67,7 @@ class Axolotl:
     def train(self, config: Path) -> None:
         from axolotl.cli.train import do_cli
 
-        do_cli(config)
+        do_cli(str(config))
 
 
 def _confined(config: Mapping[str, Any], folder: Path, more: tuple[str, ...] = ()) -> dict[str, Any]:

@@ -64,3 +64,19 @@ class Fsdp2:
 
         with mock.patch("axolotl.train.save_trained_model"):
             return self.job.run(shard)
+
+
+@dataclass
+class MeshOnCpu:
+    """Axolotl asks for a mesh of CUDA devices for context parallelism. One of CPUs stands in for it."""
+
+    job: Job
+
+    def run(self):
+        from torch.distributed.device_mesh import init_device_mesh
+
+        def on_cpu(device_type, *args, **kwargs):
+            return init_device_mesh("cpu", *args, **kwargs)
+
+        with mock.patch("torch.distributed.device_mesh.init_device_mesh", on_cpu):
+            return self.job.run()

@@ -27,7 +27,8 @@ def smartpad(*arguments, cwd):
 @pytest.mark.parametrize("stage", ["sft", "dpo"])
 def test_the_predicted_padding_is_what_an_epoch_reports(job, assets, tmp_path, stage):
     weightless = shutil.copytree(assets.model, tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors"))
-    epoch = job(stage, steps=6, max_length=160 if stage == "sft" else 512, learning_rate=1e-3)
+    limit = 200 if HOST == "axolotl" else 64
+    epoch = job(stage, steps=6, max_length=limit if stage == "sft" else 512, learning_rate=1e-3)
     result = smartpad("plan", replace(epoch, model=weightless).write_config(), "--data", "--json", cwd=tmp_path)
     assert result.returncode == 0, result.stderr
     assert not (epoch.folder / "out").exists()

@@ -52,7 +52,7 @@ class Environment:
         return names
 
     def files(self):
-        return {*self.packages.iterdir(), *self.python.parent.iterdir()}
+        return {*self.packages.iterdir(), *self.python.parent.iterdir()} - {self.packages / "__pycache__"}
 
     def train(self, job):
         return run("env", f"PATH={self.python.parent}:/usr/bin:/bin", *job.command(self.python), cwd=job.folder)

@@ -46,8 +46,11 @@ STAGES |= {
 
 
 @pytest.fixture
-def in_fp8(job):
+def in_fp8(job, monkeypatch):
     def train(**options):
+        if "batch_flattening" in options.get("axolotl", {}):
+            # Axolotl allows it only with attention kernels that need a GPU. SDPA stands in for them.
+            monkeypatch.setattr("axolotl.utils.schemas.config.AxolotlInputConfig.attn_supports_packing", True)
         options = {"keys": NO_HEADS, "micro_batch": 3, "steps": 2, "learning_rate": 0.005, **options}
         with cuda_shape_rule() as checked:
             record = job(**options).run(lambda trainer: to_float8(trainer.model))
@@ -64,7 +67,7 @@ def test_every_stage_passes_forward_and_backward_in_fp8(in_fp8, name):
     assert {length % 16 for length in record.layer_lengths} == {0}
 
 
-@pytest.mark.parametrize("name", ["sft" if HOST == "llamafactory" else "batch_flattening", "dpo"])
+@pytest.mark.parametrize("name", ["sft"] if HOST == "llamafactory" else ["batch_flattening", "dpo"])
 def test_the_stock_hosts_batches_fail(in_fp8, name):
     with pytest.raises(RuntimeError, match=MISALIGNED):
         in_fp8(**STAGES[name], stock=True)

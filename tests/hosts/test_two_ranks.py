@@ -10,7 +10,7 @@ from harness.compare import assert_same_training, counted, samples_in
 from harness.fp8 import MISALIGNED
 from harness.hosts import HOST
 from harness.ranks import ROOT, run_on_two_ranks
-from tests.hosts.rank_jobs import DiffersOnRankOne, Fsdp2, LeakOnRankOne
+from tests.hosts.rank_jobs import DiffersOnRankOne, Fsdp2, LeakOnRankOne, MeshOnCpu
 from tests.hosts.ulysses import Ulysses
 
 ZERO_3 = ROOT / "configs" / "deepspeed" / "zero3.json"
@@ -54,6 +54,10 @@ def runs(job, assets, tmp_path_factory):
             jobs["sharded", name] = make("sft", layout, True, max_steps=4, deepspeed=str(ZERO_3))
         else:
             jobs["sharded", name] = Fsdp2(make("sft", layout, True, max_steps=4))
+    if HOST == "axolotl":  # Last, because context parallelism patches the process.
+        keys = {"context_parallel": {"size": 2, "backend": "ulysses"}, "max_steps": 3, "micro_batch_size": 1}
+        jobs["context", None] = MeshOnCpu(make("sft", None, False, **keys))
+        jobs["context", "auto"] = MeshOnCpu(make("sft", "auto", False, **keys, pad_to_multiple_of=80))
     results = run_on_two_ranks(jobs, tmp_path_factory.mktemp(f"{HOST}-ranks"))
     for name in ("unbroken", "resumed"):
         results["report", name] = json.loads((jobs[name].folder / "out" / "smartpad_report.json").read_text())
@@ -127,6 +131,14 @@ def test_ranks_with_different_plans_all_stop(runs):
 @pytest.mark.parametrize(("fp8", "multiple"), [(False, 16), (True, 32)])
 def test_ulysses_gives_the_unsharded_logits(runs, fp8, multiple):
     assert runs["ulysses", fp8] == [(multiple, 6, pytest.approx(0, abs=1e-5))] * 2
+
+
+if HOST == "axolotl":
+
+    def test_the_hosts_context_parallelism_gets_aligned_shards(runs):
+        for ours, stock in zip(runs["context", "auto"], runs["context", None], strict=True):
+            assert {length % 40 for length in ours.layer_lengths} == {0} != {n % 40 for n in stock.layer_lengths}
+            assert_same_training(ours, stock)
 
 
 def test_under_ulysses_16_alone_fails_fp8(runs):

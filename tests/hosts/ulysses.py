@@ -57,6 +57,11 @@ def _shards(stack, model, loader):
     from deepspeed.runtime.sequence_parallel.ulysses_sp import UlyssesSPAttentionHF, UlyssesSPDataLoaderAdapter
 
     comm.init_distributed("gloo")
+    # Some versions gather a scalar into tensors of one element, which NCCL accepts and gloo does not.
+    gather = comm.all_gather
+    stack.enter_context(
+        mock.patch.object(comm, "all_gather", lambda parts, own, **group: gather(parts, torch.atleast_1d(own), **group))
+    )
     # Registering replaces every attention function of the process, and makes groups only once.
     stack.enter_context(mock.patch.dict(ALL_ATTENTION_FUNCTIONS._local_mapping))
     stack.enter_context(mock.patch.multiple(groups, _SEQUENCE_PARALLEL_GROUP=None, _SEQUENCE_DATA_PARALLEL_GROUP=None))

@@ -57,7 +57,7 @@ def test_the_passes_of_ppo_are_aligned(job, assets, monkeypatch, active):
     monkeypatch.setattr(trl.core, "logprobs_from_logits", log_probabilities, raising=False)
     other = job(steps=1, stock=True).run().trainer
     trainer = object.__new__(CustomPPOTrainer)
-    model = AutoModelForCausalLMWithValueHead.from_pretrained(assets.model)
+    model = AutoModelForCausalLMWithValueHead.from_pretrained(str(assets.model))
     to_float8(model)
     vars(trainer).update(args=other.args, accelerator=other.accelerator, data_collator=None, model=model)
     vars(trainer).update(config=types.SimpleNamespace(mini_batch_size=3), amp_context=contextlib.nullcontext())
