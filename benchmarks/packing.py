@@ -44,6 +44,7 @@ def packers(lengths: np.ndarray) -> dict[str, tuple[Callable[[], Any], int]]:
     datasets.disable_progress_bars()
     found = {
         "smartpad": (lambda: pack(lengths, CAPACITY), 7),
+        "smartpad, list in": (lambda: pack(listed, CAPACITY), 7),
         "smartpad, list in and lists out": (lambda: list(pack(listed, CAPACITY)), 7),
         "LightBinPack (obfd)": (lambda: lightbinpack.obfd(listed, CAPACITY), 7),
         "TRL (bfd; also moves the tokens)": (lambda: pack_dataset(rows, CAPACITY, "bfd"), 1),

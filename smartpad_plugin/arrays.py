@@ -1,6 +1,8 @@
 """Reads the lists, arrays and tensors that the public functions take, without importing torch."""
 
+import struct
 import sys
+from contextlib import suppress
 from numbers import Integral
 from typing import Any
 
@@ -29,6 +31,9 @@ def to_array(name: str, value: Any, *dimensions: int) -> NDArray[Any]:
 
 
 def to_lengths(value: Any, name: str = "lengths") -> Ints:
+    if type(value) is list:
+        with suppress(struct.error):  # It unboxes Python integers several times as fast as NumPy does.
+            value = np.frombuffer(struct.Struct(f"{len(value)}q").pack(*value), dtype=np.int64)
     array = to_array(name, value, 1)
     if array.size and array.dtype.kind not in "iu":
         raise TypeError(f"smartpad: `{name}` must hold integers, not {array.dtype}.")

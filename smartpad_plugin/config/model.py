@@ -37,8 +37,8 @@ class ModelShape:
     learned_positions: int | None = None
     source: str = "no model is named"
     vocabulary: int | None = None
-    recurrent: bool = False
-    """Whether the config shows layers that carry state along the sequence."""
+    recurrent: str | None = None
+    """The kind of layer, if the config shows one, that carries state along the sequence."""
 
 
 def shape_from_config(config: Mapping[str, Any], origin: str) -> ModelShape:
@@ -54,7 +54,7 @@ def shape_from_config(config: Mapping[str, Any], origin: str) -> ModelShape:
                 learned_positions=positions[1] if positions else None,
                 source=f"{prefix}{key} in {origin}",
                 vocabulary=whole_number(section.get("vocab_size")),
-                recurrent=any(word in str(section.get("layer_types")) for word in _RECURRENT),
+                recurrent=next((kind for kind in _RECURRENT if kind in str(section.get("layer_types"))), None),
             )
     return ModelShape(source=f"{origin} names no head count")
 

@@ -14,11 +14,16 @@ from numpy.typing import NDArray
 
 from ..arrays import Ints, positive, to_lengths
 
+Indices = NDArray[np.integer[Any]]
+
+# Samples are moved in blocks that fit the processor's cache, which keeps the time linear.
+_BLOCK = 1 << 16
+
 
 class Packs(Sequence[list[int]]):
     """Pack `i` holds the samples `indices[offsets[i]:offsets[i + 1]]`."""
 
-    def __init__(self, indices: Ints, offsets: Ints) -> None:
+    def __init__(self, indices: Indices, offsets: Ints) -> None:
         self.indices = indices
         self.offsets = offsets
 
@@ -36,8 +41,10 @@ class Packs(Sequence[list[int]]):
         return self.indices[self.offsets[found] : self.offsets[found + 1]].tolist()
 
     def __iter__(self) -> Iterator[list[int]]:
-        for start, end in pairwise(self.offsets.tolist()):
-            yield self.indices[start:end].tolist()
+        for first in range(0, len(self), _BLOCK):
+            bounds = self.offsets[first : first + _BLOCK + 1]
+            indices = self.indices[bounds[0] : bounds[-1]].tolist()
+            yield from [indices[start:end] for start, end in pairwise((bounds - bounds[0]).tolist())]
 
     def __repr__(self) -> str:
         return f"<{len(self)} packs of {len(self.indices)} samples>"
@@ -61,24 +68,31 @@ def pack(lengths: Any, capacity: int, seed: int | None = None) -> Packs:
             f"smartpad: lengths[{int(sizes.argmax())}] is {longest}, above the `capacity` of {capacity}. "
             "Cut or split that sample, or raise the capacity."
         )
-    # NumPy sorts 16-bit keys by radix, in linear time.
-    keys = (longest - sizes).astype(np.uint16 if longest < 1 << 16 else np.int64)
-    moves, count = _fit(_histogram(keys, longest), capacity)
-    if seed is None:
-        return _arrange(keys.argsort(kind="stable"), moves, np.arange(count))
-    rng = np.random.default_rng(seed)
-    shuffled = rng.permutation(len(keys))
-    return _arrange(shuffled[keys[shuffled].argsort(kind="stable")], moves, rng.permutation(count))
+    rng = None if seed is None else np.random.default_rng(seed)
+    shuffled = None if rng is None else rng.permutation(len(sizes))
+    order, histogram = _sort(sizes if shuffled is None else sizes[shuffled], longest)
+    moves, count = _fit(histogram, capacity)
+    if rng is None or shuffled is None:
+        return _arrange(order, moves, np.arange(count))
+    return _arrange(shuffled[order], moves, rng.permutation(count))
 
 
-def _histogram(keys: NDArray[Any], longest: int) -> Iterator[tuple[int, int]]:
-    if keys.dtype == np.uint16:
-        counts = np.bincount(keys)
-        distinct = np.flatnonzero(counts)
-        counts = counts[distinct]
-    else:
-        distinct, counts = np.unique(keys, return_counts=True)
-    return zip((longest - distinct).tolist(), counts.tolist(), strict=True)
+def _sort(sizes: Ints, longest: int) -> tuple[Indices, Iterator[tuple[int, int]]]:
+    """Return the indices from longest to shortest, and each length with its count in that order."""
+    if longest >= 1 << 16:
+        distinct, counts = np.unique(-sizes, return_counts=True)
+        return np.argsort(-sizes, kind="stable"), zip((-distinct).tolist(), counts.tolist(), strict=True)
+
+    counts = np.bincount(sizes)[::-1]
+    free = counts.cumsum() - counts
+    order: Any = np.empty(len(sizes), dtype=np.int32 if len(sizes) < 1 << 31 else np.int64)
+    for start in range(0, len(sizes), _BLOCK):
+        keys = longest - sizes[start : start + _BLOCK]
+        own = np.bincount(keys, minlength=len(free))
+        order[ranges(free, own)] = start + keys.astype(np.uint16).argsort(kind="stable")  # A radix sort.
+        free += own
+    distinct = np.flatnonzero(counts)
+    return order, zip((longest - distinct).tolist(), counts[distinct].tolist(), strict=True)
 
 
 def _fit(histogram: Iterator[tuple[int, int]], capacity: int) -> tuple[Ints, int]:
@@ -114,7 +128,7 @@ def _fit(histogram: Iterator[tuple[int, int]], capacity: int) -> tuple[Ints, int
     return np.array(moves), opened
 
 
-def _arrange(order: Ints, moves: Ints, names: Ints) -> Packs:
+def _arrange(order: Indices, moves: Ints, names: Ints) -> Packs:
     """The moves take the samples in `order`. `names` gives each pack its place in the result."""
     first, used, each, held = moves.T
     change = np.zeros(len(names) + 1, dtype=np.int64)
@@ -124,10 +138,12 @@ def _arrange(order: Ints, moves: Ints, names: Ints) -> Packs:
     offsets[1:][names] = change.cumsum()[:-1]
     offsets.cumsum(out=offsets)
 
-    starts = offsets[names[ranges(first, used)]]
-    starts += held.repeat(used)
     indices = np.empty_like(order)
-    indices[ranges(starts, each.repeat(used))] = order
+    taken = np.append(0, (used * each).cumsum())
+    for low, high in pairwise(np.unique(np.append(taken.searchsorted(range(0, len(order), _BLOCK)), len(moves)))):
+        first, used, each, held = moves[low:high].T
+        starts = offsets[names[ranges(first, used)]] + held.repeat(used)
+        indices[ranges(starts, each.repeat(used))] = order[taken[low] : taken[high]]
     return Packs(indices, offsets)
 
 

@@ -54,7 +54,7 @@ def config_obstacles(facts: RunFacts, settings: Settings) -> Obstacles:
     if settings.padding_side == "left":
         return Obstacles.to_both("`padding_side: left` asks for padded rows")
     compiled = "a compiled model would recompile for new shapes" if facts.compiled else None
-    recurrent = "recurrent layers do not restart at a sample's boundary" if facts.model.recurrent else None
+    recurrent = facts.model.recurrent and f"{facts.model.recurrent} layers do not restart at a sample's boundary"
     return Obstacles(
         flatten="`length_buckets` asks for few shapes" if settings.length_buckets else recurrent,
         auto=f"{facts.own_order} orders the samples" if facts.own_order else compiled,

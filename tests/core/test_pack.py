@@ -34,6 +34,13 @@ def test_each_index_is_packed_once_as_best_fit_decreasing_would(case, seed):
     assert len(packs) == len(loads)
 
 
+def test_blocks_do_not_change_the_result(monkeypatch):
+    lengths = np.random.default_rng(0).integers(0, 50, 500)
+    whole = list(pack(lengths, 64))
+    monkeypatch.setattr("smartpad_plugin.packing.bfd._BLOCK", 7)
+    assert list(pack(lengths, 64)) == whole
+
+
 def test_seeds_differ():
     lengths = np.random.default_rng(0).integers(1, 20, 200)
     assert list(pack(lengths, 32, seed=0)) != list(pack(lengths, 32, seed=1))

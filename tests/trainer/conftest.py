@@ -3,9 +3,13 @@ import random
 import pytest
 from transformers import AutoTokenizer, DataCollatorForSeq2Seq, Trainer, TrainingArguments
 
+from harness.hosts import HOST
 from harness.models import build_model
 from harness.watch import Record
 from smartpad_plugin import attach
+
+if HOST == "llamafactory":
+    import llamafactory.extras.packages  # noqa: F401  This host's TRL works on transformers 5 only after this patch.
 
 
 @pytest.fixture

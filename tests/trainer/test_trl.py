@@ -7,12 +7,8 @@ import trl
 from harness import data
 from harness.compare import assert_same_training
 from harness.fp8 import MISALIGNED, cuda_shape_rule, to_float8
-from harness.hosts import HOST
 from harness.watch import Record
 from smartpad_plugin import attach
-
-if HOST == "llamafactory":
-    import llamafactory.extras.packages  # noqa: F401  Its TRL only loads on transformers 5 after this.
 
 KINDS = pytest.mark.parametrize("kind", ["sft", "dpo"])
 
