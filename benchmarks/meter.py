@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from transformers import TrainerCallback
 
-from smartpad_plugin.trainer.seams import around
+from smartpad_plugin.seams import around
 
 
 @dataclass

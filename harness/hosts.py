@@ -18,7 +18,8 @@ from .watch import Record, watching
 
 HOST = next((name for name in ("llamafactory", "axolotl") if find_spec(name)), None)
 _ALPACA = {"prompt": "instruction", "query": "input", "response": "output"}
-_OPENAI_TAGS = {"role_tag": "role", "content_tag": "content", "user_tag": "user", "assistant_tag": "assistant"}
+_OPENAI_TAGS = {"role_tag": "role", "content_tag": "content"}
+_OPENAI_TAGS |= {f"{role}_tag": role for role in ("system", "user", "assistant")}
 PLUGIN = "smartpad_axolotl.SmartPadPlugin"
 
 

@@ -10,7 +10,7 @@ import pluggy
 
 from .config.facts import RunConfig, RunFacts
 from .config.launch import Environment, with_launch
-from .config.settings import OUR_KEYS, Settings
+from .config.settings import Settings, is_configured, read_settings
 from .errors import ConfigError
 from .planning.plan import Plan
 from .planning.planner import make_plan
@@ -72,6 +72,12 @@ class Run:
         return run
 
 
+def read_run(config: Mapping[str, Any], host: str, read_facts: Callable[[], RunFacts]) -> RunConfig:
+    """An adapter's answer to `smartpad_parse_config`. When smartpad is off, the host's keys are not even read."""
+    settings = read_settings(config)
+    return RunConfig(settings, read_facts() if settings.enabled else RunFacts(host=host))
+
+
 def parse_config(
     manager: pluggy.PluginManager, config: Mapping[str, Any], host: str | None, environment: Environment
 ) -> RunConfig:
@@ -80,7 +86,7 @@ def parse_config(
         if not parsed.settings.enabled:
             return parsed
         facts = with_launch(parsed.facts, config.get("deepspeed"), environment)
-        return supported(replace(parsed, facts=facts), configured=any(key in config for key in OUR_KEYS))
+        return supported(replace(parsed, facts=facts), configured=is_configured(config))
     if host is not None:
         raise ConfigError(f"the adapter for {host} is not registered. Install smartpad with pip.")
     raise ConfigError(

@@ -11,11 +11,11 @@ from smartpad_plugin.arrays import Ints
 from smartpad_plugin.config.values import Keys
 from smartpad_plugin.errors import ConfigError
 from smartpad_plugin.trainer.data import row_lengths
-from smartpad_plugin.trial.driver import MOST_STREAMED, Tokenised
+from smartpad_plugin.trial.driver import MOST_STREAMED, Tokenised, without_keys
 
 from .facts import PLUGIN, is_listed
+from .packing import host_packing_off
 
-# Keys are dropped by how they begin.
 _SERVICES = ("wandb", "mlflow", "hf_mlflow", "comet", "trackio", "swanlab", "otel", "tensorboard", "ray")
 _OUTSIDE = (*_SERVICES, *(f"use_{name}" for name in _SERVICES), "hub_", "push_", "resume_", "auto_resume", "profiler")
 _SCHEDULES = ("save", "evals_per", "eval_steps", "eval_strategy", "early_stopping", "load_best", "dynamic_checkpoint")
@@ -23,8 +23,7 @@ _HARDWARE = (
     *("bf16", "bfloat16", "fp16", "float16", "fp8", "tf32", "load_in_", "adapter", "lora_", "qlora", "peft", "gptq"),
     *("attn_", "flash_", "flex_", "sdp_", "xformers", "sage_", "torch_compile", "optimizer", "plugins", "relora"),
     *("deepspeed", "fsdp", "dp_", "tensor_parallel", "context_parallel", "sequence_parallel", "expert_parallel"),
-    *("sample_packing", "eval_sample_packing", "batch_flattening", "balance_labels", "pretraining_sample_conc"),
-    *("pad_to_", "smartpad", "activation_offloading", "layer_offloading"),
+    *("balance_labels", "quantize_", "pad_to_", "smartpad", "activation_offloading", "layer_offloading"),
 )
 
 
@@ -33,6 +32,9 @@ class Axolotl:
 
     def output_dir(self, config: Mapping[str, Any]) -> str | None:
         return Keys(config).text("output_dir") or "model-out"
+
+    def without_packing(self, config: Mapping[str, Any]) -> dict[str, Any]:
+        return {**config, **host_packing_off(config)}
 
     def tokenise(self, config: Mapping[str, Any], limit: int, folder: Path) -> Tokenised:
         from axolotl.cli.config import load_cfg
@@ -71,7 +73,7 @@ class Axolotl:
 
 
 def _confined(config: Mapping[str, Any], folder: Path, more: tuple[str, ...] = ()) -> dict[str, Any]:
-    kept = {key: value for key, value in config.items() if not str(key).startswith((*_OUTSIDE, *_SCHEDULES, *more))}
+    kept = without_keys(config, *_OUTSIDE, *_SCHEDULES, *more)
     return {**kept, "output_dir": str(folder / "out"), "dataset_prepared_path": str(folder / "prepared")}
 
 

@@ -8,12 +8,12 @@ from typing import Any
 from smartpad_plugin.collation.fields import text_tokenizer
 from smartpad_plugin.collation.hooks import Collator, class_name, wrap
 from smartpad_plugin.collation.labels import pads_with_eos
-from smartpad_plugin.config.facts import RunConfig, RunFacts
+from smartpad_plugin.config.facts import RunConfig
 from smartpad_plugin.config.launch import Environment
-from smartpad_plugin.config.settings import read_settings
 from smartpad_plugin.exactness.loss import Loss, describe
 from smartpad_plugin.hookspecs import hookimpl
 from smartpad_plugin.planning.plan import Plan
+from smartpad_plugin.run import read_run
 from smartpad_plugin.trial.driver import Driver
 
 from .driver import Axolotl
@@ -34,11 +34,10 @@ _NOT_LISTED = f"Axolotl will not use smartpad until the config has `plugins: [{P
 def smartpad_parse_config(config: Mapping[str, Any], host: str | None, environment: Environment) -> RunConfig | None:
     if host != HOST and (host is not None or "base_model" not in config):
         return None
-    settings = read_settings(config)
-    facts = read_facts(config, environment) if settings.enabled else RunFacts(host=HOST)
+    run = read_run(config, HOST, lambda: read_facts(config, environment))
     if host is None and not is_listed(config.get("plugins")):
-        facts = replace(facts, warnings=(*facts.warnings, _NOT_LISTED))
-    return RunConfig(settings, facts)
+        return replace(run, facts=replace(run.facts, warnings=(*run.facts.warnings, _NOT_LISTED)))
+    return run
 
 
 @hookimpl

@@ -1,20 +1,22 @@
 """What `smartpad.packing` needs of Axolotl: its own packers off, samples uncut, and the real number of steps."""
 
 import copy
+import logging
+from collections.abc import Mapping
 from functools import partial
+from math import ceil
 from types import SimpleNamespace
 from typing import Any
 
 from smartpad_plugin.config.settings import UNCUT, Settings
-from smartpad_plugin.planning.rounding import round_up
 
 from .seams import configure_warm_up
 
+_PACKERS = ("sample_packing", "eval_sample_packing", "pretraining_sample_concatenation", "batch_flattening")
 
-def switch_off_host_packing(cfg: Any) -> None:
-    for key in ("sample_packing", "eval_sample_packing", "pretraining_sample_concatenation", "batch_flattening"):
-        if cfg.get(key):
-            cfg[key] = False
+
+def host_packing_off(config: Mapping[str, Any]) -> dict[str, bool]:
+    return {key: False for key in _PACKERS if config.get(key)}
 
 
 def load_uncut(cfg: Any, settings: Settings) -> Any:
@@ -27,6 +29,29 @@ def load_uncut(cfg: Any, settings: Settings) -> Any:
     if loaded.eval_dataset is not None and not settings.packs_evaluation:
         loaded.eval_dataset = handle_long_seq_in_dataset(loaded.eval_dataset, cfg.sequence_len, cfg)
     return loaded
+
+
+def limit_stream(cfg: Any, trainer: Any) -> None:
+    """In a stream it is the host's packer that drops long samples."""
+    trainer.train_dataset = trainer.train_dataset.filter(_Fits(cfg.sequence_len))
+
+
+class _Fits:
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self._dropped = 0
+
+    def __call__(self, sample: Mapping[str, Any]) -> bool:
+        if len(sample["input_ids"]) <= self._limit:
+            return True
+        self._dropped += 1
+        if self._dropped.bit_count() == 1:  # The 1st, 2nd, 4th and so on.
+            logging.getLogger("axolotl.smartpad").warning(
+                "smartpad: %d samples so far were longer than `sequence_len` and were dropped, as the host's packer "
+                "does. Set `packing_strategy: bfd_split` to keep them.",
+                self._dropped,
+            )
+        return False
 
 
 def end_documents(trainer: Any) -> None:
@@ -47,6 +72,6 @@ def follow_packs(cfg: Any, trainer: Any, packs: int) -> None:
     """The host fixed the step total and the warm-up from the number of samples."""
     args = trainer.args
     per_step = args.train_batch_size * args.gradient_accumulation_steps * args.world_size
-    steps = int(-(-cfg.num_epochs * (round_up(packs, per_step) // per_step) // 1))
+    steps = ceil(cfg.num_epochs * ceil(packs / per_step))
     args.max_steps = cfg.max_steps or steps
     vars(args).update(configure_warm_up(SimpleNamespace(cfg=cfg), min(steps, args.max_steps)))

@@ -6,11 +6,11 @@ from typing import Any
 
 from axolotl.integrations.base import BasePlugin
 
-from smartpad_plugin.config.settings import MULTIPLE_KEY, OUR_KEYS, read_settings
+from smartpad_plugin.config.settings import MULTIPLE_KEY, is_configured, read_settings
 from smartpad_plugin.config.values import whole_number
 from smartpad_plugin.run import RankZeroLog, Run, stand_aside
+from smartpad_plugin.seams import around
 from smartpad_plugin.trainer.attach import attach_run, attachment_of
-from smartpad_plugin.trainer.seams import around
 
 from . import packing
 from .args import CARRIED_MULTIPLE
@@ -44,10 +44,10 @@ class SmartPadPlugin(BasePlugin):
             cfg[CARRIED_MULTIPLE] = run.settings.pad_to_multiple_of
             self._pad_token_reason = declare_pad_token(cfg, run.settings.pad_token)
             if run.settings.packing:
-                packing.switch_off_host_packing(cfg)
+                cfg.update(packing.host_packing_off(cfg))
             return
         if run.settings.enabled:
-            stand_aside(run.log, "the `post_trainer_create` hook", _SUPPORTED, any(key in cfg for key in OUR_KEYS))
+            stand_aside(run.log, "the `post_trainer_create` hook", _SUPPORTED, is_configured(cfg))
         cfg.pop(CARRIED_MULTIPLE, None)
         # An integer is the host's own setting too, so it stays.
         if whole_number(cfg.get(MULTIPLE_KEY)) is None:
@@ -65,6 +65,8 @@ class SmartPadPlugin(BasePlugin):
         run.pad_token_reason = self._pad_token_reason
         if run.settings.packing and run.facts.stage == "pt":
             packing.end_documents(trainer)
+        elif run.settings.packing and cfg.streaming and not run.settings.splits_samples:
+            packing.limit_stream(cfg, trainer)
         attach_run(trainer, run)
         show_host_collator_to_sampler(trainer)
         if run.settings.packing and (attachment := attachment_of(trainer)) and (packs := attachment.count_packs()):

@@ -5,7 +5,7 @@ from typing import Any
 
 from smartpad_plugin.collation.collator import SmartPadCollator
 from smartpad_plugin.collation.hooks import with_multiple
-from smartpad_plugin.trainer.seams import around
+from smartpad_plugin.seams import around
 
 
 def show_host_collator_to_sampler(trainer: Any) -> None:

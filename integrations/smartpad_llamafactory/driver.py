@@ -7,9 +7,8 @@ from typing import Any
 
 from smartpad_plugin.config.values import Keys
 from smartpad_plugin.trainer.data import row_lengths
-from smartpad_plugin.trial.driver import MOST_STREAMED, Tokenised
+from smartpad_plugin.trial.driver import MOST_STREAMED, Tokenised, without_keys
 
-# Keys are dropped by how they begin.
 _SERVICES = ("hub_", "push_to_hub", "swanlab_", "use_swanlab", "trackio_", "ray_")
 _SCHEDULES = (
     "resume_from",
@@ -28,6 +27,9 @@ class LlamaFactory:
     def output_dir(self, config: Mapping[str, Any]) -> str | None:
         return Keys(config).text("output_dir")
 
+    def without_packing(self, config: Mapping[str, Any]) -> dict[str, Any]:
+        return {**config, "packing": False, "neat_packing": False}
+
     def tokenise(self, config: Mapping[str, Any], limit: int, folder: Path) -> Tokenised:
         from llamafactory.data import get_dataset, get_template_and_fix_tokenizer
         from llamafactory.hparams import DataArguments, ModelArguments
@@ -35,7 +37,7 @@ class LlamaFactory:
         from transformers import HfArgumentParser, Seq2SeqTrainingArguments
 
         keys = Keys(config)
-        given = {**_reading_only(config), "cutoff_len": limit, "packing": False, "neat_packing": False}
+        given = {**_reading_only(config), "cutoff_len": limit}
         # The training arguments are left out, since they may ask for a GPU.
         parser = HfArgumentParser((ModelArguments, DataArguments))
         model_args, data_args = parser.parse_dict(given, allow_extra_keys=True)
@@ -50,9 +52,8 @@ class LlamaFactory:
         return Tokenised(lengths, seed=None if in_order else int(keys.text("data_seed") or seed))
 
     def trial_config(self, config: Mapping[str, Any], steps: int, folder: Path) -> dict[str, Any]:
-        kept = {k: v for k, v in _reading_only(config).items() if not str(k).startswith(_SERVICES + _SCHEDULES)}
         return {
-            **kept,
+            **without_keys(_reading_only(config), *_SERVICES, *_SCHEDULES),
             "output_dir": str(folder / "out"),
             "do_train": True,
             "max_steps": steps,

@@ -5,12 +5,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from smartpad_plugin.collation.hooks import Collator, class_name, wrap
-from smartpad_plugin.config.facts import RunConfig, RunFacts
+from smartpad_plugin.config.facts import RunConfig
 from smartpad_plugin.config.launch import Environment
-from smartpad_plugin.config.settings import read_settings
 from smartpad_plugin.exactness.loss import Loss, custom_loss, describe, pair_loss
 from smartpad_plugin.hookspecs import hookimpl
 from smartpad_plugin.planning.plan import Plan
+from smartpad_plugin.run import read_run
 from smartpad_plugin.trial.driver import Driver
 
 from .driver import LlamaFactory
@@ -26,8 +26,7 @@ _MEDIA = frozenset({"images", "videos", "audios"})
 def smartpad_parse_config(config: Mapping[str, Any], host: str | None, environment: Environment) -> RunConfig | None:
     if host != HOST and (host is not None or "model_name_or_path" not in config):
         return None
-    settings = read_settings(config)
-    return RunConfig(settings, read_facts(config, environment) if settings.enabled else RunFacts(host=HOST))
+    return read_run(config, HOST, lambda: read_facts(config, environment))
 
 
 @hookimpl

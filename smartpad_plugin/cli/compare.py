@@ -54,8 +54,10 @@ def compare(
     for folder in (out, *([plot.parent] if plot else [])):
         _check_writable(folder, driver.output_dir(keys))
 
-    # DeepSpeed needs a launcher even for one process.
-    ranks = world_size or (1 if keys.get("deepspeed") else 0)
+    # These need a launcher even for one process.
+    ranks = world_size or int(any(map(keys.get, ("deepspeed", "fsdp", "fsdp_config"))))
+    if packing:
+        keys = driver.without_packing(keys)
     with progress_bars() as add_bar:
         comparison = {"config": str(config), **compare_runs(keys, parsed.facts.host, steps, packing, ranks, add_bar)}
     console = Console()

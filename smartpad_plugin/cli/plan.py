@@ -4,7 +4,7 @@ import json
 import os
 import tempfile
 from collections.abc import Mapping
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -16,15 +16,13 @@ from ..config.facts import RunFacts
 from ..config.files import load_config, with_overrides
 from ..config.launch import environment_of
 from ..config.settings import Settings
-from ..config.tokenizer import read_special_tokens, read_vocabulary
 from ..errors import ConfigError
-from ..planning.layout import choose_layout, config_obstacles
-from ..planning.pad_token import SpecialTokens, choose_pad_token
 from ..planning.plan import Plan
 from ..planning.planner import make_plan
 from ..plugins import create_manager
 from ..run import parse_config
 from ..trial.driver import driver_for
+from ..trial.expect import with_expectations
 from ..trial.process import run_task
 from ..trial.simulate import Data, histogram, simulate
 from .render import print_data, print_plan
@@ -60,7 +58,7 @@ def plan(
     facts, settings = parsed.facts, parsed.settings.model_copy(update={"strict": True} if strict else {})
     result = make_plan(facts, settings, manager)
     if result.enabled:
-        result = _with_expectations(result, facts, settings)
+        result = with_expectations(result, facts, settings)
     data = _on_data(manager, keys, facts, settings, result) if with_data else None
     if as_json:
         click.echo(json.dumps({"host": facts.host, **result.to_dict(), **({"data": data} if data else {})}, indent=2))
@@ -68,26 +66,6 @@ def plan(
     print_plan(result, facts)
     if data:
         print_data(data, facts)
-
-
-def _with_expectations(plan: Plan, facts: RunFacts, settings: Settings) -> Plan:
-    """Add what a run decides later, on its real tokenizer and model."""
-    layout = choose_layout(settings.batching, config_obstacles(facts, settings))[1]
-    named = {**read_special_tokens(facts.tokenizer), **dict(facts.special_tokens)}
-    special = SpecialTokens(*(named.get(f"{kind}_token") for kind in ("pad", "eos", "unk")))
-    by_name = settings.pad_token not in ("auto", "eos", "unk")
-    vocabulary = read_vocabulary(facts.tokenizer) if by_name else None
-
-    def is_usable(token: str) -> bool:
-        if vocabulary is None or (token not in vocabulary and facts.model.vocabulary is None):
-            return True  # The host may add it.
-        return vocabulary.get(token, np.inf) < (facts.model.vocabulary or np.inf)
-
-    # A tokenizer's class can have special tokens that its files do not name.
-    if not by_name and not (special.unk if settings.pad_token == "unk" else special.eos):
-        return replace(plan, reasons=(*plan.reasons, "pad token: chosen when the tokenizer loads", layout))
-    token, reason = choose_pad_token(settings.pad_token, special, is_usable)
-    return replace(plan, pad_token=token, reasons=(*plan.reasons, reason, layout))
 
 
 def _on_data(
@@ -109,6 +87,6 @@ def _on_data(
         "real_tokens": int(data.lengths.sum()),
         "cut_tokens": data.cut_tokens,
         "histogram": [{"from": low, "to": high, "samples": count} for low, high, count in histogram(data.lengths)],
-        "expected": "packing" if settings.packing else plan.batching,
+        "expected": "packing" if settings.packing else None if facts.host_packs else plan.batching,
         "layouts": [asdict(outcome) for outcome in outcomes],
     }

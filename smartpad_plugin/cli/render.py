@@ -74,8 +74,8 @@ def print_data(data: Mapping[str, Any], facts: RunFacts) -> None:
         "\n* is what this config gets. `stock` is the host without smartpad, and `host` is its layout at smartpad's "
         "multiple. Micro-batches are counted in positions. The limit is the gain over stock if time followed positions."
     )
-    if facts.own_layout and "packing" in facts.own_layout:
-        console.print(literal(f"The table leaves out the host's own {facts.own_layout}, which this config turns on."))
+    if facts.host_packs:
+        console.print(literal(f"No row shows the host's own {facts.own_layout}: all are for this config without it."))
 
 
 def _grid(gap: int = 2) -> Table:

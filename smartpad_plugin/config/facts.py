@@ -74,6 +74,10 @@ class RunFacts:
     warnings: tuple[str, ...] = ()
     """What the reader of the config wants the user to know."""
 
+    @property
+    def host_packs(self) -> bool:
+        return self.own_layout is not None and self.own_layout.endswith(("packing`", "flattening`"))
+
 
 @dataclass(frozen=True)
 class RunConfig:

@@ -1,6 +1,7 @@
 """Loads a host's YAML or JSON config file."""
 
 import json
+import re
 import reprlib
 from collections.abc import Iterable, Mapping
 from itertools import chain
@@ -45,8 +46,17 @@ def with_overrides(config: Mapping[str, Any], overrides: Iterable[str]) -> dict[
     return changed
 
 
+class _Loader(yaml.SafeLoader):
+    """PyYAML takes 1e-4 for text, and both hosts take it for a number."""
+
+
+_Loader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"^[-+]?[0-9]+(\.[0-9]*)?[eE][-+]?[0-9]{1,2}$"), "-+0123456789"
+)
+
+
 def _load_yaml(content: bytes) -> object:
-    loader = yaml.SafeLoader(content)
+    loader = _Loader(content)
     root = loader.get_single_node()
     if root is None:
         return None

@@ -101,6 +101,10 @@ def read_pad_token(value: object) -> str:
     return value.strip().lower() if values.word(value) in ("auto", "eos", "unk") else value
 
 
+def is_configured(config: Mapping[str, Any]) -> bool:
+    return any(key in config for key in OUR_KEYS)
+
+
 def disabled_by_environment() -> bool:
     return values.flag("SMARTPAD_DISABLE", os.environ.get("SMARTPAD_DISABLE") or None)
 

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from ..collation.hooks import class_name
 from ..hookspecs import hookimpl
-from ..trainer.seams import is_replaced
+from ..seams import is_replaced
 
 _LOSS_METHODS = (
     "training_step",

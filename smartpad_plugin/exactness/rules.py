@@ -45,6 +45,8 @@ def isolation_obstacle(trainer: Any, model: Any) -> str | None:
     """Why the samples of one row cannot be kept apart. Unlike exactness, this allows any loss."""
     if trainer.args.n_gpu > 1:
         return _DATA_PARALLEL
+    if getattr(trainer, "ref_model", None) is not None:
+        return "the loss uses a reference model, which gets no boundaries"
     if other := _other_kind(model):
         return other
     return next(_needs_rows(model, text_config(model), list(core(model).get_decoder().modules())), None)

@@ -1,6 +1,6 @@
 """Turns packs into padded rows."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,7 +29,7 @@ class PackCollator:
     capacity: int
     rounding: Rounding
     pad_id: int
-    isolated: bool
+    restarts: bool
     """Whether positions restart at each sample. They carry the boundaries to the trainer."""
     counts_cuts: bool
 
@@ -49,7 +49,7 @@ class PackCollator:
         pieces = [self.piece(part) for part in parts] or [(np.array([self.pad_id]), np.array([IGNORE_INDEX]))]
         row = {name: np.concatenate(field) for name, field in zip(_KEPT, zip(*pieces, strict=True), strict=True)}
         row["attention_mask"] = np.ones_like(row["input_ids"])
-        if self.isolated:
+        if self.restarts:
             row["position_ids"] = np.concatenate([np.arange(len(ids)) for ids, _ in pieces])
             row["labels"][row["position_ids"] == 0] = IGNORE_INDEX
         return row
@@ -60,6 +60,11 @@ class PackCollator:
             name: value[part.start : part.stop] if _has_length(value, whole) else value
             for name, value in part.sample.items()
         }
+        if _is_packed(sample):
+            raise ConfigError(
+                "`smartpad.packing` was given rows that are packed already, and would let their samples attend to "
+                "each other. Tokenise the data again (with a new `tokenized_path`), or remove it."
+            )
         batch = self.collate([sample])
         others = [name for name, value in batch.items() if torch.is_tensor(value) and name not in _KEPT]
         if others := [name for name in others if not name.startswith(_REBUILT)]:
@@ -68,6 +73,11 @@ class PackCollator:
             raise ConfigError("`smartpad.packing` needs one label for each token. Add `labels`, or remove it.")
         real = batch["attention_mask"][0].numpy() != 0 if "attention_mask" in batch else slice(part.stop - part.start)
         return batch["input_ids"][0].numpy()[real], batch["labels"][0].numpy()[real]
+
+
+def _is_packed(sample: Mapping[str, Any]) -> bool:
+    positions = sample.get("position_ids")
+    return positions is not None and bool((np.diff(np.asarray(positions)) <= 0).any())
 
 
 def _has_length(value: Any, length: int) -> bool:

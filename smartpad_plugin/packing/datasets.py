@@ -1,5 +1,6 @@
 """Data sets whose items are packs. They hold no tokens of their own, so nothing is copied or cached on disk."""
 
+import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -8,6 +9,7 @@ from torch.utils.data import Dataset, IterableDataset
 
 from .pieces import Pieces, lay_out
 
+KEPT_WHOLE = "Each stays whole in a row of its own. Set `packing_strategy: bfd_split` to split them."
 BUFFER_SAMPLES = 10_000
 _BUFFER_TOKENS = 1 << 20
 _BUFFER_PACKS = 32
@@ -60,6 +62,8 @@ class PackedStream(IterableDataset):
         for sample in self.data:
             buffer.append(Part(sample, 0, len(sample["input_ids"])))
             tokens += buffer[-1].stop
+            if buffer[-1].stop > self._capacity and self._strategy == "bfd":
+                warnings.warn(f"smartpad: some samples are longer than a pack. {KEPT_WHOLE}", stacklevel=1)
             if len(buffer) >= BUFFER_SAMPLES or tokens >= most_tokens:
                 pieces = self._lay_out(buffer)
                 packs = _packs(buffer, pieces)

@@ -49,6 +49,15 @@ def _problem(facts: RunFacts, settings: Settings) -> str | None:
     return None
 
 
+def packing_warnings(packing: Packing | None, facts: RunFacts) -> list[str]:
+    if packing is None or not packing.training or facts.stage != "pt" or packing.strategy != "bfd":
+        return []
+    return [
+        f"`packing_strategy: bfd` never splits a document, so the host cuts each at {facts.max_length} tokens and the "
+        "rest is not trained on. The host's own packing would keep it. Set `bfd_split` to keep every token."
+    ]
+
+
 def explain_packing(packing: Packing | None, facts: RunFacts) -> list[str]:
     if packing is None:
         attends = "the host's plain `packing` is kept: the samples of a pack attend to each other"

@@ -13,7 +13,7 @@ from ..plugins import create_manager, each_plugin
 from . import explain
 from .constraint import Constraint
 from .layout import GROUPING_WARNING, choose_layout, config_obstacles
-from .packing import choose_packing, explain_packing
+from .packing import choose_packing, explain_packing, packing_warnings
 from .plan import Plan
 from .rounding import Rounding, round_up
 from .side import choose_side
@@ -50,6 +50,7 @@ def make_plan(facts: RunFacts, settings: Settings, manager: pluggy.PluginManager
         warnings.append(GROUPING_WARNING)
     packing = choose_packing(facts, settings, rounding)
     reasons.extend(explain_packing(packing, facts))
+    warnings.extend(packing_warnings(packing, facts))
     return Plan(
         rounding=rounding,
         batching=batching,

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from ..batching.models import core
 from ..collation.fields import IGNORE_INDEX
 from ..packing.collator import CUT_TOKENS
-from ..trainer.seams import around
+from ..seams import around
 from .counts import Counts
 
 
@@ -65,10 +65,12 @@ class TokenCounter:
         if real is None:
             masks: Any = (batch.get("attention_mask") for batch in (seen, given))
             mask = next((mask for mask in masks if torch.is_tensor(mask) and mask.ndim == 2), None)
-            real = mask.count_nonzero() if mask is not None else self._real_without_mask(given, positions)
+            real = mask.count_nonzero() if mask is not None else self._real_by_id(given, positions)
+            if mask is not None and "position_ids" in given and "labels" in given:
+                real = real.clamp_max(self._real_by_id(given, positions))  # A host's packer may not mask its padding.
         self._add(real=real, positions=positions)
 
-    def _real_without_mask(self, batch: Mapping[str, Any], positions: int) -> Any:
+    def _real_by_id(self, batch: Mapping[str, Any], positions: int) -> Any:
         """A host's packed rows: the padding is the run of unlabelled pad ids at the end."""
         ids: Any = batch.get("input_ids")
         if not torch.is_tensor(ids) or ids.numel() != positions:

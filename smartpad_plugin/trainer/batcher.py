@@ -15,9 +15,9 @@ from ..batching.flatten import Flattener
 from ..batching.samples import Samples, Unsuitable, take_samples
 from ..batching.step import StepLayout
 from ..planning.layout import EXACT_LAYOUTS
+from ..seams import around
 from .attachment import Attachment
 from .decision import decide, models_of
-from .seams import around
 
 
 class Batcher:

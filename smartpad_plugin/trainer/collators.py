@@ -6,8 +6,8 @@ from typing import Any
 
 from ..collation.collator import SmartPadCollator
 from ..collation.framing import Framing
+from ..seams import around, swapped
 from .attachment import Attachment
-from .seams import around, swapped
 
 _ATTRIBUTES = ("data_collator", "eval_data_collator")
 _RELABELLED = "the pad token is EOS, which the host's collator would mask by id. Every real EOS keeps its label."

@@ -42,6 +42,8 @@ def row_lengths(data: Any, collator: Any, most: int | None = None) -> tuple[Ints
 def _rows(sample: Any, collator: Any) -> list[int]:
     if isinstance(sample, Mapping) and "input_ids" in sample:
         return [len(sample["input_ids"])]
+    if isinstance(sample, Mapping) and "chosen_input_ids" in sample and "prompt_input_ids" not in sample:
+        return [len(sample["chosen_input_ids"]), len(sample["rejected_input_ids"])]
     batch = collator([sample])
     masks = [mask for name, mask in batch.items() if name.endswith("attention_mask") and not name.startswith("kl_")]
     return [int(row.sum()) for mask in masks for row in mask] or [0]

@@ -12,8 +12,8 @@ import torch
 from ..batching.models import core
 from ..collation.align import align_batch
 from ..planning.rounding import Rounding
+from ..seams import around
 from .attachment import Attachment
-from .seams import around
 
 _MODELS = ("model_wrapped", "model", "ref_model", "reward_model")
 

@@ -7,29 +7,25 @@ from torch.utils.data import Sampler, SequentialSampler
 
 from ..arrays import Ints
 from ..errors import ConfigError
+from ..seams import around, swapped
 from ..toolkit import length_sorted_order
 from .attachment import Attachment
 from .data import is_indexed, row_lengths
-from .seams import around, swapped
 
 
 class LengthGroupedSampler(Sampler):
-    """Each run of `group` indices has similar lengths. The order depends only on the seed and the epoch."""
+    """Each run of `group` indices has similar lengths. `seed` is asked at the start of each epoch."""
 
-    def __init__(self, lengths: Ints, group: int, seed: int) -> None:
+    def __init__(self, lengths: Ints, group: int, seed: Callable[[], int]) -> None:
         self._lengths = lengths
         self._group = group
         self._seed = seed
-        self._epoch = 0
-
-    def set_epoch(self, epoch: int) -> None:
-        self._epoch = epoch
 
     def __len__(self) -> int:
         return len(self._lengths)
 
     def __iter__(self) -> Iterator[int]:
-        yield from length_sorted_order(self._lengths, self._group, self._seed + self._epoch).tolist()
+        yield from length_sorted_order(self._lengths, self._group, self._seed()).tolist()
 
 
 def install_order(attachment: Attachment) -> None:
@@ -43,7 +39,11 @@ def install_order(attachment: Attachment) -> None:
         if not is_indexed(data) or not (ours or _host_finds_no_lengths(trainer, data)):
             return original(*args, **kwargs)
         lengths = row_lengths(data, trainer.data_collator)[0].max(axis=1)
-        return LengthGroupedSampler(lengths, arguments.train_batch_size * arguments.world_size, seed_of(arguments))
+        return LengthGroupedSampler(lengths, arguments.train_batch_size * arguments.world_size, epoch_seed)
+
+    def epoch_seed() -> int:
+        # accelerate's `set_epoch` does not reach a sampler after a resume on several ranks.
+        return seed_of(trainer.args) + int(trainer.state.epoch or 0)
 
     def eval_sampler(original: Callable[..., Any], data: Any, *args: Any, **kwargs: Any) -> Any:
         if is_indexed(data) and (trainer.compute_metrics is not None or _host_finds_no_lengths(trainer, data)):

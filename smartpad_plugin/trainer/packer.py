@@ -11,15 +11,15 @@ from ..batching.samples import take_packed
 from ..collation.collator import SmartPadCollator
 from ..errors import ConfigError
 from ..packing.collator import PackCollator
-from ..packing.datasets import BUFFER_SAMPLES, PackedDataset, PackedStream, Part
+from ..packing.datasets import BUFFER_SAMPLES, KEPT_WHOLE, PackedDataset, PackedStream, Part
 from ..packing.pieces import Pieces, lay_out
 from ..planning.packing import Packing
 from ..planning.rounding import Rounding
+from ..seams import around, swapped
 from .attachment import Attachment
 from .data import is_indexed, row_lengths
 from .decision import require_isolation
 from .order import seed_of
-from .seams import around, swapped
 
 
 class Packer:
@@ -41,6 +41,8 @@ class Packer:
             around(trainer, "get_train_dataloader", self._get_train_loader)
         if packing.evaluation:
             around(trainer, "get_eval_dataloader", self._get_eval_loader)
+        if hasattr(trainer, "_get_num_items_in_batch"):
+            around(trainer, "_get_num_items_in_batch", _at_least_one)
         if packing.isolated:
             around(trainer, "training_step", self._training_step)
             around(trainer, "compute_loss", self._compute_loss)
@@ -93,8 +95,8 @@ class Packer:
             inner.rounding = Rounding()
         # The trainer cannot reach the samples inside a pack to take unused columns out of them.
         inner = self._trainer._get_collator_with_removed_columns(inner, "packed")
-        rounding = attachment.plan.rounding
-        collator = PackCollator(inner, packing.capacity, rounding, attachment.pad_id, packing.isolated, training)
+        rounding, restarts = attachment.plan.rounding, packing.strategy != "wrapped"
+        collator = PackCollator(inner, packing.capacity, rounding, attachment.pad_id, restarts, training)
         if is_indexed(packed) and len(packed.data):  # Refuse now, and not from inside a worker.
             collator.piece(Part(packed.data[0], 0, len(packed.data[0]["input_ids"])))
         return collator
@@ -120,10 +122,7 @@ class Packer:
                 f"{pieces.split_samples:,} samples were split: {pieces.cut_tokens:,} tokens go on in another pack."
             )
         if too_long := int((tokens > capacity).sum()):
-            self._log.warning(
-                f"{too_long:,} samples are longer than a pack of {capacity} tokens, and each stays whole in a row of "
-                "its own. Set `packing_strategy: bfd_split` to split them."
-            )
+            self._log.warning(f"{too_long:,} samples are longer than a pack of {capacity} tokens. {KEPT_WHOLE}")
 
     def _training_step(self, original: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         if not self._packing.training:
@@ -136,8 +135,7 @@ class Packer:
         return self._flattened(original, model, inputs, *args, **kwargs)
 
     def _compute_loss(self, original: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        loader = self._trainer.callback_handler.eval_dataloader
-        if model.training or not isinstance(getattr(loader, "dataset", None), PackedDataset | PackedStream):
+        if model.training or not _gives_packs(self._trainer.callback_handler.eval_dataloader):
             return original(model, inputs, *args, **kwargs)
         return self._flattened(original, model, inputs, *args, **kwargs)
 
@@ -151,3 +149,16 @@ class Packer:
         batch.update({name: value for name, value in inputs.items() if name not in batch})
         with self._probed[1].running(batch) as flat:
             return original(model, flat, *args, **kwargs)
+
+
+def _at_least_one(count_labels: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """A pack can hold nothing but a piece of a long prompt. Its loss is then 0, and not 0/0."""
+    count = count_labels(*args, **kwargs)
+    return count if count is None else count + (count == 0)
+
+
+def _gives_packs(source: Any) -> bool:
+    """accelerate may put a shard between a loader and its data set."""
+    return source is not None and (
+        isinstance(source, PackedDataset | PackedStream) or _gives_packs(getattr(source, "dataset", None))
+    )

@@ -13,8 +13,8 @@ from ..report.advice import padding_advice
 from ..report.counter import TokenCounter
 from ..report.counts import Counts
 from ..report.file import SCHEMA_VERSION, versions
+from ..seams import around
 from .attachment import Attachment
-from .seams import around
 
 # The totals are saved in trainer_state.json as plain data, so a checkpoint still loads without smartpad.
 _STATE_KEY = "smartpad"

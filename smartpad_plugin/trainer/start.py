@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
+from ..seams import around
 from .agreement import Agreement
 from .attachment import Attachment
 from .precision import fp8_warnings
-from .seams import around
 
 
 class Start:

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from ..collation.fields import IGNORE_INDEX, text_tokenizer
+from ..seams import around
 from .attachment import Attachment
-from .seams import around
 
 _ROWS = 16
 

@@ -31,13 +31,20 @@ class Driver(Protocol):
 
     def output_dir(self, config: Mapping[str, Any]) -> str | None: ...
 
+    def without_packing(self, config: Mapping[str, Any]) -> dict[str, Any]:
+        """The config with the host's own packers turned off."""
+
     def tokenise(self, config: Mapping[str, Any], limit: int, folder: Path) -> Tokenised:
-        """Tokenise without packing and without weights, with `limit` as the length limit. Write only to `folder`."""
+        """Tokenise without weights, with `limit` as the length limit. Write only to `folder`."""
 
     def trial_config(self, config: Mapping[str, Any], steps: int, folder: Path) -> dict[str, Any]:
         """A config that trains `steps` steps and logs each, writes only to `folder`, and uploads nothing."""
 
     def train(self, config: Path) -> None: ...
+
+
+def without_keys(config: Mapping[str, Any], *beginnings: str) -> dict[str, Any]:
+    return {key: value for key, value in config.items() if not str(key).startswith(beginnings)}
 
 
 def driver_for(manager: pluggy.PluginManager, host: str) -> Driver:

@@ -19,7 +19,7 @@ def tokenise(driver: Driver, folder: Path, config: dict[str, Any], limit: int) -
     import numpy as np
     import torch
 
-    cut, whole = (driver.tokenise(config, each, folder) for each in (limit, UNCUT))
+    cut, whole = (driver.tokenise(driver.without_packing(config), each, folder) for each in (limit, UNCUT))
     lengths = cut.lengths
     if cut.seed is not None:  # The order of the trainer's first epoch.
         lengths = lengths[torch.randperm(len(lengths), generator=torch.Generator().manual_seed(cut.seed)).numpy()]

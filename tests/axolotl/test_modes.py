@@ -64,3 +64,9 @@ def test_ray_is_warned_of(job, said):
 
     SmartPadPlugin().register({"base_model": str(job().model), "use_ray": True})
     assert any(line.startswith("WARNING") and "not tested under Ray" in line for line in said)
+
+
+def test_a_packed_stream_keeps_the_length_limit(job, said):
+    keys = {"streaming": True, "sample_packing": True, "smartpad": {"packing": True}}
+    assert max(job(max_length=208, micro_batch=1, steps=8, keys=keys).run().lengths) <= 208
+    assert any("longer than `sequence_len` and were dropped" in line for line in said)

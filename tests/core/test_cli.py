@@ -9,6 +9,7 @@ import yaml
 from click.testing import CliRunner
 
 from smartpad_plugin.cli.main import main
+from smartpad_plugin.config.files import load_config
 
 ROOT = Path(__file__).parents[2]
 HOSTS = {
@@ -213,3 +214,17 @@ def test_without_the_host_these_say_what_is_missing(write, command):
 )
 def test_settings_that_would_corrupt_a_run_are_refused(write, keys, message):
     assert message in refusal(write("llamafactory", **keys))
+
+
+def test_pretraining_is_warned_that_bfd_cuts_documents(write):
+    warned = [
+        planned(write("llamafactory", stage="pt", smartpad={"packing": True, "packing_strategy": name}))["warnings"]
+        for name in ("bfd", "bfd_split")
+    ]
+    assert "Set `bfd_split`" in warned[0][0]
+    assert warned[1] == []
+
+
+def test_an_exponent_is_a_number_as_in_the_hosts(tmp_path):
+    (tmp_path / "c.yaml").write_text("val_size: 1e-2\nmodel_revision: 12e3456")
+    assert load_config(tmp_path / "c.yaml") == {"val_size": 0.01, "model_revision": "12e3456"}

@@ -1,11 +1,14 @@
 """Wrong results and crashes of the stock host that smartpad mends."""
 
+import json
 import shutil
 
 import pytest
+import torch
 from transformers import AutoTokenizer
 
 from harness import data
+from smartpad_plugin import ConfigError
 
 EOS = 2
 
@@ -37,3 +40,17 @@ def test_plain_packing_keeps_its_attention_and_says_so(job, said, smartpad):
     ours = job(steps=1, micro_batch=2, keys={"packing": True, "smartpad": smartpad}).run()
     assert ours.batches[0]["input_ids"].shape == (2, 512)
     assert any("attend to each other" in line and "do not" not in line for line in said)
+
+
+def test_padding_in_the_hosts_plain_packs_is_counted(job):
+    run = job(steps=2, micro_batch=2, keys={"packing": True})
+    ids = torch.cat([batch["input_ids"].ravel() for batch in run.run().batches])
+    report = json.loads((run.folder / "out" / "smartpad_report.json").read_text())
+    assert report["padding_tokens"] == int((ids == 0).sum()) > 0
+
+
+def test_rows_that_the_host_has_packed_and_saved_are_refused(job, tmp_path):
+    keys = {"neat_packing": True, "tokenized_path": str(tmp_path / "saved")}
+    job(steps=1, keys=keys).run()
+    with pytest.raises(ConfigError, match="packed already"):
+        job(steps=1, keys={**keys, "smartpad": {"packing": True}}).run()

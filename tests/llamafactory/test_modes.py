@@ -11,7 +11,7 @@ from llamafactory.hparams import parser
 from transformers import AutoTokenizer, HfArgumentParser
 
 from harness.fp8 import MISALIGNED, cuda_shape_rule, to_float8
-from smartpad_llamafactory import seams
+from smartpad_llamafactory import runs
 from smartpad_plugin import ConfigError
 
 PREDICTION = {"predict_with_generate": True, "max_new_tokens": 4, "do_sample": False}
@@ -49,7 +49,7 @@ def test_the_passes_of_ppo_are_aligned(job, assets, monkeypatch, active):
     from llamafactory.train.ppo.trainer import CustomPPOTrainer
     from trl import AutoModelForCausalLMWithValueHead
 
-    from smartpad_plugin.run import RankZeroLog, Run
+    from smartpad_plugin.run import Run
 
     def log_probabilities(logits, labels):
         return logits.log_softmax(-1).gather(2, labels[..., None])[..., 0]
@@ -64,7 +64,7 @@ def test_the_passes_of_ppo_are_aligned(job, assets, monkeypatch, active):
     vars(trainer).update(processing_class=AutoTokenizer.from_pretrained(assets.model))
     if active:
         config = {"model_name_or_path": str(assets.model), "stage": "ppo", "do_train": True}
-        seams._attach(trainer, Run.start(config, "llamafactory", RankZeroLog(seams._LOGGER)))
+        runs.after_building(Run.start(config, "llamafactory", runs.new_log()), trainer)
 
     ids = torch.randint(3, 384, (3, 21))
     inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
@@ -85,7 +85,7 @@ def test_a_forks_keys_are_read_and_left_in_place(assets, said):
     config = {"model_name_or_path": str(assets.model), "sequence_parallel_size": 4, "pad_to_multiple_of": "auto"}
     (parsed,) = parser._parse_args(HfArgumentParser(ForkArguments), config)
     assert (parsed.sequence_parallel_size, parsed.alst_ulysses_degree) == (4, None)
-    assert seams._runs[id(parsed)].facts.sharding.in_effect
+    assert runs.run_of(parsed).facts.sharding.in_effect
     assert not any("does not shard" in line for line in said)
 
 

@@ -37,3 +37,13 @@ def test_under_the_hosts_grouping_predictions_keep_their_order(trainer, samples)
 
     assert in_order(active=True)
     assert not in_order(active=False)
+
+
+def test_a_grouped_run_resumes_in_its_second_epoch(trainer, tmp_path):
+    def train(resume=None):
+        record = trainer(save_strategy="steps", save_steps=4, **EPOCHS)
+        attach(record.trainer, batching="group_by_length")
+        record.trainer.train(resume)
+        return samples_in(record.batches)
+
+    assert train()[27 + 12 :] == train(str(tmp_path / "checkpoint-4"))

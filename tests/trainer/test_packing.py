@@ -129,3 +129,15 @@ def test_what_cannot_be_packed_says_why(pack_and_train, samples):
         pack_and_train(max_length=None)
     with pytest.raises(ConfigError, match="batches hold weight"):
         pack_and_train(data=[{**row, "weight": 1.0} for row in samples()], remove_unused_columns=False)
+
+
+def test_a_pack_of_nothing_but_prompt_does_not_spoil_the_loss(trainer):
+    data = [{"input_ids": list(range(3, 43)), "labels": [-100] * 36 + [39, 40, 41, 42]}]
+    ours = trainer(options={"eval_dataset": data}, per_device_eval_batch_size=1).trainer
+    attach(ours, max_length=32, packing=True, packing_strategy="bfd_split")
+    assert ours.evaluate()["eval_loss"] > 0
+
+
+def test_a_stream_warns_of_samples_longer_than_a_pack(pack_and_train, samples):
+    with pytest.warns(UserWarning, match="longer than a pack"):
+        pack_and_train(max_length=32, data=datasets.Dataset.from_list(samples()).to_iterable_dataset(), max_steps=1)
