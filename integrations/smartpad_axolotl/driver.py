@@ -13,8 +13,7 @@ from smartpad_plugin.errors import ConfigError
 from smartpad_plugin.trainer.data import row_lengths
 from smartpad_plugin.trial.driver import MOST_STREAMED, Tokenised, without_keys
 
-from .facts import PLUGIN, is_listed
-from .packing import host_packing_off
+from .facts import PLUGIN, host_packing_off, is_listed
 
 _SERVICES = ("wandb", "mlflow", "hf_mlflow", "comet", "trackio", "swanlab", "otel", "tensorboard", "ray")
 _OUTSIDE = (*_SERVICES, *(f"use_{name}" for name in _SERVICES), "hub_", "push_", "resume_", "auto_resume", "profiler")

@@ -16,6 +16,7 @@ PLUGIN = "smartpad_axolotl.SmartPadPlugin"
 
 _DEFAULT_SEQUENCE_LEN = 512
 _DEFAULT_MULTIPLE = 64
+_PACKERS = ("sample_packing", "eval_sample_packing", "pretraining_sample_concatenation", "batch_flattening")
 _SPECIAL = ("pad_token", "eos_token", "unk_token")
 
 
@@ -45,6 +46,10 @@ def read_facts(config: Mapping[str, Any], environment: Environment) -> RunFacts:
         wants_predictions=keys.flag("do_causal_lm_eval"),
         warnings=tuple(_warnings(keys, environment)),
     )
+
+
+def host_packing_off(config: Mapping[str, Any]) -> dict[str, bool]:
+    return {key: False for key in _PACKERS if config.get(key)}
 
 
 def is_listed(plugins: object) -> bool:

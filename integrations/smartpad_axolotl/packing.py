@@ -1,4 +1,4 @@
-"""What `smartpad.packing` needs of Axolotl: its own packers off, samples uncut, and the real number of steps."""
+"""What `smartpad.packing` needs of Axolotl: samples uncut, and the real number of steps."""
 
 import copy
 import logging
@@ -11,12 +11,6 @@ from typing import Any
 from smartpad_plugin.config.settings import UNCUT, Settings
 
 from .seams import configure_warm_up
-
-_PACKERS = ("sample_packing", "eval_sample_packing", "pretraining_sample_concatenation", "batch_flattening")
-
-
-def host_packing_off(config: Mapping[str, Any]) -> dict[str, bool]:
-    return {key: False for key in _PACKERS if config.get(key)}
 
 
 def load_uncut(cfg: Any, settings: Settings) -> Any:

@@ -14,7 +14,7 @@ from smartpad_plugin.trainer.attach import attach_run, attachment_of
 
 from . import packing
 from .args import CARRIED_MULTIPLE
-from .facts import HOST
+from .facts import HOST, host_packing_off
 from .seams import show_host_collator_to_sampler
 from .tokens import declare_pad_token
 
@@ -44,7 +44,7 @@ class SmartPadPlugin(BasePlugin):
             cfg[CARRIED_MULTIPLE] = run.settings.pad_to_multiple_of
             self._pad_token_reason = declare_pad_token(cfg, run.settings.pad_token)
             if run.settings.packing:
-                cfg.update(packing.host_packing_off(cfg))
+                cfg.update(host_packing_off(cfg))
             return
         if run.settings.enabled:
             stand_aside(run.log, "the `post_trainer_create` hook", _SUPPORTED, is_configured(cfg))
