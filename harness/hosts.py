@@ -13,6 +13,7 @@ from typing import Any
 from unittest import mock
 
 import yaml
+from transformers import set_seed
 
 from .watch import Record, watching
 
@@ -98,6 +99,7 @@ class Job:
         # The hosts collect garbage many times in a run, and would each time walk every module that is loaded.
         gc.collect()
         gc.freeze()
+        set_seed(0)  # Axolotl 0.19 makes adapters and new heads before it sets its seed.
         with (
             # `datasets` rebinds os.environ to a copy, which would outlive the patch below.
             mock.patch.object(os, "environ", os.environ),

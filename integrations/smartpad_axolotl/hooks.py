@@ -21,9 +21,10 @@ from .facts import HOST, PLUGIN, is_listed, read_facts
 from .tokens import relabel_conversations
 
 _TEXT_COLLATOR = "axolotl.utils.collators.batching.DataCollatorForSeq2Seq"
-# These override `compute_loss` or `training_step` only to count tokens and to offload.
+# These override `compute_loss` or `training_step` only to count tokens, to free memory and to offload.
 _KEEP_THE_LOSS = (
     "axolotl.core.trainers.base.AxolotlTrainer",
+    "axolotl.core.trainers.dpo.trainer.AxolotlDPOTrainer",
     "axolotl.core.trainers.mixins.activation_checkpointing.ActivationOffloadingMixin",
     "axolotl.core.trainers.mixins.layer_offloading.LayerOffloadingMixin",
 )
