@@ -75,7 +75,8 @@ def _launcher(ranks: int) -> list[str]:
 @contextmanager
 def _process(command: list[str], environment: Mapping[str, str]) -> Iterator["subprocess.Popen[bytes]"]:
     names = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
-    before = {name: signal.signal(name, signal.default_int_handler) for name in names}
+    fatal = [name for name in names if signal.getsignal(name) is not signal.SIG_IGN]  # nohup ignores SIGHUP.
+    before = {name: signal.signal(name, signal.default_int_handler) for name in fatal}
     # In a session of its own the host never sees Ctrl-C, on which it would start to save the model.
     process = subprocess.Popen(
         command,
