@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -92,7 +93,11 @@ def test_compare(job, tmp_path, flags):
 def test_ctrl_c_leaves_no_process_behind(job, tmp_path, flags):
     command = [SMARTPAD, "compare", str(job().write_config()), *flags]
     environment = {**os.environ, "TMPDIR": str(tmp_path), "GLOO_SOCKET_IFNAME": "lo"}
-    with subprocess.Popen(command, cwd=tmp_path, env=environment, stderr=subprocess.PIPE, text=True) as process:
+    # A job that a shell starts in the background ignores Ctrl-C, and its children would inherit that.
+    as_in_a_terminal = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    with subprocess.Popen(
+        command, cwd=tmp_path, env=environment, stderr=subprocess.PIPE, text=True, preexec_fn=as_in_a_terminal
+    ) as process:
         while len(family := psutil.Process(process.pid).children(recursive=True)) < (3 if flags else 1):
             assert process.poll() is None
             time.sleep(0.2)

@@ -1,13 +1,11 @@
 """Each kind of model is exact or declined with a reason. None is silently wrong."""
 
-import inspect
 import re
 from functools import partial
 
 import pytest
 import torch
 from transformers import AttentionInterface
-from transformers.models.qwen3_5 import modeling_qwen3_5 as qwen3_5
 
 from harness.compare import assert_same_training
 from harness.models import build_model
@@ -66,8 +64,8 @@ MODELS = {
 
 @pytest.mark.parametrize("name", MODELS)
 def test_exact_or_declined(both, name, monkeypatch):
-    # Where flash-linear-attention is installed, transformers picks its GPU kernel over its own reference code.
-    monkeypatch.setattr(qwen3_5, "torch_chunk_gated_delta_rule", inspect.unwrap(qwen3_5.torch_chunk_gated_delta_rule))
+    # Axolotl installs flash-linear-attention, which needs a GPU. transformers' reference code for exports stands in.
+    monkeypatch.setattr("transformers.integrations.hub_kernels.is_torchdynamo_exporting", lambda: True, raising=False)
     model_type, shape, expected = MODELS[name]
     stock, ours, line = both(partial(build_model, model_type, **shape))
     assert re.search(f"batching = {expected}", line)

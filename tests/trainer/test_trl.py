@@ -22,6 +22,7 @@ def build(assets, tokenizer, tmp_path):
         arguments |= {"use_cpu": True, "bf16": False, "optim": "sgd", "learning_rate": 0.005, "logging_steps": 1}
         arguments |= {"report_to": "none", "save_strategy": "no", "gradient_checkpointing": False}
         model = AutoModelForCausalLM.from_pretrained(assets.model)
+        model.warnings_issued = {}  # TRL 0.24's DPOTrainer writes to it, and transformers 5 has none.
         rows = data.preferences(18)
         if kind == "sft":
             rows = [{"prompt": row["instruction"], "completion": row["output"]} for row in rows]
@@ -38,7 +39,7 @@ def build(assets, tokenizer, tmp_path):
 
 
 @KINDS
-def test_the_training_is_trls_own(build, kind):
+def test_the_training_is_trls_own(build, kind, said):
     stock = build(kind)
     stock.trainer.train()
     ours = build(kind)
@@ -46,6 +47,8 @@ def test_the_training_is_trls_own(build, kind):
     ours.trainer.train()
     assert {length % 40 for length in ours.layer_lengths} == {0}
     assert_same_training(ours, stock)
+    layout = "host" if kind == "dpo" and trl.__version__.startswith("0.") else "flatten"
+    assert any(f"batching = {layout}" in line for line in said)
 
 
 @KINDS
