@@ -68,12 +68,14 @@ def pack(lengths: Any, capacity: int, seed: int | None = None) -> Packs:
             f"smartpad: lengths[{int(sizes.argmax())}] is {longest}, above the `capacity` of {capacity}. "
             "Cut or split that sample, or raise the capacity."
         )
-    rng = None if seed is None else np.random.default_rng(seed)
-    shuffled = None if rng is None else rng.permutation(len(sizes))
-    order, histogram = _sort(sizes if shuffled is None else sizes[shuffled], longest)
-    moves, count = _fit(histogram, capacity)
-    if rng is None or shuffled is None:
+    if seed is None:
+        order, histogram = _sort(sizes, longest)
+        moves, count = _fit(histogram, capacity)
         return _arrange(order, moves, np.arange(count))
+    rng = np.random.default_rng(seed)
+    shuffled = rng.permutation(len(sizes))
+    order, histogram = _sort(sizes[shuffled], longest)
+    moves, count = _fit(histogram, capacity)
     return _arrange(shuffled[order], moves, rng.permutation(count))
 
 

@@ -62,13 +62,16 @@ class TokenCounter:
         if not torch.is_tensor(tokens) or tokens.ndim < 2:
             return
         positions = tokens.shape[0] * tokens.shape[1]
-        if real is None:
-            masks: Any = (batch.get("attention_mask") for batch in (seen, given))
-            mask = next((mask for mask in masks if torch.is_tensor(mask) and mask.ndim == 2), None)
-            real = mask.count_nonzero() if mask is not None else self._real_by_id(given, positions)
-            if mask is not None and "position_ids" in given and "labels" in given:
-                real = real.clamp_max(self._real_by_id(given, positions))  # A host's packer may not mask its padding.
-        self._add(real=real, positions=positions)
+        self._add(real=self._real(seen, given, positions) if real is None else real, positions=positions)
+
+    def _real(self, seen: Mapping[str, Any], given: Mapping[str, Any], positions: int) -> Any:
+        masks: Any = (batch.get("attention_mask") for batch in (seen, given))
+        mask = next((mask for mask in masks if torch.is_tensor(mask) and mask.ndim == 2), None)
+        if mask is None:
+            return self._real_by_id(given, positions)
+        if "position_ids" in given and "labels" in given:  # A host's packer may not mask its padding.
+            return mask.count_nonzero().clamp_max(self._real_by_id(given, positions))
+        return mask.count_nonzero()
 
     def _real_by_id(self, batch: Mapping[str, Any], positions: int) -> Any:
         """A host's packed rows: the padding is the run of unlabelled pad ids at the end."""
