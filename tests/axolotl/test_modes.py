@@ -44,8 +44,12 @@ def test_beside_another_plugin(job, monkeypatch, other, first):
         monkeypatch.setattr(PluginManager.get_instance(), "plugins", {})
         return job(steps=2, keys={"plugins": plugins, **keys}).run()
 
-    ours, alone = run([PLUGIN, name] if first else [name, PLUGIN], pad_to_multiple_of=40), run([name])
+    both = [PLUGIN, name] if first else [name, PLUGIN]
+    ours, alone, auto = run(both, pad_to_multiple_of=40), run([name]), run(both)
     assert {length % 40 for length in ours.lengths} == {0}
+    # The host alone would follow the integer too. Without one it rounds to 64.
+    assert {length % 16 for length in auto.lengths} == {0} != {length % 64 for length in auto.lengths}
+    assert auto.logged("loss") == pytest.approx(alone.logged("loss"), rel=1e-4)
     assert ours.logged("loss") == pytest.approx(alone.logged("loss"), rel=1e-4)
     if other is OwnTrainer:
         assert type(ours.trainer) is DoublingTrainer
@@ -53,10 +57,13 @@ def test_beside_another_plugin(job, monkeypatch, other, first):
         assert {int(batch["input_ids"][0, 0]) for batch in ours.batches} == {5}
 
 
-def test_axolotl_evaluate(job):
-    ours = job(evaluate=True, keys={"pad_to_multiple_of": 40}, command_name="evaluate").run()
+@pytest.mark.parametrize(("setting", "multiple"), [(40, 40), ("auto", 16)])
+def test_axolotl_evaluate(job, said, setting, multiple):
+    ours = job(evaluate=True, keys={"pad_to_multiple_of": setting}, command_name="evaluate").run()
     assert not ours.batches
-    assert {batch["input_ids"].shape[1] % 40 for batch in ours.eval_layer_batches} == {0}
+    lengths = [batch["input_ids"].shape[1] for batch in ours.eval_layer_batches]
+    assert {length % multiple for length in lengths} == {0} != {length % 64 for length in lengths}
+    assert f"INFO smartpad: pad_to_multiple_of = {multiple}" in said
 
 
 def test_ray_is_warned_of(job, said):

@@ -7,7 +7,7 @@ import zipfile
 import pytest
 
 from harness.hosts import HOST
-from smartpad_plugin import ConfigError
+from smartpad_plugin import ConfigError, SmartPadCollator
 
 STOCK_MULTIPLE = {"llamafactory": 8, "axolotl": 64}[HOST]
 HOST_LAYOUT = {"smartpad": {"batching": "host"}}
@@ -37,10 +37,12 @@ def stock(job):
         ({"pad_to_multiple_of": "auto", "smartpad": {"enabled": False}}, STOCK_MULTIPLE),
     ],
 )
-def test_lengths_follow_the_setting_and_the_loss_stays(job, stock, keys, multiple):
+def test_lengths_follow_the_setting_and_the_loss_stays(job, stock, said, keys, multiple):
     ours = job(steps=5, keys={**HOST_LAYOUT, **keys}).run()
     assert ours.lengths == rounded(longest(stock), multiple)
     assert (ours.lengths == stock.lengths) == (multiple == STOCK_MULTIPLE)
+    # Axolotl follows an integer by itself, so the lengths alone do not show who rounded them.
+    assert (f"INFO smartpad: pad_to_multiple_of = {multiple}" in said) == (multiple != STOCK_MULTIPLE)
     assert ours.logged("loss") == pytest.approx(stock.logged("loss"), abs=1e-5)
     assert len(ours.logged("loss")) == 5
 
@@ -61,6 +63,7 @@ def test_the_decision_is_logged_through_the_host(job, said):
 
 def test_text_takes_the_fast_path_in_workers_and_in_evaluation(job):
     def forbid_the_hosts_collator(trainer):
+        assert isinstance(trainer.data_collator, SmartPadCollator)
         pickle.dumps(trainer.data_collator)
         vars(trainer.data_collator)["fallback"] = None
 

@@ -5,7 +5,7 @@ from functools import cache
 import pytest
 import torch
 
-from harness.compare import assert_same_training
+from harness.compare import assert_same_training, samples_in
 from harness.hosts import HOST
 from smartpad_plugin import ConfigError
 from smartpad_plugin.planning.rounding import round_up
@@ -46,6 +46,8 @@ def test_the_training_is_the_stock_hosts(train, stock, stage, layout):
     assert host.logged("epoch")[-1] > 3
     assert len(host.batches) < 40
     assert ours.flattened == (layout == "flatten")
+    if layout == "regroup":
+        assert samples_in(ours.batches) != samples_in(host.batches)
     assert ours.real_tokens == host.real_tokens
     masks = [batch["attention_mask"] for batch in host.batches]
     host_positions = sum(len(mask) * round_up(int(mask.sum(1).max()), 16) for mask in masks)

@@ -23,8 +23,11 @@ def epoch(job):
 
 def test_packed_and_unpacked_loss_agree_for_each_sample(epoch):
     found = []
-    for smartpad in ({"batching": "host"}, {"packing": True}):
+    plain, packed = (
         epoch(smartpad, prepare=lambda trainer: found.append(sample_losses(trainer)), learning_rate=1e-30)
+        for smartpad in ({"batching": "host"}, {"packing": True})
+    )
+    assert len(packed.batches) < len(plain.batches) / 2
     assert len(found[0]) > 40
     assert found[1] == pytest.approx(found[0], abs=1e-5)
 

@@ -61,10 +61,11 @@ def in_fp8(job, monkeypatch):
 
 
 @pytest.mark.parametrize("name", STAGES)
-def test_every_stage_passes_forward_and_backward_in_fp8(in_fp8, name):
+def test_every_stage_passes_forward_and_backward_in_fp8(in_fp8, said, name):
     record = in_fp8(**STAGES[name])
     assert [math.isfinite(loss) for loss in record.logged("loss")] == [True, True]
     assert {length % 16 for length in record.layer_lengths} == {0}
+    assert "INFO smartpad: pad_to_multiple_of = 16" in said  # Axolotl's own 64 would pass the line above.
 
 
 @pytest.mark.parametrize("name", ["sft"] if HOST == "llamafactory" else ["batch_flattening", "dpo"])
@@ -74,10 +75,11 @@ def test_the_stock_hosts_batches_fail(in_fp8, name):
 
 
 @pytest.mark.parametrize("name", ["kto", "orpo", "multimodal"])
-def test_aligning_leaves_the_loss_as_it_was(job, name):
+def test_aligning_leaves_the_loss_as_it_was(job, said, name):
     options = {"micro_batch": 3, "steps": 2, "learning_rate": 0.005, **STAGES[name]}
     ours, stock = job(**options, keys={"pad_to_multiple_of": 40}).run(), job(**options, stock=True).run()
     assert {length % 40 for length in ours.layer_lengths} == {0} != {length % 40 for length in stock.layer_lengths}
+    assert "INFO smartpad: pad_to_multiple_of = 40" in said
     assert ours.logged("loss") == pytest.approx(stock.logged("loss"), rel=1e-4)
 
 
@@ -94,10 +96,11 @@ def test_a_setting_that_crashes_the_stock_host_trains(job):
 
 
 @pytest.mark.parametrize("stage", ["sft", "dpo"])
-def test_evaluation_is_aligned(job, stage):
+def test_evaluation_is_aligned(job, said, stage):
     keys = {"pad_to_multiple_of": 40}
     ours, stock = (job(stage, steps=1, evaluate=True, **side).run() for side in ({"keys": keys}, {"stock": True}))
     assert {batch["input_ids"].shape[1] % 40 for batch in ours.eval_layer_batches} == {0}
+    assert "INFO smartpad: pad_to_multiple_of = 40" in said
     assert ours.logged("eval_loss") == pytest.approx(stock.logged("eval_loss"), rel=1e-4)
 
 

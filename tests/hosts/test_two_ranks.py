@@ -120,6 +120,7 @@ def test_the_probe_runs_on_sharded_weights(runs):
 def test_each_rank_gets_smartpads_shapes(runs):
     for name in ("unbroken", ("sharded", "smartpad"), *(["zero2"] if HOST == "llamafactory" else [])):
         assert [{length % 16 for length in record.lengths} for record in runs[name]] == [{0}, {0}]
+        assert all(any(length % 64 for length in record.lengths) for record in runs[name])  # Axolotl's own multiple.
 
 
 def test_ranks_with_different_plans_all_stop(runs):

@@ -12,12 +12,13 @@ from smartpad_llamafactory import seams
 from smartpad_plugin import ConfigError
 
 
-def test_overrides_on_the_command_line(job, monkeypatch):
+def test_overrides_on_the_command_line(job, said, monkeypatch):
     config = str(job(keys={"pad_to_multiple_of": 20}).write_config())
     monkeypatch.setattr("sys.argv", ["train", config, "pad_to_multiple_of=auto", "smartpad.head_alignment=false"])
     with watching() as record:
         run_exp()
     assert {length % 16 for length in record.lengths} == {0, 8}
+    assert "INFO smartpad: pad_to_multiple_of = 8" in said
 
 
 def test_an_argv_list(job):

@@ -48,6 +48,7 @@ def test_each_step_keeps_its_samples_and_nothing_outgrows_the_host(trainer, samp
         attach(record.trainer, batching=batching, pad_to_multiple_of=multiple)
         record.trainer.train()
     assert {length % multiple for length in ours.lengths} == {0}
+    assert ours.padding < host.padding
     for theirs, step in zip(by_step(host), by_step(ours), strict=True):
         assert samples_in(step) == samples_in(theirs)
         assert max(b["input_ids"].numel() for b in step) <= max(b["input_ids"].numel() for b in theirs)

@@ -40,10 +40,12 @@ def test_under_the_hosts_grouping_predictions_keep_their_order(trainer, samples)
 
 
 def test_a_grouped_run_resumes_in_its_second_epoch(trainer, tmp_path):
-    def train(resume=None):
+    def train(resume=None, batching="group_by_length"):
         record = trainer(save_strategy="steps", save_steps=4, **EPOCHS)
-        attach(record.trainer, batching="group_by_length")
+        attach(record.trainer, batching=batching)
         record.trainer.train(resume)
         return samples_in(record.batches)
 
-    assert train()[27 + 12 :] == train(str(tmp_path / "checkpoint-4"))
+    unbroken = train()
+    assert unbroken[27 + 12 :] == train(str(tmp_path / "checkpoint-4"))
+    assert unbroken != train(batching="host")

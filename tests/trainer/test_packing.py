@@ -133,9 +133,10 @@ def test_what_cannot_be_packed_says_why(pack_and_train, samples):
 
 def test_a_pack_of_nothing_but_prompt_does_not_spoil_the_loss(trainer):
     data = [{"input_ids": list(range(3, 43)), "labels": [-100] * 36 + [39, 40, 41, 42]}]
-    ours = trainer(options={"eval_dataset": data}, per_device_eval_batch_size=1).trainer
-    attach(ours, max_length=32, packing=True, packing_strategy="bfd_split")
-    assert ours.evaluate()["eval_loss"] > 0
+    ours = trainer(options={"eval_dataset": data}, per_device_eval_batch_size=1)
+    attach(ours.trainer, max_length=32, packing=True, packing_strategy="bfd_split")
+    assert ours.trainer.evaluate()["eval_loss"] > 0
+    assert tuple(range(3, 35)) in samples_in(ours.eval_layer_batches)
 
 
 def test_a_stream_warns_of_samples_longer_than_a_pack(pack_and_train, samples):
