@@ -7,52 +7,52 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .collation.collator import SmartPadCollator as SmartPadCollator
     from .config.facts import Fp8 as Fp8
     from .config.facts import RunConfig as RunConfig
     from .config.facts import RunFacts as RunFacts
     from .config.facts import Sharding as Sharding
     from .config.model import ModelShape as ModelShape
     from .config.settings import Settings as Settings
+    from .data.collation.collator import SmartPadCollator as SmartPadCollator
+    from .data.packing.bfd import Packs as Packs
+    from .data.packing.bfd import pack as pack
+    from .data.tokens import ensure_pad_token as ensure_pad_token
     from .errors import ConfigError as ConfigError
     from .errors import SmartPadError as SmartPadError
-    from .exactness.loss import Loss as Loss
     from .hookspecs import hookimpl as hookimpl
-    from .packing.bfd import Packs as Packs
-    from .packing.bfd import pack as pack
     from .planning.constraint import Constraint as Constraint
     from .planning.plan import Plan as Plan
     from .planning.planner import make_plan as make_plan
-    from .tokens import ensure_pad_token as ensure_pad_token
     from .toolkit import create_padding_mask as create_padding_mask
     from .toolkit import create_position_ids as create_position_ids
     from .toolkit import length_sorted_batches as length_sorted_batches
     from .toolkit import pad_sequences as pad_sequences
     from .toolkit import padding_ratio as padding_ratio
     from .trainer.attach import attach as attach
+    from .verify.loss import Loss as Loss
 
 _HOMES = {
     "ConfigError": "errors",
     "Constraint": "planning.constraint",
     "Fp8": "config.facts",
-    "Loss": "exactness.loss",
+    "Loss": "verify.loss",
     "ModelShape": "config.model",
-    "Packs": "packing.bfd",
+    "Packs": "data.packing.bfd",
     "Plan": "planning.plan",
     "RunConfig": "config.facts",
     "RunFacts": "config.facts",
     "Settings": "config.settings",
     "Sharding": "config.facts",
-    "SmartPadCollator": "collation.collator",
+    "SmartPadCollator": "data.collation.collator",
     "SmartPadError": "errors",
     "attach": "trainer.attach",
     "create_padding_mask": "toolkit",
     "create_position_ids": "toolkit",
-    "ensure_pad_token": "tokens",
+    "ensure_pad_token": "data.tokens",
     "hookimpl": "hookspecs",
     "length_sorted_batches": "toolkit",
     "make_plan": "planning.planner",
-    "pack": "packing.bfd",
+    "pack": "data.packing.bfd",
     "pad_sequences": "toolkit",
     "padding_ratio": "toolkit",
 }

@@ -11,10 +11,10 @@ import pluggy
 if TYPE_CHECKING:
     from .config.facts import RunConfig, RunFacts
     from .config.settings import Settings
-    from .exactness.loss import Loss
     from .planning.constraint import Constraint
     from .planning.plan import Plan
     from .trial.driver import Driver
+    from .verify.loss import Loss
 
 PROJECT = "smartpad"
 

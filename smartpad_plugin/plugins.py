@@ -10,13 +10,13 @@ from . import hookspecs
 from .errors import PluginError
 
 _BUILT_IN = (
-    "smartpad_plugin.rules.heads",
-    "smartpad_plugin.rules.tensor_cores",
-    "smartpad_plugin.rules.fp8",
-    "smartpad_plugin.rules.parallelism",
-    "smartpad_plugin.rules.degrees",
-    "smartpad_plugin.collation.hooks",
-    "smartpad_plugin.exactness.loss",
+    "smartpad_plugin.planning.rules.heads",
+    "smartpad_plugin.planning.rules.tensor_cores",
+    "smartpad_plugin.planning.rules.fp8",
+    "smartpad_plugin.planning.rules.parallelism",
+    "smartpad_plugin.planning.rules.degrees",
+    "smartpad_plugin.data.collation.hooks",
+    "smartpad_plugin.verify.loss",
     "smartpad_plugin.report.file",
 )
 

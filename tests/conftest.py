@@ -99,8 +99,9 @@ def lose_boundaries(monkeypatch):
     """The control: attention takes a flattened row for one sample. `unnoticed` also blinds the probe."""
 
     def lose(unnoticed=False):
-        from smartpad_plugin.batching import attention, segments
-        from smartpad_plugin.exactness.probe import Probe
+        from smartpad_plugin.models import attention
+        from smartpad_plugin.step import spans as segments
+        from smartpad_plugin.verify.probe import Probe
 
         class Leaky(attention.SegmentMask):
             def __init__(self, row, *rest):

@@ -9,8 +9,8 @@ import yaml
 
 from smartpad_plugin.arrays import Ints
 from smartpad_plugin.config.values import Keys
+from smartpad_plugin.data.lengths import row_lengths
 from smartpad_plugin.errors import ConfigError
-from smartpad_plugin.trainer.data import row_lengths
 from smartpad_plugin.trial.driver import MOST_STREAMED, Tokenised, without_keys
 
 from .facts import PLUGIN, host_packing_off, is_listed

@@ -5,16 +5,16 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from smartpad_plugin.collation.fields import text_tokenizer
-from smartpad_plugin.collation.hooks import Collator, class_name, wrap
-from smartpad_plugin.collation.labels import pads_with_eos
 from smartpad_plugin.config.facts import RunConfig
 from smartpad_plugin.config.launch import Environment
-from smartpad_plugin.exactness.loss import Loss, describe
+from smartpad_plugin.data.collation.fields import text_tokenizer
+from smartpad_plugin.data.collation.hooks import Collator, class_name, wrap
+from smartpad_plugin.data.collation.labels import pads_with_eos
 from smartpad_plugin.hookspecs import hookimpl
 from smartpad_plugin.planning.plan import Plan
 from smartpad_plugin.run import read_run
 from smartpad_plugin.trial.driver import Driver
+from smartpad_plugin.verify.loss import Loss, describe
 
 from .driver import Axolotl
 from .facts import HOST, PLUGIN, is_listed, read_facts

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from smartpad_plugin.collation.collator import SmartPadCollator
-from smartpad_plugin.collation.hooks import with_multiple
+from smartpad_plugin.data.collation.collator import SmartPadCollator
+from smartpad_plugin.data.collation.hooks import with_multiple
 from smartpad_plugin.seams import around
 
 

@@ -3,9 +3,9 @@
 from collections.abc import MutableMapping
 from typing import Any
 
-from smartpad_plugin.collation.fields import IGNORE_INDEX, text_tokenizer
+from smartpad_plugin.data.collation.fields import IGNORE_INDEX, text_tokenizer
+from smartpad_plugin.data.tokens import set_pad_token
 from smartpad_plugin.errors import ConfigError
-from smartpad_plugin.tokens import set_pad_token
 
 
 def declare_pad_token(cfg: Any, wanted: str) -> str | None:

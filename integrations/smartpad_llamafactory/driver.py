@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from smartpad_plugin.config.values import Keys
-from smartpad_plugin.trainer.data import row_lengths
+from smartpad_plugin.data.lengths import row_lengths
 from smartpad_plugin.trial.driver import MOST_STREAMED, Tokenised, without_keys
 
 _SERVICES = ("hub_", "push_to_hub", "swanlab_", "use_swanlab", "trackio_", "ray_")

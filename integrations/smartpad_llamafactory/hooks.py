@@ -4,14 +4,14 @@ import copy
 from collections.abc import Mapping
 from typing import Any
 
-from smartpad_plugin.collation.hooks import Collator, class_name, wrap
 from smartpad_plugin.config.facts import RunConfig
 from smartpad_plugin.config.launch import Environment
-from smartpad_plugin.exactness.loss import Loss, custom_loss, describe, pair_loss
+from smartpad_plugin.data.collation.hooks import Collator, class_name, wrap
 from smartpad_plugin.hookspecs import hookimpl
 from smartpad_plugin.planning.plan import Plan
 from smartpad_plugin.run import read_run
 from smartpad_plugin.trial.driver import Driver
+from smartpad_plugin.verify.loss import Loss, custom_loss, describe, pair_loss
 
 from .driver import LlamaFactory
 from .facts import HOST, read_facts

@@ -10,8 +10,8 @@ from weakref import finalize
 
 from smartpad_plugin.config.facts import RunFacts
 from smartpad_plugin.config.settings import UNCUT, is_configured
+from smartpad_plugin.data.tokens import set_pad_token
 from smartpad_plugin.run import RankZeroLog, Run, stand_aside
-from smartpad_plugin.tokens import set_pad_token
 from smartpad_plugin.trainer.attach import attach_run
 from smartpad_plugin.trainer.attachment import Attachment
 from smartpad_plugin.trainer.guard import install_guard

@@ -20,7 +20,7 @@ from .guard import install_guard
 from .order import install_order
 from .packer import Packer
 from .reporter import Reporter
-from .start import Start
+from .startup import Start
 from .supervision import Supervision
 
 _ATTACHED = "_smartpad"

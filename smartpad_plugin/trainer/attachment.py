@@ -4,15 +4,15 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from ..collation.fields import pad_id_of, text_tokenizer
 from ..config.facts import RunFacts
-from ..exactness.loss import Loss
+from ..data.collation.fields import pad_id_of, text_tokenizer
 from ..planning.plan import Plan
 from ..planning.planner import make_plan
 from ..run import Run
-from .decision import expected_layout
+from ..verify.checks import expected_layout
+from ..verify.loss import Loss
+from .facts import live_facts
 from .lengths import fit_to_data
-from .live import live_facts
 from .pad_token import settle_pad_token
 
 

@@ -9,15 +9,15 @@ from typing import Any
 
 import torch.distributed as dist
 
-from ..batching.build import Builder, MicroBatch
-from ..batching.exchange import Exchange
-from ..batching.flatten import Flattener
-from ..batching.samples import Samples, Unsuitable, take_samples
-from ..batching.step import StepLayout
+from ..models.flatten import Flattener
 from ..planning.layout import EXACT_LAYOUTS
 from ..seams import around
+from ..step.build import Builder, MicroBatch
+from ..step.exchange import Exchange
+from ..step.layout import StepLayout
+from ..step.samples import Samples, Unsuitable, take_samples
+from ..verify.checks import decide, models_of
 from .attachment import Attachment
-from .decision import decide, models_of
 
 
 class Batcher:

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from ..collation.collator import SmartPadCollator
-from ..collation.framing import Framing
+from ..data.collation.collator import SmartPadCollator
+from ..data.collation.framing import Framing
 from ..seams import around, swapped
 from .attachment import Attachment
 

@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from ..batching.models import core
-from ..collation.align import align_batch
+from ..data.collation.align import align_batch
+from ..models.parts import core
 from ..planning.rounding import Rounding
 from ..seams import around
 from .attachment import Attachment

@@ -5,10 +5,10 @@ from typing import Any
 
 from ..config.facts import RunFacts
 from ..config.settings import Settings
+from ..data.lengths import row_lengths
 from ..errors import ConfigError
 from ..planning.buckets import batch_widths, choose_buckets
 from ..planning.plan import Plan
-from .data import row_lengths
 
 _MOST_READ = 20_000
 

@@ -6,11 +6,11 @@ from typing import Any
 from torch.utils.data import Sampler, SequentialSampler
 
 from ..arrays import Ints
+from ..data.lengths import is_indexed, row_lengths
 from ..errors import ConfigError
 from ..seams import around, swapped
 from ..toolkit import length_sorted_order
 from .attachment import Attachment
-from .data import is_indexed, row_lengths
 
 
 class LengthGroupedSampler(Sampler):

@@ -5,20 +5,20 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from ..batching.build import Builder
-from ..batching.flatten import Flattener
-from ..batching.samples import take_packed
-from ..collation.collator import SmartPadCollator
+from ..data.collation.collator import SmartPadCollator
+from ..data.lengths import is_indexed, row_lengths
+from ..data.packing.collator import PackCollator
+from ..data.packing.datasets import BUFFER_SAMPLES, KEPT_WHOLE, PackedDataset, PackedStream, Part
+from ..data.packing.pieces import Pieces, lay_out
 from ..errors import ConfigError
-from ..packing.collator import PackCollator
-from ..packing.datasets import BUFFER_SAMPLES, KEPT_WHOLE, PackedDataset, PackedStream, Part
-from ..packing.pieces import Pieces, lay_out
+from ..models.flatten import Flattener
 from ..planning.packing import Packing
 from ..planning.rounding import Rounding
 from ..seams import around, swapped
+from ..step.build import Builder
+from ..step.samples import take_packed
+from ..verify.checks import require_isolation
 from .attachment import Attachment
-from .data import is_indexed, row_lengths
-from .decision import require_isolation
 from .order import seed_of
 
 

@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from ..batching.models import core
-from ..collation.fields import text_tokenizer
+from ..data.collation.fields import text_tokenizer
+from ..data.tokens import embedding_rows, input_embedding, set_pad_token, share_pad_id
+from ..models.parts import core
 from ..run import Run
-from ..tokens import embedding_rows, input_embedding, set_pad_token, share_pad_id
-from .decision import models_of
+from ..verify.checks import models_of
 
 
 def settle_pad_token(trainer: Any, tokenizer: Any, run: Run) -> tuple[str | None, list[str]]:

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from typing import Any
 
-from ..batching.models import core
 from ..config.facts import Fp8
-from ..rules.fp8 import tokens_multiple
+from ..models.parts import core
+from ..planning.rules.fp8 import tokens_multiple
 
 _TORCHAO_RECIPES = {
     "MXLinear": "mxfp8",

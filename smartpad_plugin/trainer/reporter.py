@@ -10,11 +10,11 @@ from transformers import TrainerCallback
 
 from ..plugins import each_plugin
 from ..report.advice import padding_advice
-from ..report.counter import TokenCounter
 from ..report.counts import Counts
 from ..report.file import SCHEMA_VERSION, versions
 from ..seams import around
 from .attachment import Attachment
+from .counter import TokenCounter
 
 # The totals are saved in trainer_state.json as plain data, so a checkpoint still loads without smartpad.
 _STATE_KEY = "smartpad"

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from ..collation.fields import IGNORE_INDEX, text_tokenizer
+from ..data.collation.fields import IGNORE_INDEX, text_tokenizer
 from ..seams import around
 from .attachment import Attachment
 

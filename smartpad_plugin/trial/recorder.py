@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from transformers import Trainer, TrainerCallback
 
-from ..collation.fields import pad_id_of, text_tokenizer
+from ..data.collation.fields import pad_id_of, text_tokenizer
 from ..errors import ConfigError
-from ..report.counter import TokenCounter
 from ..report.counts import Counts
 from ..trainer.attach import attachment_of
+from ..trainer.counter import TokenCounter
 
 
 class _Finished(BaseException):

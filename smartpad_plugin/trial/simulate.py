@@ -6,14 +6,14 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ..arrays import Ints
-from ..batching.partition import arrange
 from ..config.facts import RunFacts
 from ..config.settings import Settings
-from ..packing.pieces import lay_out
+from ..data.packing.pieces import lay_out
 from ..planning.buckets import batch_widths, choose_buckets
 from ..planning.layout import config_obstacles
 from ..planning.plan import Plan
 from ..planning.rounding import Rounding, round_up
+from ..step.partition import arrange
 from ..toolkit import length_sorted_order
 
 _MOST_SAMPLES = 100_000

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from smartpad_plugin import pack
-from smartpad_plugin.packing.pieces import lay_out
+from smartpad_plugin.data.packing.pieces import lay_out
 
 CASES = st.sampled_from([1, 7, 64, 100_000]).flatmap(
     lambda capacity: st.tuples(st.lists(st.integers(0, capacity), max_size=60), st.just(capacity))
@@ -37,7 +37,7 @@ def test_each_index_is_packed_once_as_best_fit_decreasing_would(case, seed):
 def test_blocks_do_not_change_the_result(monkeypatch):
     lengths = np.random.default_rng(0).integers(0, 50, 500)
     whole = list(pack(lengths, 64))
-    monkeypatch.setattr("smartpad_plugin.packing.bfd._BLOCK", 7)
+    monkeypatch.setattr("smartpad_plugin.data.packing.bfd._BLOCK", 7)
     assert list(pack(lengths, 64)) == whole
 
 

@@ -6,10 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from smartpad_plugin import ConfigError
-from smartpad_plugin.batching import partition
 from smartpad_plugin.planning.buckets import batch_widths, choose_buckets
 from smartpad_plugin.planning.layout import Obstacles, choose_layout
 from smartpad_plugin.planning.rounding import Rounding
+from smartpad_plugin.step import partition
 
 
 @st.composite

@@ -8,7 +8,7 @@ import pytest
 
 import smartpad_plugin
 from smartpad_plugin import toolkit
-from smartpad_plugin.packing import bfd
+from smartpad_plugin.data.packing import bfd
 from smartpad_plugin.planning import rounding
 
 ROOT = Path(__file__).parents[2]

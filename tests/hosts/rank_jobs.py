@@ -36,7 +36,7 @@ class DisabledOnRankOne:
 
     def run(self):
         try:
-            with mock.patch("smartpad_plugin.trainer.agreement.SHORT_WAIT", 2):
+            with mock.patch("smartpad_plugin.verify.agreement.SHORT_WAIT", 2):
                 return replace(self.job, stock=dist.get_rank() == 1).run()
         except ConfigError as error:
             raise SystemExit(str(error)) from None

@@ -10,8 +10,8 @@ from transformers import AttentionInterface
 from harness.compare import assert_same_training
 from harness.models import build_model
 from smartpad_plugin import ConfigError, attach
-from smartpad_plugin.batching import attention
-from smartpad_plugin.batching.segments import Segments
+from smartpad_plugin.models import attention
+from smartpad_plugin.step.spans import Segments
 
 HEAD = {"head_dim": 8}
 NO_DROPOUT = {"resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0}
@@ -98,8 +98,8 @@ def test_what_a_rule_declines_would_have_been_wrong(both, monkeypatch, model, la
     assert rule in line
     assert_same_training(ours, stock)
 
-    monkeypatch.setattr("smartpad_plugin.exactness.rules._batch_effects", lambda *_: iter(()))
-    monkeypatch.setattr("smartpad_plugin.exactness.probe.Probe.check_loss", lambda *_: None)
+    monkeypatch.setattr("smartpad_plugin.verify.rules._batch_effects", lambda *_: iter(()))
+    monkeypatch.setattr("smartpad_plugin.verify.probe.Probe.check_loss", lambda *_: None)
     stock, ours, _ = both(model, {"pad_to_multiple_of": 1, "batching": layout})
     with pytest.raises(AssertionError):
         assert_same_training(ours, stock)

@@ -11,7 +11,7 @@ from harness.compare import assert_same_training, sample_losses
 from harness.fp8 import to_float8
 from harness.models import build_model
 from smartpad_plugin import attach
-from smartpad_plugin.batching import attention
+from smartpad_plugin.models import attention
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA card")]
 

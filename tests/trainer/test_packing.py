@@ -8,7 +8,7 @@ import torch
 from harness.compare import sample_losses, samples_in
 from harness.models import build_model
 from smartpad_plugin import ConfigError, attach
-from smartpad_plugin.packing import datasets as packed
+from smartpad_plugin.data.packing import datasets as packed
 
 EPOCH = {"max_steps": -1, "num_train_epochs": 1, "per_device_train_batch_size": 2, "gradient_accumulation_steps": 2}
 

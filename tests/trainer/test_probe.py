@@ -96,7 +96,7 @@ def test_under_a_mean_for_each_micro_batch_samples_stay_where_they_are(both, mon
     with pytest.raises(ConfigError, match="averages its loss"):
         both(partial(as_class, IgnoresTheCount), {"batching": "regroup"})
 
-    monkeypatch.setattr("smartpad_plugin.exactness.probe.Probe._reduction", lambda *_: "sum")
+    monkeypatch.setattr("smartpad_plugin.verify.probe.Probe._reduction", lambda *_: "sum")
     stock, ours, _ = both(partial(as_class, IgnoresTheCount))
     with pytest.raises(AssertionError):
         assert_same_training(ours, stock)

@@ -6,8 +6,8 @@ from transformers import TrainerCallback
 
 from harness.compare import counted
 from smartpad_plugin import attach, hookimpl
-from smartpad_plugin.report.counter import TokenCounter
 from smartpad_plugin.trainer.attach import attachment_of
+from smartpad_plugin.trainer.counter import TokenCounter
 
 COUNTS = ("real_tokens", "supervised_tokens", "padding_tokens")
 

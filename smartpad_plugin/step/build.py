@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ..collation.fields import IGNORE_INDEX, fill_value
+from ..data.collation.fields import IGNORE_INDEX, fill_value
 from ..planning.rounding import Rounding
 from .samples import Samples
-from .segments import Segments
+from .spans import Segments
 
 
 class MicroBatch(dict[str, Any]):

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ..collation.fields import fill_value
+from ..data.collation.fields import fill_value
 
 _REQUIRED = {1: {"input_ids", "attention_mask", "labels"}, 2: {"input_ids", "attention_mask"}}
 _PER_TOKEN = ("input_ids", "labels", "completion_mask")

@@ -3,9 +3,9 @@
 import logging
 from typing import Any
 
+from ..config.settings import read_pad_token
+from ..planning.pad_token import SpecialTokens, choose_pad_token
 from .collation.fields import text_tokenizer
-from .config.settings import read_pad_token
-from .planning.pad_token import SpecialTokens, choose_pad_token
 
 _LOGGER = logging.getLogger("smartpad")
 

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ..batching.models import core
-from ..collation.fields import IGNORE_INDEX
-from ..packing.collator import CUT_TOKENS
+from ..data.collation.fields import IGNORE_INDEX
+from ..data.packing.collator import CUT_TOKENS
+from ..models.parts import core
+from ..report.counts import Counts
 from ..seams import around
-from .counts import Counts
 
 
 class TokenCounter:

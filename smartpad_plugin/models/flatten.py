@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..step.build import MicroBatch
+from ..step.spans import Segments
 from .attention import attending_by_segment
-from .build import MicroBatch
-from .models import core, text_config, uses_flash_attention
-from .segments import Segments
+from .parts import core, text_config, uses_flash_attention
 
 
 class Flattener:

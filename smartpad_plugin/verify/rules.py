@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from ..batching.attention import WRAPPED
-from ..batching.models import core, text_config, uses_flash_attention
+from ..models.attention import WRAPPED
+from ..models.parts import core, text_config, uses_flash_attention
 from ..planning.layout import Obstacles
 from .loss import Loss
 

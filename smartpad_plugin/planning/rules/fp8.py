@@ -1,9 +1,9 @@
 """What FP8 kernels need of the number of tokens that enter a linear layer on one rank."""
 
-from ..config.facts import Fp8, RunFacts
-from ..errors import bad_value
-from ..hookspecs import hookimpl
-from ..planning.constraint import Constraint
+from ...config.facts import Fp8, RunFacts
+from ...errors import bad_value
+from ...hookspecs import hookimpl
+from ..constraint import Constraint
 
 _NAMES = {"torchao": "TorchAO", "te": "Transformer Engine", "msamp": "MS-AMP"}
 _MULTIPLES = {

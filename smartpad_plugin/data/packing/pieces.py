@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ..arrays import Ints
+from ...arrays import Ints
 from .bfd import pack, ranges
 
 Piece = tuple[int, int, int]

@@ -4,8 +4,8 @@ import copy
 from collections.abc import Callable
 from typing import Any
 
-from ..hookspecs import hookimpl
-from ..planning.plan import Plan
+from ...hookspecs import hookimpl
+from ...planning.plan import Plan
 from .fields import IGNORE_INDEX
 from .labels import label_every_real_token, pads_with_eos
 

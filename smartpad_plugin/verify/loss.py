@@ -4,7 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from ..collation.hooks import class_name
+from ..data.collation.hooks import class_name
 from ..hookspecs import hookimpl
 from ..seams import is_replaced
 

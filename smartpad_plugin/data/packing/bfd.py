@@ -12,7 +12,7 @@ from typing import Any, overload
 import numpy as np
 from numpy.typing import NDArray
 
-from ..arrays import Ints, positive, to_lengths
+from ...arrays import Ints, positive, to_lengths
 
 Indices = NDArray[np.integer[Any]]
 

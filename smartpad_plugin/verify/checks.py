@@ -9,17 +9,17 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from ..batching.attention import has_varlen_kernel
-from ..batching.build import Builder
 from ..config.facts import RunFacts
 from ..errors import ConfigError
-from ..exactness.loss import Loss
-from ..exactness.probe import Probe
-from ..exactness.rules import isolation_obstacle, model_obstacles, trainer_obstacles
-from ..exactness.undisturbed import undisturbed
+from ..models.attention import has_varlen_kernel
 from ..planning.layout import EXACT_LAYOUTS, Layout, Obstacles, choose_layout, config_obstacles
 from ..planning.rounding import Rounding
 from ..run import Run
+from ..step.build import Builder
+from .loss import Loss
+from .probe import Probe
+from .rules import isolation_obstacle, model_obstacles, trainer_obstacles
+from .undisturbed import undisturbed
 
 T = TypeVar("T")
 

@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..batching.build import Builder, MicroBatch
-from ..batching.flatten import Flattener
-from ..batching.models import core, text_config
-from ..batching.samples import Samples
-from ..collation.fields import IGNORE_INDEX
+from ..data.collation.fields import IGNORE_INDEX
+from ..models.flatten import Flattener
+from ..models.parts import core, text_config
 from ..planning.rounding import Rounding
+from ..step.build import Builder, MicroBatch
+from ..step.samples import Samples
 
 # The watched sample sits between two neighbours. The last two samples stand in for those neighbours.
 _LENGTHS = (7, 19, 7, 7, 7)

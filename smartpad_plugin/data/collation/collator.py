@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from ..config.settings import read_multiple
-from ..errors import ConfigError
-from ..planning.rounding import Rounding
+from ...config.settings import read_multiple
+from ...errors import ConfigError
+from ...planning.rounding import Rounding
 from .align import align_batch
 from .fields import TEXT_FIELDS, pad_id_of, text_tokenizer
 from .framing import Framing

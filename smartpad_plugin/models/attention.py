@@ -16,7 +16,7 @@ import torch
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS, AttentionMaskInterface
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS, AttentionInterface
 
-from .segments import Segments
+from ..step.spans import Segments
 
 WRAPPED = ("sdpa", "eager")
 

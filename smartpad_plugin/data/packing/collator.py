@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..arrays import Ints
+from ...arrays import Ints
+from ...errors import ConfigError
+from ...planning.rounding import Rounding
 from ..collation.fields import IGNORE_INDEX
 from ..collation.text import pad_text
-from ..errors import ConfigError
-from ..planning.rounding import Rounding
 from .datasets import Part
 
 CUT_TOKENS = "smartpad_cut_tokens"

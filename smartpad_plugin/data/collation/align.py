@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from ..planning.rounding import Rounding
+from ...planning.rounding import Rounding
 from .fields import fill_value, is_foreign
 
 Batch = MutableMapping[str, Any]

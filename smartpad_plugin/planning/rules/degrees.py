@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from ..config.facts import RunFacts
-from ..errors import ConfigError
-from ..hookspecs import hookimpl
+from ...config.facts import RunFacts
+from ...errors import ConfigError
+from ...hookspecs import hookimpl
 
 
 @hookimpl

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ..planning.side import Side
+from ...planning.side import Side
 from .fields import IGNORE_INDEX, is_foreign
 
 Batch = MutableMapping[str, Any]

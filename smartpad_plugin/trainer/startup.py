@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..seams import around
-from .agreement import Agreement
+from ..verify.agreement import Agreement
 from .attachment import Attachment
 from .precision import fp8_warnings
 

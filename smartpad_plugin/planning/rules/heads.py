@@ -1,9 +1,9 @@
 """Head alignment: a convention that no kernel needs, so it gives way at the length limit."""
 
-from ..config.facts import RunFacts
-from ..config.settings import Settings
-from ..hookspecs import hookimpl
-from ..planning.constraint import Constraint
+from ...config.facts import RunFacts
+from ...config.settings import Settings
+from ...hookspecs import hookimpl
+from ..constraint import Constraint
 
 
 @hookimpl

@@ -1,0 +1,1 @@
+"""Runs a pass through a model."""
