@@ -100,14 +100,14 @@ def lose_boundaries(monkeypatch):
 
     def lose(unnoticed=False):
         from smartpad_plugin.models import attention
-        from smartpad_plugin.step import spans as segments
+        from smartpad_plugin.step import spans as spans
         from smartpad_plugin.verify.probe import Probe
 
-        class Leaky(attention.SegmentMask):
+        class Leaky(attention.SpanMask):
             def __init__(self, row, *rest):
-                super().__init__(segments.Segments([row.total], 0, row.device), *rest)
+                super().__init__(spans.Spans([row.total], 0, row.device), *rest)
 
-        monkeypatch.setattr(attention, "SegmentMask", Leaky)
+        monkeypatch.setattr(attention, "SpanMask", Leaky)
         if unnoticed:
             monkeypatch.setattr(Probe, "check_flat", lambda *_: None)
 

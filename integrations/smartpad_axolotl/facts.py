@@ -5,7 +5,7 @@ from dataclasses import replace
 from math import gcd
 from typing import Any
 
-from smartpad_plugin.config.facts import Fp8, RunFacts, Sharding
+from smartpad_plugin.config.facts import Fp8, HostLayout, RunFacts, Sharding
 from smartpad_plugin.config.launch import RAY_WARNING, Environment, requested_fp8
 from smartpad_plugin.config.model import ModelShape, read_shape
 from smartpad_plugin.config.values import Keys, whole_number
@@ -37,7 +37,7 @@ def read_facts(config: Mapping[str, Any], environment: Environment) -> RunFacts:
         host_multiple=_host_multiple(keys, config),
         max_length=keys.count("sequence_len") or _DEFAULT_SEQUENCE_LEN,
         pad_to_max_length=_pads_to_sequence_len(keys),
-        own_layout=_own_layout(keys),
+        own_layout=_host_layout(keys),
         own_order=keys.first_set("group_by_length", "curriculum_sampling"),
         batch_effect=keys.first_positive("neftune_noise_alpha"),
         tokenizer=keys.text("tokenizer_config") or keys.text("base_model_config") or keys.text("base_model"),
@@ -85,11 +85,11 @@ def _pads_to_sequence_len(keys: Keys) -> bool:
     return not ignored and keys.flag("pad_to_sequence_len", default=packing or keys.flag("reward_model"))
 
 
-def _own_layout(keys: Keys) -> str | None:
+def _host_layout(keys: Keys) -> HostLayout | None:
     if _flattens(keys):
-        return "`batch_flattening`"
-    fixed = "`pad_to_sequence_len`" if _pads_to_sequence_len(keys) else None
-    return keys.first_set("sample_packing", "balance_labels") or fixed
+        return HostLayout.BATCH_FLATTENING
+    fixed = HostLayout.PAD_TO_SEQUENCE_LEN if _pads_to_sequence_len(keys) else None
+    return next((HostLayout.of(key) for key in ("sample_packing", "balance_labels") if keys.flag(key)), fixed)
 
 
 def _flattens(keys: Keys) -> bool:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from math import lcm
 from typing import Any
 
-from smartpad_plugin.config.facts import Fp8, RunFacts, Sharding, grouping_key
+from smartpad_plugin.config.facts import Fp8, HostLayout, RunFacts, Sharding, grouping_key
 from smartpad_plugin.config.launch import RAY_WARNING, Environment, accelerate_recipe, named_backend
 from smartpad_plugin.config.model import read_shape
 from smartpad_plugin.config.values import Keys
@@ -21,7 +21,6 @@ def read_facts(config: Mapping[str, Any], environment: Environment) -> RunFacts:
     fp8, sharding = _fp8(keys, environment), _sharding(keys)
     other_hub = any(_is_on(environment, name) for name in _OTHER_HUBS)
     stage = (keys.text("stage") or "sft").lower()
-    default_packing = "`packing`" if keys.flag("packing", default=stage == "pt") else None
     model = read_shape(
         keys.text("model_name_or_path"),
         revision=keys.text("model_revision"),
@@ -39,7 +38,7 @@ def read_facts(config: Mapping[str, Any], environment: Environment) -> RunFacts:
         accumulation=keys.count("gradient_accumulation_steps") or 1,
         host_multiple=1 if stage in ("pt", "ppo") else 8,
         max_length=keys.count("cutoff_len") or _DEFAULT_CUTOFF,
-        own_layout=keys.first_set("neat_packing", "packing", "shift_attn") or default_packing,
+        own_layout=_host_layout(keys, stage),
         packs_attend=keys.flag("packing") and not keys.flag("neat_packing"),
         own_order=grouping_key(keys.text("train_sampling_strategy"), keys.flag("group_by_length")),
         batch_effect=keys.first_positive("neftune_noise_alpha", "label_smoothing_factor"),
@@ -51,6 +50,11 @@ def read_facts(config: Mapping[str, Any], environment: Environment) -> RunFacts:
         warnings=(RAY_WARNING,) if _is_on(environment, "USE_RAY") else (),
         model=replace(model, vocabulary=None) if resizes else model,
     )
+
+
+def _host_layout(keys: Keys, stage: str) -> HostLayout | None:
+    by_default = HostLayout.PACKING if keys.flag("packing", default=stage == "pt") else None
+    return next((HostLayout.of(key) for key in ("neat_packing", "packing", "shift_attn") if keys.flag(key)), by_default)
 
 
 def _is_on(environment: Environment, name: str) -> bool:

@@ -75,7 +75,7 @@ def print_data(data: Mapping[str, Any], facts: RunFacts) -> None:
         "multiple. Micro-batches are counted in positions. The limit is the gain over stock if time followed positions."
     )
     if facts.host_packs:
-        console.print(literal(f"No row shows the host's own {facts.own_layout}: all are for this config without it."))
+        console.print(literal(f"No row shows the host's own {facts.host_layout}: all are for this config without it."))
 
 
 def _grid(gap: int = 2) -> Table:

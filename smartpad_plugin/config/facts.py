@@ -1,6 +1,7 @@
 """Host-neutral facts about a run."""
 
 from dataclasses import dataclass, field
+from enum import Enum
 from typing import Literal
 
 from .model import ModelShape
@@ -38,6 +39,30 @@ class Sharding:
         return self.shards > 1 and self.engine != "none"
 
 
+class HostLayout(str, Enum):
+    """A setting of the host's by which the user lays out the batches. Its value names it in a message."""
+
+    PACKING = "`packing`"
+    NEAT_PACKING = "`neat_packing`"
+    SAMPLE_PACKING = "`sample_packing`"
+    BATCH_FLATTENING = "`batch_flattening`"
+    PADDING_FREE = "`padding_free`"
+    BALANCE_LABELS = "`balance_labels`"
+    SHIFT_ATTN = "`shift_attn`"
+    PAD_TO_SEQUENCE_LEN = "`pad_to_sequence_len`"
+    FIXED_LENGTH_COLLATOR = "the collator's `padding='max_length'`"
+
+    @classmethod
+    def of(cls, key: str) -> "HostLayout":
+        return cls[key.upper()]
+
+    def __str__(self) -> str:
+        return self.value
+
+
+_PACKERS = (HostLayout.PACKING, HostLayout.NEAT_PACKING, HostLayout.SAMPLE_PACKING, HostLayout.BATCH_FLATTENING)
+
+
 @dataclass(frozen=True)
 class RunFacts:
     host: str = "trainer"
@@ -53,8 +78,8 @@ class RunFacts:
     """What the host rounds to without smartpad."""
     max_length: int | None = None
     pad_to_max_length: bool = False
-    own_layout: str | None = None
-    """The host's setting, such as packing, by which the user lays out the batches."""
+    own_layout: HostLayout | str | None = None
+    """Read it as `host_layout`. An adapter for another host names a setting that HostLayout lacks in a string."""
     packs_attend: bool = False
     """Whether the user chose a packing of the host's in which samples attend to each other."""
     own_order: str | None = None
@@ -75,8 +100,13 @@ class RunFacts:
     """What the reader of the config wants the user to know."""
 
     @property
+    def host_layout(self) -> HostLayout | str | None:
+        """The host's setting, such as packing, by which the user lays out the batches."""
+        return self.own_layout
+
+    @property
     def host_packs(self) -> bool:
-        return self.own_layout is not None and self.own_layout.endswith(("packing`", "flattening`"))
+        return self.host_layout in _PACKERS
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """Attention over a flattened row, at a cost of Σ length² and with no mask over the whole row.
 
-It plugs into transformers' attention and mask interfaces. The mask function hands each layer a `SegmentMask` in
+It plugs into transformers' attention and mask interfaces. The mask function hands each layer a `SpanMask` in
 place of a tensor, so the boundaries and the layer's window also reach a pass that checkpointing recomputes.
 """
 
@@ -16,25 +16,25 @@ import torch
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS, AttentionMaskInterface
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS, AttentionInterface
 
-from ..step.spans import Segments
+from ..step.spans import Spans
 
 WRAPPED = ("sdpa", "eager")
 
-_current: ContextVar[tuple[Segments, bool] | None] = ContextVar("smartpad_segments", default=None)
+_current: ContextVar[tuple[Spans, bool] | None] = ContextVar("smartpad_spans", default=None)
 
 
-class SegmentMask:
-    def __init__(self, segments: Segments, window: int | None, varlen: bool) -> None:
-        self.segments = segments
-        self.window = window if window and window < segments.longest else None
+class SpanMask:
+    def __init__(self, spans: Spans, window: int | None, varlen: bool) -> None:
+        self.spans = spans
+        self.window = window if window and window < spans.longest else None
         self.varlen = varlen
 
-    def for_segment(self, length: int, additive: torch.dtype | None) -> torch.Tensor | None:
+    def for_span(self, length: int, additive: torch.dtype | None) -> torch.Tensor | None:
         """The mask within one sample. None lets SDPA use its causal kernel."""
         windowed = self.window is not None and self.window < length
         if additive is None and not windowed:
             return None
-        visible = torch.ones(1, 1, length, length, dtype=torch.bool, device=self.segments.device).tril_()
+        visible = torch.ones(1, 1, length, length, dtype=torch.bool, device=self.spans.device).tril_()
         if self.window is not None:
             visible.triu_(1 - self.window)
         if additive is None:
@@ -43,10 +43,10 @@ class SegmentMask:
 
 
 @contextmanager
-def attending_by_segment(configs: Sequence[Any], segments: Segments, varlen: bool) -> Iterator[None]:
+def attending_by_span(configs: Sequence[Any], spans: Spans, varlen: bool) -> Iterator[None]:
     """Switch these models' attention over, for a forward pass and its backward pass."""
     before = [(config, config._attn_implementation) for config in configs if config._attn_implementation in WRAPPED]
-    token = _current.set((segments, varlen))
+    token = _current.set((spans, varlen))
     try:
         for config, name in before:
             config._attn_implementation = _registered(name)
@@ -75,7 +75,7 @@ def _mask(stock: str, **arguments: Any) -> Any:
         return ALL_MASK_ATTENTION_FUNCTIONS[stock](**arguments)
     if arguments.get("use_vmap"):
         raise NotImplementedError("the model lays a pattern of its own over the causal mask")
-    return SegmentMask(current[0], arguments.get("local_size"), current[1])
+    return SpanMask(current[0], arguments.get("local_size"), current[1])
 
 
 def _attend(
@@ -92,17 +92,17 @@ def _attend(
     attend: Callable[..., tuple[torch.Tensor, Any]] = (
         _eager_function(module) if stock == "eager" else ALL_ATTENTION_FUNCTIONS[stock]
     )
-    if not isinstance(attention_mask, SegmentMask):
+    if not isinstance(attention_mask, SpanMask):
         return attend(module, query, key, value, attention_mask, **options)
     if attention_mask.varlen and stock == "sdpa" and _suits_varlen(query, value, options):
         return _attend_varlen(query, key, value, attention_mask, options.get("scaling")), None
 
-    lengths = attention_mask.segments.lengths
+    lengths = attention_mask.spans.lengths
     additive = query.dtype if stock == "eager" else None
     # Split by token, before the heads: the gradients then join in the memory order that the projections expect.
     parts = (states.transpose(1, 2).split(lengths, dim=1) for states in (query, key, value))
     outputs = [
-        attend(module, *(x.transpose(1, 2) for x in qkv), attention_mask.for_segment(length, additive), **options)[0]
+        attend(module, *(x.transpose(1, 2) for x in qkv), attention_mask.for_span(length, additive), **options)[0]
         for length, *qkv in zip(lengths, *parts, strict=True)
     ]
     return torch.cat(outputs, dim=1), None
@@ -143,15 +143,15 @@ def _suits_varlen(query: torch.Tensor, value: torch.Tensor, options: dict[str, A
 
 
 def _attend_varlen(
-    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: SegmentMask, scale: float | None
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: SpanMask, scale: float | None
 ) -> torch.Tensor:
-    dtype, segments = _compute_dtype(query), mask.segments
+    dtype, spans = _compute_dtype(query), mask.spans
     output = _varlen_attn()(
         *(states[0].transpose(0, 1).to(dtype).contiguous() for states in (query, key, value)),
-        segments.cu_seq_lens,
-        segments.cu_seq_lens,
-        segments.longest,
-        segments.longest,
+        spans.cu_seq_lens,
+        spans.cu_seq_lens,
+        spans.longest,
+        spans.longest,
         scale=scale,
         window_size=(-1 if mask.window is None else mask.window - 1, 0),
         enable_gqa=key.shape[1] != query.shape[1],

@@ -9,16 +9,16 @@ import numpy as np
 import torch
 
 from ..step.build import MicroBatch
-from ..step.spans import Segments
-from .attention import attending_by_segment
-from .parts import core, text_config, uses_flash_attention
+from ..step.spans import Spans
+from .attention import attending_by_span
+from .parts import text_config, unwrap_model, uses_flash_attention
 
 
 class Flattener:
     """`models` are the trained one and any reference model. `varlen` allows PyTorch's variable-length kernel."""
 
     def __init__(self, models: Sequence[Any], varlen: bool) -> None:
-        self._backbones = list(dict.fromkeys(core(model).base_model for model in models))
+        self._backbones = list(dict.fromkeys(unwrap_model(model).base_model for model in models))
         self._configs = [text_config(model) for model in models]
         self._varlen = varlen
 
@@ -27,35 +27,35 @@ class Flattener:
         """Yield the inputs for the trainer's own code. Stay inside until the backward pass is done."""
         inputs = dict(batch)
         with ExitStack() as stack:
-            if batch.segments is not None:
-                stack.enter_context(attending_by_segment(self._configs, batch.segments, self._varlen))
+            if batch.spans is not None:
+                stack.enter_context(attending_by_span(self._configs, batch.spans, self._varlen))
                 if "position_ids" in batch:
-                    _add_boundaries(inputs, batch.segments, self._configs[0])
+                    _add_boundaries(inputs, batch.spans, self._configs[0])
                 else:
-                    self._flatten_backbones(stack, batch["input_ids"].shape, batch.segments)
+                    self._flatten_backbones(stack, batch["input_ids"].shape, batch.spans)
             yield inputs
 
-    def _flatten_backbones(self, stack: ExitStack, shape: tuple[int, int], segments: Segments) -> None:
+    def _flatten_backbones(self, stack: ExitStack, shape: tuple[int, int], spans: Spans) -> None:
         """Losses over pairs need rows, so only the layers see one row; the head gets the rows back."""
-        real = np.flatnonzero(np.arange(shape[1]) < np.array(segments.sample_lengths)[:, None])
-        index = torch.from_numpy(real).to(segments.device, non_blocking=True)
+        real = np.flatnonzero(np.arange(shape[1]) < np.array(spans.sample_lengths)[:, None])
+        index = torch.from_numpy(real).to(spans.device, non_blocking=True)
         for backbone in self._backbones:
-            before, after = partial(_unpad, shape, index, segments), partial(_repad, shape, index)
+            before, after = partial(_unpad, shape, index, spans), partial(_repad, shape, index)
             stack.enter_context(backbone.register_forward_pre_hook(before, with_kwargs=True, prepend=True))
             stack.enter_context(backbone.register_forward_hook(after, prepend=True))
 
 
-def _add_boundaries(inputs: dict[str, Any], segments: Segments, config: Any) -> None:
+def _add_boundaries(inputs: dict[str, Any], spans: Spans, config: Any) -> None:
     if uses_flash_attention(config):
         # Given a mask, FlashAttention would take the whole row for one sample.
         del inputs["attention_mask"]
-        inputs.update(segments.flash_arguments())
+        inputs.update(spans.flash_arguments())
 
 
 def _unpad(
     shape: tuple[int, int],
     index: torch.Tensor,
-    segments: Segments,
+    spans: Spans,
     backbone: Any,
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
@@ -63,14 +63,14 @@ def _unpad(
     ids = args[0] if args else kwargs.get("input_ids")
     if len(args) > 1 or ids is None or ids.shape != shape:
         raise NotImplementedError("the model does not hand its rows of ids to its layers as they are")
-    padding = (0, segments.total - len(index))
+    padding = (0, spans.total - len(index))
     inputs = {
         **kwargs,
         "input_ids": torch.nn.functional.pad(ids.reshape(-1)[index], padding)[None],
         "attention_mask": torch.nn.functional.pad(torch.ones_like(index), padding)[None],
-        "position_ids": segments.position_ids,
+        "position_ids": spans.position_ids,
     }
-    _add_boundaries(inputs, segments, backbone.config.get_text_config())
+    _add_boundaries(inputs, spans, backbone.config.get_text_config())
     return (), inputs
 
 

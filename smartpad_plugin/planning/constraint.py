@@ -39,5 +39,5 @@ class Constraint:
         raise PluginError(f"in the constraint {self.reason!r}, {problem}.")
 
     def on_sequence(self, shards: int) -> int:
-        """The multiple that this asks of the whole sequence. Rows get no credit: last batches are short."""
+        """The multiple that this asks of the whole sequence. The last batch may have a single row."""
         return self.multiple * shards if self.applies_to == "tokens_per_rank" else self.multiple

@@ -43,8 +43,8 @@ def config_obstacles(facts: RunFacts, settings: Settings) -> Obstacles:
         _check_grouping(facts, settings)
     if settings.packing:
         return Obstacles.to_both("`smartpad.packing` lays out the batches")
-    if facts.own_layout:
-        return Obstacles.to_both(f"{facts.own_layout} lays out the batches")
+    if facts.host_layout:
+        return Obstacles.to_both(f"{facts.host_layout} lays out the batches")
     if facts.sharding.shards > 1:
         return Obstacles.to_both("other layouts are not shown to be exact under sequence parallelism")
     if facts.stage == "kto":
@@ -62,7 +62,7 @@ def config_obstacles(facts: RunFacts, settings: Settings) -> Obstacles:
 
 
 def _check_grouping(facts: RunFacts, settings: Settings) -> None:
-    if other := "`smartpad.packing`" if settings.packing else facts.own_layout or facts.own_order:
+    if other := "`smartpad.packing`" if settings.packing else facts.host_layout or facts.own_order:
         raise ConfigError(f"`smartpad.batching: group_by_length` cannot work with {other}. Turn one of the two off.")
 
 

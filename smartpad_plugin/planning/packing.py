@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ..config.facts import RunFacts
+from ..config.facts import HostLayout, RunFacts
 from ..config.settings import Settings
 from ..errors import ConfigError
 from .rounding import Rounding
@@ -42,10 +42,13 @@ def _problem(facts: RunFacts, settings: Settings) -> str | None:
         return "a compiled model would recompile for each pack's boundaries. Use the host's own packing"
     if facts.own_order and settings.packing:
         return f"{facts.own_order} orders the samples. Remove one of the two"
-    if facts.own_layout and not settings.packing:
-        return f"{facts.own_layout} lays out the batches. Set `smartpad.packing` too, or remove it"
-    if facts.own_layout == "`balance_labels`" or (facts.host == "trainer" and facts.own_layout == "`packing`"):
-        return f"{facts.own_layout} lays out the batches. Remove one of the two"
+    if facts.host_layout and not settings.packing:
+        return f"{facts.host_layout} lays out the batches. Set `smartpad.packing` too, or remove it"
+    if facts.host_layout == HostLayout.BALANCE_LABELS or (facts.host, facts.host_layout) == (
+        "trainer",
+        HostLayout.PACKING,
+    ):
+        return f"{facts.host_layout} lays out the batches. Remove one of the two"
     return None
 
 

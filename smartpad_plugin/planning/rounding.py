@@ -30,8 +30,10 @@ class Rounding:
 
     def holds(self, length: int) -> bool:
         """Whether `length` is one that this gives. Rounding it again may not keep one that gave way at a limit."""
-        gave_way = not self.fixed and self.max_length is not None and length == round_up(self.max_length, self.base)
-        return gave_way or self.length(length) == length
+        rounded_at_limit = (
+            not self.fixed and self.max_length is not None and length == round_up(self.max_length, self.base)
+        )
+        return rounded_at_limit or self.length(length) == length
 
     def flat_length(self, tokens: int, cap: int) -> int:
         """The length of a flattened row. Where the host's rows gave way at the limit (`cap` positions), it does too."""

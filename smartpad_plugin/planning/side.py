@@ -18,8 +18,8 @@ def choose_side(facts: RunFacts, settings: Settings) -> Side:
         reason = "this reward model reads its score at a position that it counts from the start of the row"
     elif facts.stage in ("kto", "orpo", "simpo"):
         reason = f"the {facts.stage} trainer gives the model no positions, so they would count the padding"
-    elif settings.packing or settings.packs_evaluation or facts.own_layout:
-        reason = f"{facts.own_layout or '`smartpad.packing`'} lays out the batches"
+    elif settings.packing or settings.packs_evaluation or facts.host_layout:
+        reason = f"{facts.host_layout or '`smartpad.packing`'} lays out the batches"
     else:
         return "left"
     raise ConfigError(f"`smartpad.padding_side: left` would corrupt the results: {reason}. Use auto or right.")

@@ -16,8 +16,8 @@ def padding_advice(plan: Plan, layout: str, facts: RunFacts, settings: Settings)
         return "Raise `smartpad.length_buckets`."
     if settings.pad_to_multiple_of != "auto" and plan.pad_to_multiple_of > _LARGE_MULTIPLE:
         return "Set `pad_to_multiple_of: auto`."
-    if facts.own_layout:
-        return f"Turn {facts.own_layout} off, so that smartpad can lay out the batches."
+    if facts.host_layout:
+        return f"Turn {facts.host_layout} off, so that smartpad can lay out the batches."
     if settings.batching in ("host", "regroup"):
         return "Set `smartpad.batching: auto`."
     if layout in ("flatten", "group_by_length"):

@@ -11,13 +11,13 @@ from numpy.typing import NDArray
 from ..data.collation.fields import IGNORE_INDEX, fill_value
 from ..planning.rounding import Rounding
 from .samples import Samples
-from .spans import Segments
+from .spans import Spans
 
 
 class MicroBatch(dict[str, Any]):
     """The model's inputs, with the boundaries that attention has to respect kept beside them."""
 
-    segments: Segments | None = None
+    spans: Spans | None = None
 
 
 @dataclass(frozen=True)
@@ -37,20 +37,20 @@ class Builder:
     def flat(self, samples: Samples, group: Sequence[int], cap: int) -> MicroBatch:
         """One row of samples end to end, no longer than `cap` if the hard rules allow."""
         starts, lengths = _rows_of(samples, group)
-        segments = self.segments(lengths, cap, samples.tokens["input_ids"].device)
-        source = np.zeros(segments.total, dtype=np.int64)
-        real = np.arange(segments.total) < lengths.sum()
+        spans = self.spans(lengths, cap, samples.tokens["input_ids"].device)
+        source = np.zeros(spans.total, dtype=np.int64)
+        real = np.arange(spans.total) < lengths.sum()
         source[real] = np.repeat(starts, lengths)
-        batch = self._gather(samples, (source + segments.positions)[None], real[None])
-        batch["position_ids"] = segments.position_ids
+        batch = self._gather(samples, (source + spans.positions)[None], real[None])
+        batch["position_ids"] = spans.position_ids
         # Otherwise the last token of each sample would be trained to predict the first of the next.
-        batch["labels"].masked_fill_(segments.position_ids == 0, IGNORE_INDEX)
-        batch.segments = segments
+        batch["labels"].masked_fill_(spans.position_ids == 0, IGNORE_INDEX)
+        batch.spans = spans
         return batch
 
-    def segments(self, lengths: NDArray[np.int64], cap: int, device: torch.device) -> Segments:
+    def spans(self, lengths: NDArray[np.int64], cap: int, device: torch.device) -> Spans:
         tokens = int(lengths.sum())
-        return Segments(lengths.tolist(), self.rounding.flat_length(tokens, cap) - tokens, device)
+        return Spans(lengths.tolist(), self.rounding.flat_length(tokens, cap) - tokens, device)
 
     def _gather(self, samples: Samples, source: NDArray[np.int64], real: NDArray[np.bool_]) -> MicroBatch:
         device = samples.tokens["input_ids"].device

@@ -22,5 +22,5 @@ class StepLayout:
         batches = [builder.rows(samples, group) for group in groups]
         if self.flatten:
             for batch, group, size in zip(batches, groups, positions, strict=True):
-                batch.segments = builder.segments(lengths[group].T.ravel(), size, batch["input_ids"].device)
+                batch.spans = builder.spans(lengths[group].T.ravel(), size, batch["input_ids"].device)
         return batches

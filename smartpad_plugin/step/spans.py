@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 
-class Segments:
+class Spans:
     """The samples of one row, and the padding after them, which counts as one more sequence."""
 
     def __init__(self, sample_lengths: list[int], padding: int, device: torch.device) -> None:

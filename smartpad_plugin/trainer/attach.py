@@ -13,14 +13,14 @@ from ..planning.plan import Plan
 from ..planning.planner import make_plan
 from ..plugins import create_manager
 from ..run import RankZeroLog, Run, supported
+from .alignment import install_alignment
 from .attachment import Attachment
 from .batcher import Batcher
 from .collators import Collators
-from .guard import install_guard
 from .order import install_order
 from .packer import Packer
 from .reporter import Reporter
-from .startup import Start
+from .startup import StartupChecks
 from .supervision import Supervision
 
 _ATTACHED = "_smartpad"
@@ -67,9 +67,9 @@ def attach_run(trainer: Any, run: Run) -> Plan:
         packer.install()
         attachment.count_packs = packer.count_packs
     Collators(attachment).install()
-    install_guard(attachment, ("training_step", "prediction_step"))
+    install_alignment(attachment, ("training_step", "prediction_step"))
     Batcher(attachment).install()
-    Start(attachment).install()
+    StartupChecks(attachment).install()
     Reporter(attachment).install()
     setattr(trainer, _ATTACHED, attachment)
     return attachment.plan

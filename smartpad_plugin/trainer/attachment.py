@@ -11,7 +11,7 @@ from ..planning.planner import make_plan
 from ..run import Run
 from ..verify.checks import expected_layout
 from ..verify.loss import Loss
-from .facts import live_facts
+from .facts import trainer_facts
 from .lengths import fit_to_data
 from .pad_token import settle_pad_token
 
@@ -22,7 +22,7 @@ class Attachment:
         self.run = run
         self.started = False
         """Whether a batch has reached the trainer. From then on the plan stands."""
-        self.facts = live_facts(trainer, run.facts)
+        self.facts = trainer_facts(trainer, run.facts)
         self._pad_token, self._pad_reasons = settle_pad_token(trainer, self.tokenizer, run)
         self.plan = self._plan(self.facts)
         self.layout = self.plan.batching
@@ -44,7 +44,7 @@ class Attachment:
 
     def confirm(self) -> None:
         """Plan again if the model has become FP8 since smartpad attached."""
-        facts = live_facts(self.trainer, self.run.facts)
+        facts = trainer_facts(self.trainer, self.run.facts)
         if facts.fp8 != self.facts.fp8 and not self.started:
             self.facts = replace(self.facts, fp8=facts.fp8)
             self.plan = self._plan(self.facts)

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from ..data.collation.collator import SmartPadCollator
-from ..data.collation.framing import Framing
+from ..data.collation.formats import BatchFormat
 from ..seams import around, swapped
 from .attachment import Attachment
 
@@ -57,24 +57,24 @@ class Collators:
         self._built_for = attachment.plan
 
     def _framed(self, collator: Any, training: bool) -> Any:
-        framing = self._framing(training)
+        wanted = self._format(training)
         if not isinstance(collator, SmartPadCollator):  # A plugin's collator, which aligns by itself.
-            if not (framing.positions or framing.side == "left"):
+            if not (wanted.positions or wanted.side == "left"):
                 return collator
             collator = SmartPadCollator(self._attachment.tokenizer, None, fallback=collator, fast=False)
-        return collator.framed(framing)
+        return collator.framed(wanted)
 
-    def _framing(self, training: bool) -> Framing:
+    def _format(self, training: bool) -> BatchFormat:
         attachment, args = self._attachment, self._trainer.args
         sharding = attachment.facts.sharding
         if not training and getattr(args, "predict_with_generate", False):
             has_encoder = getattr(getattr(self._trainer.model, "config", None), "is_encoder_decoder", False)
-            return Framing(None if has_encoder else "left")
+            return BatchFormat(None if has_encoder else "left")
         if sharding.shards > 1:
             # DeepSpeed's Ulysses rejects a batch whose rows are not as many as it was told.
             fills = training and sharding.engine == "deepspeed" and sharding.ulysses > 1
-            return Framing("right", positions=True, rows=args.per_device_train_batch_size if fills else None)
+            return BatchFormat("right", positions=True, rows=args.per_device_train_batch_size if fills else None)
         # A loss that we do not know may rely on the tokenizer's side, as pooling the last position does.
         if attachment.run.settings.padding_side == "auto" and attachment.loss().unit is None:
-            return Framing()
-        return Framing(attachment.plan.padding_side, positions=attachment.plan.padding_side == "left")
+            return BatchFormat()
+        return BatchFormat(attachment.plan.padding_side, positions=attachment.plan.padding_side == "left")

@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from ..data.collation.fields import IGNORE_INDEX
 from ..data.packing.collator import CUT_TOKENS
-from ..models.parts import core
+from ..models.parts import unwrap_model
 from ..report.counts import Counts
 from ..seams import around
 
@@ -48,12 +48,12 @@ class TokenCounter:
                 passes.append({**kwargs, "input_ids": args[0]} if args else kwargs)
 
         with ExitStack() as stack:
-            if not self._compiled and (own := core(self._trainer.model)) and not own.config.is_encoder_decoder:
+            if not self._compiled and (own := unwrap_model(self._trainer.model)) and not own.config.is_encoder_decoder:
                 stack.enter_context(own.base_model.register_forward_hook(note, with_kwargs=True))
             loss = original(model, inputs, *args, **kwargs)
-        segments = getattr(inputs, "segments", None)
+        spans = getattr(inputs, "spans", None)
         for each in passes or [given]:
-            self._count(each, given, sum(segments.sample_lengths) if segments else None)
+            self._count(each, given, sum(spans.sample_lengths) if spans else None)
         self._add(supervised=_supervised(given))
         return loss
 

@@ -3,9 +3,9 @@
 from dataclasses import replace
 from typing import Any
 
-from ..config.facts import RunFacts, Sharding, grouping_key
+from ..config.facts import HostLayout, RunFacts, Sharding, grouping_key
 from ..config.model import ModelShape, shape_from_config
-from .precision import live_fp8
+from .precision import fp8_in_use
 
 _TRL_STAGES = {
     "DPOTrainer": "dpo",
@@ -17,7 +17,7 @@ _TRL_STAGES = {
 }
 
 
-def live_facts(trainer: Any, facts: RunFacts) -> RunFacts:
+def trainer_facts(trainer: Any, facts: RunFacts) -> RunFacts:
     sharding = _sharding(trainer)
     # Axolotl runs Ulysses on accelerate's ring axis, so for an equal size the config knows the kind better.
     if sharding is None or sharding.shards == facts.sharding.shards:
@@ -26,10 +26,10 @@ def live_facts(trainer: Any, facts: RunFacts) -> RunFacts:
         facts,
         stage=_stage(trainer) if facts.host == "trainer" else facts.stage,
         model=_model_shape(trainer.model, facts.model),
-        fp8=live_fp8(trainer) or facts.fp8,
+        fp8=fp8_in_use(trainer) or facts.fp8,
         sharding=sharding,
         max_length=facts.max_length or getattr(trainer.args, "max_length", None),
-        own_layout=facts.own_layout or _own_layout(trainer),
+        own_layout=facts.host_layout or _host_layout(trainer),
         own_order=facts.own_order or _own_order(trainer.args),
         compiled=facts.compiled or _is_compiled(trainer),
     )
@@ -40,10 +40,10 @@ def _stage(trainer: Any) -> str:
     return next((_TRL_STAGES[name] for name in names if name in _TRL_STAGES), "sft")
 
 
-def _own_layout(trainer: Any) -> str | None:
+def _host_layout(trainer: Any) -> HostLayout | None:
     if getattr(trainer.data_collator, "padding", None) == "max_length":
-        return "the collator's `padding='max_length'`"
-    return next((f"`{key}`" for key in ("packing", "padding_free") if getattr(trainer.args, key, False)), None)
+        return HostLayout.FIXED_LENGTH_COLLATOR
+    return next((HostLayout.of(key) for key in ("packing", "padding_free") if getattr(trainer.args, key, False)), None)
 
 
 def _own_order(args: Any) -> str | None:
@@ -67,8 +67,10 @@ def _model_shape(model: Any, known: ModelShape) -> ModelShape:
     config: Any = getattr(model, "config", None)
     if not hasattr(config, "to_dict"):
         return known if known.heads else ModelShape(source="the model has no transformers config")
-    live = shape_from_config(config.to_dict(), "the loaded model's config")
-    return known if replace(live, source=known.source, vocabulary=known.vocabulary) == known and known.heads else live
+    loaded = shape_from_config(config.to_dict(), "the loaded model's config")
+    return (
+        known if replace(loaded, source=known.source, vocabulary=known.vocabulary) == known and known.heads else loaded
+    )
 
 
 def _sharding(trainer: Any) -> Sharding | None:

@@ -4,7 +4,7 @@ from typing import Any
 
 from ..data.collation.fields import text_tokenizer
 from ..data.tokens import embedding_rows, input_embedding, set_pad_token, share_pad_id
-from ..models.parts import core
+from ..models.parts import unwrap_model
 from ..run import Run
 from ..verify.checks import models_of
 
@@ -16,7 +16,7 @@ def settle_pad_token(trainer: Any, tokenizer: Any, run: Run) -> tuple[str | None
     tokenizers = [each for each in given if hasattr(each, "convert_tokens_to_ids")]
     if not tokenizers:
         return None, []
-    models = [core(model) or model for model in models_of(trainer, trainer.model)]
+    models = [unwrap_model(model) or model for model in models_of(trainer, trainer.model)]
     wanted, rows = run.settings.pad_token, embedding_rows(models[0])
     reasons = [set_pad_token(each, wanted, rows) for each in tokenizers]
     lines = [run.pad_token_reason or reasons[0]]

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ..config.facts import Fp8
-from ..models.parts import core
+from ..models.parts import unwrap_model
 from ..planning.rules.fp8 import tokens_multiple
 
 _TORCHAO_RECIPES = {
@@ -17,7 +17,7 @@ _TORCHAO_RECIPES = {
 }
 
 
-def live_fp8(trainer: Any) -> Fp8 | None:
+def fp8_in_use(trainer: Any) -> Fp8 | None:
     """The strictest of what the accelerator will do and what the model already holds."""
     found = [fp8 for _, fp8 in fp8_layers(trainer.model)]
     if planned := _accelerator_fp8(trainer.accelerator):
@@ -47,7 +47,7 @@ def fp8_warnings(trainer: Any, wanted: Fp8 | None) -> Iterator[str]:
     """Call this once accelerate has prepared the model, which is when it converts the layers."""
     if wanted is None or wanted.backend == "msamp":
         return
-    model = core(trainer.model) or trainer.model
+    model = unwrap_model(trainer.model) or trainer.model
     names = [name for name, _ in fp8_layers(model)]
     if not names and not getattr(trainer.accelerator, "fp8_enabled", False):
         yield (

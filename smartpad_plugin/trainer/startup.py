@@ -9,7 +9,7 @@ from .attachment import Attachment
 from .precision import fp8_warnings
 
 
-class Start:
+class StartupChecks:
     def __init__(self, attachment: Attachment) -> None:
         self._attachment = attachment
         self._agreement = Agreement()

@@ -13,7 +13,7 @@ import torch
 
 from ..data.collation.fields import IGNORE_INDEX
 from ..models.flatten import Flattener
-from ..models.parts import core, text_config
+from ..models.parts import text_config, unwrap_model
 from ..planning.rounding import Rounding
 from ..step.build import Builder, MicroBatch
 from ..step.samples import Samples
@@ -105,7 +105,7 @@ class Probe:
         ids = batch["input_ids"]
         if not self._pairs:
             return self._builder.flat(self._samples, group, ids.numel())
-        batch.segments = self._builder.segments(self._samples.lengths[list(group), 0], ids.numel(), ids.device)
+        batch.spans = self._builder.spans(self._samples.lengths[list(group), 0], ids.numel(), ids.device)
         return batch
 
     def _outputs(self, batch: dict[str, Any], group: Sequence[int]) -> list[torch.Tensor]:
@@ -113,7 +113,9 @@ class Probe:
         inputs = {name: value for name, value in batch.items() if name != "labels"}
         if self._pairs:
             seen: list[torch.Tensor] = []
-            with core(self._model).base_model.register_forward_hook(lambda _, __, output: seen.append(output[0])):
+            with unwrap_model(self._model).base_model.register_forward_hook(
+                lambda _, __, output: seen.append(output[0])
+            ):
                 self._model(**inputs, use_cache=False)
             output = seen[0]
         else:

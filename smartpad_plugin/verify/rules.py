@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ..models.attention import WRAPPED
-from ..models.parts import core, text_config, uses_flash_attention
+from ..models.parts import text_config, unwrap_model, uses_flash_attention
 from ..planning.layout import Obstacles
 from .loss import Loss
 
@@ -36,7 +36,7 @@ def model_obstacles(model: Any, longest: int | None) -> Obstacles:
     if other := _other_kind(model):
         return Obstacles.to_both(other)
     config = text_config(model)
-    layers = list(core(model).get_decoder().modules())
+    layers = list(unwrap_model(model).get_decoder().modules())
     both = next(_batch_effects(config, layers, longest), None)
     return Obstacles.to_both(both) | Obstacles(flatten=next(_needs_rows(model, config, layers), None))
 
@@ -49,15 +49,15 @@ def isolation_obstacle(trainer: Any, model: Any) -> str | None:
         return "the loss uses a reference model, which gets no boundaries"
     if other := _other_kind(model):
         return other
-    return next(_needs_rows(model, text_config(model), list(core(model).get_decoder().modules())), None)
+    return next(_needs_rows(model, text_config(model), list(unwrap_model(model).get_decoder().modules())), None)
 
 
 def _other_kind(model: Any) -> str | None:
-    if core(model) is None:
+    if unwrap_model(model) is None:
         return "the model is not a transformers model"
     if any(adapter.is_prompt_learning for adapter in _adapters(model)):
         return "the adapter adds its own tokens row by row"
-    return "the model has an encoder and a decoder" if core(model).config.is_encoder_decoder else None
+    return "the model has an encoder and a decoder" if unwrap_model(model).config.is_encoder_decoder else None
 
 
 def _adapters(model: Any) -> list[Any]:
@@ -100,9 +100,9 @@ def _needs_rows(model: Any, config: Any, layers: list[Any]) -> Iterator[str]:
         yield "chunked attention counts its chunks from the start of the row"
     if config._attn_implementation not in WRAPPED and not uses_flash_attention(config):
         yield f"attention by {config._attn_implementation} cannot be given boundaries"
-    if not getattr(core(model), "_supports_attention_backend", False) and not _uses_interface(layers):
+    if not getattr(unwrap_model(model), "_supports_attention_backend", False) and not _uses_interface(layers):
         yield "the model does not use transformers' attention interface"
-    if not _takes_positions(core(model).base_model):
+    if not _takes_positions(unwrap_model(model).base_model):
         yield "the model takes no position_ids"
     if any(getattr(adapter, "alora_invocation_tokens", None) for adapter in _adapters(model)):
         yield "the adapter works row by row"

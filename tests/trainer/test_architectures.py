@@ -11,7 +11,7 @@ from harness.compare import assert_same_training
 from harness.models import build_model
 from smartpad_plugin import ConfigError, attach
 from smartpad_plugin.models import attention
-from smartpad_plugin.step.spans import Segments
+from smartpad_plugin.step.spans import Spans
 
 HEAD = {"head_dim": 8}
 NO_DROPOUT = {"resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0}
@@ -171,9 +171,9 @@ def test_the_varlen_kernel_is_called_as_documented(monkeypatch, window):
     torch.manual_seed(0)
     module = build_model().model.layers[0].self_attn
     states = [torch.randn(1, heads, 16, 8, dtype=torch.bfloat16) for heads in (12, 4, 4)]
-    segments = Segments([9, 5], 2, torch.device("cpu"))
+    spans = Spans([9, 5], 2, torch.device("cpu"))
     by_kernel, by_loop = (
-        attention._attend("sdpa", module, *states, attention.SegmentMask(segments, window, varlen), scaling=0.7)[0]
+        attention._attend("sdpa", module, *states, attention.SpanMask(spans, window, varlen), scaling=0.7)[0]
         for varlen in (True, False)
     )
     torch.testing.assert_close(by_kernel, by_loop, atol=0.03, rtol=0.03)

@@ -11,7 +11,7 @@ from ...errors import ConfigError
 from ...planning.rounding import Rounding
 from .align import align_batch
 from .fields import TEXT_FIELDS, pad_id_of, text_tokenizer
-from .framing import Framing
+from .formats import BatchFormat
 from .text import pad_text, text_lengths
 
 _DEFAULT_MULTIPLE = 8
@@ -52,10 +52,10 @@ class SmartPadCollator:
         self.ignorable = ignorable
         self.relabel = relabel
         self.then = then
-        self.framing = Framing()
+        self.framing = BatchFormat()
         self.fallback = fallback
 
-    def framed(self, framing: Framing) -> "SmartPadCollator":
+    def framed(self, framing: BatchFormat) -> "SmartPadCollator":
         if framing == self.framing:
             return self
         changed = copy.copy(self)

@@ -1,4 +1,4 @@
-"""Aligns tensors at the model's door, for trainers that build them anew after the collator.
+"""Aligns tensors at the model's input, for trainers that build them anew after the collator.
 
 The model gets padded rows, and the trainer gets outputs of the length that it passed in.
 """
@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from ..data.collation.align import align_batch
-from ..models.parts import core
+from ..models.parts import unwrap_model
 from ..planning.rounding import Rounding
 from ..seams import around
 from .attachment import Attachment
@@ -18,7 +18,7 @@ from .attachment import Attachment
 _MODELS = ("model_wrapped", "model", "ref_model", "reward_model")
 
 
-def install_guard(attachment: Attachment, methods: Sequence[str]) -> None:
+def install_alignment(attachment: Attachment, methods: Sequence[str]) -> None:
     trainer, rounding = attachment.trainer, attachment.plan.rounding
     # TRL's trainers that generate join a prompt to a completion, and round each of them by this attribute.
     if "pad_to_multiple_of" in vars(trainer) and not rounding.learned_positions:
@@ -29,29 +29,29 @@ def install_guard(attachment: Attachment, methods: Sequence[str]) -> None:
 
     def guarded(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         with ExitStack() as stack:
-            for module, inner in _doors(trainer, attachment.facts.compiled).items():
-                door = _Door(attachment.plan.rounding, attachment.pad_id, inner)
-                stack.enter_context(module.register_forward_pre_hook(door.pad, with_kwargs=True, prepend=not inner))
-                stack.enter_context(module.register_forward_hook(door.trim, prepend=inner))
+            for module, inner in _hooked_modules(trainer, attachment.facts.compiled).items():
+                hook = AlignmentHook(attachment.plan.rounding, attachment.pad_id, inner)
+                stack.enter_context(module.register_forward_pre_hook(hook.pad, with_kwargs=True, prepend=not inner))
+                stack.enter_context(module.register_forward_hook(hook.trim, prepend=inner))
             return original(*args, **kwargs)
 
     for name in methods:
         around(trainer, name, guarded)
 
 
-def _doors(trainer: Any, compiled: bool) -> dict[Any, bool]:
+def _hooked_modules(trainer: Any, compiled: bool) -> dict[Any, bool]:
     """Each model, and also its backbone, which fused losses call directly. A compiler would trace a hook there."""
-    doors = {}
+    modules = {}
     for model in (getattr(trainer, name, None) for name in _MODELS):
-        if isinstance(model, torch.nn.Module) and (own := core(model)) and not own.config.is_encoder_decoder:
+        if isinstance(model, torch.nn.Module) and (own := unwrap_model(model)) and not own.config.is_encoder_decoder:
             if not compiled:
-                doors[own.base_model] = True
+                modules[own.base_model] = True
             if not (compiled and model is trainer.model and model is not getattr(trainer, "model_wrapped", model)):
-                doors[model] = False
-    return doors
+                modules[model] = False
+    return modules
 
 
-class _Door:
+class AlignmentHook:
     def __init__(self, rounding: Rounding, pad_id: int, inner: bool) -> None:
         self._rounding = rounding
         self._pad_id = pad_id
@@ -83,7 +83,7 @@ def _uses_cache(module: Any, kwargs: dict[str, Any]) -> bool:
     """Generation keeps keys and values by position, and never runs a backward pass."""
     wanted = kwargs.get("use_cache")
     if wanted is None:
-        wanted = getattr(core(module).config, "use_cache", False)
+        wanted = getattr(unwrap_model(module).config, "use_cache", False)
     generating = any(kwargs.get(name) is not None for name in ("past_key_values", "cache_position"))
     return generating or (bool(wanted) and not torch.is_grad_enabled())
 

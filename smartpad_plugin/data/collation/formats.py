@@ -14,7 +14,7 @@ Batch = MutableMapping[str, Any]
 
 
 @dataclass(frozen=True)
-class Framing:
+class BatchFormat:
     side: Side | None = None
     """None follows the tokenizer."""
     positions: bool = False
