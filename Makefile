@@ -44,6 +44,7 @@ lint: $(VENVS)/dev/.ready
 	$(DEV)/ruff check .
 	$(DEV)/ruff format --check .
 	$(DEV)/mypy
+	$(DEV)/lint-imports
 
 test-core: $(VENVS)/dev/.ready
 	$(DEV)/pytest -q tests/core

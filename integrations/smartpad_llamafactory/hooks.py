@@ -15,7 +15,7 @@ from smartpad_plugin.verify.loss import Loss, custom_loss, describe, pair_loss
 
 from .driver import LlamaFactory
 from .facts import HOST, read_facts
-from .watcher import TRAINERS
+from .modules import TRAINERS
 
 _COLLATORS = "llamafactory.data.collator"
 _STAGES = {f"{module}.{cls}": module.split(".")[2] for module, cls in TRAINERS.items()}

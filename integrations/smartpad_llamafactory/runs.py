@@ -18,7 +18,7 @@ from smartpad_plugin.trainer.attachment import Attachment
 
 from .arguments import FORK_KEYS
 from .facts import HOST
-from .watcher import TRAINERS
+from .modules import TRAINERS
 
 SUPPORTED = "LLaMA-Factory 0.9.5"
 _DOES_NOT_SHARD = (

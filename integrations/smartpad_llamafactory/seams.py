@@ -22,7 +22,7 @@ from smartpad_plugin.run import Run, stand_aside
 from . import runs
 from .arguments import FORK_KEYS, split
 from .facts import HOST
-from .watcher import HPARAMS, LOADER, TRAINERS, V1_PARSER
+from .modules import HPARAMS, LOADER, TRAINERS, V1_PARSER
 
 _PATCHED = "_smartpad_patched"
 

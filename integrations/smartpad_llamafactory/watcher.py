@@ -2,6 +2,8 @@
 
 import sys
 
+from .modules import HPARAMS, LOADER, TRAINERS, V1_PARSER
+
 TYPE_CHECKING = False  # Importing `typing` alone would take longer than this hook may.
 if TYPE_CHECKING:
     from collections.abc import Sequence
@@ -9,17 +11,6 @@ if TYPE_CHECKING:
     from types import ModuleType
     from typing import Any
 
-HPARAMS = "llamafactory.hparams"
-LOADER = "llamafactory.data.loader"
-V1_PARSER = "llamafactory.v1.config.arg_parser"
-TRAINERS = {
-    "llamafactory.train.pt.trainer": "CustomTrainer",
-    "llamafactory.train.sft.trainer": "CustomSeq2SeqTrainer",
-    "llamafactory.train.rm.trainer": "PairwiseTrainer",
-    "llamafactory.train.dpo.trainer": "CustomDPOTrainer",
-    "llamafactory.train.ppo.trainer": "CustomPPOTrainer",
-    "llamafactory.train.kto.trainer": "CustomKTOTrainer",
-}
 _WATCHED = (HPARAMS, LOADER, V1_PARSER, *TRAINERS)
 
 

@@ -37,5 +37,6 @@ def test_starting_python_loads_the_watcher_and_nothing_else():
         "s.install(); s.install(); print(sorted(set(sys.modules) - before), len(sys.meta_path))"
     )
     output = subprocess.check_output([sys.executable, "-S", "-c", script, *sys.path], text=True)
-    assert output.strip() == "['smartpad_llamafactory', 'smartpad_llamafactory.watcher'] 4"
+    loaded = [f"smartpad_llamafactory{part}" for part in ("", ".modules", ".watcher")]
+    assert output.strip() == f"{loaded} 4"
     assert "smartpad_llamafactory.watcher" in sys.modules
