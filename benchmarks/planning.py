@@ -20,6 +20,8 @@ from smartpad_plugin.step.layout import StepLayout
 from smartpad_plugin.step.partition import deal
 from smartpad_plugin.step.samples import take_samples
 from smartpad_plugin.trainer.attachment import Attachment
+from smartpad_plugin.trainer.bridge import connect
+from smartpad_plugin.trainer.counter import TokenCounter
 from smartpad_plugin.trainer.reporter import Reporter
 
 from .attached import Case, alpaca_lengths
@@ -45,8 +47,9 @@ def counted_step(tokenizer: Any, batches: list[dict[str, Any]]) -> Callable[[], 
     trainer.training_step = lambda model, inputs: model.base_model(**inputs)
     trainer.log = lambda logs: None
     run = Run(RunConfig(Settings(), RunFacts()), create_manager(), RankZeroLog(logging.getLogger(__name__)))
-    reporter = Reporter(Attachment(trainer, run))
-    reporter.install()
+    counter = TokenCounter(trainer, 0, compiled=False)
+    reporter = Reporter(Attachment(trainer, run), counter)
+    connect(trainer, {"training_step": [counter.count], "log": [reporter.add_to_log]})
 
     def step() -> None:
         for batch in batches:

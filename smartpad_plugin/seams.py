@@ -10,10 +10,12 @@ class _Wrapper(partial[Any]):
     pass
 
 
-def around(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
-    """Route `owner.name(...)` through `wrapper(original, ...)`."""
-    original = getattr(owner, name)
-    setattr(owner, name, update_wrapper(_Wrapper(wrapper, original), original, updated=()))
+def around(owner: Any, name: str, *wrappers: Callable[..., Any]) -> None:
+    """Route `owner.name(...)` through each `wrapper(inner, ...)`, outermost first."""
+    method = original = getattr(owner, name)
+    for wrapper in reversed(wrappers):
+        method = _Wrapper(wrapper, method)
+    setattr(owner, name, update_wrapper(method, original, updated=()))
 
 
 @contextmanager

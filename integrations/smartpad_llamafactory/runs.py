@@ -12,9 +12,10 @@ from smartpad_plugin.config.facts import RunFacts
 from smartpad_plugin.config.settings import UNCUT, is_configured
 from smartpad_plugin.data.tokens import set_pad_token
 from smartpad_plugin.run import RankZeroLog, Run, stand_aside
-from smartpad_plugin.trainer.alignment import install_alignment
+from smartpad_plugin.trainer.alignment import aligning_layer
 from smartpad_plugin.trainer.attach import attach_run
 from smartpad_plugin.trainer.attachment import Attachment
+from smartpad_plugin.trainer.bridge import connect
 
 from .arguments import FORK_KEYS
 from .facts import HOST
@@ -79,7 +80,8 @@ def before_tokenising(run: Run, tokenizer: Any, data_args: Any, is_eval: bool) -
 
 def after_building(run: Run, trainer: Any) -> None:
     if run.facts.stage == "ppo":  # It has a loop of its own, which runs the models in these two.
-        install_alignment(Attachment(trainer, run), ("get_rewards", "batched_forward_pass"))
+        layers = [aligning_layer(Attachment(trainer, run))]
+        connect(trainer, {"get_rewards": layers, "batched_forward_pass": layers})
     else:
         attach_run(trainer, run)
 

@@ -44,10 +44,8 @@ def _problem(facts: RunFacts, settings: Settings) -> str | None:
         return f"{facts.own_order} orders the samples. Remove one of the two"
     if facts.host_layout and not settings.packing:
         return f"{facts.host_layout} lays out the batches. Set `smartpad.packing` too, or remove it"
-    if facts.host_layout == HostLayout.BALANCE_LABELS or (facts.host, facts.host_layout) == (
-        "trainer",
-        HostLayout.PACKING,
-    ):
+    packed_by_trl = facts.host == "trainer" and facts.host_layout == HostLayout.PACKING
+    if packed_by_trl or facts.host_layout == HostLayout.BALANCE_LABELS:
         return f"{facts.host_layout} lays out the batches. Remove one of the two"
     return None
 

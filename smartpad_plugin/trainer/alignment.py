@@ -3,7 +3,7 @@
 The model gets padded rows, and the trainer gets outputs of the length that it passed in.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from typing import Any
 
@@ -12,22 +12,23 @@ import torch
 from ..data.collation.align import align_batch
 from ..models.parts import unwrap_model
 from ..planning.rounding import Rounding
-from ..seams import around
 from .attachment import Attachment
+from .bridge import Layer
 
 _MODELS = ("model_wrapped", "model", "ref_model", "reward_model")
 
 
-def install_alignment(attachment: Attachment, methods: Sequence[str]) -> None:
+def aligning_layer(attachment: Attachment) -> Layer | None:
+    """For the methods that run the models, or None where the collator's alignment reaches them as it is."""
     trainer, rounding = attachment.trainer, attachment.plan.rounding
     # TRL's trainers that generate join a prompt to a completion, and round each of them by this attribute.
     if "pad_to_multiple_of" in vars(trainer) and not rounding.learned_positions:
         trainer.pad_to_multiple_of = rounding.multiple
     # A token loss gets the collator's batch as it is, and a shard is aligned before it is cut.
     if attachment.loss().unit == "token" or attachment.plan.packing or attachment.facts.sharding.in_effect:
-        return
+        return None
 
-    def guarded(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def aligned(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         with ExitStack() as stack:
             for module, inner in _hooked_modules(trainer, attachment.facts.compiled).items():
                 hook = AlignmentHook(attachment.plan.rounding, attachment.pad_id, inner)
@@ -35,8 +36,7 @@ def install_alignment(attachment: Attachment, methods: Sequence[str]) -> None:
                 stack.enter_context(module.register_forward_hook(hook.trim, prepend=inner))
             return original(*args, **kwargs)
 
-    for name in methods:
-        around(trainer, name, guarded)
+    return aligned
 
 
 def _hooked_modules(trainer: Any, compiled: bool) -> dict[Any, bool]:

@@ -13,12 +13,14 @@ from ..planning.plan import Plan
 from ..planning.planner import make_plan
 from ..plugins import create_manager
 from ..run import RankZeroLog, Run, supported
-from .alignment import install_alignment
+from . import bridge
+from .alignment import aligning_layer
 from .attachment import Attachment
 from .batcher import Batcher
 from .collators import Collators
-from .order import install_order
-from .packer import Packer
+from .counter import TokenCounter
+from .order import Order
+from .packer import Packer, at_least_one
 from .reporter import Reporter
 from .startup import StartupChecks
 from .supervision import Supervision
@@ -59,20 +61,46 @@ def attach_run(trainer: Any, run: Run) -> Plan:
         return make_plan(run.facts, run.settings, run.manager)
 
     attachment = Attachment(trainer, run)
-    # Each wraps the trainer's methods around the one before.
-    Supervision(attachment).install()
-    install_order(attachment)
-    if attachment.plan.packing:
-        packer = Packer(attachment)
-        packer.install()
-        attachment.count_packs = packer.count_packs
-    Collators(attachment).install()
-    install_alignment(attachment, ("training_step", "prediction_step"))
-    Batcher(attachment).install()
-    StartupChecks(attachment).install()
-    Reporter(attachment).install()
+    _connect(attachment)
     setattr(trainer, _ATTACHED, attachment)
     return attachment.plan
+
+
+def _connect(attachment: Attachment) -> None:
+    """All that smartpad does to a trainer: for each method, the layers around it, outermost first."""
+    trainer, facts, packing = attachment.trainer, attachment.facts, attachment.plan.packing
+    order, packer, collators = Order(attachment), Packer(attachment), Collators(attachment)
+    startup, batcher, align = StartupChecks(attachment), Batcher(attachment), aligning_layer(attachment)
+    counter = TokenCounter(trainer, attachment.pad_id, facts.compiled)
+    reporter = Reporter(attachment, counter)
+    check_labels = Supervision(attachment).check_labels if Supervision.applies(facts) else None
+    pack_training = packer.for_training if packing and packing.training else None
+    pack_evaluation = packer.for_evaluation if packing and packing.evaluation else None
+    isolated = packing and packing.isolated
+    routes: dict[str, list[bridge.Layer | None]] = {
+        # The collators may change the plan, so it is published after them. The packer wraps the collator in use.
+        "get_train_dataloader": [startup.publish_plan, collators.for_training, pack_training],
+        "get_eval_dataloader": [startup.publish_plan, collators.for_evaluation, pack_evaluation],
+        "get_test_dataloader": [
+            startup.publish_plan,
+            collators.for_evaluation,
+            order.for_prediction if order.grouped_by_host else None,
+        ],
+        bridge.GET_TRAIN_SAMPLER: [order.for_training if order.grouped_by_us or order.grouped_by_host else None],
+        bridge.GET_EVAL_SAMPLER: [order.for_evaluation if order.grouped_by_host else None],
+        bridge.COUNT_LABELS: [at_least_one if packing else None],
+        # The ranks compare their plans before the batcher's first collective, which would hang if they differed.
+        "get_batch_samples": [reporter.start_clock, startup.check_once, batcher.lay_out, check_labels],
+        "training_step": [counter.count, batcher.train, align, packer.train if isolated else None],
+        "prediction_step": [startup.check_once, batcher.evaluate, align],
+        "compute_loss": [batcher.compute_loss, packer.compute_loss if isolated else None],
+        "log": [reporter.add_to_log],
+        bridge.SAVE_CHECKPOINT: [reporter.add_to_checkpoint],
+    }
+    bridge.connect(trainer, routes)
+    trainer.add_callback(reporter)
+    if packing:
+        attachment.count_packs = packer.count_packs
 
 
 def _transformers_logger() -> logging.Logger:

@@ -11,7 +11,6 @@ import torch.distributed as dist
 
 from ..models.flatten import Flattener
 from ..planning.layout import EXACT_LAYOUTS
-from ..seams import around
 from ..step.build import Builder, MicroBatch
 from ..step.exchange import Exchange
 from ..step.layout import StepLayout
@@ -32,13 +31,7 @@ class Batcher:
         self._exchange: Exchange | None = None
         self._evaluating_loss = False
 
-    def install(self) -> None:
-        around(self._trainer, "get_batch_samples", self._get_batch_samples)
-        around(self._trainer, "training_step", self._training_step)
-        around(self._trainer, "prediction_step", self._prediction_step)
-        around(self._trainer, "compute_loss", self._compute_loss)
-
-    def _get_batch_samples(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def lay_out(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         batches, denominator = original(*args, **kwargs)
         if not batches:
             return batches, denominator
@@ -51,13 +44,13 @@ class Batcher:
             return batches, denominator
         return self._layout.arrange(samples), denominator
 
-    def _training_step(self, original: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+    def train(self, original: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         if self._flattener is None or not isinstance(inputs, MicroBatch):
             return original(model, inputs, *args, **kwargs)
         with self._flattener.running(inputs) as flat:
             return original(model, flat, *args, **kwargs)
 
-    def _prediction_step(
+    def evaluate(
         self,
         original: Callable[..., Any],
         model: Any,
@@ -75,10 +68,10 @@ class Batcher:
         finally:
             self._evaluating_loss = False
 
-    def _compute_loss(self, original: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+    def compute_loss(self, original: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         if self._evaluating_loss and self._layout and self._layout.flatten:
             inputs = self._flatten_in_place(self._layout, inputs)
-            return self._training_step(original, model, inputs, *args, **kwargs)
+            return self.train(original, model, inputs, *args, **kwargs)
         return original(model, inputs, *args, **kwargs)
 
     def _flatten_in_place(self, layout: StepLayout, batch: Any) -> Any:

@@ -1,12 +1,11 @@
 """Puts smartpad's collators on a trainer, and keeps them there."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 from ..data.collation.collator import SmartPadCollator
 from ..data.collation.formats import BatchFormat
-from ..seams import around, swapped
+from ..seams import swapped
 from .attachment import Attachment
 
 _ATTRIBUTES = ("data_collator", "eval_data_collator")
@@ -20,20 +19,18 @@ class Collators:
         self._built_for = attachment.plan
         self._pairs: dict[str, tuple[Any, Any]] = {}
         """For each attribute, the host's collator and ours."""
-
-    def install(self) -> None:
         # Axolotl's context parallelism looks for the host's own collator, and may come after smartpad.
-        if self._attachment.facts.sharding.engine != "ringmaster":
+        if attachment.facts.sharding.engine != "ringmaster":
             self._refresh()
-        around(self._trainer, "get_train_dataloader", partial(self._get_loader, True))
-        for name in ("get_eval_dataloader", "get_test_dataloader"):
-            around(self._trainer, name, partial(self._get_loader, False))
 
-    def _get_loader(self, training: bool, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def for_training(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self._attachment.confirm()
         self._refresh()
-        if training:
-            return original(*args, **kwargs)
+        return original(*args, **kwargs)
+
+    def for_evaluation(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self._attachment.confirm()
+        self._refresh()
         framed = {name: self._framed(ours, training=False) for name, (_, ours) in self._pairs.items()}
         with swapped(self._trainer, **framed):
             return original(*args, **kwargs)

@@ -11,7 +11,6 @@ from ..data.collation.fields import IGNORE_INDEX
 from ..data.packing.collator import CUT_TOKENS
 from ..models.parts import unwrap_model
 from ..report.counts import Counts
-from ..seams import around
 
 
 class TokenCounter:
@@ -22,9 +21,6 @@ class TokenCounter:
         self._pad_id = pad_id
         self._compiled = compiled
         self._sums: dict[str, Any] = {}
-
-    def install(self) -> None:
-        around(self._trainer, "training_step", self._training_step)
 
     def collect(self) -> Counts:
         """Return what all ranks have counted since the last call. Collective, and waits for the device."""
@@ -37,7 +33,7 @@ class TokenCounter:
         real, supervised, positions, cut = total.tolist()
         return Counts(real, supervised, positions - real, cut)
 
-    def _training_step(self, original: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+    def count(self, original: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         if isinstance(inputs, dict) and CUT_TOKENS in inputs:
             self._add(cut=inputs.pop(CUT_TOKENS).sum())
         given = dict(inputs) if isinstance(inputs, Mapping) else {}  # Some trainers pop the labels.

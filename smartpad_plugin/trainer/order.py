@@ -8,9 +8,9 @@ from torch.utils.data import Sampler, SequentialSampler
 from ..arrays import Ints
 from ..data.lengths import is_indexed, row_lengths
 from ..errors import ConfigError
-from ..seams import around, swapped
 from ..toolkit import length_sorted_order
 from .attachment import Attachment
+from .bridge import sampling_evaluation_by
 
 
 class LengthGroupedSampler(Sampler):
@@ -28,38 +28,35 @@ class LengthGroupedSampler(Sampler):
         yield from length_sorted_order(self._lengths, self._group, self._seed()).tolist()
 
 
-def install_order(attachment: Attachment) -> None:
-    trainer = attachment.trainer
-    ours, hosts = attachment.plan.batching == "group_by_length", "group_by_length" in (attachment.facts.own_order or "")
-    if ours and trainer.train_dataset is not None and not is_indexed(trainer.train_dataset):
-        raise ConfigError("`smartpad.batching: group_by_length` cannot sort a stream. Use auto, or stop streaming.")
+class Order:
+    def __init__(self, attachment: Attachment) -> None:
+        trainer = self._trainer = attachment.trainer
+        self.grouped_by_us = attachment.plan.batching == "group_by_length"
+        self.grouped_by_host = "group_by_length" in (attachment.facts.own_order or "")
+        if self.grouped_by_us and trainer.train_dataset is not None and not is_indexed(trainer.train_dataset):
+            raise ConfigError("`smartpad.batching: group_by_length` cannot sort a stream. Use auto, or stop streaming.")
 
-    def train_sampler(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def for_training(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        trainer = self._trainer
         data, arguments = trainer.train_dataset, trainer.args
-        if not is_indexed(data) or not (ours or _host_finds_no_lengths(trainer, data)):
+        if not is_indexed(data) or not (self.grouped_by_us or _host_finds_no_lengths(trainer, data)):
             return original(*args, **kwargs)
         lengths = row_lengths(data, trainer.data_collator)[0].max(axis=1)
-        return LengthGroupedSampler(lengths, arguments.train_batch_size * arguments.world_size, epoch_seed)
+        return LengthGroupedSampler(lengths, arguments.train_batch_size * arguments.world_size, self._epoch_seed)
 
-    def epoch_seed() -> int:
-        # accelerate's `set_epoch` does not reach a sampler after a resume on several ranks.
-        return seed_of(trainer.args) + int(trainer.state.epoch or 0)
-
-    def eval_sampler(original: Callable[..., Any], data: Any, *args: Any, **kwargs: Any) -> Any:
+    def for_evaluation(self, original: Callable[..., Any], data: Any, *args: Any, **kwargs: Any) -> Any:
+        trainer = self._trainer
         if is_indexed(data) and (trainer.compute_metrics is not None or _host_finds_no_lengths(trainer, data)):
             return SequentialSampler(data)
         return original(data, *args, **kwargs)
 
-    def test_loader(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        with swapped(trainer, _get_eval_sampler=lambda data: SequentialSampler(data) if is_indexed(data) else None):
+    def for_prediction(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with sampling_evaluation_by(self._trainer, lambda data: SequentialSampler(data) if is_indexed(data) else None):
             return original(*args, **kwargs)
 
-    # Trainer has no public way to its samplers.
-    if ours or hosts:
-        around(trainer, "_get_train_sampler", train_sampler)
-    if hosts:
-        around(trainer, "_get_eval_sampler", eval_sampler)
-        around(trainer, "get_test_dataloader", test_loader)
+    def _epoch_seed(self) -> int:
+        # accelerate's `set_epoch` does not reach a sampler after a resume on several ranks.
+        return seed_of(self._trainer.args) + int(self._trainer.state.epoch or 0)
 
 
 def seed_of(arguments: Any) -> int:

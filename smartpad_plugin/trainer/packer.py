@@ -14,11 +14,12 @@ from ..errors import ConfigError
 from ..models.flatten import Flattener
 from ..planning.packing import Packing
 from ..planning.rounding import Rounding
-from ..seams import around, swapped
+from ..seams import swapped
 from ..step.build import Builder
 from ..step.samples import take_packed
 from ..verify.checks import require_isolation
 from .attachment import Attachment
+from .bridge import dropping_unused_columns
 from .order import seed_of
 
 
@@ -35,24 +36,12 @@ class Packer:
         assert self._attachment.plan.packing is not None
         return self._attachment.plan.packing
 
-    def install(self) -> None:
-        trainer, packing = self._trainer, self._packing
-        if packing.training:
-            around(trainer, "get_train_dataloader", self._get_train_loader)
-        if packing.evaluation:
-            around(trainer, "get_eval_dataloader", self._get_eval_loader)
-        if hasattr(trainer, "_get_num_items_in_batch"):
-            around(trainer, "_get_num_items_in_batch", _at_least_one)
-        if packing.isolated:
-            around(trainer, "training_step", self._training_step)
-            around(trainer, "compute_loss", self._compute_loss)
-
     def count_packs(self) -> int | None:
         """How many an epoch of training has, or None for a stream."""
         packed = self._packed(self._trainer.train_dataset, training=True)
         return len(packed) if is_indexed(packed) else None
 
-    def _get_train_loader(self, original: Callable[..., Any]) -> Any:
+    def for_training(self, original: Callable[..., Any]) -> Any:
         trainer = self._trainer
         if trainer.train_dataset is None:
             return original()
@@ -61,7 +50,7 @@ class Packer:
         with swapped(trainer, train_dataset=packed, data_collator=self._collator(packed, training=True)):
             return original()
 
-    def _get_eval_loader(self, original: Callable[..., Any], eval_dataset: Any = None) -> Any:
+    def for_evaluation(self, original: Callable[..., Any], eval_dataset: Any = None) -> Any:
         trainer, named = self._trainer, isinstance(eval_dataset, str)
         data = trainer.eval_dataset[eval_dataset] if named else eval_dataset
         data = trainer.eval_dataset if data is None else data
@@ -94,7 +83,7 @@ class Packer:
             inner = copy.copy(inner)
             inner.rounding = Rounding()
         # The trainer cannot reach the samples inside a pack to take unused columns out of them.
-        inner = self._trainer._get_collator_with_removed_columns(inner, "packed")
+        inner = dropping_unused_columns(self._trainer, inner)
         rounding, restarts = attachment.plan.rounding, packing.strategy != "wrapped"
         collator = PackCollator(inner, packing.capacity, rounding, attachment.pad_id, restarts, training)
         if is_indexed(packed) and len(packed.data):  # Refuse now, and not from inside a worker.
@@ -124,7 +113,7 @@ class Packer:
         if too_long := int((tokens > capacity).sum()):
             self._log.warning(f"{too_long:,} samples are longer than a pack of {capacity} tokens. {KEPT_WHOLE}")
 
-    def _training_step(self, original: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+    def train(self, original: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         if not self._packing.training:
             return original(model, inputs, *args, **kwargs)
         if "position_ids" not in inputs:
@@ -134,7 +123,7 @@ class Packer:
             )
         return self._flattened(original, model, inputs, *args, **kwargs)
 
-    def _compute_loss(self, original: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+    def compute_loss(self, original: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         if model.training or not _gives_packs(self._trainer.callback_handler.eval_dataloader):
             return original(model, inputs, *args, **kwargs)
         return self._flattened(original, model, inputs, *args, **kwargs)
@@ -151,7 +140,7 @@ class Packer:
             return original(model, flat, *args, **kwargs)
 
 
-def _at_least_one(count_labels: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def at_least_one(count_labels: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """A pack can hold nothing but a piece of a long prompt. Its loss is then 0, and not 0/0."""
     count = count_labels(*args, **kwargs)
     return count if count is None else count + (count == 0)

@@ -12,7 +12,6 @@ from ..plugins import each_plugin
 from ..report.advice import padding_advice
 from ..report.counts import Counts
 from ..report.file import SCHEMA_VERSION, versions
-from ..seams import around
 from .attachment import Attachment
 from .counter import TokenCounter
 
@@ -24,21 +23,13 @@ _STEPS_BEFORE_WARNING = 3
 class Reporter(TrainerCallback):
     """It waits for the device only on steps that log or save, where the trainer waits anyway."""
 
-    def __init__(self, attachment: Attachment) -> None:
+    def __init__(self, attachment: Attachment, counter: TokenCounter) -> None:
         self._attachment = attachment
-        self._counter = TokenCounter(attachment.trainer, attachment.pad_id, attachment.facts.compiled)
+        self._counter = counter
         self._total = self._unlogged = Counts()
         self._seconds = self._logged_seconds = self._step_start = 0.0
         self._first_step = 0
         self._warned = False
-
-    def install(self) -> None:
-        trainer = self._attachment.trainer
-        self._counter.install()
-        around(trainer, "get_batch_samples", self._get_batch_samples)
-        around(trainer, "log", self._log)  # `on_log` would come too late for the callbacks before this one.
-        around(trainer, "_save_checkpoint", self._save_checkpoint)
-        trainer.add_callback(self)
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         saved = state.stateful_callbacks.get(_STATE_KEY, {}) if state.global_step else {}
@@ -77,11 +68,12 @@ class Reporter(TrainerCallback):
             advice = padding_advice(own.plan, own.layout, own.facts, own.run.settings)
             own.run.log.warning(f"{self._total.padding_share:.0%} of the positions so far are padding. {advice}")
 
-    def _get_batch_samples(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def start_clock(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self._step_start = time.perf_counter()
         return original(*args, **kwargs)
 
-    def _log(self, original: Callable[..., Any], logs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+    def add_to_log(self, original: Callable[..., Any], logs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+        """`on_log` would come too late for the callbacks before this one."""
         seconds = self._seconds - self._logged_seconds
         if "loss" in logs and self._unlogged.real_tokens and seconds > 0:
             logs["padding_share"] = round(self._unlogged.padding_share, 4)
@@ -89,7 +81,7 @@ class Reporter(TrainerCallback):
             self._unlogged, self._logged_seconds = Counts(), self._seconds
         return original(logs, *args, **kwargs)
 
-    def _save_checkpoint(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def add_to_checkpoint(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         state = self._attachment.trainer.state
         self._collect(state)
         state.stateful_callbacks[_STATE_KEY] = {

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any
 
-from ..seams import around
 from ..verify.agreement import Agreement
 from .attachment import Attachment
 from .precision import fp8_warnings
@@ -14,14 +13,7 @@ class StartupChecks:
         self._attachment = attachment
         self._agreement = Agreement()
 
-    def install(self) -> None:
-        trainer = self._attachment.trainer
-        for name in ("get_train_dataloader", "get_eval_dataloader", "get_test_dataloader"):
-            around(trainer, name, self._get_loader)
-        for name in ("get_batch_samples", "prediction_step"):
-            around(trainer, name, self._first)
-
-    def _get_loader(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def publish_plan(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         loader = original(*args, **kwargs)
         if not self._attachment.started:
             self._publish()
@@ -30,7 +22,7 @@ class StartupChecks:
     def _publish(self) -> None:
         self._agreement.publish(self._attachment.plan, self._attachment.run.settings)
 
-    def _first(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def check_once(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         attachment = self._attachment
         if not attachment.started:
             attachment.started = True

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
+from ..config.facts import RunFacts
 from ..data.collation.fields import IGNORE_INDEX, text_tokenizer
-from ..seams import around
 from .attachment import Attachment
 
 _ROWS = 16
@@ -19,12 +19,12 @@ class Supervision:
         self._any_label = False
         self._done = False
 
-    def install(self) -> None:
-        # A shard sees only part of each sample, and a reward model's labels are not trained on.
-        if not self._attachment.facts.sharding.in_effect and self._attachment.facts.stage != "rm":
-            around(self._attachment.trainer, "get_batch_samples", self._get_batch_samples)
+    @staticmethod
+    def applies(facts: RunFacts) -> bool:
+        """A shard sees only part of each sample, and a reward model's labels are not trained on."""
+        return not facts.sharding.in_effect and facts.stage != "rm"
 
-    def _get_batch_samples(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def check_labels(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         batches, denominator = original(*args, **kwargs)
         if not self._done and batches:
             self._look_at([_supervised(batch) for batch in batches])

@@ -13,6 +13,7 @@ from transformers import Trainer, TrainerCallback
 from ..data.collation.fields import pad_id_of, text_tokenizer
 from ..errors import ConfigError
 from ..report.counts import Counts
+from ..seams import around
 from ..trainer.attach import attachment_of
 from ..trainer.counter import TokenCounter
 
@@ -30,7 +31,7 @@ class _Recorder(TrainerCallback):
         self._trainer = trainer
         pad_id = pad_id_of(None, text_tokenizer(trainer.processing_class))
         self._counter = TokenCounter(trainer, pad_id, bool(trainer.args.torch_compile))
-        self._counter.install()
+        around(trainer, "training_step", self._counter.count)
         for callback in list(trainer.callback_handler.callbacks):
             if any(cls.__module__.startswith("transformers.integrations") for cls in type(callback).__mro__):
                 trainer.remove_callback(callback)  # These report to services.

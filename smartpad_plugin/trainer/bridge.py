@@ -1,0 +1,34 @@
+"""smartpad's way into a Trainer. Every private name of transformers' and TRL's trainers is in this file."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from ..seams import around, swapped
+
+Layer = Callable[..., Any]
+"""Gets the method below it, and then that method's arguments."""
+
+# Trainer has no public way to its samplers, to the loss's denominator, or to the moment before it saves its state.
+GET_TRAIN_SAMPLER = "_get_train_sampler"
+GET_EVAL_SAMPLER = "_get_eval_sampler"
+COUNT_LABELS = "_get_num_items_in_batch"
+SAVE_CHECKPOINT = "_save_checkpoint"
+
+
+def connect(trainer: Any, routes: Mapping[str, Sequence[Layer | None]]) -> None:
+    """Wrap each method in its layers, outermost first. A layer that is None is left out."""
+    for name, layers in routes.items():
+        # Before transformers 4.57, labels are counted inside `get_batch_samples`.
+        if any(layers) and (name != COUNT_LABELS or hasattr(trainer, name)):
+            around(trainer, name, *filter(None, layers))
+
+
+def dropping_unused_columns(trainer: Any, collator: Callable[..., Any]) -> Any:
+    return trainer._get_collator_with_removed_columns(collator, "packed")
+
+
+@contextmanager
+def sampling_evaluation_by(trainer: Any, sampler_of: Callable[[Any], Any]) -> Iterator[None]:
+    with swapped(trainer, **{GET_EVAL_SAMPLER: sampler_of}):
+        yield
