@@ -8,7 +8,7 @@ from rich.table import Table
 from rich.text import Text
 
 from ..config.facts import RunFacts
-from ..planning.layout import EXACT_LAYOUTS
+from ..planning.decision import EXACT_LAYOUTS
 from ..planning.plan import Plan
 from .terminal import columns, literal
 

@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from .constraint import Constraint
-from .layout import Layout
+from .decision import Layout
 from .packing import Packing
 from .rounding import Rounding
 from .side import Side

@@ -12,7 +12,7 @@ from ..errors import ConfigError, PluginError, SmartPadError
 from ..plugins import create_manager, each_plugin
 from . import explain
 from .constraint import Constraint
-from .layout import GROUPING_WARNING, choose_layout, config_obstacles
+from .decision import GROUPING_WARNING, decide_on_config
 from .packing import choose_packing, explain_packing, packing_warnings
 from .plan import Plan
 from .rounding import Rounding, round_up
@@ -45,7 +45,7 @@ def make_plan(facts: RunFacts, settings: Settings, manager: pluggy.PluginManager
     rounding = _within_limits(Rounding(multiple, base, facts.max_length, facts.model.learned_positions), facts)
     reasons.extend(explain.limits(rounding))
     side = choose_side(facts, settings)
-    batching, _ = choose_layout(settings.batching, config_obstacles(facts, settings))
+    batching = decide_on_config(facts, settings).checked().layout
     if batching == "group_by_length":
         warnings.append(GROUPING_WARNING)
     packing = choose_packing(facts, settings, rounding)

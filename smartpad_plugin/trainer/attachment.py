@@ -6,10 +6,11 @@ from typing import Any
 
 from ..config.facts import RunFacts
 from ..data.collation.fields import pad_id_of, text_tokenizer
+from ..planning.decision import Decision
 from ..planning.plan import Plan
 from ..planning.planner import make_plan
 from ..run import Run
-from ..verify.checks import expected_layout
+from ..verify.checks import decide_by_rule
 from ..verify.loss import Loss
 from .facts import trainer_facts
 from .lengths import fit_to_data
@@ -24,9 +25,9 @@ class Attachment:
         """Whether a batch has reached the trainer. From then on the plan stands."""
         self.facts = trainer_facts(trainer, run.facts)
         self._pad_token, self._pad_reasons = settle_pad_token(trainer, self.tokenizer, run)
+        self.decision: Decision
+        """By rule alone until the first step, when the probe has its say."""
         self.plan = self._plan(self.facts)
-        self.layout = self.plan.batching
-        """The layout in use, once the probe has had its say."""
         self.count_packs: Callable[[], int | None] = lambda: None
 
     @property
@@ -51,7 +52,8 @@ class Attachment:
 
     def _plan(self, facts: RunFacts) -> Plan:
         plan = make_plan(facts, self.run.settings, self.run.manager)
-        layout = expected_layout(self.trainer, self.run, facts, plan.rounding)
+        self.decision = decide_by_rule(self.trainer, self.run, facts, plan.rounding, self.loss()).checked()
+        layout = self.decision.layout
         plan = replace(plan, batching=layout, pad_token=self._pad_token, reasons=(*plan.reasons, *self._pad_reasons))
         plan = fit_to_data(plan, self.trainer, facts, self.run.settings)
         self.run.log.announce(plan)

@@ -10,12 +10,11 @@ from typing import Any
 import torch.distributed as dist
 
 from ..models.flatten import Flattener
-from ..planning.layout import EXACT_LAYOUTS
 from ..step.build import Builder, MicroBatch
 from ..step.exchange import Exchange
 from ..step.layout import StepLayout
 from ..step.samples import Samples, Unsuitable, take_samples
-from ..verify.checks import decide, models_of
+from ..verify.checks import decide_by_probe, decide_by_rule, models_of
 from .attachment import Attachment
 
 
@@ -109,14 +108,17 @@ class Batcher:
         except Unsuitable as reason:
             unsuitable = str(reason)
 
-        decision = decide(trainer, model, self._run, self._attachment.facts, builder, loss, unsuitable)
-        self._decided_for = trainer.model
-        self._attachment.layout = decision.layout
+        attachment = self._attachment
+        decision = decide_by_rule(trainer, self._run, attachment.facts, builder.rounding, loss).without(unsuitable)
+        decision, varlen = decide_by_probe(decision, trainer, model, builder, loss)
+        for line in decision.explain():
+            self._run.log.info(line)
+        self._decided_for, attachment.decision = trainer.model, decision
         self._layout = self._flattener = self._exchange = None
-        if decision.layout in EXACT_LAYOUTS:
-            self._layout = StepLayout(builder, decision.layout == "flatten", decision.movable)
-            self._flattener = Flattener(models_of(trainer, model), decision.varlen)
-            if decision.movable and self._ranks_weigh_alike():
+        if decision.lays_out:
+            self._layout = StepLayout(builder, decision.layout == "flatten", decision.moves_samples)
+            self._flattener = Flattener(models_of(trainer, model), varlen)
+            if decision.moves_samples and self._ranks_weigh_alike():
                 rows = trainer.args.gradient_accumulation_steps * trainer.args.train_batch_size
                 self._exchange = Exchange(rows * self._rows_per_sample, trainer.args.device)
 

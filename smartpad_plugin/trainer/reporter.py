@@ -65,7 +65,7 @@ class Reporter(TrainerCallback):
         if enough and not self._warned and self._total.padding_share > 0.5:
             self._warned = True
             own = self._attachment
-            advice = padding_advice(own.plan, own.layout, own.facts, own.run.settings)
+            advice = padding_advice(own.plan, own.decision.layout, own.facts, own.run.settings)
             own.run.log.warning(f"{self._total.padding_share:.0%} of the positions so far are padding. {advice}")
 
     def start_clock(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -99,7 +99,7 @@ class Reporter(TrainerCallback):
             "host": attachment.facts.host,
             "stage": attachment.facts.stage,
             "pad_to_multiple_of": attachment.plan.pad_to_multiple_of,
-            "batching": "packing" if attachment.run.settings.packing else attachment.layout,
+            "batching": "packing" if attachment.run.settings.packing else attachment.decision.layout,
             **asdict(self._total),
             "padding_share": self._total.padding_share,
             "seconds": self._seconds,

@@ -6,13 +6,13 @@ from math import inf
 from ..config.facts import RunFacts
 from ..config.settings import Settings
 from ..config.tokenizer import read_special_tokens, read_vocabulary
-from ..planning.layout import choose_layout, config_obstacles
+from ..planning.decision import decide_on_config
 from ..planning.pad_token import SpecialTokens, choose_pad_token
 from ..planning.plan import Plan
 
 
 def with_expectations(plan: Plan, facts: RunFacts, settings: Settings) -> Plan:
-    layout = choose_layout(settings.batching, config_obstacles(facts, settings))[1]
+    layout = decide_on_config(facts, settings).explain()
     named = {**read_special_tokens(facts.tokenizer), **dict(facts.special_tokens)}
     special = SpecialTokens(*(named.get(f"{kind}_token") for kind in ("pad", "eos", "unk")))
     by_name = settings.pad_token not in ("auto", "eos", "unk")
@@ -25,6 +25,6 @@ def with_expectations(plan: Plan, facts: RunFacts, settings: Settings) -> Plan:
 
     # A tokenizer's class can have special tokens that its files do not name.
     if not by_name and not (special.unk if settings.pad_token == "unk" else special.eos):
-        return replace(plan, reasons=(*plan.reasons, "pad token: chosen when the tokenizer loads", layout))
+        return replace(plan, reasons=(*plan.reasons, "pad token: chosen when the tokenizer loads", *layout))
     token, reason = choose_pad_token(settings.pad_token, special, is_usable)
-    return replace(plan, pad_token=token, reasons=(*plan.reasons, reason, layout))
+    return replace(plan, pad_token=token, reasons=(*plan.reasons, reason, *layout))

@@ -54,7 +54,7 @@ class _Recorder(TrainerCallback):
         self.setup = {
             "device": torch.cuda.get_device_name() if cuda else args.device.type.upper(),
             "peak_memory_bytes": torch.cuda.max_memory_allocated() if cuda else resident,
-            "batching": attachment and ("packing" if attachment.run.settings.packing else attachment.layout),
+            "batching": attachment and ("packing" if attachment.run.settings.packing else attachment.decision.layout),
             "pad_to_multiple_of": attachment and attachment.plan.pad_to_multiple_of,
         }
         raise _Finished

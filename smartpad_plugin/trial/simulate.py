@@ -10,7 +10,7 @@ from ..config.facts import RunFacts
 from ..config.settings import Settings
 from ..data.packing.pieces import lay_out
 from ..planning.buckets import batch_widths, choose_buckets
-from ..planning.layout import config_obstacles
+from ..planning.decision import decide_on_config
 from ..planning.plan import Plan
 from ..planning.rounding import Rounding, round_up
 from ..step.partition import arrange
@@ -46,7 +46,7 @@ def simulate(data: Data, facts: RunFacts, settings: Settings, plan: Plan) -> lis
     lengths, rows, world = data.lengths, facts.micro_batch, facts.world_size or 1
     ranks = max(world // facts.sharding.shards, 1) if facts.sharding.in_effect else world
     per_step = min(rows * facts.accumulation * ranks, len(lengths))
-    obstacles = config_obstacles(replace(facts, own_layout=None), Settings())
+    declined = decide_on_config(replace(facts, own_layout=None), Settings()).declined
 
     def outcome(layout: str, real: int, positions: Ints, same: bool) -> Outcome:
         return Outcome(layout, 1 - real / int(positions.sum()), per_step, int(positions.max()), data.cut_tokens, same)
@@ -65,7 +65,7 @@ def simulate(data: Data, facts: RunFacts, settings: Settings, plan: Plan) -> lis
     for layout in ("regroup", "flatten"):
         steps = _steps(lengths, rows, facts.accumulation, ranks, int(drawn.argmax()))
         tokens, positions = _arranged(steps, dynamic, layout == "flatten")
-        outcomes.append(outcome(layout, tokens, positions, getattr(obstacles, layout) is None))
+        outcomes.append(outcome(layout, tokens, positions, layout not in declined))
     outcomes.append(outcome("group_by_length", real, _padded_rows(grouped, rows, dynamic), False))
     if lengths.shape[1] == 1 and facts.stage in ("sft", "pt") and facts.max_length:
         outcomes.append(_packed(data, facts, settings, dynamic.length(facts.max_length), dynamic, ranks))

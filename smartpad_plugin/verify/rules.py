@@ -8,7 +8,7 @@ import torch
 
 from ..models.attention import WRAPPED
 from ..models.parts import text_config, unwrap_model, uses_flash_attention
-from ..planning.layout import Obstacles
+from ..planning.decision import Decision
 from .loss import Loss
 
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "attention"}
@@ -16,29 +16,18 @@ _DATA_PARALLEL = "DataParallel splits each micro-batch by rows; launch one proce
 _EXPERT_CAPACITY = ("expert_capacity", "capacity_factor", "moe_capacity_factor")
 
 
-def trainer_obstacles(trainer: Any, loss: Loss) -> Obstacles:
-    if loss.unit is None:
-        return Obstacles.to_both(loss.caveat or "the loss is not known")
-    if getattr(trainer, "neftune_noise_alpha", None):
-        return Obstacles.to_both("NEFTune scales its noise by the padded length")
-    if trainer.args.n_gpu > 1:
-        return Obstacles.to_both(_DATA_PARALLEL)
-    if getattr(trainer, "aux_loss_enabled", False):
-        return Obstacles.to_both("the router's balance loss is computed over each micro-batch")
-    handler = getattr(trainer.accelerator, "te_recipe_handler", None) or trainer.accelerator.fp8_recipe_handler
-    if getattr(handler, "use_autocast_during_eval", False):
-        return Obstacles.to_both("Transformer Engine keeps FP8 on in evaluation, so a probe would change its scales")
-    return Obstacles(regroup=loss.caveat)
+def by_trainer(decision: Decision, trainer: Any, loss: Loss) -> Decision:
+    return decision.without(_trainer_effect(trainer, loss)).without(loss.caveat, "regroup")
 
 
-def model_obstacles(model: Any, longest: int | None) -> Obstacles:
+def by_model(decision: Decision, model: Any, longest: int | None) -> Decision:
     """`longest` is the longest padded row that the run can make, if that is known."""
     if other := _other_kind(model):
-        return Obstacles.to_both(other)
+        return decision.without(other)
     config = text_config(model)
     layers = list(unwrap_model(model).get_decoder().modules())
-    both = next(_batch_effects(config, layers, longest), None)
-    return Obstacles.to_both(both) | Obstacles(flatten=next(_needs_rows(model, config, layers), None))
+    decision = decision.without(next(_batch_effects(config, layers, longest), None))
+    return decision.without(next(_needs_rows(model, config, layers), None), "flatten")
 
 
 def isolation_obstacle(trainer: Any, model: Any) -> str | None:
@@ -50,6 +39,21 @@ def isolation_obstacle(trainer: Any, model: Any) -> str | None:
     if other := _other_kind(model):
         return other
     return next(_needs_rows(model, text_config(model), list(unwrap_model(model).get_decoder().modules())), None)
+
+
+def _trainer_effect(trainer: Any, loss: Loss) -> str | None:
+    if loss.unit is None:
+        return loss.caveat or "the loss is not known"
+    if getattr(trainer, "neftune_noise_alpha", None):
+        return "NEFTune scales its noise by the padded length"
+    if trainer.args.n_gpu > 1:
+        return _DATA_PARALLEL
+    if getattr(trainer, "aux_loss_enabled", False):
+        return "the router's balance loss is computed over each micro-batch"
+    handler = getattr(trainer.accelerator, "te_recipe_handler", None) or trainer.accelerator.fp8_recipe_handler
+    if getattr(handler, "use_autocast_during_eval", False):
+        return "Transformer Engine keeps FP8 on in evaluation, so a probe would change its scales"
+    return None
 
 
 def _other_kind(model: Any) -> str | None:

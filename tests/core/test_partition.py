@@ -5,9 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from smartpad_plugin import ConfigError
 from smartpad_plugin.planning.buckets import batch_widths, choose_buckets
-from smartpad_plugin.planning.layout import Obstacles, choose_layout
 from smartpad_plugin.planning.rounding import Rounding
 from smartpad_plugin.step import partition
 
@@ -86,25 +84,3 @@ def test_buckets_are_fitted_to_batches_and_not_to_samples():
     assert (batch_widths(lengths, 1, 1) == 10).mean() == 0.5
     assert (batch_widths(lengths, 4, 1) == 10).mean() < 0.1
     assert (batch_widths(lengths, 4, 8) == 10).mean() > 0.4
-
-
-@pytest.mark.parametrize(
-    ("obstacles", "layout"),
-    [
-        (Obstacles(), "flatten"),
-        (Obstacles(regroup="why"), "flatten"),
-        (Obstacles(flatten="why"), "regroup"),
-        (Obstacles.to_both("why"), "host"),
-        (Obstacles(auto="why"), "host"),
-    ],
-)
-def test_auto_takes_the_fastest_layout_and_says_why_not(obstacles, layout):
-    chosen, line = choose_layout("auto", obstacles)
-    assert chosen == layout
-    assert ("why" in line) == (layout != "flatten")
-
-
-def test_a_forced_layout_stops_only_if_it_is_not_exact():
-    assert choose_layout("flatten", Obstacles(regroup="no", auto="no"))[0] == "flatten"
-    with pytest.raises(ConfigError, match=r"batching: regroup.*the reason"):
-        choose_layout("regroup", Obstacles(regroup="the reason"))
