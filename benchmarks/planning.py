@@ -14,10 +14,10 @@ from smartpad_plugin import RunConfig, RunFacts, Settings, SmartPadCollator
 from smartpad_plugin.planning.rounding import Rounding
 from smartpad_plugin.plugins import create_manager
 from smartpad_plugin.run import RankZeroLog, Run
-from smartpad_plugin.step.build import Builder
 from smartpad_plugin.step.exchange import POOL_SIZE
 from smartpad_plugin.step.layout import StepLayout
 from smartpad_plugin.step.partition import deal
+from smartpad_plugin.step.passes import Builder
 from smartpad_plugin.step.samples import take_samples
 from smartpad_plugin.trainer.attachment import Attachment
 from smartpad_plugin.trainer.bridge import connect

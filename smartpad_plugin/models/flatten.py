@@ -1,4 +1,4 @@
-"""Runs models on a flattened micro-batch."""
+"""Runs models on a flattened pass."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..step.build import MicroBatch
+from ..step.passes import Pass
 from ..step.spans import Spans
 from .attention import attending_by_span
 from .parts import text_config, unwrap_model, uses_flash_attention
@@ -23,16 +23,16 @@ class Flattener:
         self._varlen = varlen
 
     @contextmanager
-    def running(self, batch: MicroBatch) -> Iterator[dict[str, Any]]:
+    def running(self, each: Pass) -> Iterator[dict[str, Any]]:
         """Yield the inputs for the trainer's own code. Stay inside until the backward pass is done."""
-        inputs = dict(batch)
+        inputs = dict(each.inputs)
         with ExitStack() as stack:
-            if batch.spans is not None:
-                stack.enter_context(attending_by_span(self._configs, batch.spans, self._varlen))
-                if "position_ids" in batch:
-                    _add_boundaries(inputs, batch.spans, self._configs[0])
+            if each.spans is not None:
+                stack.enter_context(attending_by_span(self._configs, each.spans, self._varlen))
+                if "position_ids" in inputs:
+                    _add_boundaries(inputs, each.spans, self._configs[0])
                 else:
-                    self._flatten_backbones(stack, batch["input_ids"].shape, batch.spans)
+                    self._flatten_backbones(stack, inputs["input_ids"].shape, each.spans)
             yield inputs
 
     def _flatten_backbones(self, stack: ExitStack, shape: tuple[int, int], spans: Spans) -> None:

@@ -13,6 +13,9 @@ class Counts:
     def __add__(self, other: "Counts") -> "Counts":
         return Counts(*(ours + theirs for ours, theirs in zip(astuple(self), astuple(other), strict=True)))
 
+    def __sub__(self, other: "Counts") -> "Counts":
+        return self + Counts(*(-count for count in astuple(other)))
+
     @property
     def padding_share(self) -> float:
         return self.padding_tokens / max(self.real_tokens + self.padding_tokens, 1)

@@ -7,34 +7,7 @@ from itertools import accumulate
 import numpy as np
 from numpy.typing import NDArray
 
-from ..planning.rounding import Rounding
-
 Groups = list[list[int]]
-
-
-def arrange(
-    lengths: NDArray[np.int64], sizes: Sequence[int], rounding: Rounding, flatten: bool, movable: bool
-) -> tuple[Groups, list[int]]:
-    """Return a step's micro-batches and the positions that each computes. `lengths` has a column for each row."""
-    rows = lengths.shape[1]
-    widths = [rounding.length(length) for length in lengths.max(axis=1).tolist()]
-    tokens = lengths.sum(axis=1).tolist()
-
-    def area(group: list[int]) -> int:
-        return int(rows * len(group) * max(widths[sample] for sample in group))
-
-    groups = as_drawn(sizes)
-    if flatten and rows == 1:
-        caps = [max(map(area, groups))] * len(groups)
-        groups = balance(tokens, sizes) if movable else groups
-    else:
-        if movable:
-            groups = (regroup_keeping_sizes if rows == 2 or rounding.buckets else regroup)(widths, sizes)
-        caps = list(map(area, groups))
-    if not flatten:
-        return groups, caps
-    sums = (sum(tokens[sample] for sample in group) for group in groups)
-    return groups, [rounding.flat_length(total, cap) for total, cap in zip(sums, caps, strict=True)]
 
 
 def as_drawn(sizes: Sequence[int]) -> Groups:

@@ -2,13 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ..data.collation.fields import fill_value
+from ..data.collation.fields import IGNORE_INDEX, fill_value
 
 _REQUIRED = {1: {"input_ids", "attention_mask", "labels"}, 2: {"input_ids", "attention_mask"}}
 _PER_TOKEN = ("input_ids", "labels", "completion_mask")
@@ -32,6 +33,17 @@ class Samples:
     """Fields with one value per sample."""
     sizes: list[int]
     """How many samples each of the host's micro-batches held."""
+
+    @cached_property
+    def labelled(self) -> NDArray[np.bool_]:
+        """Which of `tokens` are predicted from the ones before them. Waits for the device once."""
+        if "labels" in self.tokens:
+            found = self.tokens["labels"] != IGNORE_INDEX
+        else:
+            found = self.tokens.get("completion_mask", torch.zeros_like(self.tokens["input_ids"])) != 0
+        labelled: NDArray[np.bool_] = found.cpu().numpy()
+        labelled[self.starts] = False
+        return labelled
 
 
 def take_samples(batches: Sequence[Any], rows_per_sample: int) -> Samples:

@@ -16,13 +16,14 @@ from ..run import RankZeroLog, Run, supported
 from . import bridge
 from .alignment import aligning_layer
 from .attachment import Attachment
-from .batcher import Batcher
+from .batcher import Batchers
 from .collators import Collators
-from .counter import TokenCounter
+from .evaluation import Evaluation
 from .order import Order
 from .packer import Packer, at_least_one
 from .reporter import Reporter
 from .startup import StartupChecks
+from .steps import Steps
 from .supervision import Supervision
 
 _ATTACHED = "_smartpad"
@@ -70,13 +71,12 @@ def _connect(attachment: Attachment) -> None:
     """All that smartpad does to a trainer: for each method, the layers around it, outermost first."""
     trainer, facts, packing = attachment.trainer, attachment.facts, attachment.plan.packing
     order, packer, collators = Order(attachment), Packer(attachment), Collators(attachment)
-    startup, batcher, align = StartupChecks(attachment), Batcher(attachment), aligning_layer(attachment)
-    counter = TokenCounter(trainer, attachment.pad_id, facts.compiled)
-    reporter = Reporter(attachment, counter)
+    startup, reporter, align = StartupChecks(attachment), Reporter(attachment), aligning_layer(attachment)
+    batchers = Batchers(attachment)
+    steps, evaluation = Steps(attachment, batchers), Evaluation(attachment, batchers)
     check_labels = Supervision(attachment).check_labels if Supervision.applies(facts) else None
     pack_training = packer.for_training if packing and packing.training else None
     pack_evaluation = packer.for_evaluation if packing and packing.evaluation else None
-    isolated = packing and packing.isolated
     routes: dict[str, list[bridge.Layer | None]] = {
         # The collators may change the plan, so it is published after them. The packer wraps the collator in use.
         "get_train_dataloader": [startup.publish_plan, collators.for_training, pack_training],
@@ -89,11 +89,11 @@ def _connect(attachment: Attachment) -> None:
         bridge.GET_TRAIN_SAMPLER: [order.for_training if order.grouped_by_us or order.grouped_by_host else None],
         bridge.GET_EVAL_SAMPLER: [order.for_evaluation if order.grouped_by_host else None],
         bridge.COUNT_LABELS: [at_least_one if packing else None],
-        # The ranks compare their plans before the batcher's first collective, which would hang if they differed.
-        "get_batch_samples": [reporter.start_clock, startup.check_once, batcher.lay_out, check_labels],
-        "training_step": [counter.count, batcher.train, align, packer.train if isolated else None],
-        "prediction_step": [startup.check_once, batcher.evaluate, align],
-        "compute_loss": [batcher.compute_loss, packer.compute_loss if isolated else None],
+        # The ranks compare their plans before a step's first collective, which would hang if they differed.
+        "get_batch_samples": [reporter.start_clock, startup.check_once, steps.draw, check_labels],
+        "training_step": [attachment.counter.count_cuts if packing else None, steps.train, align],
+        "prediction_step": [startup.check_once, evaluation.step, align],
+        "compute_loss": [evaluation.keep_denominator],
         "log": [reporter.add_to_log],
         bridge.SAVE_CHECKPOINT: [reporter.add_to_checkpoint],
     }

@@ -10,8 +10,10 @@ from ..planning.decision import Decision
 from ..planning.plan import Plan
 from ..planning.planner import make_plan
 from ..run import Run
+from ..step.passes import Pass
 from ..verify.checks import decide_by_rule
 from ..verify.loss import Loss
+from .counter import TokenCounter
 from .facts import trainer_facts
 from .lengths import fit_to_data
 from .pad_token import settle_pad_token
@@ -28,6 +30,8 @@ class Attachment:
         self.decision: Decision
         """By rule alone until the first step, when the probe has its say."""
         self.plan = self._plan(self.facts)
+        self.counter = TokenCounter(trainer, self.pad_id, self.facts.compiled)
+        self.running: Pass | None = None
         self.count_packs: Callable[[], int | None] = lambda: None
 
     @property

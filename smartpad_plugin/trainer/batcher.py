@@ -1,132 +1,112 @@
-"""Exact batching on a live trainer.
+"""Turns a trainer's micro-batches into passes, once the probe has shown how that can be done on its model."""
 
-`get_batch_samples` hands over all micro-batches of one optimizer step, with the loss's denominator already counted
-on them. Changing only their layout there leaves samplers, streams, step counts and resuming to the host.
-"""
-
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
-import torch.distributed as dist
-
+from ..errors import ConfigError
 from ..models.flatten import Flattener
-from ..step.build import Builder, MicroBatch
-from ..step.exchange import Exchange
-from ..step.layout import StepLayout
-from ..step.samples import Samples, Unsuitable, take_samples
-from ..verify.checks import decide_by_probe, decide_by_rule, models_of
+from ..step.layout import Shape, StepLayout
+from ..step.passes import Pass, build_pass
+from ..step.samples import Samples, Unsuitable, take_packed, take_samples
+from ..verify.checks import decide_by_probe, decide_by_rule, models_of, require_isolation
 from .attachment import Attachment
 
 
+@dataclass(frozen=True)
 class Batcher:
-    def __init__(self, attachment: Attachment) -> None:
-        self._attachment = attachment
-        self._trainer = attachment.trainer
-        self._run = attachment.run
-        self._decided_for: Any = None
-        self._rows_per_sample = 1
-        self._layout: StepLayout | None = None
-        self._flattener: Flattener | None = None
-        self._exchange: Exchange | None = None
-        self._evaluating_loss = False
+    attachment: Attachment
+    layout: StepLayout
+    runner: Flattener
+    read: Callable[[Sequence[Any]], Samples]
+    packed: bool = False
 
-    def lay_out(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        batches, denominator = original(*args, **kwargs)
-        if not batches:
-            return batches, denominator
-        self._decide(self._trainer.model_wrapped, batches)
-        if self._layout is None:
-            return batches, denominator
-        own = self._take(batches)
-        samples = self._exchange.share(own) if self._exchange else own
-        if samples is None or (samples is own and self._nothing_to_gain(samples)):
-            return batches, denominator
-        return self._layout.arrange(samples), denominator
-
-    def train(self, original: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        if self._flattener is None or not isinstance(inputs, MicroBatch):
-            return original(model, inputs, *args, **kwargs)
-        with self._flattener.running(inputs) as flat:
-            return original(model, flat, *args, **kwargs)
-
-    def evaluate(
-        self,
-        original: Callable[..., Any],
-        model: Any,
-        inputs: Any,
-        prediction_loss_only: bool,
-        *args: Any,
-        **kwargs: Any,
-    ) -> Any:
-        # Predictions keep the host's rows. So does a batch here, until the trainer has counted its labels.
-        self._evaluating_loss = bool(prediction_loss_only) and not self._run.settings.packs_evaluation
-        if self._evaluating_loss:
-            self._decide(model, [inputs])
+    def take(self, batches: Sequence[Any]) -> Samples | None:
         try:
-            return original(model, inputs, prediction_loss_only, *args, **kwargs)
-        finally:
-            self._evaluating_loss = False
-
-    def compute_loss(self, original: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        if self._evaluating_loss and self._layout and self._layout.flatten:
-            inputs = self._flatten_in_place(self._layout, inputs)
-            return self.train(original, model, inputs, *args, **kwargs)
-        return original(model, inputs, *args, **kwargs)
-
-    def _flatten_in_place(self, layout: StepLayout, batch: Any) -> Any:
-        # TRL's SFTTrainer passes itself a note through the batch.
-        notes = {name: value for name, value in batch.items() if name.startswith("_")}
-        samples = self._take([{name: value for name, value in batch.items() if name not in notes}])
-        if samples is None or self._nothing_to_gain(samples):
-            return batch
-        (flat,) = StepLayout(layout.builder, flatten=True, movable=False).arrange(samples)
-        flat.update(notes)
-        return flat
-
-    def _take(self, batches: Sequence[Any]) -> Samples | None:
-        try:
-            return take_samples(batches, self._rows_per_sample)
+            return self.read(batches)
         except Unsuitable as reason:
-            self._run.log.info(f"some batches keep the host's layout: {reason}")
+            self.attachment.run.log.info(f"some batches keep the host's layout: {reason}")
             return None
 
-    def _nothing_to_gain(self, samples: Samples) -> bool:
+    def build(self, samples: Samples, shape: Shape) -> Pass:
+        return build_pass(samples, shape, self.attachment.pad_id)
+
+    def in_place(self, batch: Any) -> Pass | None:
+        """One micro-batch as one pass, or None if it is to run as it is."""
+        samples = self.take([batch])
+        if samples is None or (not self.packed and self.nothing_to_flatten(samples)):
+            return None
+        built = self.build(samples, self.layout.one_pass(samples.lengths, batch["input_ids"].numel()))
+        return replace(built, inputs={**batch, **built.inputs})
+
+    def nothing_to_flatten(self, samples: Samples) -> bool:
         unpadded = samples.lengths.sum() == len(samples.tokens["input_ids"])
-        return self._run.settings.batching == "auto" and bool(unpadded)
+        return self.attachment.run.settings.batching == "auto" and bool(unpadded)
 
-    def _decide(self, model: Any, batches: Sequence[Any]) -> None:
-        """Decide before the first step, when ZeRO-3 or FSDP has made the model runnable; again for a new model."""
-        trainer = self._trainer
-        if self._decided_for is trainer.model:
-            return
-        loss = self._attachment.loss()
-        self._rows_per_sample = 2 if loss.unit == "pair" else 1
-        builder = Builder(self._attachment.plan.rounding, self._attachment.pad_id)
+    @contextmanager
+    def running(self, each: Pass) -> Iterator[dict[str, Any]]:
+        """Yield the inputs for the trainer's own code. Stay inside until the backward pass is done."""
+        self.attachment.running = each
         try:
-            take_samples(batches, self._rows_per_sample)
-            unsuitable = None
-        except Unsuitable as reason:
-            unsuitable = str(reason)
+            with self.runner.running(each) as inputs:
+                yield inputs
+        finally:
+            self.attachment.running = None
 
+
+class Batchers:
+    """Probes at the first batch, when ZeRO-3 or FSDP has made the model runnable, and again for a new model."""
+
+    def __init__(self, attachment: Attachment) -> None:
+        self._attachment = attachment
+        self._made: dict[str, tuple[Any, Batcher | None]] = {}
+
+    def for_rows(self, model: Any, batches: Sequence[Any]) -> Batcher | None:
+        """None if the batches keep the host's layout. Collective the first time."""
+        return self._once("rows", partial(self._probe_rows, model, batches))
+
+    def for_packs(self, model: Any) -> Batcher | None:
+        """Collective the first time."""
+        return self._once("packs", partial(self._probe_packs, model))
+
+    def _once(self, kind: str, make: Callable[[], Batcher | None]) -> Batcher | None:
+        model = self._attachment.trainer.model
+        if kind not in self._made or self._made[kind][0] is not model:
+            self._made[kind] = model, make()
+        return self._made[kind][1]
+
+    def _probe_rows(self, model: Any, batches: Sequence[Any]) -> Batcher | None:
         attachment = self._attachment
-        decision = decide_by_rule(trainer, self._run, attachment.facts, builder.rounding, loss).without(unsuitable)
-        decision, varlen = decide_by_probe(decision, trainer, model, builder, loss)
+        trainer, rounding, loss = attachment.trainer, attachment.plan.rounding, attachment.loss()
+        read = partial(take_samples, rows_per_sample=2 if loss.unit == "pair" else 1)
+        decision = decide_by_rule(trainer, attachment.run, attachment.facts, rounding, loss)
+        try:
+            read(batches)
+        except Unsuitable as reason:
+            decision = decision.without(str(reason))
+        decision, varlen = decide_by_probe(decision, trainer, model, rounding, attachment.pad_id, loss)
+        attachment.decision = decision
         for line in decision.explain():
-            self._run.log.info(line)
-        self._decided_for, attachment.decision = trainer.model, decision
-        self._layout = self._flattener = self._exchange = None
-        if decision.lays_out:
-            self._layout = StepLayout(builder, decision.layout == "flatten", decision.moves_samples)
-            self._flattener = Flattener(models_of(trainer, model), varlen)
-            if decision.moves_samples and self._ranks_weigh_alike():
-                rows = trainer.args.gradient_accumulation_steps * trainer.args.train_batch_size
-                self._exchange = Exchange(rows * self._rows_per_sample, trainer.args.device)
+            attachment.run.log.info(line)
+        if not decision.lays_out:
+            return None
+        layout = StepLayout(rounding, flatten=decision.layout == "flatten")
+        return Batcher(attachment, layout, Flattener(models_of(trainer, model), varlen), read)
 
-    def _ranks_weigh_alike(self) -> bool:
-        """Whether there are other data-parallel ranks, on which a sample would have the weight that it has here."""
-        trainer = self._trainer
-        if trainer.args.world_size == 1 or not dist.is_initialized():
-            return False
-        parallelism = getattr(trainer.accelerator, "parallelism_config", None)
-        shares_batches = getattr(parallelism, "non_data_parallel_size", 1) > 1 or trainer.get_tp_size() > 1
-        return not shares_batches and (self._rows_per_sample == 2 or trainer.args.average_tokens_across_devices)
+    def _probe_packs(self, model: Any) -> Batcher:
+        attachment = self._attachment
+        rounding = replace(attachment.plan.rounding, fixed=None)
+        varlen = require_isolation(attachment.trainer, model, rounding, attachment.pad_id)
+        return Batcher(attachment, StepLayout(rounding, True), Flattener([model], varlen), _read_packs, packed=True)
+
+
+def _read_packs(batches: Sequence[Any]) -> Samples:
+    (batch,) = batches
+    if "position_ids" not in batch:
+        raise ConfigError(
+            "a packed batch reached the model without its `position_ids`, so its samples would attend to each "
+            "other. Something after the collator removes them: mend that, or remove `smartpad.packing`."
+        )
+    return take_packed(batch)

@@ -1,7 +1,7 @@
 """smartpad's way into a Trainer. Every private name of transformers' and TRL's trainers is in this file."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 from ..seams import around, swapped
@@ -32,3 +32,24 @@ def dropping_unused_columns(trainer: Any, collator: Callable[..., Any]) -> Any:
 def sampling_evaluation_by(trainer: Any, sampler_of: Callable[[Any], Any]) -> Iterator[None]:
     with swapped(trainer, **{GET_EVAL_SAMPLER: sampler_of}):
         yield
+
+
+def count_labels(trainer: Any, batches: Sequence[Any]) -> Any:
+    """What the trainer divides these evaluation batches' summed loss by, or None. Collective."""
+    count = getattr(trainer, COUNT_LABELS, None)
+    return count and count(batches, trainer.args.device)
+
+
+@contextmanager
+def accumulating(trainer: Any, model: Any, last: bool) -> Iterator[None]:
+    """Run a pass as the trainer's loop runs a micro-batch: only the last one syncs gradients and steps DeepSpeed."""
+    accelerator = trainer.accelerator
+    state, ends_step = accelerator.gradient_state, accelerator.sync_gradients
+    # FSDP keeps whole gradients until they are synced, which a run without accumulation may have no memory for.
+    syncs = trainer.args.gradient_accumulation_steps == 1 or state.plugin_kwargs.get("sync_each_batch")
+    state._set_sync_gradients(ends_step and last)
+    try:
+        with nullcontext() if last or syncs or trainer.is_deepspeed_enabled else accelerator.no_sync(model):
+            yield
+    finally:
+        state._set_sync_gradients(ends_step)

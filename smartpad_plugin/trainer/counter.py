@@ -1,6 +1,6 @@
 """Counts the tokens that a trainer's model trains on. The sums stay on the device until they are asked for."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -11,19 +11,23 @@ from ..data.collation.fields import IGNORE_INDEX
 from ..data.packing.collator import CUT_TOKENS
 from ..models.parts import unwrap_model
 from ..report.counts import Counts
+from ..step.passes import Pass
 
 
 class TokenCounter:
-    """Counts at the layers' input, which is after any flattening or padding that the trainer does by itself."""
+    """A pass knows its counts. A micro-batch of the host's is counted at the layers' input, which is after any
+    flattening or padding that the trainer does by itself.
+    """
 
     def __init__(self, trainer: Any, pad_id: int, compiled: bool) -> None:
         self._trainer = trainer
         self._pad_id = pad_id
         self._compiled = compiled
         self._sums: dict[str, Any] = {}
+        self._total = Counts()
 
-    def collect(self) -> Counts:
-        """Return what all ranks have counted since the last call. Collective, and waits for the device."""
+    def total(self) -> Counts:
+        """Return what all ranks have counted so far. Collective, and waits for the device."""
         sums, self._sums = self._sums, {}
         own = [int(sums.get(name, 0)) for name in ("real", "supervised", "positions", "cut")]
         total = torch.tensor(own, device=self._trainer.args.device)
@@ -31,11 +35,19 @@ class TokenCounter:
             dist.all_reduce(total)
             total //= self._trainer.get_tp_size()  # Tensor-parallel ranks all get the same batch.
         real, supervised, positions, cut = total.tolist()
-        return Counts(real, supervised, positions - real, cut)
+        self._total += Counts(real, supervised, positions - real, cut)
+        return self._total
 
-    def count(self, original: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+    def add_passes(self, passes: Sequence[Pass]) -> None:
+        for each in passes:
+            self._add(real=each.real_tokens, supervised=each.labels, positions=each.positions)
+
+    def count_cuts(self, original: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         if isinstance(inputs, dict) and CUT_TOKENS in inputs:
             self._add(cut=inputs.pop(CUT_TOKENS).sum())
+        return original(model, inputs, *args, **kwargs)
+
+    def count_batch(self, original: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         given = dict(inputs) if isinstance(inputs, Mapping) else {}  # Some trainers pop the labels.
         passes: list[Mapping[str, Any]] = []
 
@@ -47,18 +59,17 @@ class TokenCounter:
             if not self._compiled and (own := unwrap_model(self._trainer.model)) and not own.config.is_encoder_decoder:
                 stack.enter_context(own.base_model.register_forward_hook(note, with_kwargs=True))
             loss = original(model, inputs, *args, **kwargs)
-        spans = getattr(inputs, "spans", None)
         for each in passes or [given]:
-            self._count(each, given, sum(spans.sample_lengths) if spans else None)
+            self._count(each, given)
         self._add(supervised=_supervised(given))
         return loss
 
-    def _count(self, seen: Mapping[str, Any], given: Mapping[str, Any], real: Any) -> None:
+    def _count(self, seen: Mapping[str, Any], given: Mapping[str, Any]) -> None:
         tokens: Any = seen.get("input_ids") if seen.get("input_ids") is not None else seen.get("inputs_embeds")
         if not torch.is_tensor(tokens) or tokens.ndim < 2:
             return
         positions = tokens.shape[0] * tokens.shape[1]
-        self._add(real=self._real(seen, given, positions) if real is None else real, positions=positions)
+        self._add(real=self._real(seen, given, positions), positions=positions)
 
     def _real(self, seen: Mapping[str, Any], given: Mapping[str, Any], positions: int) -> Any:
         masks: Any = (batch.get("attention_mask") for batch in (seen, given))

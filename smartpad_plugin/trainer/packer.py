@@ -1,8 +1,7 @@
-"""Packing on a live trainer: its loaders get packs, and its model gets them flattened."""
+"""Packing on a live trainer: its loaders get packs."""
 
 import copy
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from typing import Any
 
 from ..data.collation.collator import SmartPadCollator
@@ -11,13 +10,9 @@ from ..data.packing.collator import PackCollator
 from ..data.packing.datasets import BUFFER_SAMPLES, KEPT_WHOLE, PackedDataset, PackedStream, Part
 from ..data.packing.pieces import Pieces, lay_out
 from ..errors import ConfigError
-from ..models.flatten import Flattener
 from ..planning.packing import Packing
 from ..planning.rounding import Rounding
 from ..seams import swapped
-from ..step.build import Builder
-from ..step.samples import take_packed
-from ..verify.checks import require_isolation
 from .attachment import Attachment
 from .bridge import dropping_unused_columns
 from .order import seed_of
@@ -29,7 +24,6 @@ class Packer:
         self._trainer = attachment.trainer
         self._log = attachment.run.log
         self._laid_out: dict[tuple[int, int], tuple[Any, Pieces]] = {}
-        self._probed: tuple[Any, Flattener] | None = None
 
     @property
     def _packing(self) -> Packing:
@@ -113,41 +107,8 @@ class Packer:
         if too_long := int((tokens > capacity).sum()):
             self._log.warning(f"{too_long:,} samples are longer than a pack of {capacity} tokens. {KEPT_WHOLE}")
 
-    def train(self, original: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        if not self._packing.training:
-            return original(model, inputs, *args, **kwargs)
-        if "position_ids" not in inputs:
-            raise ConfigError(
-                "a packed batch reached the model without its `position_ids`, so its samples would attend to each "
-                "other. Something after the collator removes them: mend that, or remove `smartpad.packing`."
-            )
-        return self._flattened(original, model, inputs, *args, **kwargs)
-
-    def compute_loss(self, original: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        if model.training or not _gives_packs(self._trainer.callback_handler.eval_dataloader):
-            return original(model, inputs, *args, **kwargs)
-        return self._flattened(original, model, inputs, *args, **kwargs)
-
-    def _flattened(self, original: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        trainer, rounding = self._trainer, self._attachment.plan.rounding
-        builder = Builder(replace(rounding, fixed=None), self._attachment.pad_id)
-        if self._probed is None or self._probed[0] is not trainer.model:
-            self._probed = trainer.model, Flattener([model], require_isolation(trainer, model, builder))
-        samples = take_packed(inputs)
-        batch = builder.flat(samples, range(len(samples.lengths)), inputs["input_ids"].numel())
-        batch.update({name: value for name, value in inputs.items() if name not in batch})
-        with self._probed[1].running(batch) as flat:
-            return original(model, flat, *args, **kwargs)
-
 
 def at_least_one(count_labels: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """A pack can hold nothing but a piece of a long prompt. Its loss is then 0, and not 0/0."""
     count = count_labels(*args, **kwargs)
     return count if count is None else count + (count == 0)
-
-
-def _gives_packs(source: Any) -> bool:
-    """accelerate may put a shard between a loader and its data set."""
-    return source is not None and (
-        isinstance(source, PackedDataset | PackedStream) or _gives_packs(getattr(source, "dataset", None))
-    )

@@ -13,7 +13,6 @@ from ..report.advice import padding_advice
 from ..report.counts import Counts
 from ..report.file import SCHEMA_VERSION, versions
 from .attachment import Attachment
-from .counter import TokenCounter
 
 # The totals are saved in trainer_state.json as plain data, so a checkpoint still loads without smartpad.
 _STATE_KEY = "smartpad"
@@ -23,10 +22,10 @@ _STEPS_BEFORE_WARNING = 3
 class Reporter(TrainerCallback):
     """It waits for the device only on steps that log or save, where the trainer waits anyway."""
 
-    def __init__(self, attachment: Attachment, counter: TokenCounter) -> None:
+    def __init__(self, attachment: Attachment) -> None:
         self._attachment = attachment
-        self._counter = counter
-        self._total = self._unlogged = Counts()
+        self._counter = attachment.counter
+        self._total = self._unlogged = self._counted = Counts()
         self._seconds = self._logged_seconds = self._step_start = 0.0
         self._first_step = 0
         self._warned = False
@@ -58,7 +57,8 @@ class Reporter(TrainerCallback):
                 run.log.warning(f"the report did not reach {name}: {error}. The training itself is not affected.")
 
     def _collect(self, state: Any, last: bool = False) -> None:
-        counts = self._counter.collect()
+        before, self._counted = self._counted, self._counter.total()
+        counts = self._counted - before
         self._total += counts
         self._unlogged += counts
         enough = last or state.global_step - self._first_step >= _STEPS_BEFORE_WARNING

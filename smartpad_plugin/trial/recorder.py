@@ -26,12 +26,16 @@ class _Recorder(TrainerCallback):
     def __init__(self) -> None:
         self.steps: list[dict[str, Any]] = []
         self.setup: dict[str, Any] = {}
+        self._counted = Counts()
 
     def follow(self, trainer: Any) -> None:
         self._trainer = trainer
-        pad_id = pad_id_of(None, text_tokenizer(trainer.processing_class))
-        self._counter = TokenCounter(trainer, pad_id, bool(trainer.args.torch_compile))
-        around(trainer, "training_step", self._counter.count)
+        if attachment := attachment_of(trainer):
+            self._counter = attachment.counter
+        else:
+            pad_id = pad_id_of(None, text_tokenizer(trainer.processing_class))
+            self._counter = TokenCounter(trainer, pad_id, bool(trainer.args.torch_compile))
+            around(trainer, "training_step", self._counter.count_batch)
         for callback in list(trainer.callback_handler.callbacks):
             if any(cls.__module__.startswith("transformers.integrations") for cls in type(callback).__mro__):
                 trainer.remove_callback(callback)  # These report to services.
@@ -41,7 +45,8 @@ class _Recorder(TrainerCallback):
         self._start = time.perf_counter()
 
     def on_step_end(self, *args: Any, **kwargs: Any) -> None:
-        counts: Counts = self._counter.collect()
+        before, self._counted = self._counted, self._counter.total()
+        counts = self._counted - before
         self.steps.append({"seconds": time.perf_counter() - self._start, "loss": None, **asdict(counts)})
 
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **kwargs: Any) -> None:

@@ -13,7 +13,7 @@ from ..planning.buckets import batch_widths, choose_buckets
 from ..planning.decision import decide_on_config
 from ..planning.plan import Plan
 from ..planning.rounding import Rounding, round_up
-from ..step.partition import arrange
+from ..step.layout import StepLayout
 from ..toolkit import length_sorted_order
 
 _MOST_SAMPLES = 100_000
@@ -119,7 +119,8 @@ def _arranged(steps: Iterator[list[Ints]], rounding: Rounding, flatten: bool) ->
     for batches in steps:
         lengths = np.concatenate(batches)
         real += int(lengths.sum())
-        positions += arrange(lengths, [len(batch) for batch in batches], rounding, flatten, movable=True)[1]
+        shapes = StepLayout(rounding, flatten).as_many_as_drawn(lengths, [len(batch) for batch in batches])
+        positions += [shape.positions(lengths.shape[1]) for shape in shapes]
     return real, np.array(positions)
 
 

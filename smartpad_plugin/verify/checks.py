@@ -15,7 +15,6 @@ from ..models.attention import has_varlen_kernel
 from ..planning.decision import Decision, decide_on_config
 from ..planning.rounding import Rounding
 from ..run import Run
-from ..step.build import Builder
 from .loss import Loss
 from .probe import Probe
 from .rules import by_model, by_trainer, isolation_obstacle
@@ -39,7 +38,7 @@ def decide_by_rule(trainer: Any, run: Run, facts: RunFacts, rounding: Rounding, 
 
 
 def decide_by_probe(
-    decision: Decision, trainer: Any, model: Any, builder: Builder, loss: Loss
+    decision: Decision, trainer: Any, model: Any, rounding: Rounding, pad_id: int, loss: Loss
 ) -> tuple[Decision, bool]:
     """Collective. `model` is ready to run. Also returns whether the variable-length kernel may be used."""
     decision = reduce(or_, _from_every_rank(decision))
@@ -47,17 +46,17 @@ def decide_by_probe(
     for each in models_of(trainer, _for_probe(model)):
         if decision.checked().lays_out:
             with undisturbed(each, trainer.args.device):
-                decision, varlen = _by_probe(decision, trainer, each, builder, loss, varlen)
+                decision, varlen = _by_probe(decision, trainer, each, rounding, pad_id, loss, varlen)
     return decision.checked(), varlen
 
 
-def require_isolation(trainer: Any, model: Any, builder: Builder) -> bool:
+def require_isolation(trainer: Any, model: Any, rounding: Rounding, pad_id: int) -> bool:
     """Collective. Stops unless packed samples stay apart. Returns whether the variable-length kernel may be used."""
     model, varlen = _for_probe(model), all(_from_every_rank(has_varlen_kernel(trainer.args.device)))
     reason = isolation_obstacle(trainer, model)
     if reason is None:
         with undisturbed(model, trainer.args.device):
-            found, varlen = _by_probe(Decision(Settings()), trainer, model, builder, Loss(None), varlen)
+            found, varlen = _by_probe(Decision(Settings()), trainer, model, rounding, pad_id, Loss(None), varlen)
         reason = found.declined.get("flatten")
     if reason:
         raise ConfigError(
@@ -73,10 +72,10 @@ def _for_probe(model: Any) -> Any:
 
 
 def _by_probe(
-    decision: Decision, trainer: Any, model: Any, builder: Builder, loss: Loss, varlen: bool
+    decision: Decision, trainer: Any, model: Any, rounding: Rounding, pad_id: int, loss: Loss, varlen: bool
 ) -> tuple[Decision, bool]:
     mixed = trainer.accelerator.mixed_precision != "no" or trainer.args.bf16 or trainer.args.fp16
-    probe = Probe(model, builder, loss.unit == "pair", trainer.args.device, mixed)
+    probe = Probe(model, rounding, pad_id, loss.unit == "pair", trainer.args.device, mixed)
     if reason := _agreed(probe.check_rows):
         return decision.without(reason), varlen
     if loss.unit == "token":

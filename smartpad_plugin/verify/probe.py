@@ -15,7 +15,8 @@ from ..data.collation.fields import IGNORE_INDEX
 from ..models.flatten import Flattener
 from ..models.parts import text_config, unwrap_model
 from ..planning.rounding import Rounding
-from ..step.build import Builder, MicroBatch
+from ..step.layout import StepLayout
+from ..step.passes import Pass, build_pass
 from ..step.samples import Samples
 
 # The watched sample sits between two neighbours. The last two samples stand in for those neighbours.
@@ -32,13 +33,14 @@ _LOW_PRECISION_TOLERANCE = 0.1
 class Probe:
     """`pairs` compares the layers' output, since there only the layers are flattened; otherwise the logits."""
 
-    def __init__(self, model: Any, builder: Builder, pairs: bool, device: torch.device, mixed_precision: bool) -> None:
+    def __init__(
+        self, model: Any, rounding: Rounding, pad_id: int, pairs: bool, device: torch.device, mixed_precision: bool
+    ) -> None:
         self._model = model
         self._pairs = pairs
-        rounding = builder.rounding
         multiple = rounding.multiple if rounding.multiple <= _LARGEST_MULTIPLE else 8
-        short = Rounding(multiple, min(rounding.base, multiple), learned_positions=rounding.learned_positions)
-        self._builder = replace(builder, rounding=short)
+        self._rounding = Rounding(multiple, min(rounding.base, multiple), learned_positions=rounding.learned_positions)
+        self._pad_id = pad_id
         self._samples = _made_up(text_config(model).vocab_size, device)
         self._rows: list[torch.Tensor] = []
         self._rows_are_stable = False
@@ -75,11 +77,11 @@ class Probe:
         flattener = Flattener([self._model], varlen)
         outputs = []
         for group in (_PLAIN, _REPLACED, _SWAPPED):
-            with flattener.running(self._flat_batch(group)) as inputs:
+            with flattener.running(self._pass(group, flatten=True)) as inputs:
                 outputs.append(self._outputs(inputs, group))
         plain, replaced, swapped = outputs
         if not self._pairs:
-            with flattener.running(self._flat_batch(_PLAIN)) as inputs:
+            with flattener.running(self._pass(_PLAIN, flatten=True)) as inputs:
                 if self._reduction(inputs, plain) != self.reduction:
                     return "in the probe, flattening changed the loss"
 
@@ -97,16 +99,15 @@ class Probe:
             return "in the probe, flattening changed a sample's output"
         return None
 
-    def _rows_batch(self, group: Sequence[int]) -> MicroBatch:
-        return self._builder.rows(self._samples, group)
+    def _rows_batch(self, group: Sequence[int]) -> dict[str, Any]:
+        return self._pass(group, flatten=False).inputs
 
-    def _flat_batch(self, group: Sequence[int]) -> MicroBatch:
-        batch = self._rows_batch(group)
-        ids = batch["input_ids"]
-        if not self._pairs:
-            return self._builder.flat(self._samples, group, ids.numel())
-        batch.spans = self._builder.spans(self._samples.lengths[list(group), 0], ids.numel(), ids.device)
-        return batch
+    def _pass(self, group: Sequence[int], flatten: bool) -> Pass:
+        lengths = self._samples.lengths[list(group)]
+        width = self._rounding.length(int(lengths.max()))
+        shape = StepLayout(self._rounding, flatten).one_pass(lengths, len(group) * width)
+        shape = replace(shape, samples=list(group), width=width if self._pairs else shape.width)
+        return build_pass(self._samples, shape, self._pad_id)
 
     def _outputs(self, batch: dict[str, Any], group: Sequence[int]) -> list[torch.Tensor]:
         """Run the model, and return each sample's output at its real positions."""

@@ -42,7 +42,7 @@ def test_a_leak_smaller_than_bf16_tolerances_is_found(trainer, said):
     assert "changed its neighbour's output" in said[-1]
 
 
-def test_the_probe_leaves_no_trace(trainer):
+def test_the_probe_leaves_no_trace(trainer, said):
     model = build_model(attention_dropout=0.5).train()
     model.model.layers[1].eval()
     model.model.norm.register_forward_hook(
@@ -58,7 +58,8 @@ def test_the_probe_leaves_no_trace(trainer):
         return record.weights.tolist(), torch.get_rng_state().tolist(), generators, modes
 
     before = state()
-    assert "position_ids" in record.trainer.get_batch_samples(batches, 3, "cpu")[0][0]
+    record.trainer.get_batch_samples(batches, 3, "cpu")
+    assert "batching = flatten" in said[-1]
     assert state() == before
     assert all(weight.grad is None for weight in model.parameters())
 

@@ -35,8 +35,8 @@ def test_split_tokens_are_counted(both, samples, report):
 
 
 def test_earlier_callbacks_get_the_figures_and_only_logging_steps_wait(trainer, monkeypatch):
-    logged, collected, collect = [], [], TokenCounter.collect
-    monkeypatch.setattr(TokenCounter, "collect", lambda self: (collected.append(1), collect(self))[1])
+    logged, collected, collect = [], [], TokenCounter.total
+    monkeypatch.setattr(TokenCounter, "total", lambda self: (collected.append(1), collect(self))[1])
 
     class Board(TrainerCallback):
         def on_log(self, args, state, control, logs, **kwargs):

@@ -85,3 +85,10 @@ def _packs(buffer: list[Part], pieces: Pieces) -> list[list[Part]]:
         [Part(buffer[at].sample, buffer[at].start + start, buffer[at].start + stop) for at, start, stop in pieces.of(p)]
         for p in range(len(pieces))
     ]
+
+
+def gives_packs(source: Any) -> bool:
+    """Whether a loader does. accelerate may put a shard between it and its data set."""
+    return source is not None and (
+        isinstance(source, PackedDataset | PackedStream) or gives_packs(getattr(source, "dataset", None))
+    )
