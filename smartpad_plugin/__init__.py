@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from .errors import ConfigError as ConfigError
     from .errors import SmartPadError as SmartPadError
     from .hookspecs import hookimpl as hookimpl
+    from .models.support import ModelSupport as ModelSupport
     from .planning.constraint import Constraint as Constraint
     from .planning.plan import Plan as Plan
     from .planning.planner import make_plan as make_plan
@@ -37,6 +38,7 @@ _HOMES = {
     "Fp8": "config.facts",
     "Loss": "verify.loss",
     "ModelShape": "config.model",
+    "ModelSupport": "models.support",
     "Packs": "data.packing.bfd",
     "Plan": "planning.plan",
     "RunConfig": "config.facts",

@@ -11,6 +11,7 @@ import pluggy
 if TYPE_CHECKING:
     from .config.facts import RunConfig, RunFacts
     from .config.settings import Settings
+    from .models.support import ModelSupport
     from .planning.constraint import Constraint
     from .planning.plan import Plan
     from .trial.driver import Driver
@@ -60,6 +61,15 @@ def smartpad_describe_loss(trainer: Any) -> Loss | None:
 
     Runs when smartpad attaches and again before the first step. A trainer with a loss of its own keeps the host's
     layout unless a plugin vouches for it here.
+    """
+
+
+@hookspec(firstresult=True)
+def smartpad_model_support(model: Any) -> ModelSupport | None:
+    """Describe the family of `model`, or return None to leave it to the next plugin.
+
+    `model` is the transformers model, without PEFT's or distributed wrappers. Runs when smartpad attaches and again
+    before the first step, for the trained model and for any reference model.
     """
 
 

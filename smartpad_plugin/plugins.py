@@ -16,6 +16,9 @@ _BUILT_IN = (
     "smartpad_plugin.planning.rules.parallelism",
     "smartpad_plugin.planning.rules.degrees",
     "smartpad_plugin.data.collation.hooks",
+    "smartpad_plugin.models.families.decoder",
+    "smartpad_plugin.models.families.cohere",
+    "smartpad_plugin.models.families.granite",
     "smartpad_plugin.verify.loss",
     "smartpad_plugin.report.file",
 )

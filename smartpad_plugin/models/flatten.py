@@ -8,32 +8,27 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..step.passes import Pass
 from ..step.spans import Spans
 from .attention import attending_by_span
 from .parts import text_config, unwrap_model, uses_flash_attention
 
 
 class Flattener:
-    """`models` are the trained one and any reference model. `varlen` allows PyTorch's variable-length kernel."""
-
     def __init__(self, models: Sequence[Any], varlen: bool) -> None:
         self._backbones = list(dict.fromkeys(unwrap_model(model).base_model for model in models))
         self._configs = [text_config(model) for model in models]
         self._varlen = varlen
 
     @contextmanager
-    def running(self, each: Pass) -> Iterator[dict[str, Any]]:
-        """Yield the inputs for the trainer's own code. Stay inside until the backward pass is done."""
-        inputs = dict(each.inputs)
+    def flattened(self, inputs: dict[str, Any], spans: Spans) -> Iterator[None]:
+        """Changes `inputs` where attention takes its boundaries as arguments."""
         with ExitStack() as stack:
-            if each.spans is not None:
-                stack.enter_context(attending_by_span(self._configs, each.spans, self._varlen))
-                if "position_ids" in inputs:
-                    _add_boundaries(inputs, each.spans, self._configs[0])
-                else:
-                    self._flatten_backbones(stack, inputs["input_ids"].shape, each.spans)
-            yield inputs
+            stack.enter_context(attending_by_span(self._configs, spans, self._varlen))
+            if "position_ids" in inputs:
+                _add_boundaries(inputs, spans, self._configs[0])
+            else:
+                self._flatten_backbones(stack, inputs["input_ids"].shape, spans)
+            yield
 
     def _flatten_backbones(self, stack: ExitStack, shape: tuple[int, int], spans: Spans) -> None:
         """Losses over pairs need rows, so only the layers see one row; the head gets the rows back."""

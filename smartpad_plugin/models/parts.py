@@ -10,6 +10,11 @@ def unwrap_model(model: Any) -> Any:
     return next((module for module in model.modules() if isinstance(module, PreTrainedModel)), None)
 
 
+def models_of(trainer: Any, model: Any) -> list[Any]:
+    reference = getattr(trainer, "ref_model", None)
+    return [model] if reference is None else [model, reference]
+
+
 def text_config(model: Any) -> Any:
     return unwrap_model(model).config.get_text_config()
 

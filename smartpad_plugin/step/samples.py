@@ -46,10 +46,13 @@ class Samples:
         return labelled
 
 
-def take_samples(batches: Sequence[Any], rows_per_sample: int) -> Samples:
-    """Raises Unsuitable unless the batches are padded rows of text. Waits for the device once."""
+def take_samples(batches: Sequence[Any], rows_per_sample: int, token_fields: Sequence[str] = ()) -> Samples:
+    """Raises Unsuitable unless the batches are padded rows of text. Waits for the device once.
+
+    `token_fields` are the further per-token inputs that this model may get.
+    """
     for batch in batches:
-        _check_fields(batch, batches[0], rows_per_sample)
+        _check_fields(batch, batches[0], rows_per_sample, token_fields)
     found = torch.cat([_row_lengths(batch) for batch in batches]).cpu().numpy()
     if (found <= 0).any():
         raise Unsuitable("the batches have empty rows, gaps in their mask, or labels that depend on padding")
@@ -68,7 +71,8 @@ def take_samples(batches: Sequence[Any], rows_per_sample: int) -> Samples:
         return {name: torch.cat([b[name].reshape(-1) for b in batches]) for name in names if name in batches[0]}
 
     sizes = [len(part) for part in lengths]
-    return Samples(joined(_PER_TOKEN), np.concatenate(starts), np.concatenate(lengths), joined(_PER_PAIR), sizes)
+    tokens = joined((*_PER_TOKEN, *token_fields))
+    return Samples(tokens, np.concatenate(starts), np.concatenate(lengths), joined(_PER_PAIR), sizes)
 
 
 def take_packed(batch: Mapping[str, torch.Tensor]) -> Samples:
@@ -81,11 +85,11 @@ def take_packed(batch: Mapping[str, torch.Tensor]) -> Samples:
     return Samples(tokens, starts[:, None], lengths[:, None], {}, [len(starts)])
 
 
-def _check_fields(batch: Any, first: Any, rows_per_sample: int) -> None:
+def _check_fields(batch: Any, first: Any, rows_per_sample: int, token_fields: Sequence[str]) -> None:
     if not isinstance(batch, Mapping) or batch.keys() != first.keys():
         raise Unsuitable("the batches of one step differ in their fields")
     required = _REQUIRED[rows_per_sample]
-    optional = {*_PER_TOKEN, *_PER_PAIR} if rows_per_sample == 2 else set()
+    optional = {*_PER_TOKEN, *_PER_PAIR} if rows_per_sample == 2 else set(token_fields)
     if others := set(batch) - required - optional:
         raise Unsuitable(f"the batches hold more than plain text ({', '.join(sorted(others))})")
     if missing := required - set(batch):

@@ -9,9 +9,10 @@ from ..data.collation.fields import pad_id_of, text_tokenizer
 from ..planning.decision import Decision
 from ..planning.plan import Plan
 from ..planning.planner import make_plan
+from ..planning.rounding import Rounding
 from ..run import Run
 from ..step.passes import Pass
-from ..verify.checks import decide_by_rule
+from ..verify.checks import Checks
 from ..verify.loss import Loss
 from .counter import TokenCounter
 from .facts import trainer_facts
@@ -47,6 +48,9 @@ class Attachment:
         described: Loss = self.run.manager.hook.smartpad_describe_loss(trainer=self.trainer)
         return described
 
+    def checks(self, rounding: Rounding) -> Checks:
+        return Checks(self.trainer, self.run, self.facts, rounding, self.pad_id, self.loss())
+
     def confirm(self) -> None:
         """Plan again if the model has become FP8 since smartpad attached."""
         facts = trainer_facts(self.trainer, self.run.facts)
@@ -56,7 +60,7 @@ class Attachment:
 
     def _plan(self, facts: RunFacts) -> Plan:
         plan = make_plan(facts, self.run.settings, self.run.manager)
-        self.decision = decide_by_rule(self.trainer, self.run, facts, plan.rounding, self.loss()).checked()
+        self.decision = self.checks(plan.rounding).by_rule().checked()
         layout = self.decision.layout
         plan = replace(plan, batching=layout, pad_token=self._pad_token, reasons=(*plan.reasons, *self._pad_reasons))
         plan = fit_to_data(plan, self.trainer, facts, self.run.settings)

@@ -7,11 +7,11 @@ from functools import partial
 from typing import Any
 
 from ..errors import ConfigError
-from ..models.flatten import Flattener
+from ..models.parts import models_of
+from ..models.runner import Runner
 from ..step.layout import Shape, StepLayout
 from ..step.passes import Pass, build_pass
 from ..step.samples import Samples, Unsuitable, take_packed, take_samples
-from ..verify.checks import decide_by_probe, decide_by_rule, models_of, require_isolation
 from .attachment import Attachment
 
 
@@ -19,7 +19,7 @@ from .attachment import Attachment
 class Batcher:
     attachment: Attachment
     layout: StepLayout
-    runner: Flattener
+    runner: Runner
     read: Callable[[Sequence[Any]], Samples]
     packed: bool = False
 
@@ -79,27 +79,26 @@ class Batchers:
 
     def _probe_rows(self, model: Any, batches: Sequence[Any]) -> Batcher | None:
         attachment = self._attachment
-        trainer, rounding, loss = attachment.trainer, attachment.plan.rounding, attachment.loss()
-        read = partial(take_samples, rows_per_sample=2 if loss.unit == "pair" else 1)
-        decision = decide_by_rule(trainer, attachment.run, attachment.facts, rounding, loss)
+        checks = attachment.checks(attachment.plan.rounding)
+        rows, fields = 2 if checks.loss.unit == "pair" else 1, checks.support_of(model).token_fields
+        read, decision = partial(take_samples, rows_per_sample=rows, token_fields=fields), checks.by_rule()
         try:
             read(batches)
         except Unsuitable as reason:
             decision = decision.without(str(reason))
-        decision, varlen = decide_by_probe(decision, trainer, model, rounding, attachment.pad_id, loss)
-        attachment.decision = decision
+        verdict = checks.by_probe(decision, model)
+        decision = attachment.decision = verdict.decision
         for line in decision.explain():
             attachment.run.log.info(line)
         if not decision.lays_out:
             return None
-        layout = StepLayout(rounding, flatten=decision.layout == "flatten")
-        return Batcher(attachment, layout, Flattener(models_of(trainer, model), varlen), read)
+        runner = Runner(models_of(attachment.trainer, model), checks.support_of, verdict.varlen)
+        return Batcher(attachment, StepLayout(checks.rounding, decision.layout == "flatten"), runner, read)
 
     def _probe_packs(self, model: Any) -> Batcher:
-        attachment = self._attachment
-        rounding = replace(attachment.plan.rounding, fixed=None)
-        varlen = require_isolation(attachment.trainer, model, rounding, attachment.pad_id)
-        return Batcher(attachment, StepLayout(rounding, True), Flattener([model], varlen), _read_packs, packed=True)
+        checks = self._attachment.checks(replace(self._attachment.plan.rounding, fixed=None))
+        runner = Runner([model], checks.support_of, checks.for_packs(model).varlen)
+        return Batcher(self._attachment, StepLayout(checks.rounding, True), runner, _read_packs, packed=True)
 
 
 def _read_packs(batches: Sequence[Any]) -> Samples:

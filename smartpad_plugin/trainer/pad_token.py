@@ -4,9 +4,8 @@ from typing import Any
 
 from ..data.collation.fields import text_tokenizer
 from ..data.tokens import embedding_rows, input_embedding, set_pad_token, share_pad_id
-from ..models.parts import unwrap_model
+from ..models.parts import models_of, unwrap_model
 from ..run import Run
-from ..verify.checks import models_of
 
 
 def settle_pad_token(trainer: Any, tokenizer: Any, run: Run) -> tuple[str | None, list[str]]:

@@ -12,8 +12,9 @@ import numpy as np
 import torch
 
 from ..data.collation.fields import IGNORE_INDEX
-from ..models.flatten import Flattener
 from ..models.parts import text_config, unwrap_model
+from ..models.runner import Runner
+from ..models.support import ModelSupport
 from ..planning.rounding import Rounding
 from ..step.layout import StepLayout
 from ..step.passes import Pass, build_pass
@@ -34,9 +35,17 @@ class Probe:
     """`pairs` compares the layers' output, since there only the layers are flattened; otherwise the logits."""
 
     def __init__(
-        self, model: Any, rounding: Rounding, pad_id: int, pairs: bool, device: torch.device, mixed_precision: bool
+        self,
+        model: Any,
+        support: ModelSupport,
+        rounding: Rounding,
+        pad_id: int,
+        pairs: bool,
+        device: torch.device,
+        mixed_precision: bool,
     ) -> None:
         self._model = model
+        self._support = support
         self._pairs = pairs
         multiple = rounding.multiple if rounding.multiple <= _LARGEST_MULTIPLE else 8
         self._rounding = Rounding(multiple, min(rounding.base, multiple), learned_positions=rounding.learned_positions)
@@ -74,14 +83,14 @@ class Probe:
 
     def check_flat(self, varlen: bool) -> str | None:
         """Why flattening changes a sample's output or the loss, or None."""
-        flattener = Flattener([self._model], varlen)
+        runner = Runner([self._model], lambda _: self._support, varlen)
         outputs = []
         for group in (_PLAIN, _REPLACED, _SWAPPED):
-            with flattener.running(self._pass(group, flatten=True)) as inputs:
+            with runner.running(self._pass(group, flatten=True)) as inputs:
                 outputs.append(self._outputs(inputs, group))
         plain, replaced, swapped = outputs
         if not self._pairs:
-            with flattener.running(self._pass(_PLAIN, flatten=True)) as inputs:
+            with runner.running(self._pass(_PLAIN, flatten=True)) as inputs:
                 if self._reduction(inputs, plain) != self.reduction:
                     return "in the probe, flattening changed the loss"
 

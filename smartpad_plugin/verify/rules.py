@@ -8,10 +8,10 @@ import torch
 
 from ..models.attention import WRAPPED
 from ..models.parts import text_config, unwrap_model, uses_flash_attention
+from ..models.support import ModelSupport
 from ..planning.decision import Decision
 from .loss import Loss
 
-_ATTENTION_LAYERS = {"full_attention", "sliding_attention", "attention"}
 _DATA_PARALLEL = "DataParallel splits each micro-batch by rows; launch one process per GPU"
 _EXPERT_CAPACITY = ("expert_capacity", "capacity_factor", "moe_capacity_factor")
 
@@ -20,17 +20,17 @@ def by_trainer(decision: Decision, trainer: Any, loss: Loss) -> Decision:
     return decision.without(_trainer_effect(trainer, loss)).without(loss.caveat, "regroup")
 
 
-def by_model(decision: Decision, model: Any, longest: int | None) -> Decision:
+def by_model(decision: Decision, model: Any, support: ModelSupport, longest: int | None) -> Decision:
     """`longest` is the longest padded row that the run can make, if that is known."""
     if other := _other_kind(model):
         return decision.without(other)
     config = text_config(model)
     layers = list(unwrap_model(model).get_decoder().modules())
     decision = decision.without(next(_batch_effects(config, layers, longest), None))
-    return decision.without(next(_needs_rows(model, config, layers), None), "flatten")
+    return decision.without(next(_needs_rows(model, support, layers), None), "flatten")
 
 
-def isolation_obstacle(trainer: Any, model: Any) -> str | None:
+def isolation_obstacle(trainer: Any, model: Any, support: ModelSupport) -> str | None:
     """Why the samples of one row cannot be kept apart. Unlike exactness, this allows any loss."""
     if trainer.args.n_gpu > 1:
         return _DATA_PARALLEL
@@ -38,7 +38,7 @@ def isolation_obstacle(trainer: Any, model: Any) -> str | None:
         return "the loss uses a reference model, which gets no boundaries"
     if other := _other_kind(model):
         return other
-    return next(_needs_rows(model, text_config(model), list(unwrap_model(model).get_decoder().modules())), None)
+    return next(_needs_rows(model, support, list(unwrap_model(model).get_decoder().modules())), None)
 
 
 def _trainer_effect(trainer: Any, loss: Loss) -> str | None:
@@ -94,11 +94,12 @@ def _rope_settings(config: Any) -> list[Mapping[str, Any]]:
     return [settings, *(part for part in settings.values() if isinstance(part, Mapping))]
 
 
-def _needs_rows(model: Any, config: Any, layers: list[Any]) -> Iterator[str]:
+def _needs_rows(model: Any, support: ModelSupport, layers: list[Any]) -> Iterator[str]:
+    config = text_config(model)
     kinds = getattr(config, "layer_types", None) or getattr(config, "layers_block_type", None) or ()
-    if others := sorted(set(kinds) - _ATTENTION_LAYERS):
+    if others := sorted(set(kinds) - support.layer_types):
         yield f"{' and '.join(others)} layers do not restart at a sample's boundary"
-    if any(isinstance(layer, torch.nn.Conv1d | torch.nn.RNNBase) for layer in layers):
+    if not support.boundaries and any(isinstance(layer, torch.nn.Conv1d | torch.nn.RNNBase) for layer in layers):
         yield "convolutional or recurrent layers carry state from one sample into the next"
     if getattr(config, "attention_chunk_size", None):
         yield "chunked attention counts its chunks from the start of the row"

@@ -1,0 +1,30 @@
+"""Sets a trainer's models up for one pass."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from ..step.passes import Pass
+from .flatten import Flattener
+from .parts import unwrap_model
+from .support import SupportOf
+
+
+class Runner:
+    """`models` are the trained one and any reference model. `varlen` allows PyTorch's variable-length kernel."""
+
+    def __init__(self, models: Sequence[Any], support_of: SupportOf, varlen: bool) -> None:
+        self._flattener = Flattener(models, varlen)
+        self._supports = {unwrap_model(model): support_of(model) for model in models}
+
+    @contextmanager
+    def running(self, each: Pass) -> Iterator[dict[str, Any]]:
+        """Yield the inputs for the trainer's own code. Stay inside until the backward pass is done."""
+        inputs = dict(each.inputs)
+        with ExitStack() as stack:
+            if each.spans is not None:
+                stack.enter_context(self._flattener.flattened(inputs, each.spans))
+                for model, support in self._supports.items():
+                    if support.boundaries:
+                        stack.enter_context(support.boundaries(model, each.spans.lengths))
+            yield inputs
