@@ -4,7 +4,6 @@ It plugs into transformers' attention and mask interfaces. The mask function han
 place of a tensor, so the boundaries and the layer's window also reach a pass that checkpointing recomputes.
 """
 
-import inspect
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -17,6 +16,7 @@ from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS, AttentionMa
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS, AttentionInterface
 
 from ..step.spans import Spans
+from .varlen import attend_varlen, suits_kernel
 
 WRAPPED = ("sdpa", "eager")
 
@@ -57,10 +57,6 @@ def attending_by_span(configs: Sequence[Any], spans: Spans, varlen: bool) -> Ite
         _current.reset(token)
 
 
-def has_varlen_kernel(device: torch.device) -> bool:
-    return device.type == "cuda" and _varlen_attn() is not None and torch.cuda.get_device_capability(device) >= (8, 0)
-
-
 @cache
 def _registered(stock: str) -> str:
     name = f"smartpad_{stock}"
@@ -94,17 +90,19 @@ def _attend(
     )
     if not isinstance(attention_mask, SpanMask):
         return attend(module, query, key, value, attention_mask, **options)
-    if attention_mask.varlen and stock == "sdpa" and _suits_varlen(query, value, options):
-        return _attend_varlen(query, key, value, attention_mask, options.get("scaling")), None
+    mask = attention_mask
+    if mask.varlen and stock == "sdpa" and suits_kernel(query, value, options):
+        return attend_varlen(query, key, value, mask.spans, mask.window, options.get("scaling")), None
 
-    lengths = attention_mask.spans.lengths
+    lengths = mask.spans.lengths
     additive = query.dtype if stock == "eager" else None
     # Split by token, before the heads: the gradients then join in the memory order that the projections expect.
     parts = (states.transpose(1, 2).split(lengths, dim=1) for states in (query, key, value))
-    outputs = [
-        attend(module, *(x.transpose(1, 2) for x in qkv), attention_mask.for_span(length, additive), **options)[0]
-        for length, *qkv in zip(lengths, *parts, strict=True)
-    ]
+    with _without_cudnn():
+        outputs = [
+            attend(module, *(x.transpose(1, 2) for x in qkv), mask.for_span(length, additive), **options)[0]
+            for length, *qkv in zip(lengths, *parts, strict=True)
+        ]
     return torch.cat(outputs, dim=1), None
 
 
@@ -116,44 +114,12 @@ def _eager_function(module: Any) -> Any:
     raise NotImplementedError(f"{type(module).__name__} has no eager attention function")
 
 
-@cache
-def _varlen_attn() -> Any:
+@contextmanager
+def _without_cudnn() -> Iterator[None]:
+    """cuDNN plans anew for each length, and nearly every sample has another."""
+    before = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(False)
     try:
-        from torch.nn.attention.varlen import varlen_attn
-    except ImportError:
-        return None
-    wanted = {"scale", "window_size", "enable_gqa"}
-    return varlen_attn if wanted <= inspect.signature(varlen_attn).parameters.keys() else None
-
-
-def _compute_dtype(query: torch.Tensor) -> torch.dtype:
-    kind = query.device.type
-    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else query.dtype
-
-
-def _suits_varlen(query: torch.Tensor, value: torch.Tensor, options: dict[str, Any]) -> bool:
-    head_size = query.shape[-1]
-    return (
-        _compute_dtype(query) in (torch.float16, torch.bfloat16)
-        and head_size == value.shape[-1] <= 256
-        and head_size % 8 == 0
-        and not options.get("dropout")
-        and options.get("position_bias") is None
-    )
-
-
-def _attend_varlen(
-    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: SpanMask, scale: float | None
-) -> torch.Tensor:
-    dtype, spans = _compute_dtype(query), mask.spans
-    output = _varlen_attn()(
-        *(states[0].transpose(0, 1).to(dtype).contiguous() for states in (query, key, value)),
-        spans.cu_seq_lens,
-        spans.cu_seq_lens,
-        spans.longest,
-        spans.longest,
-        scale=scale,
-        window_size=(-1 if mask.window is None else mask.window - 1, 0),
-        enable_gqa=key.shape[1] != query.shape[1],
-    )
-    return output[None]
+        yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(before)

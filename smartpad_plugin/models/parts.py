@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from transformers import PreTrainedModel
 
 
@@ -21,3 +22,9 @@ def text_config(model: Any) -> Any:
 
 def uses_flash_attention(config: Any) -> bool:
     return "flash" in str(config._attn_implementation)
+
+
+def compute_dtype(tensor: torch.Tensor) -> torch.dtype:
+    """The type in which a matrix product with `tensor` would run here."""
+    kind = tensor.device.type
+    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else tensor.dtype

@@ -12,9 +12,9 @@ from torch.nn.parallel import DistributedDataParallel
 from ..config.facts import RunFacts
 from ..config.settings import Settings
 from ..errors import ConfigError
-from ..models.attention import has_varlen_kernel
 from ..models.parts import models_of, unwrap_model
 from ..models.support import ModelSupport
+from ..models.varlen import has_varlen_kernel
 from ..planning.decision import Decision, decide_on_config
 from ..planning.rounding import Rounding
 from ..run import Run

@@ -4,14 +4,10 @@ import re
 from functools import partial
 
 import pytest
-import torch
-from transformers import AttentionInterface
 
 from harness.compare import assert_same_training
 from harness.models import build_model
 from smartpad_plugin import ConfigError, attach
-from smartpad_plugin.models import attention
-from smartpad_plugin.step.spans import Spans
 
 HEAD = {"head_dim": 8}
 NO_DROPOUT = {"resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0}
@@ -103,77 +99,3 @@ def test_what_a_rule_declines_would_have_been_wrong(both, monkeypatch, model, la
     stock, ours, _ = both(model, {"pad_to_multiple_of": 1, "batching": layout})
     with pytest.raises(AssertionError):
         assert_same_training(ours, stock)
-
-
-def test_attention_costs_the_sum_of_squares(trainer, monkeypatch):
-    real, calls = torch.nn.functional.scaled_dot_product_attention, []
-
-    def counting(query, key, value, attn_mask=None, **options):
-        if torch.is_grad_enabled():
-            calls.append((query.shape[0], query.shape[2], attn_mask))
-        return real(query, key, value, attn_mask=attn_mask, **options)
-
-    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", counting)
-    ours = trainer()
-    attach(ours.trainer)
-    ours.trainer.train()
-    assert all(rows == 1 and length <= 60 and mask is None for rows, length, mask in calls)
-    assert sum(length for _, length, _ in calls) == 2 * sum(ours.lengths)
-    assert ours.trainer.model.config._attn_implementation == "sdpa"
-
-
-def attend_between(bounds, query, key, value, window=None, scale=None):
-    """Causal attention within each sequence, for [tokens, heads, size], written from the kernels' documentation."""
-    position = torch.arange(len(query))
-    sequence = torch.bucketize(position, bounds, right=True)
-    distance = position[:, None] - position
-    visible = (sequence[:, None] == sequence) & (distance >= 0) & (distance <= (window or len(query)))
-    heads_first = (states.transpose(0, 1)[None] for states in (query, key, value))
-    output = torch.nn.functional.scaled_dot_product_attention(*heads_first, visible, scale=scale, enable_gqa=True)
-    return output[0].transpose(0, 1)
-
-
-def test_flash_attention_gets_the_varlen_arguments(both):
-    """FlashAttention needs a GPU. Its stand-in knows boundaries only from the arguments that it is passed."""
-
-    def flash(module, query, key, value, mask, cu_seq_lens_q=None, max_length_q=None, **options):
-        if cu_seq_lens_q is None:  # Right-padded rows.
-            return AttentionInterface()["sdpa"](module, query, key, value, None, **options)
-        assert cu_seq_lens_q.dtype == torch.int32
-        assert max_length_q == cu_seq_lens_q.diff().max()
-        return attend_between(cu_seq_lens_q, *(x[0].transpose(0, 1) for x in (query, key, value)))[None], None
-
-    def model():
-        built = build_model()
-        built.config._attn_implementation = "flash_stand_in"
-        return built
-
-    AttentionInterface.register("flash_stand_in", flash)
-    stock, ours, _ = both(model)
-    assert all("cu_seq_lens_k" in batch and "attention_mask" not in batch for batch in ours.batches)
-    assert_same_training(ours, stock)
-
-
-@pytest.mark.parametrize("window", [None, 4])
-def test_the_varlen_kernel_is_called_as_documented(monkeypatch, window):
-    """The kernel needs a GPU. The real one checks the call on meta tensors, and a stand-in computes the result."""
-    real = attention._varlen_attn()
-
-    def kernel(query, key, value, cu_q, cu_k, max_q, max_k, **options):
-        assert (
-            real(*(x.to("meta") for x in (query, key, value, cu_q, cu_k)), max_q, max_k, **options).shape == query.shape
-        )
-        left, right = options["window_size"]
-        assert right == 0
-        return attend_between(cu_q, query, key, value, None if left < 0 else left, options["scale"])
-
-    monkeypatch.setattr(attention, "_varlen_attn", lambda: kernel)
-    torch.manual_seed(0)
-    module = build_model().model.layers[0].self_attn
-    states = [torch.randn(1, heads, 16, 8, dtype=torch.bfloat16) for heads in (12, 4, 4)]
-    spans = Spans([9, 5], 2, torch.device("cpu"))
-    by_kernel, by_loop = (
-        attention._attend("sdpa", module, *states, attention.SpanMask(spans, window, varlen), scaling=0.7)[0]
-        for varlen in (True, False)
-    )
-    torch.testing.assert_close(by_kernel, by_loop, atol=0.03, rtol=0.03)

@@ -36,10 +36,10 @@ def test_float32_is_exact(both, model, layout):
 @MODELS
 @pytest.mark.parametrize("checkpointing", [False, True])
 def test_bf16_trains_through_the_varlen_kernel(both, monkeypatch, model, checkpointing):
-    if not attention.has_varlen_kernel(torch.device("cuda")):
-        pytest.skip("this torch or this card has no variable-length kernel")
-    real, trained = attention._attend_varlen, []
-    monkeypatch.setattr(attention, "_attend_varlen", lambda *a: (trained.append(torch.is_grad_enabled()), real(*a))[1])
+    if torch.cuda.get_device_capability() < (8, 0):
+        pytest.skip("this card has no variable-length kernel")
+    real, trained = attention.attend_varlen, []
+    monkeypatch.setattr(attention, "attend_varlen", lambda *a: (trained.append(torch.is_grad_enabled()), real(*a))[1])
     stock, ours, line = both(model, use_cpu=False, bf16=True, gradient_checkpointing=checkpointing)
     assert "batching = flatten" in line
     assert any(trained)
