@@ -28,3 +28,8 @@ def compute_dtype(tensor: torch.Tensor) -> torch.dtype:
     """The type in which a matrix product with `tensor` would run here."""
     kind = tensor.device.type
     return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else tensor.dtype
+
+
+def engine_recipe(accelerator: Any) -> Any:
+    """The settings of Transformer Engine, or None. Each name exists only in some versions of accelerate."""
+    return getattr(accelerator, "te_recipe_handler", None) or getattr(accelerator, "fp8_recipe_handler", None)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ..config.facts import Fp8
-from ..models.parts import unwrap_model
+from ..models.parts import engine_recipe, unwrap_model
 from ..planning.rules.fp8 import tokens_multiple
 
 _TORCHAO_RECIPES = {
@@ -71,7 +71,7 @@ def _accelerator_fp8(accelerator: Any) -> Fp8 | None:
         return None
     backend = getattr(accelerator.fp8_backend, "value", accelerator.fp8_backend)
     if backend == "TE":
-        handler = accelerator.te_recipe_handler or accelerator.fp8_recipe_handler
+        handler = engine_recipe(accelerator)
         return Fp8("te", "mxfp8" if getattr(handler, "use_mxfp8_block_scaling", False) else "delayed")
     if backend == "MSAMP":
         return Fp8("msamp", "delayed")

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ..models.attention import WRAPPED
-from ..models.parts import text_config, unwrap_model, uses_flash_attention
+from ..models.parts import engine_recipe, text_config, unwrap_model, uses_flash_attention
 from ..models.support import ModelSupport
 from ..planning.decision import Decision
 from .loss import Loss
@@ -50,8 +50,7 @@ def _trainer_effect(trainer: Any, loss: Loss) -> str | None:
         return _DATA_PARALLEL
     if getattr(trainer, "aux_loss_enabled", False):
         return "the router's balance loss is computed over each micro-batch"
-    handler = getattr(trainer.accelerator, "te_recipe_handler", None) or trainer.accelerator.fp8_recipe_handler
-    if getattr(handler, "use_autocast_during_eval", False):
+    if getattr(engine_recipe(trainer.accelerator), "use_autocast_during_eval", False):
         return "Transformer Engine keeps FP8 on in evaluation, so a probe would change its scales"
     return None
 
