@@ -53,6 +53,13 @@ def build_model(model_type: str = "llama", vocab_size: int = 384, attention: str
     return AutoModelForCausalLM.from_config(config, attn_implementation=attention)
 
 
+def as_class(cls: type) -> Any:
+    """The tiny Llama, as an instance of a subclass."""
+    model = build_model()
+    model.__class__ = cls
+    return model
+
+
 def save_model(folder: Path, rows: list[dict[str, str]], vocab_size: int = 384, **shape: Any) -> Path:
     """Save a model, and a tokenizer trained on `rows`."""
     build_tokenizer((text for row in rows for text in row.values()), vocab_size).save_pretrained(folder)

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel, Trainer
 
+from smartpad_plugin.models.parts import output_layer
+
 
 @dataclass
 class Record:
@@ -22,6 +24,8 @@ class Record:
     """The same, as the layers get them."""
     eval_batches: list[dict[str, Any]] = field(default_factory=list)
     eval_layer_batches: list[dict[str, Any]] = field(default_factory=list)
+    output_positions: list[int] = field(default_factory=list)
+    """How many the output layer got in each pass that trains."""
 
     def logged(self, key: str) -> list[float]:
         return [float(entry[key]) for entry in self.history or self.trainer.state.log_history if key in entry]
@@ -73,9 +77,15 @@ class Record:
             elif getattr(trainer.callback_handler, "eval_dataloader", None) is not None:
                 self.eval_layer_batches.append(inputs)
 
+        def note_output(module: Any, args: tuple) -> None:
+            if torch.is_grad_enabled() and len(self.output_positions) < len(self.layer_batches):
+                self.output_positions.append(args[0].shape[:-1].numel())
+
         self.trainer = trainer
         inner = next(module for module in trainer.model.modules() if isinstance(module, PreTrainedModel))
         inner.base_model.register_forward_pre_hook(note_layers, with_kwargs=True)
+        if inner.get_output_embeddings() is not None:
+            output_layer(inner).register_forward_pre_hook(note_output)
         trainer.model.register_forward_pre_hook(note, with_kwargs=True)
 
 

@@ -1,6 +1,6 @@
-"""Wraps methods on one trainer instance, leaving its class alone."""
+"""Wraps methods on one trainer or module, leaving its class alone."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from functools import partial, update_wrapper
 from typing import Any
@@ -16,6 +16,19 @@ def around(owner: Any, name: str, *wrappers: Callable[..., Any]) -> None:
     for wrapper in reversed(wrappers):
         method = _Wrapper(wrapper, method)
     setattr(owner, name, update_wrapper(method, original, updated=()))
+
+
+@contextmanager
+def routed(owner: Any, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
+    """Like `around`, for the length of the block."""
+    attributes = vars(owner)
+    before = {name: attributes[name]} if name in attributes else {}
+    around(owner, name, wrapper)
+    try:
+        yield
+    finally:
+        del attributes[name]
+        attributes.update(before)
 
 
 @contextmanager
@@ -37,3 +50,8 @@ def is_replaced(owner: Any, name: str) -> bool:
     while isinstance(method, _Wrapper):
         method = method.args[0]
     return method is not None and getattr(method, "__func__", method) is not getattr(type(owner), name, None)
+
+
+def comes_from(function: Any, packages: Collection[str]) -> bool:
+    """Whether one of these top-level packages defines it."""
+    return str(getattr(getattr(function, "func", function), "__module__", "")).partition(".")[0] in packages

@@ -39,6 +39,7 @@ class Settings(BaseModel):
     eval_packing: bool | None = None
     pad_token: str = "auto"
     padding_side: PaddingSide = "auto"
+    skip_unlabelled: bool | Literal["auto"] = "auto"
 
     @property
     def packs_evaluation(self) -> bool:
@@ -64,6 +65,13 @@ class Settings(BaseModel):
     def _read_choice(cls, value: object, info: ValidationInfo) -> str:
         name = str(info.field_name)
         return values.choice(f"{BLOCK_KEY}.{name}", value, get_args(cls.model_fields[name].annotation))
+
+    @field_validator("skip_unlabelled", mode="before")
+    @classmethod
+    def _read_flag_or_auto(cls, value: object, info: ValidationInfo) -> bool | str:
+        if values.is_null(value) or values.word(value) == "auto":
+            return "auto"
+        return values.flag(f"{BLOCK_KEY}.{info.field_name}", value, accepted="auto, true or false")
 
     @field_validator("length_buckets", mode="before")
     @classmethod

@@ -28,12 +28,12 @@ def whole_number(value: object) -> int | None:
     return int(text) if text and re.fullmatch(r"[+-]?[0-9]{1,18}", text) else None
 
 
-def flag(key: str, value: object, default: bool = False) -> bool:
+def flag(key: str, value: object, default: bool = False, accepted: str = "true or false") -> bool:
     if is_null(value):
         return default
     text = word(str(value)) if isinstance(value, str | int) else None
     if text not in _FLAGS:
-        raise bad_value(key, value, "true or false")
+        raise bad_value(key, value, accepted)
     return _FLAGS[text]
 
 

@@ -1,6 +1,6 @@
 """Runs models on a flattened pass."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -10,7 +10,7 @@ import torch
 
 from ..step.spans import Spans
 from .attention import attending_by_span
-from .parts import text_config, unwrap_model, uses_flash_attention
+from .parts import text_config, unwrap_model, uses_flash_attention, with_hidden_states
 
 
 class Flattener:
@@ -72,9 +72,4 @@ def _unpad(
 def _repad(shape: tuple[int, int], index: torch.Tensor, backbone: Any, args: Any, output: Any) -> Any:
     flat = output[0][0, : len(index)]
     rows = flat.new_zeros(shape[0] * shape[1], flat.shape[-1]).index_copy_(0, index.to(flat.device), flat)
-    rows = rows.view(*shape, -1)
-    if not isinstance(output, Mapping):
-        return (rows, *output[1:])
-    # A value head reads only the last hidden state, and padding the others again would cost memory.
-    changed = {"hidden_states": (rows,)} if output.get("hidden_states") else {}
-    return type(output)(**{**output, "last_hidden_state": rows, **changed})
+    return with_hidden_states(output, rows.view(*shape, -1))

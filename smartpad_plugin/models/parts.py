@@ -1,5 +1,6 @@
 """Finds the parts of a model behind PEFT, value heads and distributed wrappers."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -18,6 +19,22 @@ def models_of(trainer: Any, model: Any) -> list[Any]:
 
 def text_config(model: Any) -> Any:
     return unwrap_model(model).config.get_text_config()
+
+
+def output_layer(model: Any) -> Any:
+    """The module that makes the logits, or None. PEFT wraps one that it trains in full."""
+    layer = unwrap_model(model).get_output_embeddings()
+    copies = getattr(layer, "modules_to_save", None)
+    return next(iter(copies.values())) if copies is not None and len(copies) == 1 else layer
+
+
+def with_hidden_states(output: Any, states: torch.Tensor) -> Any:
+    """A backbone's output with other last hidden states."""
+    if not isinstance(output, Mapping):
+        return (states, *output[1:])
+    # A value head reads only the last of them, and changing the others too would cost memory.
+    changed = {"hidden_states": (states,)} if output.get("hidden_states") else {}
+    return type(output)(**{**output, "last_hidden_state": states, **changed})
 
 
 def uses_flash_attention(config: Any) -> bool:

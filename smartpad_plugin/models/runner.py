@@ -1,11 +1,12 @@
 """Sets a trainer's models up for one pass."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
-from ..step.passes import Pass
+from ..step.passes import Pass, Targets
 from .flatten import Flattener
+from .output import LossRoute, fused_on_labelled, loss_from_logits, loss_in_chunks
 from .parts import unwrap_model
 from .support import SupportOf
 
@@ -13,7 +14,9 @@ from .support import SupportOf
 class Runner:
     """`models` are the trained one and any reference model. `varlen` allows PyTorch's variable-length kernel."""
 
-    def __init__(self, models: Sequence[Any], support_of: SupportOf, varlen: bool) -> None:
+    def __init__(self, models: Sequence[Any], support_of: SupportOf, varlen: bool, route: LossRoute = "model") -> None:
+        self.route = route
+        self._model = unwrap_model(models[0])
         self._flattener = Flattener(models, varlen)
         self._supports = {unwrap_model(model): support_of(model) for model in models}
 
@@ -27,4 +30,11 @@ class Runner:
                 for model, support in self._supports.items():
                     if support.boundaries:
                         stack.enter_context(support.boundaries(model, each.spans.lengths))
+            if each.targets is not None:
+                stack.enter_context(self._computing_loss(each.targets))
             yield inputs
+
+    def _computing_loss(self, targets: Targets) -> AbstractContextManager[None]:
+        if self.route == "chunks":
+            return loss_in_chunks(self._model, targets, self._supports[self._model])
+        return (fused_on_labelled if self.route == "fused" else loss_from_logits)(self._model, targets)

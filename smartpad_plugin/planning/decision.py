@@ -5,21 +5,27 @@ There is one Decision for a run. The config narrows it first, then the trainer a
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Literal, get_args
 
 from ..config.facts import RunFacts
 from ..config.settings import Settings
 from ..errors import ConfigError
 
 Layout = Literal["flatten", "regroup", "host", "group_by_length"]
-Transform = Literal["flatten", "regroup"]
-"""`flatten` lays samples end to end. `regroup` moves a sample out of its micro-batch, also into a flattened row."""
+Transform = Literal["flatten", "regroup", "skip"]
+"""What smartpad can do to a step.
 
-EXACT_LAYOUTS: tuple[Transform, ...] = ("flatten", "regroup")
+- `flatten` lays samples end to end.
+- `regroup` moves a sample out of its micro-batch, into padded rows or into a flat one.
+- `skip` keeps positions without a label from the output layer.
+"""
+
+EXACT_LAYOUTS: tuple[Literal["flatten", "regroup"], ...] = ("flatten", "regroup")
 GROUPING_WARNING = (
     "`batching: group_by_length` changes which samples share a step, so the loss curve will not be the host's: it "
     "rises and falls with the samples' length. `auto` keeps the curve."
 )
+READS_LOGITS = "the trainer reads the model's outputs itself, for its loss or its metrics"
 
 _GAINS = {
     "flatten": "each step keeps its samples, laid end to end",
@@ -37,7 +43,7 @@ class Decision:
 
     def without(self, reason: str | None, *transforms: Transform) -> "Decision":
         """Decline these transforms, or all if none is named. Without a reason nothing changes. The first one stays."""
-        found = dict.fromkeys(transforms or EXACT_LAYOUTS, reason) if reason else {}
+        found = dict.fromkeys(transforms or get_args(Transform), reason) if reason else {}
         return replace(self, declined={**found, **self.declined})
 
     def __or__(self, other: "Decision") -> "Decision":
@@ -58,15 +64,36 @@ class Decision:
     def moves_samples(self) -> bool:
         return self.lays_out and "regroup" not in self.declined
 
+    @property
+    def skips_unlabelled(self) -> bool:
+        return self.settings.skip_unlabelled is not False and not self._why_not("skip")
+
     def checked(self) -> "Decision":
         """Raises if the settings insist on something that is declined."""
         for layout in EXACT_LAYOUTS:
             if self.settings.batching == layout and layout in self.declined:
                 raise _not_exact(f"batching: {layout}", self.declined[layout], "auto or host")
+        if self.settings.batching == "host":  # It turns the others off.
+            return self
+        if self.settings.skip_unlabelled is True and (reason := self._why_not("skip")):
+            raise _not_exact("skip_unlabelled: true", reason, "auto or false")
         return self
 
     def explain(self) -> list[str]:
-        return [f"batching = {self.layout}{self._why_this_layout()}"]
+        return [f"skip_unlabelled = {self._why_skip()}", f"batching = {self.layout}{self._why_this_layout()}"]
+
+    def _why_not(self, transform: Transform) -> str | None:
+        """It needs passes of smartpad's making."""
+        if self.settings.batching in ("host", "group_by_length"):
+            return f"`batching: {self.settings.batching}` keeps the host's micro-batches"
+        if self.lays_out or self.settings.packing:
+            return self.declined.get(transform)
+        return self.declined.get(transform) or self.left_alone or self.declined["flatten"]
+
+    def _why_skip(self) -> str:
+        if self.skips_unlabelled:
+            return "true: the output layer reads only the positions that have a label"
+        return "false, as set" if self.settings.skip_unlabelled is False else f"false: {self._why_not('skip')}"
 
     def _why_this_layout(self) -> str:
         layout = self.layout
@@ -81,18 +108,23 @@ class Decision:
 def decide_on_config(facts: RunFacts, settings: Settings) -> Decision:
     if settings.batching == "group_by_length":
         _check_grouping(facts, settings)
-    if reason := _keeps_host_layout(facts, settings):
-        return Decision(settings).without(reason)
+    decision = Decision(settings)
+    if facts.stage in ("dpo", "rm"):
+        decision = decision.without(READS_LOGITS, "skip")
+    if settings.packing:
+        shared_rows = settings.packing_strategy == "wrapped" or facts.packs_attend
+        reason = "`smartpad.packing` lays out the batches"
+        return decision.without(reason) if shared_rows else decision.without(reason, *EXACT_LAYOUTS)
+    if keeps := _keeps_host_layout(facts, settings):
+        return Decision(settings).without(keeps)
     compiled = "a compiled model would recompile for new shapes" if facts.compiled else None
     few_shapes = "`length_buckets` asks for few shapes" if settings.length_buckets else None
     recurrent = facts.model.recurrent and f"{facts.model.recurrent} layers do not restart at a sample's boundary"
-    decision = Decision(settings, left_alone=f"{facts.own_order} orders the samples" if facts.own_order else compiled)
-    return decision.without(few_shapes or recurrent, "flatten")
+    decision = replace(decision, left_alone=f"{facts.own_order} orders the samples" if facts.own_order else compiled)
+    return decision.without(few_shapes or recurrent, "flatten").without(compiled or few_shapes, "skip")
 
 
 def _keeps_host_layout(facts: RunFacts, settings: Settings) -> str | None:
-    if settings.packing:
-        return "`smartpad.packing` lays out the batches"
     if facts.host_layout:
         return f"{facts.host_layout} lays out the batches"
     if facts.sharding.shards > 1:

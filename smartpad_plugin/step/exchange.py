@@ -23,11 +23,12 @@ class Exchange:
         pools = [list(range(start, min(start + POOL_SIZE, world))) for start in range(0, world, POOL_SIZE)]
         self._group = dist.new_subgroups_by_enumeration(pools)[0] if len(pools) > 1 else None
 
-    def share(self, samples: Samples | None) -> Samples | None:
+    def share(self, samples: Samples | None, any_weights: bool) -> Samples | None:
         """Return this rank's share of the pool's samples, or `samples` if the step does not allow trading.
 
-        Trading needs micro-batches of one size on every rank. Then each rank keeps its number of samples, a pair
-        keeps its weight, and no micro-batch has to be larger than the host's largest.
+        Trading needs micro-batches of one size on every rank. Then each rank keeps its number of samples, and no
+        pass has to be larger than the host's largest micro-batch. A sample takes its weight along. Without
+        `any_weights` the loss cannot give it one, so all have to weigh alike.
         """
         tables = self._gather(torch.from_numpy(self._describe(samples)).to(self._device)).cpu().numpy()
         shapes, buffer_sizes = tables[:, : _HEADER - 1], tables[:, _HEADER - 1]
@@ -36,6 +37,9 @@ class Exchange:
 
         stride, rows = int(buffer_sizes.max()), samples.lengths.size
         per_sample = samples.lengths.shape[1]
+        denominators = tables[:, _HEADER + 2 * rows : _HEADER + 2 * rows + len(samples.lengths)].ravel()
+        if not any_weights and (denominators != denominators[0]).any():
+            return samples
         lengths = tables[:, _HEADER : _HEADER + rows].reshape(-1, per_sample)
         starts = tables[:, _HEADER + rows : _HEADER + 2 * rows] + stride * np.arange(len(tables))[:, None]
         mine = deal(lengths.sum(axis=1), len(tables))[dist.get_rank(self._group)]
@@ -48,14 +52,15 @@ class Exchange:
             lengths=lengths[mine],
             extras={name: self._gather(values).ravel()[mine.tolist()] for name, values in samples.extras.items()},
             sizes=samples.sizes,
+            denominators=denominators[mine],
         )
 
     def _describe(self, samples: Samples | None) -> NDArray[np.int64]:
-        table = np.zeros(_HEADER + 2 * self._most_rows, dtype=np.int64)
+        table = np.zeros(_HEADER + 3 * self._most_rows, dtype=np.int64)
         if samples is not None and len(set(samples.sizes)) == 1 and samples.lengths.size <= self._most_rows:
             fields = len(samples.tokens) + len(samples.extras)
             header = [len(samples.sizes), samples.sizes[0], fields, len(samples.tokens["input_ids"])]
-            content = np.concatenate([header, samples.lengths.ravel(), samples.starts.ravel()])
+            content = np.concatenate([header, samples.lengths.ravel(), samples.starts.ravel(), samples.denominators])
             table[: len(content)] = content
         return table
 

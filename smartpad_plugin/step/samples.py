@@ -1,7 +1,7 @@
 """Takes a step's samples out of the host's padded micro-batches."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -33,6 +33,21 @@ class Samples:
     """Fields with one value per sample."""
     sizes: list[int]
     """How many samples each of the host's micro-batches held."""
+    denominators: NDArray[np.int64]
+    """What the host's loss divides each label of a sample by, or each pair. Its weight is one over this."""
+
+    @property
+    def are_pairs(self) -> bool:
+        return bool(self.lengths.shape[1] == 2)
+
+    def over_labels(self, counts: Sequence[int | None]) -> "Samples":
+        """Weigh by a count of labels for each micro-batch. Where that is None, by the micro-batch's own labels."""
+        if None in counts:
+            before = np.concatenate([[0], self.labelled.cumsum()])
+            labels = (before[self.starts + self.lengths] - before[self.starts]).sum(axis=1)
+            own = np.add.reduceat(labels, np.cumsum([0, *self.sizes[:-1]])).tolist()
+            counts = [drawn if count is None else count for count, drawn in zip(counts, own, strict=True)]
+        return replace(self, denominators=np.repeat(np.array(counts), self.sizes).clip(1))
 
     @cached_property
     def labelled(self) -> NDArray[np.bool_]:
@@ -49,7 +64,8 @@ class Samples:
 def take_samples(batches: Sequence[Any], rows_per_sample: int, token_fields: Sequence[str] = ()) -> Samples:
     """Raises Unsuitable unless the batches are padded rows of text. Waits for the device once.
 
-    `token_fields` are the further per-token inputs that this model may get.
+    `token_fields` are the further per-token inputs that this model may get. The samples are weighed for a mean over
+    each micro-batch's pairs.
     """
     for batch in batches:
         _check_fields(batch, batches[0], rows_per_sample, token_fields)
@@ -71,8 +87,8 @@ def take_samples(batches: Sequence[Any], rows_per_sample: int, token_fields: Seq
         return {name: torch.cat([b[name].reshape(-1) for b in batches]) for name in names if name in batches[0]}
 
     sizes = [len(part) for part in lengths]
-    tokens = joined((*_PER_TOKEN, *token_fields))
-    return Samples(tokens, np.concatenate(starts), np.concatenate(lengths), joined(_PER_PAIR), sizes)
+    tokens, per_pair = joined((*_PER_TOKEN, *token_fields)), np.repeat(sizes, sizes)
+    return Samples(tokens, np.concatenate(starts), np.concatenate(lengths), joined(_PER_PAIR), sizes, per_pair)
 
 
 def take_packed(batch: Mapping[str, torch.Tensor]) -> Samples:
@@ -82,7 +98,7 @@ def take_packed(batch: Mapping[str, torch.Tensor]) -> Samples:
     real = mask[bounds] != 0
     starts, lengths = bounds[real], np.diff(bounds, append=len(mask))[real]
     tokens = {name: batch[name].reshape(-1) for name in ("input_ids", "labels")}
-    return Samples(tokens, starts[:, None], lengths[:, None], {}, [len(starts)])
+    return Samples(tokens, starts[:, None], lengths[:, None], {}, [len(starts)], np.ones_like(starts))
 
 
 def _check_fields(batch: Any, first: Any, rows_per_sample: int, token_fields: Sequence[str]) -> None:

@@ -44,6 +44,12 @@ class Attachment:
         collator = self.trainer.data_collator
         return pad_id_of(collator, text_tokenizer(getattr(collator, "tokenizer", self.tokenizer)))
 
+    @property
+    def isolates_packs(self) -> bool:
+        """Whether training gets smartpad's packs, with their samples kept apart."""
+        packing = self.plan.packing
+        return packing is not None and packing.training and packing.isolated
+
     def loss(self) -> Loss:
         described: Loss = self.run.manager.hook.smartpad_describe_loss(trainer=self.trainer)
         return described

@@ -7,8 +7,10 @@ from functools import partial
 from typing import Any
 
 from ..errors import ConfigError
+from ..models.output import WEIGHING_ROUTES
 from ..models.parts import models_of
 from ..models.runner import Runner
+from ..planning.decision import Decision
 from ..step.layout import Shape, StepLayout
 from ..step.passes import Pass, build_pass
 from ..step.samples import Samples, Unsuitable, take_packed, take_samples
@@ -21,24 +23,43 @@ class Batcher:
     layout: StepLayout
     runner: Runner
     read: Callable[[Sequence[Any]], Samples]
+    summed: bool
+    """Whether the trainer's count of labels is the loss's denominator, where it has one."""
     packed: bool = False
 
-    def take(self, batches: Sequence[Any]) -> Samples | None:
+    @property
+    def weighs_labels(self) -> bool:
+        return self.runner.route in WEIGHING_ROUTES
+
+    @property
+    def skips_unlabelled(self) -> bool:
+        return self.runner.route in ("fused", "chunks")
+
+    def take(self, batches: Sequence[Any], counts: Sequence[Any]) -> Samples | None:
+        """`counts` holds the trainer's count of labels for each micro-batch, or None."""
         try:
-            return self.read(batches)
+            samples = self.read(batches)
         except Unsuitable as reason:
             self.attachment.run.log.info(f"some batches keep the host's layout: {reason}")
             return None
+        if samples.are_pairs:
+            return samples
+        return samples.over_labels([int(count) if self.summed and count is not None else None for count in counts])
 
-    def build(self, samples: Samples, shape: Shape) -> Pass:
-        return build_pass(samples, shape, self.attachment.pad_id)
+    def build(self, samples: Samples, shape: Shape, weighed_as_drawn: bool) -> Pass:
+        """`weighed_as_drawn` says that the model's own loss would give each sample its weight."""
+        targets = self.skips_unlabelled or (self.weighs_labels and not weighed_as_drawn)
+        return build_pass(samples, shape, self.attachment.pad_id, self.layout.rounding.base if targets else None)
 
-    def in_place(self, batch: Any) -> Pass | None:
+    def in_place(self, batch: Any, count: Any) -> Pass | None:
         """One micro-batch as one pass, or None if it is to run as it is."""
-        samples = self.take([batch])
-        if samples is None or (not self.packed and self.nothing_to_flatten(samples)):
+        if (samples := self.take([batch], [count])) is None:
             return None
-        built = self.build(samples, self.layout.one_pass(samples.lengths, batch["input_ids"].numel()))
+        flatten = self.packed or (self.layout.flatten and not self.nothing_to_flatten(samples))
+        if not (flatten or self.skips_unlabelled):
+            return None
+        shape = replace(self.layout, flatten=flatten).one_pass(samples.lengths, batch["input_ids"].numel())
+        built = self.build(samples, shape, weighed_as_drawn=True)
         return replace(built, inputs={**batch, **built.inputs})
 
     def nothing_to_flatten(self, samples: Samples) -> bool:
@@ -65,6 +86,8 @@ class Batchers:
 
     def for_rows(self, model: Any, batches: Sequence[Any]) -> Batcher | None:
         """None if the batches keep the host's layout. Collective the first time."""
+        if self._attachment.isolates_packs:
+            return None
         return self._once("rows", partial(self._probe_rows, model, batches))
 
     def for_packs(self, model: Any) -> Batcher | None:
@@ -87,18 +110,27 @@ class Batchers:
         except Unsuitable as reason:
             decision = decision.without(str(reason))
         verdict = checks.by_probe(decision, model)
-        decision = attachment.decision = verdict.decision
-        for line in decision.explain():
-            attachment.run.log.info(line)
+        decision = verdict.decision
+        self._announce(decision)
         if not decision.lays_out:
             return None
-        runner = Runner(models_of(attachment.trainer, model), checks.support_of, verdict.varlen)
-        return Batcher(attachment, StepLayout(checks.rounding, decision.layout == "flatten"), runner, read)
+        runner = Runner(models_of(attachment.trainer, model), checks.support_of, verdict.varlen, verdict.route)
+        layout = StepLayout(checks.rounding, decision.layout == "flatten")
+        return Batcher(attachment, layout, runner, read, verdict.summed)
 
     def _probe_packs(self, model: Any) -> Batcher:
-        checks = self._attachment.checks(replace(self._attachment.plan.rounding, fixed=None))
-        runner = Runner([model], checks.support_of, checks.for_packs(model).varlen)
-        return Batcher(self._attachment, StepLayout(checks.rounding, True), runner, _read_packs, packed=True)
+        attachment = self._attachment
+        checks = attachment.checks(replace(attachment.plan.rounding, fixed=None))
+        verdict = checks.for_packs(checks.by_rule(), model)
+        if attachment.run.settings.packing:
+            self._announce(verdict.decision)
+        runner = Runner([model], checks.support_of, verdict.varlen, verdict.route)
+        return Batcher(attachment, StepLayout(checks.rounding, True), runner, _read_packs, verdict.summed, packed=True)
+
+    def _announce(self, decision: Decision) -> None:
+        self._attachment.decision = decision
+        for line in decision.explain():
+            self._attachment.run.log.info(line)
 
 
 def _read_packs(batches: Sequence[Any]) -> Samples:

@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
+import torch.distributed as dist
+
 from ..seams import around, swapped
 
 Layer = Callable[..., Any]
@@ -53,3 +55,11 @@ def accumulating(trainer: Any, model: Any, last: bool) -> Iterator[None]:
             yield
     finally:
         state._set_sync_gradients(ends_step)
+
+
+def is_data_parallel(trainer: Any) -> bool:
+    """Whether there are other ranks, and each has batches of its own."""
+    if trainer.args.world_size == 1 or not dist.is_initialized():
+        return False
+    parallelism = getattr(trainer.accelerator, "parallelism_config", None)
+    return getattr(parallelism, "non_data_parallel_size", 1) == 1 and trainer.get_tp_size() == 1

@@ -21,10 +21,10 @@ class Evaluation:
         self, original: Callable[..., Any], model: Any, inputs: Any, prediction_loss_only: bool, *args: Any, **kw: Any
     ) -> Any:
         batcher = self._batcher(model, inputs, prediction_loss_only)
-        if batcher is None or not batcher.layout.flatten:
+        if batcher is None:
             return original(model, inputs, prediction_loss_only, *args, **kw)
         count = bridge.count_labels(self._trainer, [inputs])
-        if (only := batcher.in_place(inputs)) is None:
+        if (only := batcher.in_place(inputs, count)) is None:
             return original(model, inputs, prediction_loss_only, *args, **kw)
         self._labels = count
         try:

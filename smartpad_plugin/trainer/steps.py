@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from ..step.exchange import Exchange
 from ..step.passes import Pass
@@ -38,20 +37,21 @@ class Steps:
         self._counter = attachment.counter
         self._step: _Step | None = None
         self._in_place: Batcher | None = None
-        """For steps whose samples have to stay in their micro-batch."""
+        """For a micro-batch that is no part of `_step`."""
+        self._count: Any = None
+        """The trainer's count of the step's labels."""
         self._exchange: Exchange | None = None
 
     def draw(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         batches, count = original(*args, **kwargs)
-        self._step = self._in_place = None
+        self._step = None
         batcher = self._batchers.for_rows(self._trainer.model_wrapped, batches) if batches else None
+        self._in_place, self._count = batcher, count
         if batcher and self._attachment.decision.moves_samples:
-            own = batcher.take(batches)
-            samples = self._share(own)
+            own = batcher.take(batches, [count] * len(batches))
+            samples = self._share(batcher, own)
             if samples and not (samples is own and batcher.nothing_to_flatten(samples)):
                 self._step = _Step(batcher, list(batches), samples)
-        else:
-            self._in_place = batcher
         return batches, count
 
     def train(self, original: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
@@ -68,13 +68,12 @@ class Steps:
             self._step = step
             return torch.zeros((), device=self._trainer.args.device)
         shapes = step.batcher.layout.as_many_as_drawn(step.samples.lengths, step.samples.sizes)
-        return self._run(train, model, step, [step.batcher.build(step.samples, shape) for shape in shapes])
+        as_drawn = step.batcher.summed and bool((step.samples.denominators == int(self._count or 0)).all())
+        return self._run(train, model, step, [step.batcher.build(step.samples, shape, as_drawn) for shape in shapes])
 
     def _train_in_place(self, train: Train, model: Any, batch: Any) -> torch.Tensor:
-        packing = self._attachment.plan.packing
-        packed = packing and packing.training and packing.isolated
-        batcher = self._batchers.for_packs(model) if packed else self._in_place
-        if batcher is None or (only := batcher.in_place(batch)) is None:
+        batcher = self._batchers.for_packs(model) if self._attachment.isolates_packs else self._in_place
+        if batcher is None or (only := batcher.in_place(batch, self._count)) is None:
             return train(batch)
         with batcher.running(only) as inputs:
             loss = train(inputs)
@@ -90,19 +89,9 @@ class Steps:
         self._counter.add_passes(passes)
         return torch.stack(losses).sum(dtype=torch.float32)
 
-    def _share(self, samples: Samples | None) -> Samples | None:
+    def _share(self, batcher: Batcher, samples: Samples | None) -> Samples | None:
         """Collective."""
-        trainer, args = self._trainer, self._trainer.args
-        if self._exchange is None and self._ranks_weigh_alike():
-            self._exchange = Exchange(2 * args.gradient_accumulation_steps * args.train_batch_size, trainer.args.device)
-        return self._exchange.share(samples) if self._exchange else samples
-
-    def _ranks_weigh_alike(self) -> bool:
-        """Whether there are other data-parallel ranks, on which a sample would have the weight that it has here."""
-        trainer = self._trainer
-        if trainer.args.world_size == 1 or not dist.is_initialized():
-            return False
-        parallelism = getattr(trainer.accelerator, "parallelism_config", None)
-        shares_batches = getattr(parallelism, "non_data_parallel_size", 1) > 1 or trainer.get_tp_size() > 1
-        pairs = self._attachment.loss().unit == "pair"
-        return not shares_batches and (pairs or trainer.args.average_tokens_across_devices)
+        args = self._trainer.args
+        if self._exchange is None and bridge.is_data_parallel(self._trainer):
+            self._exchange = Exchange(2 * args.gradient_accumulation_steps * args.train_batch_size, args.device)
+        return self._exchange.share(samples, batcher.weighs_labels) if self._exchange else samples

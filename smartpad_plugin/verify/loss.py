@@ -37,10 +37,13 @@ class Loss:
         unit: `token` for the model's own next-token loss; `pair` for a mean over preference pairs, whose batches
             hold all chosen rows and then all rejected ones; None if the loss is not known to be either.
         caveat: Why samples must stay in their micro-batch, or why `unit` is None.
+        reads_logits: False vouches that the trainer hands the labels to the model, and takes nothing from its output
+            but the loss. smartpad may then compute that loss itself, with a weight for each label and in chunks.
     """
 
     unit: Literal["token", "pair"] | None
     caveat: str | None = None
+    reads_logits: bool = True
 
 
 @hookimpl(trylast=True)
@@ -57,9 +60,7 @@ def describe(trainer: Any, known: Collection[str] = ()) -> Loss:
         return pair_loss(getattr(trainer, "loss_types", None) or trainer.loss_type)
     if _REWARD in classes:
         return Loss("pair")
-    if not trainer.model_accepts_loss_kwargs:
-        return Loss("token", "the loss is averaged within each micro-batch")
-    return Loss("token")
+    return Loss("token", reads_logits=_SFT in classes)
 
 
 def pair_loss(kinds: str | Collection[str]) -> Loss:

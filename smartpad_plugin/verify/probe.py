@@ -12,11 +12,14 @@ import numpy as np
 import torch
 
 from ..data.collation.fields import IGNORE_INDEX
-from ..models.parts import text_config, unwrap_model
+from ..models.cross_entropy import finish_logits
+from ..models.output import WEIGHING_ROUTES, LossRoute
+from ..models.parts import output_layer, text_config, unwrap_model
 from ..models.runner import Runner
 from ..models.support import ModelSupport
 from ..planning.rounding import Rounding
-from ..step.layout import StepLayout
+from ..seams import swapped
+from ..step.layout import Shape, StepLayout
 from ..step.passes import Pass, build_pass
 from ..step.samples import Samples
 
@@ -27,6 +30,7 @@ _WATCHED = 1
 _LARGEST_MULTIPLE = 256
 _COMPARED_FEATURES = 2048
 _DENOMINATOR = 101
+_UNEQUAL_DENOMINATORS = (11, 101, 3, 1, 1)
 _FLOAT32_TOLERANCE = 1e-4
 _LOW_PRECISION_TOLERANCE = 0.1
 
@@ -44,7 +48,7 @@ class Probe:
         device: torch.device,
         mixed_precision: bool,
     ) -> None:
-        self._model = model
+        self.model = model
         self._support = support
         self._pairs = pairs
         multiple = rounding.multiple if rounding.multiple <= _LARGEST_MULTIPLE else 8
@@ -57,6 +61,8 @@ class Probe:
         self._tolerance = _FLOAT32_TOLERANCE if self._precise else _LOW_PRECISION_TOLERANCE
         self._loss_arguments: dict[str, Any] = {}
         self.reduction: str | None = None
+        self.fused = False
+        """Whether the model trains without making logits, as under Liger or cut-cross-entropy."""
 
     def check_rows(self) -> str | None:
         """Why a sample's output depends on its micro-batch, or None. Runs first: the other checks build on it."""
@@ -76,6 +82,7 @@ class Probe:
             start = int(self._samples.starts[sample, 0])
             guesses = logits.argmin(-1) if sample == _WATCHED else logits.argmax(-1)
             labels[start + 1 : start + len(logits)] = guesses[:-1].to(labels.device)
+        self._samples = replace(self._samples)  # It has cached which tokens have labels.
         if counts_tokens:
             self._loss_arguments = {"num_items_in_batch": torch.tensor(_DENOMINATOR, device=labels.device)}
         self.reduction = self._reduction(self._rows_batch(_PLAIN), self._rows)
@@ -83,13 +90,13 @@ class Probe:
 
     def check_flat(self, varlen: bool) -> str | None:
         """Why flattening changes a sample's output or the loss, or None."""
-        runner = Runner([self._model], lambda _: self._support, varlen)
+        runner = Runner([self.model], lambda _: self._support, varlen)
         outputs = []
         for group in (_PLAIN, _REPLACED, _SWAPPED):
             with runner.running(self._pass(group, flatten=True)) as inputs:
                 outputs.append(self._outputs(inputs, group))
         plain, replaced, swapped = outputs
-        if not self._pairs:
+        if self.reduction:
             with runner.running(self._pass(_PLAIN, flatten=True)) as inputs:
                 if self._reduction(inputs, plain) != self.reduction:
                     return "in the probe, flattening changed the loss"
@@ -108,6 +115,27 @@ class Probe:
             return "in the probe, flattening changed a sample's output"
         return None
 
+    def check_route(self, route: LossRoute) -> str | None:
+        """Why the loss would be wrong if it were computed by this route, or None."""
+        losses = self._losses(self._rows)
+        own = _DENOMINATOR if self.reduction == "sum" else sum(map(len, losses))
+        denominators = np.array(_UNEQUAL_DENOMINATORS if route in WEIGHING_ROUTES else [own] * len(_LENGTHS))
+        shape = Shape(_PLAIN, self._rounding.length(max(_LENGTHS)), None)
+        each = build_pass(replace(self._samples, denominators=denominators), shape, self._pad_id, self._rounding.base)
+        with Runner([self.model], lambda _: self._support, False, route).running(each) as inputs:
+            loss = float(self._in_training(inputs)["loss"])
+        if route == "chunks" and not self._logits_are_as_described():
+            return "the model changes its logits in a way that no plugin describes"
+        expected = sum(float(part.sum()) / denominators[sample] for sample, part in zip(_PLAIN, losses, strict=True))
+        return None if self._close(loss, expected) else "in the probe, reading fewer positions changed the loss"
+
+    def _logits_are_as_described(self) -> bool:
+        seen: list[torch.Tensor] = []
+        with output_layer(self.model).register_forward_hook(lambda _, __, output: seen.append(output.clone())):
+            (logits,) = self._outputs(self._rows_batch([0]), [0])
+        described = finish_logits(seen[0][0, : len(logits)], self._support).to(logits)
+        return bool(described.shape == logits.shape and torch.allclose(described, logits, self._tolerance / 5, 1e-6))
+
     def _rows_batch(self, group: Sequence[int]) -> dict[str, Any]:
         return self._pass(group, flatten=False).inputs
 
@@ -123,30 +151,41 @@ class Probe:
         inputs = {name: value for name, value in batch.items() if name != "labels"}
         if self._pairs:
             seen: list[torch.Tensor] = []
-            with unwrap_model(self._model).base_model.register_forward_hook(
+            with unwrap_model(self.model).base_model.register_forward_hook(
                 lambda _, __, output: seen.append(output[0])
             ):
-                self._model(**inputs, use_cache=False)
+                self.model(**inputs, use_cache=False)
             output = seen[0]
         else:
-            output = self._model(**inputs, use_cache=False)["logits"]
+            output = self.model(**inputs, use_cache=False)["logits"]
         lengths = [_LENGTHS[sample] for sample in group]
         flat = "position_ids" in batch
         real = output[0, : sum(lengths)] if flat else output[batch["attention_mask"].bool().to(output.device)]
         return list(real.to(torch.float32, copy=True).split(lengths))
 
     def _reduction(self, batch: dict[str, Any], logits: list[torch.Tensor]) -> str | None:
-        loss = float(self._model(**batch, **self._loss_arguments, use_cache=False)["loss"])
-        labels = self._samples.tokens["labels"].to(logits[0].device).split(_LENGTHS)
-        losses = torch.nn.functional.cross_entropy(
-            torch.cat([rows[:-1] for rows in logits]),
-            torch.cat([labels[sample][1:] for sample in _PLAIN]),
-            reduction="none",
-        )
+        output, losses = self._in_training(batch), torch.cat(self._losses(logits))
+        self.fused = output.get("logits") is None
         for name, expected in (("sum", float(losses.sum()) / _DENOMINATOR), ("mean", float(losses.mean()))):
-            if abs(loss - expected) <= self._tolerance / 10 * abs(expected):
+            if self._close(float(output["loss"]), expected):
                 return name
         return None
+
+    def _in_training(self, batch: dict[str, Any]) -> Any:
+        """A fused loss runs only in training mode. The layers stay in evaluation mode, without dropout."""
+        with swapped(unwrap_model(self.model), training=True):
+            return self.model(**batch, **self._loss_arguments, use_cache=False)
+
+    def _losses(self, logits: list[torch.Tensor]) -> list[torch.Tensor]:
+        """Of each label, for each of the plain samples."""
+        labels = self._samples.tokens["labels"].to(logits[0].device).split(_LENGTHS)
+        return [
+            -rows[:-1].log_softmax(-1).gather(1, labels[sample][1:, None])[:, 0]
+            for sample, rows in zip(_PLAIN, logits, strict=True)
+        ]
+
+    def _close(self, loss: float, expected: float) -> bool:
+        return abs(loss - expected) <= self._tolerance / 10 * abs(expected)
 
     def _differ(self, found: Sequence[torch.Tensor], expected: Sequence[torch.Tensor]) -> bool:
         for ours, theirs in zip(found, expected, strict=True):
@@ -178,4 +217,11 @@ def _made_up(vocabulary: int, device: torch.device) -> Samples:
     # Special tokens sit at either end of a vocabulary.
     drawn = np.random.default_rng(0).integers(vocabulary // 4, vocabulary // 2 + 1, lengths.sum())
     ids = torch.from_numpy(drawn).to(device)
-    return Samples({"input_ids": ids, "labels": torch.full_like(ids, IGNORE_INDEX)}, starts, lengths, {}, [])
+    return Samples(
+        {"input_ids": ids, "labels": torch.full_like(ids, IGNORE_INDEX)},
+        starts,
+        lengths,
+        {},
+        [],
+        np.ones(len(_LENGTHS), dtype=np.int64),
+    )

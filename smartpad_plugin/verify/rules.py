@@ -7,17 +7,38 @@ from typing import Any
 import torch
 
 from ..models.attention import WRAPPED
-from ..models.parts import engine_recipe, text_config, unwrap_model, uses_flash_attention
+from ..models.parts import engine_recipe, output_layer, text_config, unwrap_model, uses_flash_attention
 from ..models.support import ModelSupport
-from ..planning.decision import Decision
+from ..planning.decision import READS_LOGITS, Decision
+from ..seams import comes_from
 from .loss import Loss
 
+_LIBRARIES = ("torch", "transformers", "accelerate", "deepspeed", "peft", "trl")
 _DATA_PARALLEL = "DataParallel splits each micro-batch by rows; launch one process per GPU"
 _EXPERT_CAPACITY = ("expert_capacity", "capacity_factor", "moe_capacity_factor")
 
 
 def by_trainer(decision: Decision, trainer: Any, loss: Loss) -> Decision:
-    return decision.without(_trainer_effect(trainer, loss)).without(loss.caveat, "regroup")
+    decision = decision.without(_trainer_effect(trainer, loss))
+    decision = decision.without(loss.caveat or _updates_in_backward(trainer), "regroup")
+    return decision.without(READS_LOGITS if loss.reads_logits else None, "skip")
+
+
+def output_obstacle(trainer: Any, model: Any, host: str) -> str | None:
+    """Why the output layer has to make logits for every position, as far as a rule can tell."""
+    layer, own = output_layer(model), unwrap_model(model)
+    if layer is None:
+        return "the model names no output layer"
+    hooks = [hook for module in (model, own, own.get_output_embeddings()) for hook in module._forward_hooks.values()]
+    if not all(comes_from(hook, (*_LIBRARIES, host)) for hook in hooks):
+        return "a forward hook on the model or on its output layer may read the logits"
+    if trainer.get_tp_size() > 1:
+        return "tensor parallelism splits the output layer"
+    sharded = trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled
+    # Each chunk would gather the weights again, and ranks differ in their number of chunks.
+    if sharded and (trainer.args.fp16 or getattr(layer.forward, "__func__", None) is not torch.nn.Linear.forward):
+        return "the output layer is sharded, and is in float16, in FP8, quantised or has an adapter"
+    return None
 
 
 def by_model(decision: Decision, model: Any, support: ModelSupport, longest: int | None) -> Decision:
@@ -52,6 +73,14 @@ def _trainer_effect(trainer: Any, loss: Loss) -> str | None:
         return "the router's balance loss is computed over each micro-batch"
     if getattr(engine_recipe(trainer.accelerator), "use_autocast_during_eval", False):
         return "Transformer Engine keeps FP8 on in evaluation, so a probe would change its scales"
+    return None
+
+
+def _updates_in_backward(trainer: Any) -> str | None:
+    """LOMO, and the layer-wise forms of GaLore and APOLLO, which leave a dummy in the optimizer's place."""
+    optimizer = type(getattr(trainer.optimizer, "optimizer", trainer.optimizer)).__name__
+    if optimizer.endswith(("Lomo", "DummyOptimizer")):
+        return "the optimizer updates the weights within each backward pass"
     return None
 
 

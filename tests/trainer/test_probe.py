@@ -6,8 +6,8 @@ import pytest
 import torch
 from transformers import LlamaForCausalLM, Trainer
 
-from harness.compare import assert_same_training
-from harness.models import build_model
+from harness.compare import assert_same_training, samples_in
+from harness.models import as_class, build_model
 from smartpad_plugin import ConfigError, attach
 
 
@@ -78,27 +78,22 @@ class IgnoresTheCount(LlamaForCausalLM):
         return super().forward(input_ids, attention_mask, labels=labels, **options)
 
 
-def as_class(cls):
-    model = build_model()
-    model.__class__ = cls
-    return model
-
-
 def test_a_model_with_a_loss_of_its_own_is_declined(both):
     stock, ours, line = both(partial(as_class, MeanOverSamples))
     assert "host: in the probe, the model's loss" in line
     assert_same_training(ours, stock)
 
 
-def test_under_a_mean_for_each_micro_batch_samples_stay_where_they_are(both, monkeypatch):
-    stock, ours, _ = both(partial(as_class, IgnoresTheCount))
-    assert ours.flattened
+@pytest.mark.parametrize("layout", ["flatten", "regroup"])
+@pytest.mark.parametrize("skip", [True, False])
+def test_under_a_mean_for_each_micro_batch_samples_move_with_their_weight(both, monkeypatch, layout, skip):
+    settings = {"batching": layout, "skip_unlabelled": skip}
+    stock, ours, _ = both(partial(as_class, IgnoresTheCount), settings)
+    assert samples_in(ours.batches) != samples_in(stock.batches)
     assert_same_training(ours, stock)
-    with pytest.raises(ConfigError, match="averages its loss"):
-        both(partial(as_class, IgnoresTheCount), {"batching": "regroup"})
 
     monkeypatch.setattr("smartpad_plugin.verify.probe.Probe._reduction", lambda *_: "sum")
-    stock, ours, _ = both(partial(as_class, IgnoresTheCount))
+    stock, ours, _ = both(partial(as_class, IgnoresTheCount), settings)
     with pytest.raises(AssertionError):
         assert_same_training(ours, stock)
 

@@ -1,0 +1,93 @@
+"""Gives each label of a pass its weight, and keeps the other positions away from the output layer.
+
+Each function changes the model only inside its block. The model's own `forward` still runs, and the output layer is
+called once, as a module, so that ZeRO-3 and FSDP gather its weights as they always do.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, Literal
+
+import torch
+
+from ..data.collation.fields import IGNORE_INDEX
+from ..seams import routed
+from ..step.passes import Targets
+from .cross_entropy import is_plain_linear, linear_loss, recomputed_loss
+from .parts import compute_dtype, output_layer, text_config, with_hidden_states
+from .support import ModelSupport
+
+LossRoute = Literal["model", "fused", "logits", "chunks"]
+"""Who computes a pass's loss.
+
+- `model`: the model, as without smartpad.
+- `fused`: the model's fused loss, such as Liger's, from the labelled positions.
+- `logits`: smartpad, from the model's full logits.
+- `chunks`: smartpad, inside the output layer, from the labelled positions.
+"""
+WEIGHING_ROUTES = ("logits", "chunks")
+"""These can give each label a weight of its own."""
+
+
+@contextmanager
+def fused_on_labelled(model: Any, targets: Targets) -> Iterator[None]:
+    def relabel(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        # The model shifts its labels by one position. The last target is always padding.
+        return forward(*args, **{**kwargs, "labels": targets.labels.roll(1)[None]})
+
+    def select(backbone: Any, args: Any, output: Any) -> Any:
+        return with_hidden_states(output, _at_targets(output[0], targets))
+
+    with routed(model, "forward", relabel), model.base_model.register_forward_hook(select):
+        yield
+
+
+@contextmanager
+def loss_from_logits(model: Any, targets: Targets) -> Iterator[None]:
+    def weigh(forward: Callable[..., Any], *args: Any, labels: torch.Tensor, **kwargs: Any) -> Any:
+        output = forward(*args, **kwargs)
+        logits = output["logits"].flatten(0, 1).float()
+        shifted = torch.nn.functional.pad(labels[:, 1:], (0, 1), value=IGNORE_INDEX).flatten().to(logits.device)
+        losses = torch.nn.functional.cross_entropy(logits, shifted, reduction="none").to(labels.device)
+        return type(output)(**{**output, "loss": (losses[targets.positions] * targets.weights).sum()})
+
+    with routed(model, "forward", weigh):
+        yield
+
+
+@contextmanager
+def loss_in_chunks(model: Any, targets: Targets, support: ModelSupport) -> Iterator[None]:
+    layer = output_layer(model)
+    losses: list[torch.Tensor] = []
+
+    def select(layer: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        return (_at_targets(args[0], targets),)
+
+    def in_chunks(forward: Callable[..., Any], hidden: torch.Tensor) -> torch.Tensor:
+        own = targets.to(hidden.device)
+        # In float16, every product needs the loss scale, which only the backward pass knows.
+        if is_plain_linear(layer, forward) and compute_dtype(layer.weight) != torch.float16:
+            loss = linear_loss(layer, hidden[0], own, support)
+        else:
+            loss = recomputed_loss(forward, text_config(model).vocab_size, hidden[0], own, support)
+        # It leaves in place of the logits, because ZeRO-3 and FSDP hang their backward hooks on a layer's result.
+        return loss.reshape(1, 1, 1)
+
+    def without_labels(forward: Callable[..., Any], *args: Any, labels: torch.Tensor, **kwargs: Any) -> Any:
+        output = forward(*args, **kwargs)
+        (loss,) = losses
+        losses.clear()
+        return type(output)(**{**output, "loss": loss.reshape(()).to(labels.device), "logits": None})
+
+    with (
+        routed(model, "forward", without_labels),
+        routed(layer, "forward", in_chunks),
+        layer.register_forward_pre_hook(select, prepend=True),
+        # A copy, since some models scale their logits in place.
+        layer.register_forward_hook(lambda _, __, loss: losses.append(loss.clone())),
+    ):
+        yield
+
+
+def _at_targets(hidden: torch.Tensor, targets: Targets) -> torch.Tensor:
+    return hidden.flatten(0, 1).index_select(0, targets.positions.to(hidden.device))[None]
