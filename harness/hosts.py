@@ -22,6 +22,7 @@ _ALPACA = {"prompt": "instruction", "query": "input", "response": "output"}
 _OPENAI_TAGS = {"role_tag": "role", "content_tag": "content"}
 _OPENAI_TAGS |= {f"{role}_tag": role for role in ("system", "user", "assistant")}
 PLUGIN = "smartpad_axolotl.SmartPadPlugin"
+ONE_EPOCH = {"llamafactory": {"max_steps": -1, "num_train_epochs": 1}, "axolotl": {"max_steps": None, "num_epochs": 1}}
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,8 @@ class Job:
     axolotl: dict[str, Any] = field(default_factory=dict)
     arguments: dict[str, Any] = field(default_factory=dict)
     """Set on the trainer's arguments, for those that a host has no key for."""
+    averaged: bool = False
+    """Have the trainer average the loss within each micro-batch, as Axolotl 0.19 does."""
     variables: dict[str, str] = field(default_factory=dict)
     command_name: str = "train"
 
@@ -89,6 +92,8 @@ class Job:
     def run(self, prepare: Callable[[Any], None] | None = None) -> Record:
         def prepare_all(trainer: Any) -> None:
             vars(trainer.args).update(self.arguments)
+            if self.averaged:
+                trainer.model_accepts_loss_kwargs = False
             if prepare:
                 prepare(trainer)
 

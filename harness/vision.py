@@ -1,10 +1,12 @@
 """A tiny Qwen2-VL with its processor, and conversations about small images, in either host's format."""
 
+import shutil
 from pathlib import Path
 
 import torch
 from PIL import Image
 from transformers import (
+    AutoTokenizer,
     Qwen2VLConfig,
     Qwen2VLForConditionalGeneration,
     Qwen2VLImageProcessor,
@@ -36,6 +38,14 @@ def save_vision_model(folder: Path) -> Path:
     )
     torch.manual_seed(0)
     Qwen2VLForConditionalGeneration(config).save_pretrained(folder)
+    Qwen2VLProcessor(Qwen2VLImageProcessor(), tokenizer, Qwen2VLVideoProcessor()).save_pretrained(folder)
+    return folder
+
+
+def with_processor(model: Path, folder: Path) -> Path:
+    """A copy of a text model beside which LLaMA-Factory finds a processor."""
+    shutil.copytree(model, folder)
+    tokenizer = AutoTokenizer.from_pretrained(model)
     Qwen2VLProcessor(Qwen2VLImageProcessor(), tokenizer, Qwen2VLVideoProcessor()).save_pretrained(folder)
     return folder
 

@@ -24,6 +24,8 @@ class Record:
     """The same, as the layers get them."""
     eval_batches: list[dict[str, Any]] = field(default_factory=list)
     eval_layer_batches: list[dict[str, Any]] = field(default_factory=list)
+    steps: list[int] = field(default_factory=list)
+    """The optimizer step that each of `batches` belongs to."""
     output_positions: list[int] = field(default_factory=list)
     """How many the output layer got in each pass that trains."""
 
@@ -66,6 +68,7 @@ class Record:
             inputs = {"input_ids": args[0], **kwargs} if args else dict(kwargs)
             if torch.is_grad_enabled():
                 self.batches.append(inputs)
+                self.steps.append(trainer.state.global_step)
             elif getattr(trainer.callback_handler, "eval_dataloader", None) is not None:
                 self.eval_batches.append(inputs)
 

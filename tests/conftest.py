@@ -1,12 +1,15 @@
 import json
 import logging
 import os
+import shutil
 from functools import cache
 
 import pytest
 from hypothesis import settings
 
 os.environ |= {"DO_NOT_TRACK": "1", "HF_HUB_OFFLINE": "1", "DS_ACCELERATOR": "cpu"}
+if not shutil.which("nvidia-smi"):  # Lets Liger's kernels run on a CPU.
+    os.environ["TRITON_INTERPRET"] = "1"
 os.environ.pop("SMARTPAD_DISABLE", None)
 
 # Made before Axolotl is imported, which mutes the INFO lines of other libraries' later loggers.

@@ -43,6 +43,7 @@ def read_facts(config: Mapping[str, Any], environment: Environment) -> RunFacts:
         own_order=grouping_key(keys.text("train_sampling_strategy"), keys.flag("group_by_length")),
         batch_effect=keys.first_positive("neftune_noise_alpha", "label_smoothing_factor"),
         tokenizer=keys.text("model_name_or_path"),
+        fixed_buffers=keys.first_set("use_kt"),
         compiled=keys.flag("torch_compile"),
         scores_by_position=True,
         wants_predictions=keys.first_set("predict_with_generate", "compute_accuracy", "do_predict") is not None,

@@ -98,6 +98,8 @@ class RunFacts:
     """The host's mode, such as a Megatron path, in which smartpad cannot work."""
     warnings: tuple[str, ...] = ()
     """What the reader of the config wants the user to know."""
+    fixed_buffers: str | None = None
+    """The host's setting, such as KTransformers, under which memory is set aside for one micro-batch."""
 
     @property
     def host_layout(self) -> HostLayout | str | None:

@@ -39,6 +39,7 @@ class Settings(BaseModel):
     eval_packing: bool | None = None
     pad_token: str = "auto"
     padding_side: PaddingSide = "auto"
+    tokens_per_pass: int | Literal["auto"] | None = "auto"
     skip_unlabelled: bool | Literal["auto"] = "auto"
 
     @property
@@ -65,6 +66,14 @@ class Settings(BaseModel):
     def _read_choice(cls, value: object, info: ValidationInfo) -> str:
         name = str(info.field_name)
         return values.choice(f"{BLOCK_KEY}.{name}", value, get_args(cls.model_fields[name].annotation))
+
+    @field_validator("tokens_per_pass", mode="before")
+    @classmethod
+    def _read_budget(cls, value: object) -> int | str | None:
+        if values.word(value) == "auto":
+            return "auto"
+        accepted = "auto, a positive integer, or null for as many passes as the host has micro-batches"
+        return values.count(f"{BLOCK_KEY}.tokens_per_pass", value, accepted)
 
     @field_validator("skip_unlabelled", mode="before")
     @classmethod

@@ -37,13 +37,13 @@ def flag(key: str, value: object, default: bool = False, accepted: str = "true o
     return _FLAGS[text]
 
 
-def count(key: str, value: object) -> int | None:
+def count(key: str, value: object, accepted: str = "a positive integer or null") -> int | None:
     """Read a positive integer, or None when the value is unset."""
     if is_null(value):
         return None
     number = whole_number(value)
     if number is None or number < 1:
-        raise bad_value(key, value, "a positive integer or null")
+        raise bad_value(key, value, accepted)
     return number
 
 

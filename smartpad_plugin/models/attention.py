@@ -94,7 +94,7 @@ def _attend(
     if mask.varlen and stock == "sdpa" and suits_kernel(query, value, options):
         return attend_varlen(query, key, value, mask.spans, mask.window, options.get("scaling")), None
 
-    lengths = mask.spans.lengths
+    lengths, mask.spans.attended_in_turn = mask.spans.lengths, True
     additive = query.dtype if stock == "eager" else None
     # Split by token, before the heads: the gradients then join in the memory order that the projections expect.
     parts = (states.transpose(1, 2).split(lengths, dim=1) for states in (query, key, value))

@@ -12,11 +12,12 @@ from ..config.settings import Settings
 from ..errors import ConfigError
 
 Layout = Literal["flatten", "regroup", "host", "group_by_length"]
-Transform = Literal["flatten", "regroup", "skip"]
+Transform = Literal["flatten", "regroup", "merge", "skip"]
 """What smartpad can do to a step.
 
 - `flatten` lays samples end to end.
 - `regroup` moves a sample out of its micro-batch, into padded rows or into a flat one.
+- `merge` sizes passes by a budget of tokens, whatever the number of micro-batches. It needs `regroup`.
 - `skip` keeps positions without a label from the output layer.
 """
 
@@ -65,6 +66,10 @@ class Decision:
         return self.lays_out and "regroup" not in self.declined
 
     @property
+    def merges(self) -> bool:
+        return self.settings.tokens_per_pass is not None and not self._why_not("merge")
+
+    @property
     def skips_unlabelled(self) -> bool:
         return self.settings.skip_unlabelled is not False and not self._why_not("skip")
 
@@ -75,20 +80,35 @@ class Decision:
                 raise _not_exact(f"batching: {layout}", self.declined[layout], "auto or host")
         if self.settings.batching == "host":  # It turns the others off.
             return self
+        if isinstance(budget := self.settings.tokens_per_pass, int) and (reason := self._why_not("merge")):
+            raise _not_exact(f"tokens_per_pass: {budget}", reason, "auto or null")
         if self.settings.skip_unlabelled is True and (reason := self._why_not("skip")):
             raise _not_exact("skip_unlabelled: true", reason, "auto or false")
         return self
 
     def explain(self) -> list[str]:
-        return [f"skip_unlabelled = {self._why_skip()}", f"batching = {self.layout}{self._why_this_layout()}"]
+        return [
+            f"tokens_per_pass = {self._why_merge()}",
+            f"skip_unlabelled = {self._why_skip()}",
+            self._why_this_layout(),
+        ]
 
     def _why_not(self, transform: Transform) -> str | None:
         """It needs passes of smartpad's making."""
         if self.settings.batching in ("host", "group_by_length"):
             return f"`batching: {self.settings.batching}` keeps the host's micro-batches"
-        if self.lays_out or self.settings.packing:
-            return self.declined.get(transform)
-        return self.declined.get(transform) or self.left_alone or self.declined["flatten"]
+        reason = self.declined.get(transform) or (self.declined.get("regroup") if transform == "merge" else None)
+        return (
+            reason if self.lays_out or self.settings.packing else reason or self.left_alone or self.declined["flatten"]
+        )
+
+    def _why_merge(self) -> str:
+        budget = self.settings.tokens_per_pass
+        if not self.merges:
+            return "null, as set" if budget is None else f"null: {self._why_not('merge')}"
+        if budget == "auto":
+            return "auto: a step runs in as few passes as memory is known to allow"
+        return f"{budget}, as set: a step runs in as few passes of that size as hold it"
 
     def _why_skip(self) -> str:
         if self.skips_unlabelled:
@@ -99,10 +119,12 @@ class Decision:
         layout = self.layout
         if self.settings.batching != "auto":
             gain = {**_GAINS, "group_by_length": "similar lengths share a micro-batch"}.get(layout)
-            return f", as set: {gain}" if gain else ", as set"
+            return f"batching = {layout}, as set" + (f": {gain}" if gain else "")
         if layout == "host":
-            return f": {self.left_alone or '; '.join(dict.fromkeys(self.declined[each] for each in EXACT_LAYOUTS))}"
-        return f": {_GAINS[layout]}" + (f" (no flattening: {self.declined['flatten']})" if layout == "regroup" else "")
+            reasons = dict.fromkeys(self.declined.get(each, "") for each in EXACT_LAYOUTS)
+            return f"batching = host: {self.left_alone or '; '.join(reasons)}"
+        why_not_flat = f" (no flattening: {self.declined['flatten']})" if layout == "regroup" else ""
+        return f"batching = {layout}: {_GAINS[layout]}{why_not_flat}"
 
 
 def decide_on_config(facts: RunFacts, settings: Settings) -> Decision:
@@ -121,7 +143,10 @@ def decide_on_config(facts: RunFacts, settings: Settings) -> Decision:
     few_shapes = "`length_buckets` asks for few shapes" if settings.length_buckets else None
     recurrent = facts.model.recurrent and f"{facts.model.recurrent} layers do not restart at a sample's boundary"
     decision = replace(decision, left_alone=f"{facts.own_order} orders the samples" if facts.own_order else compiled)
-    return decision.without(few_shapes or recurrent, "flatten").without(compiled or few_shapes, "skip")
+    decision = decision.without(few_shapes or recurrent, "flatten").without(compiled or few_shapes, "merge", "skip")
+    return decision.without(
+        facts.fixed_buffers and f"{facts.fixed_buffers} sizes its buffers for a micro-batch", "merge"
+    )
 
 
 def _keeps_host_layout(facts: RunFacts, settings: Settings) -> str | None:

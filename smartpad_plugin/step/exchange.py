@@ -1,5 +1,7 @@
 """Moves samples between data-parallel ranks, so that none waits for another."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 import torch.distributed as dist
@@ -11,6 +13,15 @@ from .samples import Samples
 # Samples move within pools of neighbouring ranks, so a step's traffic and planning do not grow with the cluster.
 POOL_SIZE = 32
 _HEADER = 4
+
+
+def highest(device: torch.device, values: Sequence[int]) -> Sequence[int]:
+    """The highest value that any rank has for each entry. Collective."""
+    if not (dist.is_available() and dist.is_initialized()):
+        return values
+    tensor = torch.tensor(values, dtype=torch.int64, device=device)
+    dist.all_reduce(tensor, dist.ReduceOp.MAX)
+    return list(tensor.tolist())
 
 
 class Exchange:

@@ -1,4 +1,4 @@
-"""Splits one step's samples between ranks and micro-batches. Pure functions over lengths."""
+"""Splits one step's samples between ranks and passes. Pure functions over lengths."""
 
 import heapq
 from collections.abc import Sequence
@@ -6,6 +6,8 @@ from itertools import accumulate
 
 import numpy as np
 from numpy.typing import NDArray
+
+from ..data.packing.bfd import pack
 
 Groups = list[list[int]]
 
@@ -29,20 +31,63 @@ def deal(lengths: NDArray[np.int64], ranks: int) -> NDArray[np.int64]:
 
 
 def balance(lengths: Sequence[int], sizes: Sequence[int]) -> Groups:
-    """Spread tokens evenly over the micro-batches, largest first. None holds more than the host's fullest."""
-    heap = [(0, 0, index) for index in range(len(sizes))]
-    groups: Groups = [[] for _ in sizes]
-    for sample in sorted(range(len(lengths)), key=lambda sample: -lengths[sample]):
-        load, count, index = heap[0]
-        groups[index].append(sample)
-        heapq.heapreplace(heap, (load + lengths[sample], count + 1, index))
-
-    def tokens(group: list[int]) -> int:
-        return sum(lengths[sample] for sample in group)
-
+    """Spread tokens evenly over as many passes as the host has micro-batches. None holds more than its fullest."""
     # The greedy split is nearly always the more even one, but it is not bound to be.
-    best = min(groups, as_drawn(sizes), key=lambda split: max(map(tokens, split)))
-    return sorted(best, key=tokens, reverse=True)
+    splits = (_fullest_first(lengths, groups) for groups in (_evenly(lengths, len(sizes)), as_drawn(sizes)))
+    return min(splits, key=lambda groups: _tokens(lengths, groups[0]))
+
+
+def fill(lengths: Sequence[int], capacity: int) -> Groups:
+    """Few passes of at most `capacity` tokens. A longer sample gets one of its own."""
+    return list(pack(np.minimum(lengths, capacity), capacity))
+
+
+def spread(lengths: Sequence[int], filled: Groups, count: int, capacity: int) -> Groups:
+    """Turn the result of `fill` into `count` passes, as even as the capacity allows."""
+    groups = _evenly(lengths, count)
+    if any(len(group) > 1 and _tokens(lengths, group) > capacity for group in groups):
+        groups = list(filled)
+        while len(groups) < count:
+            groups.sort(key=lambda group: (len(group) > 1, _tokens(lengths, group)))
+            groups[-1:] = groups[-1][::2], groups[-1][1::2]
+    return _fullest_first(lengths, groups)
+
+
+def cut_into_rows(widths: Sequence[int], capacity: int, pass_cost: int) -> list[int]:
+    """How many of the samples, which come widest first, go into each pass of padded rows.
+
+    A further pass is made wherever that saves more than `pass_cost` positions of padding, or `capacity` demands it.
+    """
+    count = len(widths)
+    cost, rows = np.zeros(count + 1), [0] * count
+    for start in reversed(range(count)):
+        options = np.arange(min(max(capacity // widths[start], 1), count - start), 0, -1)
+        costs = options * widths[start] + pass_cost + cost[start + options]
+        cost[start], rows[start] = costs.min(), int(options[costs.argmin()])
+    sizes, start = [], 0
+    while start < count:
+        sizes.append(rows[start])
+        start += rows[start]
+    return sizes
+
+
+def _evenly(lengths: Sequence[int], count: int) -> Groups:
+    heap = [(0, 0, index) for index in range(count)]
+    groups: Groups = [[] for _ in heap]
+    for sample in sorted(range(len(lengths)), key=lambda sample: -lengths[sample]):
+        load, held, index = heap[0]
+        groups[index].append(sample)
+        heapq.heapreplace(heap, (load + lengths[sample], held + 1, index))
+    return groups
+
+
+def _tokens(lengths: Sequence[int], group: list[int]) -> int:
+    return sum(lengths[sample] for sample in group)
+
+
+def _fullest_first(lengths: Sequence[int], groups: Groups) -> Groups:
+    """The first pass of a step has the most memory, because no gradients exist yet."""
+    return sorted(groups, key=lambda group: -_tokens(lengths, group))
 
 
 def regroup_keeping_sizes(widths: Sequence[int], sizes: Sequence[int]) -> Groups:

@@ -41,6 +41,8 @@ class Pass:
     real_tokens: int
     labels: int
     positions: int
+    sample_length: float
+    """Of the sample that the average token is in."""
 
 
 def build_pass(samples: Samples, shape: Shape, pad_id: int, target_multiple: int | None = None) -> Pass:
@@ -70,7 +72,8 @@ def build_pass(samples: Samples, shape: Shape, pad_id: int, target_multiple: int
         ends = lengths.cumsum() if shape.width is None else shape.width * np.arange(1, len(lengths) + 1)
         weights = weights[np.searchsorted(ends, read, side="right")]
     targets = _targets(inputs["labels"], read, weights, target_multiple) if target_multiple else None
-    return Pass(inputs, spans, targets, float(weights.sum()), tokens, len(read), shape.positions(rows))
+    counts = tokens, len(read), shape.positions(rows), float(lengths @ lengths) / tokens
+    return Pass(inputs, spans, targets, float(weights.sum()), *counts)
 
 
 def _targets(labels: torch.Tensor, read: Ints, weights: NDArray[np.float64], multiple: int) -> Targets:

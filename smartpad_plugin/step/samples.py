@@ -36,10 +36,6 @@ class Samples:
     denominators: NDArray[np.int64]
     """What the host's loss divides each label of a sample by, or each pair. Its weight is one over this."""
 
-    @property
-    def are_pairs(self) -> bool:
-        return bool(self.lengths.shape[1] == 2)
-
     def over_labels(self, counts: Sequence[int | None]) -> "Samples":
         """Weigh by a count of labels for each micro-batch. Where that is None, by the micro-batch's own labels."""
         if None in counts:

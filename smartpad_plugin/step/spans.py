@@ -16,6 +16,8 @@ class Spans:
         self.total = sum(self.lengths)
         self.longest = max(self.lengths)
         self.device = device
+        self.attended_in_turn = False
+        """Set once attention has run sample by sample. Its memory may then grow with the square of a length."""
         self._bounds = np.cumsum([0, *self.lengths])
         self.positions = np.arange(self.total) - np.repeat(self._bounds[:-1], self.lengths)
 

@@ -5,6 +5,7 @@ The model gets padded rows, and the trainer gets outputs of the length that it p
 
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -29,9 +30,12 @@ def aligning_layer(attachment: Attachment) -> Layer | None:
         return None
 
     def aligned(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        rounding = attachment.plan.rounding
+        if attachment.running:  # A pass has met the soft rules as far as they were worth it.
+            rounding = replace(rounding, multiple=rounding.base)
         with ExitStack() as stack:
             for module, inner in _hooked_modules(trainer, attachment.facts.compiled).items():
-                hook = AlignmentHook(attachment.plan.rounding, attachment.pad_id, inner)
+                hook = AlignmentHook(rounding, attachment.pad_id, inner)
                 stack.enter_context(module.register_forward_pre_hook(hook.pad, with_kwargs=True, prepend=not inner))
                 stack.enter_context(module.register_forward_hook(hook.trim, prepend=inner))
             return original(*args, **kwargs)

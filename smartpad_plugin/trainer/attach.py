@@ -92,10 +92,11 @@ def _connect(attachment: Attachment) -> None:
         # The ranks compare their plans before a step's first collective, which would hang if they differed.
         "get_batch_samples": [reporter.start_clock, startup.check_once, steps.draw, check_labels],
         "training_step": [attachment.counter.count_cuts if packing else None, steps.train, align],
+        "evaluation_loop": [attachment.budgeting.make_room, evaluation.loop],
         "prediction_step": [startup.check_once, evaluation.step, align],
-        "compute_loss": [evaluation.keep_denominator],
+        "compute_loss": [steps.weigh_pairs, evaluation.keep_denominator],
         "log": [reporter.add_to_log],
-        bridge.SAVE_CHECKPOINT: [reporter.add_to_checkpoint],
+        bridge.SAVE_CHECKPOINT: [attachment.budgeting.make_room, reporter.add_to_checkpoint],
     }
     bridge.connect(trainer, routes)
     trainer.add_callback(reporter)

@@ -14,6 +14,7 @@ from ..run import Run
 from ..step.passes import Pass
 from ..verify.checks import Checks
 from ..verify.loss import Loss
+from .budgeting import Budgeting
 from .counter import TokenCounter
 from .facts import trainer_facts
 from .lengths import fit_to_data
@@ -32,6 +33,7 @@ class Attachment:
         """By rule alone until the first step, when the probe has its say."""
         self.plan = self._plan(self.facts)
         self.counter = TokenCounter(trainer, self.pad_id, self.facts.compiled)
+        self.budgeting = Budgeting(trainer, run.settings.tokens_per_pass)
         self.running: Pass | None = None
         self.count_packs: Callable[[], int | None] = lambda: None
 

@@ -11,7 +11,8 @@ from ..models.output import WEIGHING_ROUTES
 from ..models.parts import models_of
 from ..models.runner import Runner
 from ..planning.decision import Decision
-from ..step.layout import Shape, StepLayout
+from ..step.exchange import highest
+from ..step.layout import Drawn, Shape, StepLayout
 from ..step.passes import Pass, build_pass
 from ..step.samples import Samples, Unsuitable, take_packed, take_samples
 from .attachment import Attachment
@@ -25,6 +26,7 @@ class Batcher:
     read: Callable[[Sequence[Any]], Samples]
     summed: bool
     """Whether the trainer's count of labels is the loss's denominator, where it has one."""
+    pairs: bool = False
     packed: bool = False
 
     @property
@@ -42,14 +44,33 @@ class Batcher:
         except Unsuitable as reason:
             self.attachment.run.log.info(f"some batches keep the host's layout: {reason}")
             return None
-        if samples.are_pairs:
+        if self.pairs:
             return samples
         return samples.over_labels([int(count) if self.summed and count is not None else None for count in counts])
 
-    def build(self, samples: Samples, shape: Shape, weighed_as_drawn: bool) -> Pass:
-        """`weighed_as_drawn` says that the model's own loss would give each sample its weight."""
-        targets = self.skips_unlabelled or (self.weighs_labels and not weighed_as_drawn)
-        return build_pass(samples, shape, self.attachment.pad_id, self.layout.rounding.base if targets else None)
+    def merge(
+        self, drawn: Samples | None, samples: Samples | None, allow: Callable[[int, int], int]
+    ) -> list[Shape] | None:
+        """Few passes for `samples`, which this rank has in exchange for `drawn`. Collective.
+
+        `allow` gives the budget, from the largest micro-batch and the longest sample. Every rank gets equally many
+        passes, as FSDP and ZeRO need. All get None unless their micro-batches are text of the same sizes.
+        """
+        on_any_rank = partial(highest, self.attachment.trainer.args.device)
+        form, own, longest = 0, Drawn(0, 0), 0
+        if drawn is not None:
+            form, longest = hash(tuple(drawn.sizes)) >> 2 | 1, int(drawn.lengths.max())
+            own = self.layout.drawn(drawn.lengths, drawn.sizes)
+        most, least, largest, longest = on_any_rank([form, -form, own.largest, longest])
+        if samples is None or most != -least:
+            return None
+        budget = -on_any_rank([-allow(largest, longest)])[0]
+        return self.layout.merged(samples.lengths, samples.sizes, budget, replace(own, largest=largest), on_any_rank)
+
+    def build(self, samples: Samples, shapes: Sequence[Shape], count: Any) -> list[Pass]:
+        """`count` is the trainer's count of labels, by which the model's own loss would divide."""
+        model_can = self.summed and count is not None and bool((samples.denominators == int(count)).all())
+        return [self._build(samples, shape, weighted=not model_can) for shape in shapes]
 
     def in_place(self, batch: Any, count: Any) -> Pass | None:
         """One micro-batch as one pass, or None if it is to run as it is."""
@@ -59,7 +80,7 @@ class Batcher:
         if not (flatten or self.skips_unlabelled):
             return None
         shape = replace(self.layout, flatten=flatten).one_pass(samples.lengths, batch["input_ids"].numel())
-        built = self.build(samples, shape, weighed_as_drawn=True)
+        built = self._build(samples, shape, weighted=False)
         return replace(built, inputs={**batch, **built.inputs})
 
     def nothing_to_flatten(self, samples: Samples) -> bool:
@@ -75,6 +96,10 @@ class Batcher:
                 yield inputs
         finally:
             self.attachment.running = None
+
+    def _build(self, samples: Samples, shape: Shape, weighted: bool) -> Pass:
+        targets = self.skips_unlabelled or (self.weighs_labels and weighted)
+        return build_pass(samples, shape, self.attachment.pad_id, self.layout.rounding.base if targets else None)
 
 
 class Batchers:
@@ -115,8 +140,8 @@ class Batchers:
         if not decision.lays_out:
             return None
         runner = Runner(models_of(attachment.trainer, model), checks.support_of, verdict.varlen, verdict.route)
-        layout = StepLayout(checks.rounding, decision.layout == "flatten")
-        return Batcher(attachment, layout, runner, read, verdict.summed)
+        layout = StepLayout(checks.rounding, decision.layout == "flatten", attachment.facts.host_multiple)
+        return Batcher(attachment, layout, runner, read, verdict.summed, pairs=rows == 2)
 
     def _probe_packs(self, model: Any) -> Batcher:
         attachment = self._attachment

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
+import numpy as np
 import torch.distributed as dist
 
 from ..seams import around, swapped
@@ -63,3 +64,37 @@ def is_data_parallel(trainer: Any) -> bool:
         return False
     parallelism = getattr(trainer.accelerator, "parallelism_config", None)
     return getattr(parallelism, "non_data_parallel_size", 1) == 1 and trainer.get_tp_size() == 1
+
+
+def can_redo_step(trainer: Any) -> bool:
+    """Ranks cannot recover together, and offloading keeps a state that an error in mid-pass leaves broken."""
+    offloads = any(getattr(trainer.args, name, False) for name in ("activation_offloading", "layer_offloading"))
+    return trainer.accelerator.distributed_type == "NO" and not offloads
+
+
+@contextmanager
+def averaging_metrics(trainer: Any, mode: str, weights: Sequence[float], batches: int) -> Iterator[None]:
+    """TRL's trainers list each metric once for a micro-batch, and log the mean.
+
+    Passes of these `weights` leave the entries that `batches` micro-batches would have left, or none after an error.
+    """
+
+    def lists() -> dict[tuple[str, str], list[float]]:
+        stores = {name: getattr(trainer, name, {}).get(mode, {}) for name in ("_metrics", "_stored_metrics")}
+        found = {(name, key): values for name, store in stores.items() for key, values in store.items()}
+        # `num_tokens` is a running total.
+        return {key: values for key, values in found.items() if type(values) is list and key[1] != "num_tokens"}
+
+    before = {key: len(values) for key, values in lists().items()}
+    tokens = {name: value for name, value in vars(trainer).items() if name == "_total_train_tokens"}
+    try:
+        yield
+    except Exception:
+        vars(trainer).update(tokens)
+        for key, values in lists().items():
+            del values[before.get(key, 0) :]
+        raise
+    for key, values in lists().items():
+        added = values[before.get(key, 0) :]
+        if len(added) == len(weights) and any(weights):
+            values[-len(added) :] = [float(np.average(added, weights=weights))] * batches

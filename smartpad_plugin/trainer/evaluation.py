@@ -1,12 +1,21 @@
-"""Computes the evaluation loss in passes. Predictions keep the host's rows."""
+"""Computes the evaluation loss in passes. Predictions keep the host's rows.
 
-from collections.abc import Callable
+The evaluation loss is the mean of the batches' losses. So a window of batches can run as fewer passes, if each batch
+then reports the window's mean.
+"""
+
+from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
+
 from ..data.packing.datasets import gives_packs
+from ..seams import comes_from, swapped
 from . import bridge
 from .attachment import Attachment
 from .batcher import Batcher, Batchers
+
+WINDOW = 32
 
 
 class Evaluation:
@@ -14,29 +23,44 @@ class Evaluation:
         self._attachment = attachment
         self._trainer = attachment.trainer
         self._batchers = batchers
-        self._labels: Any = None
-        """The denominator of the batch that a running pass was made of."""
+        self._windows: _Windows | None = None
+        self._count: Any = None
+        """The trainer's count of labels in the batch that the running pass was made of."""
+
+    def loop(self, original: Callable[..., Any], dataloader: Any, *args: Any, **kwargs: Any) -> Any:
+        if not (self._attachment.decision.merges and hasattr(dataloader, "end_of_dataloader")):
+            return original(dataloader, *args, **kwargs)
+        with swapped(self, _windows=_Windows(dataloader)):
+            try:
+                return original(self._windows, *args, **kwargs)
+            finally:
+                self._trainer.callback_handler.eval_dataloader = dataloader
 
     def step(
         self, original: Callable[..., Any], model: Any, inputs: Any, prediction_loss_only: bool, *args: Any, **kw: Any
     ) -> Any:
-        batcher = self._batcher(model, inputs, prediction_loss_only)
+        def evaluate(given: Any) -> Any:
+            return original(model, given, prediction_loss_only, *args, **kw)
+
+        batcher, windows = self._batcher(model, inputs, prediction_loss_only), self._windows
         if batcher is None:
-            return original(model, inputs, prediction_loss_only, *args, **kw)
-        count = bridge.count_labels(self._trainer, [inputs])
+            return evaluate(inputs)
+        if windows and self._merges(batcher):
+            windows.size = WINDOW
+            if len(windows.batches) > 1 and inputs is windows.batches[0]:
+                windows.loss = self._mean_loss(evaluate, batcher, windows.batches)
+            if windows.loss is not None:
+                return windows.loss, None, None
+        count = bridge.count_labels(self._trainer, [inputs]) if batcher.summed else None
         if (only := batcher.in_place(inputs, count)) is None:
-            return original(model, inputs, prediction_loss_only, *args, **kw)
-        self._labels = count
-        try:
-            with batcher.running(only) as flat:
-                return original(model, flat, prediction_loss_only, *args, **kw)
-        finally:
-            self._labels = None
+            return evaluate(inputs)
+        with swapped(self, _count=count), batcher.running(only) as given:
+            return evaluate(given)
 
     def keep_denominator(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Some versions of the trainer count a label on a sample's first token, which a flat row has to drop."""
-        if self._labels is not None and kwargs.get("num_items_in_batch") is not None:
-            kwargs["num_items_in_batch"] = self._labels
+        if self._count is not None and kwargs.get("num_items_in_batch") is not None:
+            kwargs["num_items_in_batch"] = self._count
         return original(*args, **kwargs)
 
     def _batcher(self, model: Any, batch: Any, loss_only: bool) -> Batcher | None:
@@ -44,4 +68,63 @@ class Evaluation:
         if packing and packing.evaluation:
             packed = packing.isolated and gives_packs(self._trainer.callback_handler.eval_dataloader)
             return self._batchers.for_packs(model) if packed else None
-        return self._batchers.for_rows(model, [batch]) if loss_only else None
+        # A `prediction_step` of the user's may do more with the rows than take their loss.
+        known = comes_from(type(self._trainer).prediction_step, ("transformers", "trl", self._attachment.facts.host))
+        return self._batchers.for_rows(model, [batch]) if loss_only and known else None
+
+    def _merges(self, batcher: Batcher) -> bool:
+        """Each batch has a denominator of its own, so a next-token loss needs a weight for each label."""
+        return self._attachment.decision.merges and not batcher.packed and (batcher.pairs or batcher.weighs_labels)
+
+    def _mean_loss(self, evaluate: Callable[[Any], Any], batcher: Batcher, batches: list[Any]) -> torch.Tensor | None:
+        """None if each batch is to run by itself. Collective."""
+        trainer = self._trainer
+        counts = [bridge.count_labels(trainer, [batch]) if batcher.summed else None for batch in batches]
+        samples = batcher.take(batches, counts)
+        shapes = batcher.merge(samples, samples, self._attachment.budgeting.for_evaluation)
+        if samples is None or shapes is None:
+            return None
+        passes, losses = batcher.build(samples, shapes, count=None), []
+        with bridge.averaging_metrics(trainer, "eval", [each.weight for each in passes], len(batches)):
+            for each in passes:
+                with batcher.running(each) as inputs:
+                    losses.append(evaluate(inputs)[0].float() * (each.weight if batcher.pairs else 1))
+        return torch.stack(losses).sum() / len(batches)
+
+
+class _Windows:
+    """Stands in for a loader, and reads `size` batches ahead. The last batch is always a window by itself."""
+
+    def __init__(self, loader: Any) -> None:
+        self._loader = loader
+        self.size = 1
+        """Until the first batch has shown that passes can merge."""
+        self.batches: list[Any] = []
+        self.loss: torch.Tensor | None = None
+
+    def __iter__(self) -> Iterator[Any]:
+        window: list[Any] = []
+        for batch in self._loader:
+            if self._loader.end_of_dataloader:
+                # While this flag is up, accelerate cuts what it gathers down to the samples of the last batch.
+                with swapped(self._loader, end_of_dataloader=False):
+                    yield from self._hand_out(window)
+                window = []
+            window.append(batch)
+            if len(window) == self.size or self._loader.end_of_dataloader:
+                yield from self._hand_out(window)
+                window = []
+        yield from self._hand_out(window)
+
+    def _hand_out(self, window: list[Any]) -> Iterator[Any]:
+        self.batches, self.loss = window, None
+        yield from window
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __bool__(self) -> bool:
+        return True  # A stream has no length.
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)

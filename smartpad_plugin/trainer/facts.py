@@ -28,6 +28,7 @@ def trainer_facts(trainer: Any, facts: RunFacts) -> RunFacts:
         model=_model_shape(trainer.model, facts.model),
         fp8=fp8_in_use(trainer) or facts.fp8,
         sharding=sharding,
+        host_multiple=_host_multiple(trainer) if facts.host == "trainer" else facts.host_multiple,
         max_length=facts.max_length or getattr(trainer.args, "max_length", None),
         own_layout=facts.host_layout or _host_layout(trainer),
         own_order=facts.own_order or _own_order(trainer.args),
@@ -38,6 +39,10 @@ def trainer_facts(trainer: Any, facts: RunFacts) -> RunFacts:
 def _stage(trainer: Any) -> str:
     names = [cls.__name__ for cls in type(trainer).__mro__ if cls.__module__.startswith("trl.")]
     return next((_TRL_STAGES[name] for name in names if name in _TRL_STAGES), "sft")
+
+
+def _host_multiple(trainer: Any) -> int:
+    return int(getattr(trainer.data_collator, "pad_to_multiple_of", None) or 1)
 
 
 def _host_layout(trainer: Any) -> HostLayout | None:

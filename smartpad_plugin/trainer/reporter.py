@@ -35,6 +35,7 @@ class Reporter(TrainerCallback):
         self._total, self._unlogged = Counts(**saved.get("counts", {})), Counts()
         self._seconds = self._logged_seconds = saved.get("seconds", 0.0)
         self._first_step = saved.get("first_step", state.global_step)
+        self._attachment.budgeting.start(saved.get("budget", {}))
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if control.should_log:
@@ -89,6 +90,7 @@ class Reporter(TrainerCallback):
             "counts": asdict(self._total),
             "seconds": self._seconds,
             "first_step": self._first_step,
+            "budget": self._attachment.budgeting.budget.saved(),
         }
         return original(*args, **kwargs)
 

@@ -63,8 +63,10 @@ def simulate(data: Data, facts: RunFacts, settings: Settings, plan: Plan) -> lis
         outcome("host", real, drawn, True),
     ]
     for layout in ("regroup", "flatten"):
+        decision = decide_on_config(replace(facts, own_layout=None), settings.model_copy(update={"batching": layout}))
         steps = _steps(lengths, rows, facts.accumulation, ranks, int(drawn.argmax()))
-        tokens, positions = _arranged(steps, dynamic, layout == "flatten")
+        planner = StepLayout(dynamic, layout == "flatten", facts.host_multiple)
+        tokens, positions = _arranged(steps, planner, settings.tokens_per_pass if decision.merges else None)
         outcomes.append(outcome(layout, tokens, positions, layout not in declined))
     outcomes.append(outcome("group_by_length", real, _padded_rows(grouped, rows, dynamic), False))
     if lengths.shape[1] == 1 and facts.stage in ("sft", "pt") and facts.max_length:
@@ -107,19 +109,25 @@ def _steps(lengths: Ints, rows: int, accumulation: int, ranks: int, largest: int
     batches = -(-len(lengths) // rows)
     count = -(-batches // (accumulation * ranks)) * ranks
     chosen = np.random.default_rng(0).permutation(count)[: max(_MOST_SAMPLES // (rows * accumulation), 1)]
-    for index in {*chosen.tolist(), largest // (accumulation * ranks) * ranks + largest % ranks}:
+    for index in sorted({*chosen.tolist(), largest // (accumulation * ranks) * ranks + largest % ranks}):
         first = index // ranks * accumulation * ranks + index % ranks
         own = range(first, min(first + accumulation * ranks, batches), ranks)
         if own:
             yield [lengths[batch * rows : (batch + 1) * rows] for batch in own]
 
 
-def _arranged(steps: Iterator[list[Ints]], rounding: Rounding, flatten: bool) -> tuple[int, Ints]:
-    real, positions = 0, []
+def _arranged(steps: Iterator[list[Ints]], layout: StepLayout, setting: int | str | None) -> tuple[int, Ints]:
+    """The real tokens, and the positions of each pass. An automatic budget stays at its floor, as without a card."""
+    real, floor, positions = 0, 0, []
     for batches in steps:
-        lengths = np.concatenate(batches)
+        lengths, sizes = np.concatenate(batches), [len(batch) for batch in batches]
+        if setting is None:
+            shapes = layout.as_many_as_drawn(lengths, sizes)
+        else:
+            drawn = layout.drawn(lengths, sizes)
+            floor = max(floor, drawn.largest)
+            shapes = layout.merged(lengths, sizes, setting if isinstance(setting, int) else floor, drawn, list)
         real += int(lengths.sum())
-        shapes = StepLayout(rounding, flatten).as_many_as_drawn(lengths, [len(batch) for batch in batches])
         positions += [shape.positions(lengths.shape[1]) for shape in shapes]
     return real, np.array(positions)
 

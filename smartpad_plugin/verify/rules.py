@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
+from accelerate.utils import compare_versions
 
 from ..models.attention import WRAPPED
 from ..models.parts import engine_recipe, output_layer, text_config, unwrap_model, uses_flash_attention
@@ -21,6 +22,7 @@ _EXPERT_CAPACITY = ("expert_capacity", "capacity_factor", "moe_capacity_factor")
 def by_trainer(decision: Decision, trainer: Any, loss: Loss) -> Decision:
     decision = decision.without(_trainer_effect(trainer, loss))
     decision = decision.without(loss.caveat or _updates_in_backward(trainer), "regroup")
+    decision = decision.without(_counts_passes(trainer), "merge")
     return decision.without(READS_LOGITS if loss.reads_logits else None, "skip")
 
 
@@ -73,6 +75,16 @@ def _trainer_effect(trainer: Any, loss: Loss) -> str | None:
         return "the router's balance loss is computed over each micro-batch"
     if getattr(engine_recipe(trainer.accelerator), "use_autocast_during_eval", False):
         return "Transformer Engine keeps FP8 on in evaluation, so a probe would change its scales"
+    return None
+
+
+def _counts_passes(trainer: Any) -> str | None:
+    if not trainer.is_deepspeed_enabled:
+        return None
+    if trainer.args.gradient_accumulation_steps == 1:
+        return "without gradient accumulation, DeepSpeed expects one pass in a step"
+    if compare_versions("accelerate", "<", "1.8.0"):
+        return "before accelerate 1.8, DeepSpeed finds a step's end by counting its passes"
     return None
 
 

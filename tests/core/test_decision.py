@@ -1,7 +1,7 @@
 import pytest
 
-from smartpad_plugin import ConfigError, Settings
-from smartpad_plugin.planning.decision import Decision
+from smartpad_plugin import ConfigError, RunFacts, Settings
+from smartpad_plugin.planning.decision import Decision, decide_on_config
 
 AUTO = Decision(Settings())
 
@@ -25,3 +25,34 @@ def test_a_forced_layout_stops_only_if_it_is_not_exact():
     assert Decision(Settings(batching="flatten"), {"regroup": "no"}, "no").checked().layout == "flatten"
     with pytest.raises(ConfigError, match=r"batching: regroup.*the reason"):
         Decision(Settings(batching="regroup")).without("the reason", "regroup").checked()
+
+
+def decide(facts=None, **settings):
+    return decide_on_config(RunFacts(**facts or {}), Settings(**settings)).checked()
+
+
+@pytest.mark.parametrize(
+    ("facts", "settings", "merges", "skips"),
+    [
+        ({}, {}, True, True),
+        ({}, {"batching": "regroup"}, True, True),
+        ({}, {"tokens_per_pass": None, "skip_unlabelled": False}, False, False),
+        ({}, {"batching": "host", "tokens_per_pass": 512, "skip_unlabelled": True}, False, False),
+        ({}, {"packing": True}, False, True),
+        ({}, {"length_buckets": 2}, False, False),
+        ({"stage": "dpo"}, {}, True, False),
+        ({"fixed_buffers": "`use_kt`"}, {}, False, True),
+        ({"compiled": True}, {"batching": "flatten"}, False, False),
+        ({"own_order": "`group_by_length`"}, {}, False, False),
+    ],
+)
+def test_merging_and_skipping(facts, settings, merges, skips):
+    decision = decide(facts, **settings)
+    assert (decision.merges, decision.skips_unlabelled) == (merges, skips)
+    assert not any(line.endswith("None") for line in decision.explain())
+
+
+@pytest.mark.parametrize(("key", "value"), [("tokens_per_pass", 512), ("skip_unlabelled", True)])
+def test_insisting_where_it_cannot_be_done_names_the_key_and_the_reason(key, value):
+    with pytest.raises(ConfigError, match=f"`smartpad.{key}: .*`sample_packing` lays out the batches. Use auto"):
+        decide({"own_layout": "`sample_packing`"}, **{key: value})

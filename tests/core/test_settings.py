@@ -53,3 +53,23 @@ def test_a_block_that_spells_out_every_default_changes_nothing():
 def test_the_environment_switches_smartpad_off(monkeypatch, value, enabled):
     monkeypatch.setenv("SMARTPAD_DISABLE", value)
     assert read_settings({"smartpad": {"enabled": True}}).enabled is enabled
+
+
+@pytest.mark.parametrize(
+    ("given", "meant"), [(" Auto", "auto"), (4096, 4096), ("4096", 4096), (None, None), ("Null", None)]
+)
+def test_the_budget_means_what_it_appears_to(given, meant):
+    assert read_settings({"smartpad": {"tokens_per_pass": given}}).tokens_per_pass == meant
+
+
+@pytest.mark.parametrize("value", [0, -1, "many", "4k", 2.5, True, False, [8]])
+def test_a_bad_budget_names_the_key_and_what_is_accepted(value):
+    with pytest.raises(ConfigError, match=r"`smartpad.tokens_per_pass` cannot be .*auto, a positive integer, or null"):
+        read_settings({"smartpad": {"tokens_per_pass": value}})
+
+
+@pytest.mark.parametrize(("given", "meant"), [("AUTO", "auto"), (None, "auto"), ("yes", True), (False, False)])
+def test_skipping_is_a_flag_or_auto(given, meant):
+    assert read_settings({"smartpad": {"skip_unlabelled": given}}).skip_unlabelled == meant
+    with pytest.raises(ConfigError, match=r"`smartpad.skip_unlabelled` cannot be 'some'.*auto, true or false"):
+        read_settings({"smartpad": {"skip_unlabelled": "some"}})

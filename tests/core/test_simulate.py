@@ -24,7 +24,8 @@ def test_one_step_by_hand():
         "group_by_length": 144,
         "packing": 128,
     }
-    assert [each.largest_micro_batch for each in found.values()] == [128, 128, 128, 64, 128, 128]
+    assert [each.largest_micro_batch for each in found.values()] == [128] * 6
+    assert outcomes([60, 4, 8, 56], {"tokens_per_pass": None})["flatten"].largest_micro_batch == 64
     assert found["flatten"].speedup_limit == pytest.approx(2)
     assert [name for name, each in found.items() if not each.same_loss_curve] == ["group_by_length", "packing"]
 

@@ -3,11 +3,14 @@
 from dataclasses import dataclass, replace
 from unittest import mock
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
-from harness.hosts import Job
+from harness.hosts import HOST, Job
 from smartpad_plugin import ConfigError
+from smartpad_plugin.trainer.batcher import Batcher
+from smartpad_plugin.trainer.steps import Steps
 
 
 @dataclass
@@ -62,7 +65,8 @@ class Fsdp2:
                 fully_shard(module, mesh=mesh)
             trainer.accelerator.prepare_model = lambda model, **_: model
 
-        with mock.patch("axolotl.train.save_trained_model"):
+        saving = "axolotl.train.save_trained_model" if HOST == "axolotl" else "transformers.Trainer.save_model"
+        with mock.patch(saving):
             return self.job.run(shard)
 
 
@@ -79,4 +83,24 @@ class MeshOnCpu:
             return init_device_mesh("cpu", *args, **kwargs)
 
         with mock.patch("torch.distributed.device_mesh.init_device_mesh", on_cpu):
+            return self.job.run()
+
+
+@dataclass
+class WithoutWeights:
+    """The control: samples move, but all weigh as the average one does, and a pass of pairs as one micro-batch."""
+
+    job: Job
+
+    def run(self):
+        build = Batcher.build
+
+        def build_alike(batcher, samples, *rest):
+            alike = np.full_like(samples.denominators, samples.denominators.mean())
+            return build(batcher, replace(samples, denominators=alike), *rest)
+
+        with (
+            mock.patch.object(Batcher, "build", build_alike),
+            mock.patch.object(Steps, "weigh_pairs", lambda _, original, *args, **kwargs: original(*args, **kwargs)),
+        ):
             return self.job.run()

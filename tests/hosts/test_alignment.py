@@ -76,6 +76,7 @@ def test_text_takes_the_fast_path_in_workers_and_in_evaluation(job):
 @pytest.mark.parametrize(
     ("keys", "message"),
     [({"pad_to_multiple_of": value}, "`pad_to_multiple_of`.*auto") for value in (0, -8, 3.5, True, "sixteen", 1 << 21)]
+    + [({"smartpad": {"tokens_per_pass": value}}, "`smartpad.tokens_per_pass`.*auto") for value in (0, -1, "many")]
     + [({"smartpad": {"enable": True}}, "Did you mean `enabled`"), ({"fp8_backend": "x"}, "`fp8_backend`.*torchao")],
 )
 def test_bad_input_stops_before_the_model_loads(job, tmp_path, keys, message):

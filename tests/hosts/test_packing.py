@@ -6,9 +6,8 @@ from collections import Counter
 import pytest
 
 from harness.compare import sample_losses, samples_in
-from harness.hosts import HOST
+from harness.hosts import HOST, ONE_EPOCH
 
-ONE_EPOCH = {"llamafactory": {"max_steps": -1, "num_train_epochs": 1}, "axolotl": {"max_steps": None, "num_epochs": 1}}
 OWN_PACKING = "neat_packing" if HOST == "llamafactory" else "sample_packing"
 
 

@@ -4,6 +4,7 @@ import json
 from collections import Counter
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 from harness.compare import assert_same_training, counted, samples_in
@@ -74,16 +75,19 @@ def test_the_training_is_the_stock_hosts(runs, stage, layout, average):
 
 
 @pytest.mark.parametrize(("stage", "layout", "average"), CASES)
-def test_samples_change_rank_only_where_they_keep_their_weight(runs, stage, layout, average):
+def test_samples_change_rank(runs, stage, layout, average):
     ours, stock = ([record.real_tokens for record in runs[stage, name, average]] for name in (layout, None))
     assert sum(ours) == sum(stock)
-    assert (ours != stock) == (average or stage == "dpo")
+    assert ours != stock
 
 
 def test_ranks_are_balanced(runs):
     def waiting(records):
-        first, second = ([int(batch["attention_mask"].sum()) for batch in record.batches] for record in records)
-        return sum(abs(a - b) for a, b in zip(first, second, strict=True))
+        first, second = (
+            np.bincount(record.steps, [int(batch["attention_mask"].sum()) for batch in record.batches])
+            for record in records
+        )
+        return abs(first - second).sum()
 
     assert waiting(runs["sft", "flatten", True]) < waiting(runs["sft", None, True]) / 2
 

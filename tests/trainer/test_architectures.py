@@ -95,7 +95,7 @@ def test_what_a_rule_declines_would_have_been_wrong(both, monkeypatch, model, la
     assert_same_training(ours, stock)
 
     monkeypatch.setattr("smartpad_plugin.verify.rules._batch_effects", lambda *_: iter(()))
-    monkeypatch.setattr("smartpad_plugin.verify.probe.Probe.check_loss", lambda *_: None)
-    stock, ours, _ = both(model, {"pad_to_multiple_of": 1, "batching": layout})
+    monkeypatch.setattr("smartpad_plugin.verify.probe.Probe._reduction", lambda *_: "sum")
+    stock, ours, _ = both(model, {"pad_to_multiple_of": 1, "batching": layout, "skip_unlabelled": False})
     with pytest.raises(AssertionError):
         assert_same_training(ours, stock)

@@ -6,7 +6,7 @@ import pytest
 import torch
 from peft import LoraConfig, PromptTuningConfig, get_peft_model
 
-from harness.compare import assert_same_training
+from harness.compare import assert_same_training, samples_in
 from harness.models import build_model
 from smartpad_plugin import ConfigError, attach
 
@@ -17,17 +17,9 @@ def lora():
     return get_peft_model(build_model(), LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear"))
 
 
-def by_step(record, size=3):
-    return [record.batches[start : start + size] for start in range(0, len(record.batches), size)]
-
-
-def samples_in(batches):
-    found = []
-    for batch in batches:
-        for index, (ids, mask) in enumerate(zip(batch["input_ids"], batch["attention_mask"].bool(), strict=True)):
-            starts = (batch["position_ids"][index][mask] == 0).nonzero()[1:, 0] if "position_ids" in batch else []
-            found += [part.tolist() for part in ids[mask].tensor_split(list(starts))]
-    return sorted(found)
+def by_step(record):
+    passes = list(zip(record.steps, record.batches, strict=True))
+    return [[batch for at, batch in passes if at == step] for step in range(record.steps[-1] + 1)]
 
 
 @LAYOUTS
@@ -42,16 +34,19 @@ def test_full_and_lora_with_and_without_checkpointing(both, layout, model, reent
 
 @LAYOUTS
 @pytest.mark.parametrize("multiple", [1, 16, 20])
-def test_each_step_keeps_its_samples_and_nothing_outgrows_the_host(trainer, samples, layout, multiple):
+@pytest.mark.parametrize("budget", ["auto", None])
+def test_each_step_keeps_its_samples_and_nothing_outgrows_the_host(trainer, samples, layout, multiple, budget):
     host, ours = (trainer(data=samples(36), max_steps=9) for _ in range(2))
     for record, batching in ((host, "host"), (ours, layout)):
-        attach(record.trainer, batching=batching, pad_to_multiple_of=multiple)
+        attach(record.trainer, batching=batching, pad_to_multiple_of=multiple, tokens_per_pass=budget)
         record.trainer.train()
     assert {length % multiple for length in ours.lengths} == {0}
     assert ours.padding < host.padding
+    largest = 0
     for theirs, step in zip(by_step(host), by_step(ours), strict=True):
-        assert samples_in(step) == samples_in(theirs)
-        assert max(b["input_ids"].numel() for b in step) <= max(b["input_ids"].numel() for b in theirs)
+        largest = max(0 if budget is None else largest, *(batch["input_ids"].numel() for batch in theirs))
+        assert sorted(samples_in(step)) == sorted(samples_in(theirs))
+        assert max(batch["input_ids"].numel() for batch in step) <= largest
 
 
 @LAYOUTS

@@ -1,0 +1,214 @@
+"""`tokens_per_pass` on a plain Trainer."""
+
+import json
+from collections import Counter
+
+import datasets
+import pytest
+import torch
+from transformers import Trainer, TrainerCallback
+
+from harness.compare import assert_same_training, samples_in
+from harness.models import build_model
+from smartpad_plugin import ConfigError, attach
+
+ONE_BY_EIGHT = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 8}
+
+
+class Events(TrainerCallback):
+    def __init__(self):
+        self.seen = []
+        for name in ("step_begin", "substep_end", "pre_optimizer_step", "step_end", "epoch_end", "log"):
+            setattr(self, f"on_{name}", lambda _, state, *a, name=name, **k: self.seen.append((name, state.epoch)))
+
+
+def test_callbacks_and_counters_stay_the_trainers(trainer):
+    events, options = (Events(), Events()), {**ONE_BY_EIGHT, "include_num_input_tokens_seen": "non_padding"}
+    stock, ours = (trainer(options={"callbacks": [each]}, max_steps=6, **options) for each in events)
+    attach(ours.trainer)
+    for record in (stock, ours):
+        record.trainer.train()
+    assert len(ours.batches) < 0.75 * len(stock.batches)
+    assert events[1].seen == events[0].seen
+    assert ours.logged("num_input_tokens_seen") == stock.logged("num_input_tokens_seen")
+    assert_same_training(ours, stock)
+
+
+@pytest.mark.parametrize(
+    ("layout", "budget", "passes"),
+    # Padded rows take one pass more, where that spares them much padding.
+    [("flatten", 4096, 3), ("regroup", 4096, 4), ("flatten", None, 7), ("flatten", 1, 27), ("regroup", 1, 27)],
+)
+def test_the_number_of_passes_follows_the_setting(both, layout, budget, passes):
+    stock, ours, _ = both(settings={"tokens_per_pass": budget, "batching": layout}, max_steps=3)
+    assert len(stock.batches) == 7
+    assert len(ours.batches) == passes
+    assert_same_training(ours, stock)
+
+
+def test_a_sample_above_the_budget_gets_a_pass_of_its_own_and_is_whole(both, samples):
+    data = samples(7, longest=12) + samples(1, shortest=300, longest=300)
+    stock, ours, _ = both(settings={"tokens_per_pass": 128}, data=data, max_steps=1, **ONE_BY_EIGHT)
+    assert [len(samples_in([batch])) for batch in ours.batches] == [1, 7]
+    assert Counter(samples_in(ours.batches)) == Counter(samples_in(stock.batches))
+
+
+def test_a_stream_that_ends_within_a_step(both, samples):
+    stream = datasets.Dataset.from_list(samples()).to_iterable_dataset()
+    stock, ours, _ = both(data=stream, max_steps=7, **ONE_BY_EIGHT)
+    assert len(ours.batches) < len(stock.batches)
+    assert_same_training(ours, stock)
+
+
+def running_out(when):
+    """A model whose backward pass runs out of memory halfway, when the last layer already has its gradients."""
+
+    def watch(layer, args, output):
+        def fail(gradient):
+            if when(gradient.shape[:2].numel(), model):
+                model.failures += 1
+                assert model.model.layers[1].mlp.up_proj.weight.grad is not None
+                raise torch.OutOfMemoryError("CUDA out of memory.")
+
+        if output.requires_grad:
+            output.register_hook(fail)
+
+    model = build_model()
+    model.failures = 0
+    model.model.layers[0].register_forward_hook(watch)
+    return model
+
+
+@pytest.mark.parametrize("control", [False, True])
+def test_a_step_that_runs_out_of_memory_starts_again(trainer, said, tmp_path, monkeypatch, control):
+    stock = trainer(**ONE_BY_EIGHT)
+    stock.trainer.train()
+    ours = trainer(running_out(lambda positions, _: positions > 100), **ONE_BY_EIGHT)
+    attach(ours.trainer, tokens_per_pass=4096)
+    if control:
+        model, zero = ours.trainer.model, ours.trainer.model.zero_grad
+        monkeypatch.setattr(model, "zero_grad", lambda: zero() if ours.trainer.state.global_step else None)
+    ours.trainer.train()
+    assert ours.trainer.model.failures == 2
+    assert any(line.startswith("WARNING") and "ran out of memory" in line for line in said)
+    if control:
+        with pytest.raises(AssertionError, match=r"loss|grad_norm"):
+            assert_same_training(ours, stock)
+    else:
+        assert_same_training(ours, stock)
+        report = json.loads((tmp_path / "smartpad_report.json").read_text())
+        assert report["real_tokens"] == stock.real_tokens
+
+
+def test_the_last_resort_is_the_hosts_own_micro_batches(trainer):
+    stock = trainer(max_steps=2)
+    stock.trainer.train()
+    ours = trainer(running_out(lambda _, model: model.config._attn_implementation != "sdpa"), max_steps=2)
+    attach(ours.trainer)
+    ours.trainer.train()
+    assert ours.trainer.model.failures >= 2
+    assert_same_training(ours, stock)
+
+
+def test_where_the_host_would_run_out_too_the_error_is_raised(trainer):
+    ours = trainer(running_out(lambda *_: True))
+    attach(ours.trainer, tokens_per_pass=4096)
+    with pytest.raises(torch.OutOfMemoryError):
+        ours.trainer.train()
+    assert ours.trainer.model.failures > 2
+
+
+class FakeCard:
+    """Stands in for a GPU: a position takes 1,000 bytes, and a pass one second."""
+
+    def __init__(self, record, free):
+        self.record, self.free, self.released = record, free, []
+
+    def free_bytes(self):
+        return self.free
+
+    def held_bytes(self):
+        return 0
+
+    def peak_bytes(self):
+        return 1000 * max(self.record.lengths, default=0)
+
+    def now(self):
+        return len(self.record.batches)
+
+    def release(self):
+        self.released.append(self.record.trainer.state.global_step)
+
+
+@pytest.mark.parametrize(("free", "fewest", "most"), [(10**9, 1, 1), (300_000, 3, 6)])
+def test_on_a_card_the_budget_grows_as_far_as_memory_allows(
+    trainer, samples, tmp_path, monkeypatch, free, fewest, most
+):
+    options = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 16, "max_steps": 7}
+    stock, ours = (trainer(data=samples(112), save_strategy="steps", save_steps=6, **options) for _ in range(2))
+    stock.trainer.train()
+    card, passes = FakeCard(ours, free), []
+    monkeypatch.setattr("smartpad_plugin.trainer.budgeting.card_of", lambda _: card)
+    attach(ours.trainer)
+    ours.trainer.model.register_forward_pre_hook(lambda *_: passes.append(ours.trainer.state.global_step))
+    ours.trainer.train()
+    assert fewest <= passes.count(6) <= most < passes.count(0)
+    assert card.peak_bytes() <= 0.7 * free
+    assert card.released == [6, 7]
+    state = json.loads((tmp_path / "checkpoint-6" / "trainer_state.json").read_text())["stateful_callbacks"]
+    assert state["smartpad"]["budget"]["target"] > state["smartpad"]["budget"]["floor"] == 64
+    assert_same_training(ours, stock)
+
+
+def test_an_optimizer_that_steps_in_the_backward_pass_keeps_its_micro_batches(trainer, monkeypatch):
+    class LayerWiseDummyOptimizer(torch.optim.SGD):
+        """As transformers builds one for GaLore: each weight moves as soon as it has a gradient."""
+
+    def update(weight):
+        weight.data -= 0.05 * weight.grad
+        weight.grad = None
+
+    def train(settings):
+        model = build_model()
+        for weight in model.parameters():
+            weight.register_post_accumulate_grad_hook(update)
+        record = trainer(model, options={"optimizers": (LayerWiseDummyOptimizer(model.parameters()), None)})
+        attach(record.trainer, **settings)
+        record.trainer.train()
+        return record
+
+    stock, ours = train({"enabled": False}), train({})
+    assert ours.flattened
+    assert_same_training(ours, stock)
+    with pytest.raises(ConfigError, match=r"tokens_per_pass: 512.*within each backward pass"):
+        train({"tokens_per_pass": 512})
+    monkeypatch.setattr("smartpad_plugin.verify.rules._updates_in_backward", lambda _: None)
+    with pytest.raises(AssertionError, match="loss"):
+        assert_same_training(train({}), stock)
+
+
+@pytest.mark.parametrize("kind", [list, lambda rows: datasets.Dataset.from_list(rows).to_iterable_dataset()])
+@pytest.mark.parametrize("size", [1, 3])
+@pytest.mark.parametrize("skip", [True, False])
+def test_the_evaluation_loss_takes_fewer_passes_and_stays(trainer, samples, kind, size, skip):
+    data = kind(samples(41, seed=1))
+    stock, ours = (trainer(options={"eval_dataset": data}, per_device_eval_batch_size=size) for _ in range(2))
+    attach(ours.trainer, tokens_per_pass=4096, skip_unlabelled=skip)
+    assert ours.trainer.evaluate()["eval_loss"] == pytest.approx(stock.trainer.evaluate()["eval_loss"], rel=1e-6)
+    ours.eval_batches.clear()  # Of the probe's passes.
+    ours.trainer.evaluate()
+    assert len(ours.eval_batches) == (4 if size == 1 else 3) < len(stock.eval_batches)
+
+
+def test_a_prediction_step_of_the_users_gets_the_hosts_rows(trainer, samples):
+    rows = []
+
+    class Own(Trainer):
+        def prediction_step(self, model, inputs, *args, **kwargs):
+            rows.append(len(inputs["input_ids"]))
+            return super().prediction_step(model, inputs, *args, **kwargs)
+
+    ours = trainer(cls=Own, options={"eval_dataset": samples(11)}, per_device_eval_batch_size=4)
+    attach(ours.trainer)
+    ours.trainer.evaluate()
+    assert rows == [4, 4, 3]
