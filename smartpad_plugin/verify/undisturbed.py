@@ -29,6 +29,8 @@ def undisturbed(model: Any, device: torch.device) -> Iterator[None]:
             if isinstance(module, torch.nn.Linear) and _is_torchao_training_layer(module):
                 vars(module)["forward"] = partial(torch.nn.Linear.forward, module)
                 stack.callback(vars(module).pop, "forward")
+        if offload := getattr(getattr(model, "optimizer", None), "parameter_offload", None):
+            stack.enter_context(model.register_forward_hook(partial(_forget_trace, offload)))
         model.eval()
         try:
             yield
@@ -39,6 +41,13 @@ def undisturbed(model: Any, device: torch.device) -> Iterator[None]:
                     module.train(training)
             random.setstate(states[0])
             np.random.set_state(states[1])
+
+
+def _forget_trace(offload: Any, *_: Any) -> None:
+    """ZeRO-3 decides from its first trace, for good, which weights to keep for a backward pass. The probe has none."""
+    coordinator = offload.get_param_coordinator()
+    if not coordinator.is_invalid_trace():
+        coordinator._invalidate_trace()
 
 
 def _is_torchao_training_layer(module: Any) -> bool:
