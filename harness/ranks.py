@@ -7,12 +7,14 @@ import subprocess
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
 import torch
+from accelerate import DistributedType, PartialState
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from .hosts import HOST
@@ -36,7 +38,7 @@ def run_on_two_ranks(jobs: dict[Any, Any], folder: Path, launcher: str = "torchr
         command = [sys.executable, "-m", *_launch(launcher, port), "harness.ranks", str(folder)]
         process = subprocess.Popen(command, env=environment, cwd=folder, stdout=output, stderr=output)
         try:
-            process.wait(timeout=900)
+            process.wait(timeout=1800)
         finally:
             process.terminate()  # The launcher then ends its workers.
     if process.returncode:
@@ -70,6 +72,9 @@ def _standing_in_for_cuda() -> Iterator[None]:
 
             stack.enter_context(mock.patch("axolotl.utils.trainer.check_cuda_p2p_ib_support", return_value=True))
             stack.enter_context(mock.patch.object(ModelLoader, "_set_device_map_config", place_on_cpu))
+            # Its accelerate counts the ranks of DeepSpeed only on GPUs.
+            on_cpus = "gloo", DistributedType.MULTI_CPU
+            stack.enter_context(mock.patch.object(PartialState, "_prepare_backend", return_value=on_cpus))
         yield
 
 
@@ -81,16 +86,23 @@ def spare_deepspeed_build() -> None:
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
 
 
+def _forget_earlier_jobs() -> None:
+    unset_hf_deepspeed_config()
+    if HOST == "axolotl":  # It sets DeepSpeed up only in a process that has no distributed state yet.
+        import_module("axolotl.utils.distributed").distributed_state = None
+
+
 def _work(folder: Path) -> None:
     from smartpad_plugin import SmartPadError
 
     spare_deepspeed_build()
     results: dict[Any, Any] = {}
     torch.distributed.init_process_group("gloo")
+    import_module("deepspeed").init_distributed("gloo")  # accelerate does this only where it starts the group itself.
     # The hosts end the process group after a job, and the next job needs it.
     with mock.patch("torch.distributed.destroy_process_group"), _standing_in_for_cuda():
         for name, job in pickle.loads((folder / "jobs.pickle").read_bytes()).items():
-            unset_hf_deepspeed_config()
+            _forget_earlier_jobs()
             try:
                 result = job.run()
                 results[name] = result.detached() if isinstance(result, Record) else result

@@ -123,7 +123,7 @@ class Checks:
         decision, verdict = verdict.decision, replace(verdict, summed=probe.reduction == "sum")
         if decision.skips_unlabelled:
             route: LossRoute = "fused" if probe.fused else "chunks"
-            obstacle = partial(output_obstacle, self.trainer, probe.model, self.facts.host)
+            obstacle = partial(output_obstacle, self.trainer, self.facts.host)
             reason = _agreed(obstacle) or _agreed(partial(probe.check_route, route))
             if not reason:
                 return replace(verdict, route=route)

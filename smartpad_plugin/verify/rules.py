@@ -26,8 +26,9 @@ def by_trainer(decision: Decision, trainer: Any, loss: Loss) -> Decision:
     return decision.without(READS_LOGITS if loss.reads_logits else None, "skip")
 
 
-def output_obstacle(trainer: Any, model: Any, host: str) -> str | None:
+def output_obstacle(trainer: Any, host: str) -> str | None:
     """Why the output layer has to make logits for every position, as far as a rule can tell."""
+    model = trainer.model
     layer, own = output_layer(model), unwrap_model(model)
     if layer is None:
         return "the model names no output layer"

@@ -11,6 +11,7 @@ from itertools import product
 import numpy as np
 import pytest
 
+from harness import data
 from harness.compare import assert_same_training
 from harness.hosts import HOST
 from harness.ranks import ROOT, run_on_two_ranks
@@ -29,12 +30,16 @@ REWARDS = ("rewards/chosen", "rewards/rejected", "rewards/margins", "logps/chose
 @pytest.fixture(scope="module")
 def make(job, assets, tmp_path_factory):
     processed = with_processor(assets.model, tmp_path_factory.mktemp("processor") / "model")
+    # Axolotl's Alpaca prompt would make all samples nearly as long as the longest.
+    chats = data.write(processed.with_name("chats.json"), [{"messages": row["chosen"]} for row in data.dialogues(43)])
 
     def make_job(loss, size, **options):
+        if loss != "dpo":
+            options |= {"data": chats, "chat": True}
         if loss == "averaged":  # LLaMA-Factory averages wherever it finds a processor.
             options |= {"model": processed} if HOST == "llamafactory" else {"averaged": True}
         if options.get("evaluate"):  # As in LLaMA-Factory, which leaves the last step short.
-            options["axolotl"] = {"val_set_size": 10}
+            options["axolotl"] = {"val_set_size": 0.23}
         options |= {"micro_batch": size, "accumulation": 8 // size, "steps": 20}
         return job("dpo" if loss == "dpo" else "sft", learning_rate=0.002 if loss == "dpo" else 0.05, **options)
 
@@ -111,14 +116,14 @@ def on_ranks(make, tmp_path_factory):
         job = make(loss, size, keys=keys, arguments={"include_num_input_tokens_seen": "non_padding"}, **options)
         return Fsdp2(job) if wrapper == "fsdp2" else job
 
-    jobs = {}
-    for case in dict.fromkeys(CASES + RESUMED):
+    jobs = {"control": WithoutWeights(make_job("ddp", "averaged", 2, evaluate=True))}
+    for case in sorted({*CASES, *RESUMED}):  # ZeRO-3 comes last, because Axolotl's process stays set up for it.
+        # After an evaluation, ZeRO-3's weights can be read only if the probe has left no trace in its prefetching.
         evaluate = case[0] == "ddp" or case[:2] == ("zero3", "summed")
         jobs["stock", case] = make_job(*case, stock=True, evaluate=evaluate)
         jobs[case] = make_job(*case, keys=SAVING if case in RESUMED else {}, evaluate=evaluate)
         if case in RESUMED:
             jobs["resumed", case] = resuming(jobs[case])
-    jobs["control"] = WithoutWeights(make_job("ddp", "averaged", 2, evaluate=True))
     return run_on_two_ranks(jobs, tmp_path_factory.mktemp(f"{HOST}-passes"))
 
 
