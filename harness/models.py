@@ -65,3 +65,10 @@ def save_model(folder: Path, rows: list[dict[str, str]], vocab_size: int = 384, 
     build_tokenizer((text for row in rows for text in row.values()), vocab_size).save_pretrained(folder)
     build_model(vocab_size=vocab_size, **shape).save_pretrained(folder)
     return folder
+
+
+def no_dropout(trainer: Any) -> None:
+    """LLaMA-Factory's value head has dropout, under which layouts agree only in distribution."""
+    for module in trainer.model.modules():
+        if isinstance(module, torch.nn.Dropout):
+            module.p = 0.0

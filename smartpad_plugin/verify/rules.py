@@ -92,7 +92,8 @@ def _counts_passes(trainer: Any) -> str | None:
 def _updates_in_backward(trainer: Any) -> str | None:
     """LOMO, and the layer-wise forms of GaLore and APOLLO, which leave a dummy in the optimizer's place."""
     optimizer = type(getattr(trainer.optimizer, "optimizer", trainer.optimizer)).__name__
-    if optimizer.endswith(("Lomo", "DummyOptimizer")):
+    named = str(getattr(trainer.args.optim, "value", trainer.args.optim))  # An evaluation may come before it exists.
+    if optimizer.endswith(("Lomo", "DummyOptimizer")) or named.endswith(("lomo", "layerwise")):
         return "the optimizer updates the weights within each backward pass"
     return None
 

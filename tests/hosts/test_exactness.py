@@ -3,10 +3,10 @@
 from functools import cache
 
 import pytest
-import torch
 
 from harness.compare import assert_same_training, samples_in
 from harness.hosts import HOST
+from harness.models import no_dropout
 from smartpad_plugin import ConfigError
 from smartpad_plugin.planning.rounding import round_up
 
@@ -14,13 +14,6 @@ from smartpad_plugin.planning.rounding import round_up
 RATES = {"sft": 0.05, "dpo": 0.005, "rm": 0.005}
 # Axolotl pads reward data to the full length unless told otherwise.
 DYNAMIC = {"rm": {"pad_to_sequence_len": False}}
-
-
-def no_dropout(trainer):
-    """LLaMA-Factory's value head has dropout, under which layouts agree only in distribution."""
-    for module in trainer.model.modules():
-        if isinstance(module, torch.nn.Dropout):
-            module.p = 0.0
 
 
 @pytest.fixture(scope="module")

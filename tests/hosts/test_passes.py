@@ -14,6 +14,7 @@ import pytest
 from harness import data
 from harness.compare import assert_same_training
 from harness.hosts import HOST
+from harness.models import no_dropout
 from harness.ranks import ROOT, run_on_two_ranks
 from harness.vision import with_processor
 from tests.hosts.rank_jobs import Fsdp2, WithoutWeights
@@ -96,6 +97,13 @@ def test_a_number_gives_one_pass_with_lora_and_checkpointing(make):
     options = {"lora": True, "checkpointing": True, "keys": {"smartpad": {"tokens_per_pass": 4096}}}
     ours, host = (replace(make("summed", 1, stock=stock, **options), steps=6).run() for stock in (False, True))
     assert len(ours.batches) == 6
+    assert_same_training(ours, host)
+
+
+def test_a_reward_model(job):
+    options = {"micro_batch": 1, "accumulation": 8, "steps": 7, "axolotl": {"pad_to_sequence_len": False}}
+    ours, host = (job("rm", learning_rate=0.005, stock=stock, **options).run(no_dropout) for stock in (False, True))
+    assert len(ours.batches) < len(host.batches)
     assert_same_training(ours, host)
 
 

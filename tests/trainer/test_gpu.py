@@ -100,3 +100,31 @@ def test_packing(trainer):
         losses.append(sample_losses(record.trainer))
         record.trainer.train()
     assert losses[1] == pytest.approx(losses[0], abs=1e-4)
+
+
+ONE_BY_SIXTEEN = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 16, "use_cpu": False}
+
+
+def test_the_budget_grows_beyond_the_hosts_largest_micro_batch(both, samples):
+    stock, ours, _ = both(partial(build_model, **SHAPE), data=samples(160), max_steps=10, bf16=True, **ONE_BY_SIXTEEN)
+    assert max(ours.lengths) > 2 * max(stock.lengths)
+    assert ours.steps.count(9) <= 2
+    assert_close_in_bf16(ours, stock)
+
+
+def test_a_step_that_really_runs_out_of_memory_is_redone(trainer, samples, said):
+    def exhaust(gradient):
+        if gradient.shape[1] > 200:
+            torch.empty(2 * torch.cuda.mem_get_info()[1], dtype=torch.uint8, device="cuda")
+
+    def watch(layer, args, output):
+        if output.requires_grad:
+            output.register_hook(exhaust)
+
+    stock, ours = (trainer(build_model(**SHAPE), samples(64), tf32=False, **ONE_BY_SIXTEEN) for _ in range(2))
+    stock.trainer.train()
+    ours.trainer.model.model.layers[0].register_forward_hook(watch)
+    attach(ours.trainer, tokens_per_pass=4096)
+    ours.trainer.train()
+    assert any("ran out of memory" in line for line in said)
+    assert_same_training(ours, stock)

@@ -12,8 +12,10 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 from harness.compare import assert_same_training
 from harness.fp8 import cuda_shape_rule
 from harness.models import as_class, build_model
-from smartpad_plugin import ConfigError, attach
+from smartpad_plugin import ConfigError, ModelSupport, attach
 from smartpad_plugin.models import cross_entropy
+from smartpad_plugin.models.output import loss_in_chunks
+from smartpad_plugin.step.passes import Targets
 
 LARGE_LOGITS = {"initializer_range": 0.3, "tie_word_embeddings": False}
 
@@ -80,6 +82,23 @@ def test_in_bf16(both, data):
     assert_skipped(ours)
     np.testing.assert_allclose(ours.logged("loss"), stock.logged("loss"), rtol=1e-3)
     np.testing.assert_allclose(ours.logged("grad_norm"), stock.logged("grad_norm"), rtol=1e-2)
+
+
+def test_in_float16_small_gradients_survive_through_the_loss_scale():
+    """A CPU Trainer has no float16 mode, so the layer is run by hand, as autocast and a scaler would."""
+    model, ids = build_model(), torch.randint(3, 384, (1, 200))
+    targets = Targets(torch.arange(199), ids[0, 1:], torch.full((199,), 1e-7))
+
+    def gradient(scale, half):
+        model.zero_grad()
+        with torch.autocast("cpu", torch.float16, half), loss_in_chunks(model, targets, ModelSupport()):
+            loss = model(ids, labels=ids).loss
+        (scale * loss).backward()
+        return model.lm_head.weight.grad / scale
+
+    expected = gradient(1, half=False)
+    errors = [(gradient(scale, half=True) - expected).norm() / expected.norm() for scale in (2**20, 1)]
+    assert errors[0] < 0.01 < errors[1]
 
 
 def test_an_output_layer_in_fp8_gets_aligned_chunks(trainer, data):

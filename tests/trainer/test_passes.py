@@ -182,6 +182,8 @@ def test_an_optimizer_that_steps_in_the_backward_pass_keeps_its_micro_batches(tr
     assert_same_training(ours, stock)
     with pytest.raises(ConfigError, match=r"tokens_per_pass: 512.*within each backward pass"):
         train({"tokens_per_pass": 512})
+    with pytest.raises(ConfigError, match="within each backward pass"):
+        attach(trainer(optim="adalomo").trainer, tokens_per_pass=512)
     monkeypatch.setattr("smartpad_plugin.verify.rules._updates_in_backward", lambda _: None)
     with pytest.raises(AssertionError, match="loss"):
         assert_same_training(train({}), stock)
