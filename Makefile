@@ -15,7 +15,7 @@ export DO_NOT_TRACK := 1
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: test test-fast lint test-core test-older demo gpu bench-collate bench-speed bench-padding bench-overhead clean
-.PHONY: bench-packing bench-commands
+.PHONY: bench-packing bench-commands bench-output bench-hosts test-sweep
 .PRECIOUS: $(VENVS)/%/.ready
 
 $(UV):
@@ -52,6 +52,10 @@ test-core: $(VENVS)/dev/.ready
 test-host-%: $(VENVS)/%/.ready
 	OMP_NUM_THREADS=1 $(VENVS)/$*/bin/pytest -q -m "not gpu" --durations=5 tests/trainer tests/hosts tests/$*
 
+# Every loss at every geometry under every wrapper, on two ranks.
+test-sweep: $(HOSTS:%=$(VENVS)/%/.ready)
+	for host in $(HOSTS); do SMARTPAD_SWEEP=1 $(VENVS)/$$host/bin/pytest -q -m slow tests/hosts/test_passes.py || exit; done
+
 test-older: $(VENVS)/llamafactory-0.9.4/.ready $(VENVS)/axolotl-0.19.0/.ready
 	$(MAKE) --jobs=2 --keep-going --output-sync=target test-older-llamafactory-0.9.4 test-older-axolotl-0.19.0
 
@@ -76,6 +80,14 @@ bench-packing: $(HOSTS:%=$(VENVS)/%/.ready)
 	for host in $(HOSTS); do $(UV) pip install --quiet --python $(VENVS)/$$host --no-deps lightbinpack \
 		&& $(VENVS)/$$host/bin/python -m benchmarks.packing --data "$(DATA)" || exit; done
 
+bench-output: $(VENVS)/llamafactory/.ready
+	$(VENVS)/llamafactory/bin/python -m benchmarks.output --data "$(DATA)"
+
+# On a card this takes Llama's shapes, and otherwise a tiny one.
+bench-hosts: $(HOSTS:%=$(VENVS)/%/.ready)
+	for host in $(HOSTS); do CUDA_VISIBLE_DEVICES=$${CUDA_VISIBLE_DEVICES:-0} \
+		$(VENVS)/$$host/bin/python -m benchmarks.hosts $(if $(DATA),--data "$(DATA)") || exit; done
+
 bench-overhead: $(VENVS)/$(HOST)/.ready
 	$(VENVS)/$(HOST)/bin/python -m benchmarks.attached --data "$(DATA)"
 	$(VENVS)/$(HOST)/bin/python -m benchmarks.planning
@@ -83,7 +95,8 @@ bench-overhead: $(VENVS)/$(HOST)/.ready
 # Set GPU_PYTHON to use an environment that already has torch, transformers, accelerate and requirements/test.txt.
 GPU_PYTHON ?= $(VENVS)/gpu/bin/python
 gpu:
-	@if ! nvidia-smi -L 2>/dev/null | grep -q GPU; then echo "No CUDA card was found, so there is nothing to run."; \
+	@if ! nvidia-smi -L 2>/dev/null | grep -q GPU; then \
+	echo "No CUDA card was found. 'make bench-hosts' runs the hosts' benchmark on a tiny shape instead."; \
 	else $(MAKE) gpu-run; fi
 
 .PHONY: gpu-run
@@ -91,6 +104,7 @@ gpu-run: $(if $(filter $(VENVS)/gpu/%,$(GPU_PYTHON)),$(VENVS)/gpu/.ready)
 	CUDA_VISIBLE_DEVICES=$${CUDA_VISIBLE_DEVICES:-0} $(GPU_PYTHON) -m pytest -q -m gpu tests/trainer/test_gpu.py
 	CUDA_VISIBLE_DEVICES=$${CUDA_VISIBLE_DEVICES:-0} $(GPU_PYTHON) -m benchmarks.attached $(if $(DATA),--data "$(DATA)")
 	CUDA_VISIBLE_DEVICES=$${CUDA_VISIBLE_DEVICES:-0} $(GPU_PYTHON) -m benchmarks.multiples $(if $(DATA),--data "$(DATA)")
+	$(MAKE) bench-hosts
 
 clean:
 	rm -rf $(VENVS) outputs

@@ -22,10 +22,13 @@ def conversations(folder: Path, name: str) -> list[Conversation]:
 
 def write_chats(folder: Path, name: str, target: Path) -> Path:
     """Write a set into `target` in a format that both hosts read."""
-    chats = [[{"role": role, "content": text} for role, text in chat] for chat in conversations(folder, name)]
     path = target / f"{name}.json"
-    path.write_text(json.dumps([{"messages": chat} for chat in chats]))
+    path.write_text(json.dumps(as_messages(conversations(folder, name))))
     return path
+
+
+def as_messages(chats: list[Conversation]) -> list[dict[str, Any]]:
+    return [{"messages": [{"role": role, "content": text} for role, text in chat]} for chat in chats]
 
 
 def as_conversation(row: dict[str, Any]) -> Conversation:

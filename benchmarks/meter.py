@@ -23,9 +23,13 @@ class Meter(TrainerCallback):
     """
 
     stride: int = 1
+    warm_up: int = 1
+    """Steps that are left out. The first holds smartpad's probe, and on a card the next few grow its budget."""
     seconds: list[float] = field(default_factory=list)
     real_tokens: int = 0
     positions: int = 0
+    passes: int = 0
+    card_peak: int = 0
     _ids: list[torch.Tensor] = field(default_factory=list)
     _start: float = 0.0
 
@@ -46,11 +50,18 @@ class Meter(TrainerCallback):
 
     def on_step_end(self, *args: Any, **kwargs: Any) -> None:
         self.seconds.append(_now() - self._start)
+        if torch.cuda.is_available():  # Axolotl resets the peak whenever it logs.
+            self.card_peak = max(self.card_peak, torch.cuda.max_memory_allocated())
         ids, self._ids = self._ids, []
-        if len(self.seconds) > 1:  # The first step warms up, and holds smartpad's probe.
+        if len(self.seconds) > self.warm_up:
+            self.passes += len(ids)
             # The benchmarks' tokenizers keep id 0 for padding alone.
             self.real_tokens += sum(int(batch.count_nonzero()) for batch in ids)
             self.positions += sum(batch.numel() for batch in ids)
+
+    @property
+    def passes_per_step(self) -> float:
+        return self.passes / (len(self.seconds) - self.warm_up)
 
     @property
     def padding(self) -> float:
@@ -59,7 +70,7 @@ class Meter(TrainerCallback):
 
 def tokens_per_second(rounds: list[Meter]) -> float:
     """Each step counts with its median time over the rounds."""
-    steps = zip(*(meter.seconds[1:] for meter in rounds), strict=True)
+    steps = zip(*(meter.seconds[meter.warm_up :] for meter in rounds), strict=True)
     return rounds[0].real_tokens / sum(map(median, steps))
 
 

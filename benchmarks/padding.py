@@ -1,39 +1,39 @@
-"""The padding that reaches the model over one epoch in the host of this environment, for each multiple."""
+"""The passes and the padding that reach the model over one epoch in the host of this environment."""
 
 import argparse
-import contextlib
 import tempfile
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
-from transformers import AutoTokenizer
+import torch
+from transformers import AutoTokenizer, Trainer
 
-from harness.hosts import HOST, Job
+from harness.hosts import HOST, ONE_EPOCH, Job
 from harness.models import build_model
 
 from .datasets import SETS, write_chats
 from .report import output_to, print_table
 
 LOG = Path("outputs") / f"bench-{HOST}.log"
-MULTIPLES = (8, 16, 32)
+SETTINGS = {"stock": None, "defaults": {}, "4096": {"tokens_per_pass": 4096}, "null": {"tokens_per_pass": None}}
 
 
-def padding(job: Job) -> float:
+def epoch(job: Job) -> list[str]:
     """Lays out every step of the epoch as training would, without the passes through the model."""
-    counts = [0, 0]
+    masks = []
 
-    def count(trainer: Any) -> None:
-        batches = iter(trainer.get_train_dataloader())
-        while step := trainer.get_batch_samples(batches, job.accumulation, trainer.args.device)[0]:
-            for batch in step:
-                counts[0] += int(batch["attention_mask"].sum())
-                counts[1] += batch["input_ids"].numel()
-        raise StopIteration
+    def count(trainer: Any, model: Any, inputs: dict[str, Any], *rest: Any) -> torch.Tensor:
+        masks.append(inputs["attention_mask"])
+        return torch.zeros(())
 
-    with output_to(LOG), contextlib.suppress(StopIteration):
-        job.run(count)
-    return 1 - counts[0] / counts[1]
+    with output_to(LOG), mock.patch.object(Trainer, "training_step", count):
+        steps = job.run().trainer.state.global_step
+    sizes = [mask.numel() for mask in masks]
+    padding = 1 - sum(int(mask.sum()) for mask in masks) / sum(sizes)
+    return [f"{padding:.1%}", f"{len(masks) / steps:.2f}", f"{max(sizes):,}"]
 
 
 def main() -> None:
@@ -48,14 +48,17 @@ def main() -> None:
         with output_to(LOG):
             tokenizer = AutoTokenizer.from_pretrained(args.tokenizer)
             tokenizer.save_pretrained(folder / "model")
-            build_model(vocab_size=len(tokenizer)).save_pretrained(folder / "model")
-        for data_set in SETS:
+            build_model(vocab_size=len(tokenizer), num_attention_heads=32, hidden_size=64).save_pretrained(
+                folder / "model"
+            )
+        for data_set, size in product(SETS, (1, 4)):
             path = write_chats(args.data, data_set, folder)
-            job = Job(folder / "model", path, folder, chat=True, accumulation=8, max_length=2048)
-            jobs = [replace(job, stock=True), *(replace(job, keys={"pad_to_multiple_of": m}) for m in MULTIPLES)]
-            rows.append([data_set, *(f"{padding(each):.1%}" for each in jobs)])
-    print(f"{HOST}, micro-batch 4, accumulation 8")
-    print_table(["Set", "Stock", *(f"Multiple {multiple}" for multiple in MULTIPLES)], rows)
+            job = Job(folder / "model", path, folder, "sft", size, 8, max_length=2048, chat=True, **ONE_EPOCH)
+            for name, settings in SETTINGS.items():
+                keys = {"overwrite_output_dir": True, "smartpad": settings}
+                rows.append([data_set, f"{size} × 8", name, *epoch(replace(job, stock=settings is None, keys=keys))])
+    print(f"{HOST}, a model with 32 heads")
+    print_table(["Set", "Step", "tokens_per_pass", "Padding", "Passes per step", "Largest pass"], rows)
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Callable
+from functools import partial
 from statistics import median
 from typing import Any
 
@@ -17,11 +18,9 @@ from smartpad_plugin.run import RankZeroLog, Run
 from smartpad_plugin.step.exchange import POOL_SIZE
 from smartpad_plugin.step.layout import StepLayout
 from smartpad_plugin.step.partition import deal
-from smartpad_plugin.step.passes import Builder
+from smartpad_plugin.step.passes import Pass, build_pass
 from smartpad_plugin.step.samples import take_samples
 from smartpad_plugin.trainer.attachment import Attachment
-from smartpad_plugin.trainer.bridge import connect
-from smartpad_plugin.trainer.counter import TokenCounter
 from smartpad_plugin.trainer.reporter import Reporter
 
 from .attached import Case, alpaca_lengths
@@ -39,25 +38,27 @@ def timed(work: Callable[[], object]) -> float:
     return median(once() for _ in range(50))
 
 
-def counted_step(tokenizer: Any, batches: list[dict[str, Any]]) -> Callable[[], None]:
-    """All that the report adds to a step that logs. The model's layers do no work here."""
-    model = build_model()
-    model.base_model.forward = lambda **_: None
-    trainer = Trainer(model, TrainingArguments("outputs", report_to="none"), processing_class=tokenizer)
-    trainer.training_step = lambda model, inputs: model.base_model(**inputs)
-    trainer.log = lambda logs: None
+def counted_step(tokenizer: Any, passes: list[Pass]) -> Callable[[], None]:
+    """All that the report adds to a step that logs."""
+    trainer = Trainer(build_model(), TrainingArguments("outputs", report_to="none"), processing_class=tokenizer)
     run = Run(RunConfig(Settings(), RunFacts()), create_manager(), RankZeroLog(logging.getLogger(__name__)))
-    counter = TokenCounter(trainer, 0, compiled=False)
-    reporter = Reporter(Attachment(trainer, run), counter)
-    connect(trainer, {"training_step": [counter.count], "log": [reporter.add_to_log]})
+    attachment = Attachment(trainer, run)
+    reporter = Reporter(attachment)
 
     def step() -> None:
-        for batch in batches:
-            trainer.training_step(model, batch)
+        attachment.counter.add_passes(passes)
         reporter.on_step_end(trainer.args, trainer.state, TrainerControl(should_log=True))
-        trainer.log({"loss": 1.0})
+        reporter.add_to_log(lambda logs: None, {"loss": 1.0})
 
     return step
+
+
+def laid_out(batches: list[dict[str, Any]], flatten: bool) -> list[Pass]:
+    samples = take_samples(batches, 1).over_labels([None] * len(batches))
+    layout = StepLayout(Rounding(32, 8), flatten)
+    drawn = layout.drawn(samples.lengths, samples.sizes)
+    shapes = layout.merged(samples.lengths, samples.sizes, drawn.largest, drawn, list)
+    return [build_pass(samples, shape, 0, target_multiple=8) for shape in shapes]
 
 
 def main() -> None:
@@ -70,11 +71,10 @@ def main() -> None:
         for rows in cluster[0].reshape(-1, ROWS).tolist()
     ]
     dealing = timed(lambda: deal(cluster[:POOL_SIZE].ravel(), POOL_SIZE))
-    reporting = timed(counted_step(tokenizer, batches))
+    reporting = timed(counted_step(tokenizer, laid_out(batches, flatten=True)))
     table = []
     for name in ("flatten", "regroup"):
-        layout = StepLayout(Builder(Rounding(32, 8), 0), flatten=name == "flatten", movable=True)
-        own = timed(lambda layout=layout: layout.arrange(take_samples(batches, 1)))
+        own = timed(partial(laid_out, batches, flatten=name == "flatten"))
         for ranks, seconds in ((1, own), (RANKS, own + dealing)):
             table.append([name, ranks, f"{seconds * 1e3:.2f} ms", f"{seconds / step:.2%}"])
     table.append(["counting and logging", 1, f"{reporting * 1e3:.2f} ms", f"{reporting / step:.2%}"])

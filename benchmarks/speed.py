@@ -17,6 +17,7 @@ SHAPE = {"hidden_size": 256, "intermediate_size": 768, "num_hidden_layers": 4, "
 SHAPE |= {"num_attention_heads": 4, "num_key_value_heads": 4}
 VOCABULARY = 2048
 SAMPLES_PER_STEP = 32
+FLATTENING_ALONE = {"tokens_per_pass": None, "skip_unlabelled": False}
 LOG = Path("outputs") / f"bench-{HOST}.log"
 
 
@@ -27,6 +28,7 @@ def variants(job: Job) -> dict[str, Job]:
     return {
         "stock": stock,
         "smartpad": job,
+        "flattening alone": replace(job, keys={**job.keys, "smartpad": FLATTENING_ALONE}),
         "length grouping": replace(stock, **grouping),
         # A pack holds about four samples, so this keeps the tokens of a micro-batch near the others'.
         "packing": replace(stock, micro_batch=job.micro_batch // 4, **packing),
@@ -68,10 +70,11 @@ def main() -> None:
             stock = rounds[0]["stock"]
             print(f"{HOST}, micro-batch {size}. The limit is {stock.positions / stock.real_tokens:.2f}×.")
             print_table(
-                ["Run", "Padding", "Real tokens/s", "Speed", "Peak memory"],
+                ["Run", "Passes", "Padding", "Real tokens/s", "Speed", "Peak memory"],
                 [
                     [
                         name,
+                        f"{rounds[0][name].passes_per_step:.1f}",
                         f"{rounds[0][name].padding:.1%}",
                         f"{speed:.0f}",
                         f"{speed / speeds['stock']:.2f}×",
