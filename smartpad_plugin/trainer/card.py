@@ -33,7 +33,7 @@ class Card:
 
 def card_of(trainer: Any) -> Card | None:
     """None where a budget may not follow measurements: off CUDA, over several cards, or if a run has to repeat."""
-    device = trainer.args.device
-    if device.type != "cuda" or trainer.args.full_determinism or trainer.is_model_parallel:
+    device, spread = trainer.args.device, getattr(trainer, "is_model_parallel", False)  # PPO's trainer lacks it.
+    if device.type != "cuda" or trainer.args.full_determinism or spread:
         return None
     return Card(torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index))

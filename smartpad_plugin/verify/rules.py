@@ -20,7 +20,8 @@ _EXPERT_CAPACITY = ("expert_capacity", "capacity_factor", "moe_capacity_factor")
 
 
 def by_trainer(decision: Decision, trainer: Any, loss: Loss) -> Decision:
-    decision = decision.without(_trainer_effect(trainer, loss))
+    if effect := _trainer_effect(trainer, loss):
+        return decision.without(effect)
     decision = decision.without(loss.caveat or _updates_in_backward(trainer), "regroup")
     decision = decision.without(_counts_passes(trainer), "merge")
     return decision.without(READS_LOGITS if loss.reads_logits else None, "skip")
