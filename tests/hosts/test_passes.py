@@ -1,6 +1,6 @@
 """Fewer passes in the real host: twenty steps of eight samples, over epochs that end in a short step.
 
-On two ranks each loss runs at one geometry under each wrapper. `make test-sweep` runs it at both.
+On two ranks every wrapper, loss and geometry runs in some case. `make test-sweep` runs each combination.
 """
 
 import os
@@ -21,9 +21,9 @@ from tests.hosts.rank_jobs import Fsdp2, WithoutWeights
 
 LOSSES, SIZES = ("summed", "averaged", "dpo"), (1, 2)
 WRAPPERS = {"ddp": "DistributedDataParallel", "fsdp2": "FSDPLlamaForCausalLM", "zero3": "DeepSpeedEngine"}
-SWEEP = list(product(WRAPPERS, LOSSES, SIZES))
-CASES = [*(SWEEP if os.environ.get("SMARTPAD_SWEEP") else SWEEP[::4] + SWEEP[3::4]), ("zero2", "summed", 1)]
 RESUMED = [("ddp", "dpo", 1), ("zero3", "summed", 1)]
+DAILY = [*RESUMED, ("ddp", "averaged", 2), ("fsdp2", "averaged", 1)]
+CASES = [*(product(WRAPPERS, LOSSES, SIZES) if os.environ.get("SMARTPAD_SWEEP") else DAILY), ("zero2", "summed", 1)]
 SAVING = {"save_strategy": "steps", "save_steps": 8, "save_total_limit": 9}
 REWARDS = ("rewards/chosen", "rewards/rejected", "rewards/margins", "logps/chosen")
 
@@ -83,7 +83,7 @@ def test_on_one_rank_and_after_a_resume(make, stock, loss, size):
     resumed = resuming(unbroken).run()
     assert 0 < len(resumed.lengths) < len(ours.lengths)
     assert resumed.lengths == ours.lengths[-len(resumed.lengths) :]
-    assert_same_training(resumed, host)
+    assert_same_training(resumed, host, resumed=True)
 
 
 @pytest.mark.parametrize("loss", ["averaged", "dpo"])
@@ -125,7 +125,7 @@ def on_ranks(make, tmp_path_factory):
         return Fsdp2(job) if wrapper == "fsdp2" else job
 
     jobs = {"control": WithoutWeights(make_job("ddp", "averaged", 2, evaluate=True))}
-    for case in sorted({*CASES, *RESUMED}):  # ZeRO-3 comes last, because Axolotl's process stays set up for it.
+    for case in sorted(CASES):  # ZeRO-3 comes last, because Axolotl's process stays set up for it.
         # After an evaluation, ZeRO-3's weights can be read only if the probe has left no trace in its prefetching.
         evaluate = case[0] == "ddp" or case[:2] == ("zero3", "summed")
         jobs["stock", case] = make_job(*case, stock=True, evaluate=evaluate)
@@ -153,7 +153,7 @@ def test_on_two_ranks_after_a_resume(on_ranks, wrapper, loss, size):
     runs = on_ranks["resumed", case], on_ranks[case], on_ranks["stock", case]
     for resumed, unbroken, host in zip(*runs, strict=True):
         assert 0 < len(resumed.batches) < len(unbroken.batches) < len(host.batches)
-        assert_same_training(resumed, host)
+        assert_same_training(resumed, host, resumed=True)
 
 
 @pytest.mark.slow

@@ -14,10 +14,12 @@ from smartpad_plugin import ConfigError
 
 def test_overrides_on_the_command_line(job, said, monkeypatch):
     config = str(job(keys={"pad_to_multiple_of": 20}).write_config())
-    monkeypatch.setattr("sys.argv", ["train", config, "pad_to_multiple_of=auto", "smartpad.head_alignment=false"])
+    overrides = "pad_to_multiple_of=auto", "smartpad.head_alignment=false", "smartpad.tokens_per_pass=null"
+    monkeypatch.setattr("sys.argv", ["train", config, *overrides])
     with watching() as record:
         run_exp()
     assert {length % 16 for length in record.lengths} == {0, 8}
+    assert len(record.lengths) == 6
     assert "INFO smartpad: pad_to_multiple_of = 8" in said
 
 

@@ -1,3 +1,4 @@
+import gc
 import random
 
 import pytest
@@ -10,6 +11,13 @@ from smartpad_plugin import attach
 
 if HOST == "llamafactory":
     import llamafactory.extras.packages  # noqa: F401  This host's TRL works on transformers 5 only after this patch.
+
+
+@pytest.fixture(autouse=True, scope="module")
+def quick_garbage_collection():
+    """Each `train()` collects garbage, and would spend most of a test on walking the modules that are loaded."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture
