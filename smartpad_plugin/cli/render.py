@@ -17,7 +17,7 @@ _HEADER = (
     "layout",
     "padding",
     "samples\nper step",
-    "largest\nmicro-batch",
+    "largest\npass",
     "tokens\ncut",
     "speed-up\nlimit",
     "same\ncurve",
@@ -72,7 +72,7 @@ def print_data(data: Mapping[str, Any], facts: RunFacts) -> None:
     console.print(columns(_HEADER, rows))
     console.print(
         "\n* is what this config gets. `stock` is the host without smartpad, and `host` is its layout at smartpad's "
-        "multiple. Micro-batches are counted in positions. The limit is the gain over stock if time followed positions."
+        "multiple. Passes are counted in positions. The limit is the gain over stock if time followed positions."
     )
     if facts.host_packs:
         console.print(literal(f"No row shows the host's own {facts.host_layout}: all are for this config without it."))
