@@ -61,9 +61,8 @@ test-older: $(VENVS)/llamafactory-0.9.4/.ready $(VENVS)/axolotl-0.19.0/.ready
 
 # docs/support.md says why these cannot run.
 LEFT_OUT_llamafactory-0.9.4 := neat_packing or train_sampling_strategy
-LEFT_OUT_axolotl-0.19.0 := sft-regroup
 test-older-%: $(VENVS)/%/.ready
-	OMP_NUM_THREADS=1 $(VENVS)/$*/bin/pytest -q -k "not ($(LEFT_OUT_$*))" \
+	OMP_NUM_THREADS=1 $(VENVS)/$*/bin/pytest -q $(if $(LEFT_OUT_$*),-k "not ($(LEFT_OUT_$*))") \
 		$(addprefix tests/hosts/test_,alignment.py exactness.py packing.py)
 
 demo: $(VENVS)/$(HOST)/.ready
