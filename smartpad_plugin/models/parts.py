@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
+_POSITION_TABLES = ("wpe", "position_embeddings", "embed_positions", "positions_embed")
+
 
 def unwrap_model(model: Any) -> Any:
     """The transformers model, or None if there is none."""
@@ -26,6 +28,20 @@ def output_layer(model: Any) -> Any:
     layer = unwrap_model(model).get_output_embeddings()
     copies = getattr(layer, "modules_to_save", None)
     return next(iter(copies.values())) if copies is not None and len(copies) == 1 else layer
+
+
+def position_table(model: Any) -> int | None:
+    """How many tokens of a row the text model's table of positions holds, if it has one."""
+    if (own := unwrap_model(model)) is None:
+        return None
+    text = own if own.config.get_text_config() is own.config else own.get_decoder()
+    sizes = [
+        # RoBERTa counts on from its pad id, and BART from an offset.
+        table.num_embeddings - getattr(table, "offset", 0 if table.padding_idx is None else table.padding_idx + 1)
+        for name, table in text.named_modules()
+        if isinstance(table, torch.nn.Embedding) and name.rpartition(".")[2] in _POSITION_TABLES
+    ]
+    return min(sizes, default=None)
 
 
 def with_hidden_states(output: Any, states: torch.Tensor) -> Any:

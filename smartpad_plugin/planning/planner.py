@@ -27,6 +27,7 @@ def make_plan(facts: RunFacts, settings: Settings, manager: pluggy.PluginManager
     constraints = tuple(_collect(manager or create_manager(), facts, settings))
     shards = facts.sharding.shards
     base, multiple = combine(constraints, shards)
+    hard: int | None = lcm(shards, *(rule.on_sequence(shards) for rule in constraints if rule.hard))
     reasons = [explain.heads(facts.model), *(explain.rule(rule, shards) for rule in constraints)]
     warnings = list(facts.warnings)
 
@@ -40,9 +41,10 @@ def make_plan(facts: RunFacts, settings: Settings, manager: pluggy.PluginManager
             if rule.hard and settings.strict:
                 raise ConfigError(f"{warning} (`smartpad.strict` makes this an error.)")
             warnings.append(warning)
-        base = multiple = manual
+        base, multiple, hard = manual, manual, None
 
-    rounding = _within_limits(Rounding(multiple, base, facts.max_length, facts.model.learned_positions), facts)
+    rounding = Rounding(multiple, base, facts.max_length, facts.model.learned_positions, hard=hard)
+    rounding = _within_limits(rounding, facts)
     reasons.extend(explain.limits(rounding))
     side = choose_side(facts, settings)
     batching = decide_on_config(facts, settings).checked().layout

@@ -27,6 +27,16 @@ class Rounding:
     """Every batch is this long, or a multiple of it where the host packs several rows into one."""
     buckets: tuple[int, ...] = ()
     """If there are any, the only lengths to use, in ascending order."""
+    hard: int | None = None
+    """What the run fails without, if that is less than `base`."""
+
+    @property
+    def least(self) -> int:
+        """The multiple that never gives way."""
+        return self.hard or self.base
+
+    def without_soft_rules(self) -> "Rounding":
+        return Rounding(self.least, self.least, self.max_length, self.learned_positions)
 
     def holds(self, length: int) -> bool:
         """Whether `length` is one that this gives. Rounding it again may not keep one that gave way at a limit."""
@@ -49,10 +59,12 @@ class Rounding:
         if any(limit and longest <= limit < padded for limit in (self.max_length, self.learned_positions)):
             padded = round_up(longest, self.base)
         if self.learned_positions and longest <= self.learned_positions < padded:
-            fits = self.learned_positions // self.base * self.base
+            padded = round_up(longest, self.least)
+        if self.learned_positions and longest <= self.learned_positions < padded:
+            fits = self.learned_positions // self.least * self.least
             remedy = f"Cut samples to {fits} tokens (`cutoff_len` or `sequence_len`), or set" if fits else "Set"
             raise ConfigError(
-                f"a sample of {longest} tokens pads to {padded}, a multiple of {self.base}, but the model has "
+                f"a sample of {longest} tokens pads to {padded}, a multiple of {self.least}, but the model has "
                 f"only {self.learned_positions} learned positions. {remedy} `pad_to_multiple_of` to a divisor "
                 f"of {self.learned_positions}."
             )

@@ -5,6 +5,7 @@ from typing import Any
 
 from ..config.facts import HostLayout, RunFacts, Sharding, grouping_key
 from ..config.model import ModelShape, shape_from_config
+from ..models.parts import position_table
 from .precision import fp8_in_use
 
 _TRL_STAGES = {
@@ -73,6 +74,7 @@ def _model_shape(model: Any, known: ModelShape) -> ModelShape:
     if not hasattr(config, "to_dict"):
         return known if known.heads else ModelShape(source="the model has no transformers config")
     loaded = shape_from_config(config.to_dict(), "the loaded model's config")
+    loaded = replace(loaded, learned_positions=position_table(model) or loaded.learned_positions)
     return (
         known if replace(loaded, source=known.source, vocabulary=known.vocabulary) == known and known.heads else loaded
     )

@@ -17,7 +17,7 @@ def fit_to_data(plan: Plan, trainer: Any, facts: RunFacts, settings: Settings) -
     """Choose `length_buckets`, and stop now if a sample would be padded past the model's learned positions."""
     rounding = plan.rounding
     wants_buckets = settings.length_buckets and not (rounding.fixed or settings.packing)
-    may_overflow = facts.max_length is None and (rounding.learned_positions or 0) % rounding.base
+    may_overflow = facts.max_length is None and (rounding.learned_positions or 0) % rounding.least
     if not (wants_buckets or may_overflow):
         return plan
 
