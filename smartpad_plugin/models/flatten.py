@@ -61,7 +61,8 @@ def _unpad(
     padding = (0, spans.total - len(index))
     inputs = {
         **kwargs,
-        "input_ids": torch.nn.functional.pad(ids.reshape(-1)[index], padding)[None],
+        # The tail repeats the first token, for the reason that `build_pass` gives.
+        "input_ids": ids.reshape(-1)[torch.nn.functional.pad(index, padding)][None],
         "attention_mask": torch.nn.functional.pad(torch.ones_like(index), padding)[None],
         "position_ids": spans.position_ids,
     }

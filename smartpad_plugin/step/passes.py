@@ -62,6 +62,9 @@ def build_pass(samples: Samples, shape: Shape, pad_id: int, target_multiple: int
         source = np.full((1, spans.total), -1)
         source[0, :tokens] = np.repeat(starts, lengths) + spans.positions[:tokens]
         inputs = {**_gather(samples, source, pad_id), "position_ids": spans.position_ids}
+        # The tail attends only to itself. A pad token whose embedding is zero would stay zero through every layer,
+        # where some models' gradients are NaN.
+        inputs["input_ids"][0, tokens:] = inputs["input_ids"][0, 0]
         # Otherwise the last token of each sample would be trained to predict the first of the next.
         inputs["labels"].masked_fill_(spans.position_ids == 0, IGNORE_INDEX)
 
