@@ -29,12 +29,12 @@ class SpanMask:
         self.window = window if window and window < spans.longest else None
         self.varlen = varlen
 
-    def for_span(self, length: int, additive: torch.dtype | None) -> torch.Tensor | None:
+    def for_span(self, length: int, additive: torch.dtype | None, device: torch.device) -> torch.Tensor | None:
         """The mask within one sample. None lets SDPA use its causal kernel."""
         windowed = self.window is not None and self.window < length
         if additive is None and not windowed:
             return None
-        visible = torch.ones(1, 1, length, length, dtype=torch.bool, device=self.spans.device).tril_()
+        visible = torch.ones(1, 1, length, length, dtype=torch.bool, device=device).tril_()
         if self.window is not None:
             visible.triu_(1 - self.window)
         if additive is None:
@@ -100,7 +100,9 @@ def _attend(
     parts = (states.transpose(1, 2).split(lengths, dim=1) for states in (query, key, value))
     with _without_cudnn():
         outputs = [
-            attend(module, *(x.transpose(1, 2) for x in qkv), mask.for_span(length, additive), **options)[0]
+            attend(module, *(x.transpose(1, 2) for x in qkv), mask.for_span(length, additive, query.device), **options)[
+                0
+            ]
             for length, *qkv in zip(lengths, *parts, strict=True)
         ]
     return torch.cat(outputs, dim=1), None

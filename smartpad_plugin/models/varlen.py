@@ -39,7 +39,7 @@ def attend_varlen(
     dtype = compute_dtype(query)
     states = (each[0].transpose(0, 1).to(dtype).contiguous() for each in (query, key, value))
     reach = {} if window is None else {"window_size_left": window - 1, "window_size_right": 0}
-    bounds, longest = spans.cu_seq_lens, spans.longest
+    bounds, longest = spans.cu_seq_lens(query.device), spans.longest
     return _kernel(*states, bounds, bounds, longest, longest, 0.0, True, False, scale=scale, **reach)[0][None]
 
 
