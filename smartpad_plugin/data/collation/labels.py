@@ -10,6 +10,14 @@ def pads_with_eos(tokenizer: Any) -> bool:
 
 
 def label_every_real_token(collator: Any, batch: MutableMapping[str, Any]) -> None:
-    """For causal language modelling, where the labels are the ids."""
+    """For causal language modelling, where the labels are the ids.
+
+    Only the first EOS of a run is real. The rest is padding that the data came with, which a mask may not mark.
+    """
+    ids = batch["input_ids"]
+    eos = ids == collator.tokenizer.eos_token_id
+    real = eos & ~eos.roll(1, dims=1)
+    real[:, 0] = False
     if "attention_mask" in batch:
-        batch["labels"] = batch["input_ids"].where(batch["attention_mask"] != 0, batch["labels"])
+        real &= batch["attention_mask"] != 0
+    batch["labels"] = ids.where(real, batch["labels"])
