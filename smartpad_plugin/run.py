@@ -55,6 +55,13 @@ class Run:
         self.pad_token_reason: str | None = None
         """Set by an adapter that has chosen the pad token before the data was tokenised."""
 
+    # A trainer is copied and pickled with all that it holds, and a manager holds modules.
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "manager": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, manager=create_manager())
+
     @classmethod
     def start(
         cls, config: Mapping[str, Any], host: str, log: RankZeroLog, amend: Callable[[RunFacts], RunFacts] | None = None

@@ -6,6 +6,7 @@ The model gets padded rows, and the trainer gets outputs of the length that it p
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -28,19 +29,19 @@ def aligning_layer(attachment: Attachment) -> Layer | None:
     # A token loss gets the collator's batch as it is, and a shard is aligned before it is cut.
     if attachment.loss().unit == "token" or attachment.plan.packing or attachment.facts.sharding.in_effect:
         return None
+    return partial(_aligned, attachment)
 
-    def aligned(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        rounding = attachment.plan.rounding
-        if attachment.running:  # A pass has met the soft rules as far as they were worth it.
-            rounding = replace(rounding, multiple=rounding.base)
-        with ExitStack() as stack:
-            for module, inner in _hooked_modules(trainer, attachment.facts.compiled).items():
-                hook = AlignmentHook(rounding, attachment.pad_id, inner)
-                stack.enter_context(module.register_forward_pre_hook(hook.pad, with_kwargs=True, prepend=not inner))
-                stack.enter_context(module.register_forward_hook(hook.trim, prepend=inner))
-            return original(*args, **kwargs)
 
-    return aligned
+def _aligned(attachment: Attachment, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    rounding = attachment.plan.rounding
+    if attachment.running:  # A pass has met the soft rules as far as they were worth it.
+        rounding = replace(rounding, multiple=rounding.base)
+    with ExitStack() as stack:
+        for module, inner in _hooked_modules(attachment.trainer, attachment.facts.compiled).items():
+            hook = AlignmentHook(rounding, attachment.pad_id, inner)
+            stack.enter_context(module.register_forward_pre_hook(hook.pad, with_kwargs=True, prepend=not inner))
+            stack.enter_context(module.register_forward_hook(hook.trim, prepend=inner))
+        return original(*args, **kwargs)
 
 
 def _hooked_modules(trainer: Any, compiled: bool) -> dict[Any, bool]:

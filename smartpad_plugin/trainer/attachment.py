@@ -35,7 +35,7 @@ class Attachment:
         self.counter = TokenCounter(trainer, self.pad_id, self.facts.compiled)
         self.budgeting = Budgeting(trainer, run.settings.tokens_per_pass)
         self.running: Pass | None = None
-        self.count_packs: Callable[[], int | None] = lambda: None
+        self.count_packs: Callable[[], int | None] = _no_packs
 
     @property
     def tokenizer(self) -> Any:
@@ -74,3 +74,7 @@ class Attachment:
         plan = fit_to_data(plan, self.trainer, facts, self.run.settings)
         self.run.log.announce(plan)
         return plan
+
+
+def _no_packs() -> None:
+    return None
