@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
-from transformers import PreTrainedModel, Trainer
+from transformers import PreTrainedModel, Trainer, TrainerCallback
 
 from smartpad_plugin.models.parts import output_layer
 
@@ -28,6 +28,12 @@ class Record:
     """The optimizer step that each of `batches` belongs to."""
     output_positions: list[int] = field(default_factory=list)
     """How many the output layer got in each pass that trains."""
+    stepping: bool = False
+
+    @property
+    def trains(self) -> bool:
+        """Whether the running pass does. The probe's passes have gradients too, but come before the first step."""
+        return torch.is_grad_enabled() and (self.stepping or not getattr(self.trainer, "is_in_train", False))
 
     def logged(self, key: str) -> list[float]:
         return [float(entry[key]) for entry in self.history or self.trainer.state.log_history if key in entry]
@@ -64,32 +70,50 @@ class Record:
         return replace(self, trainer=None, history=history, final_weights=self.weights, wrapper=wrapper)
 
     def follow(self, trainer: Any) -> None:
+        def evaluates() -> bool:
+            return (
+                not torch.is_grad_enabled() and getattr(trainer.callback_handler, "eval_dataloader", None) is not None
+            )
+
         def note(module: Any, args: tuple, kwargs: dict[str, Any]) -> None:
             inputs = {"input_ids": args[0], **kwargs} if args else dict(kwargs)
-            if torch.is_grad_enabled():
+            if self.trains:
                 self.batches.append(inputs)
                 self.steps.append(trainer.state.global_step)
-            elif getattr(trainer.callback_handler, "eval_dataloader", None) is not None:
+            elif evaluates():
                 self.eval_batches.append(inputs)
 
         def note_layers(module: Any, args: tuple, kwargs: dict[str, Any]) -> None:
             given = {name: value for name, value in kwargs.items() if torch.is_tensor(value)}
             inputs = {"input_ids": args[0], **given} if args else given
-            if torch.is_grad_enabled():
+            if self.trains:
                 self.layer_batches.append(inputs)
-            elif getattr(trainer.callback_handler, "eval_dataloader", None) is not None:
+            elif evaluates():
                 self.eval_layer_batches.append(inputs)
 
         def note_output(module: Any, args: tuple) -> None:
-            if torch.is_grad_enabled() and len(self.output_positions) < len(self.layer_batches):
+            if self.trains and len(self.output_positions) < len(self.layer_batches):
                 self.output_positions.append(args[0].shape[:-1].numel())
 
         self.trainer = trainer
+        if hasattr(trainer, "callback_handler"):
+            trainer.add_callback(_Stepping(self))
         inner = next(module for module in trainer.model.modules() if isinstance(module, PreTrainedModel))
         inner.base_model.register_forward_pre_hook(note_layers, with_kwargs=True)
         if inner.get_output_embeddings() is not None:
             output_layer(inner).register_forward_pre_hook(note_output)
         trainer.model.register_forward_pre_hook(note, with_kwargs=True)
+
+
+class _Stepping(TrainerCallback):
+    def __init__(self, record: Record) -> None:
+        self._record = record
+
+    def on_step_begin(self, *args: Any, **kwargs: Any) -> None:
+        self._record.stepping = True
+
+    def on_step_end(self, *args: Any, **kwargs: Any) -> None:
+        self._record.stepping = False
 
 
 def _whole(weight: Any) -> torch.Tensor:
