@@ -30,6 +30,9 @@ class RankZeroLog:
     def warning(self, message: str) -> None:
         self._say(logging.WARNING, message)
 
+    def from_this_rank(self, message: str) -> None:
+        self._logger.warning("smartpad: on rank %s, %s", _rank(), message)
+
     def announce(self, plan: Plan) -> None:
         self.info(f"pad_to_multiple_of = {plan.pad_to_multiple_of}")
         for reason in plan.reasons:
@@ -38,10 +41,13 @@ class RankZeroLog:
             self.warning(warning)
 
     def _say(self, level: int, message: str) -> None:
-        rank = os.environ.get("RANK") or os.environ.get("LOCAL_RANK") or "0"
-        if rank in ("0", "-1") and message not in self._said:
+        if _rank() in ("0", "-1") and message not in self._said:
             self._said.add(message)
             self._logger.log(level, "smartpad: %s", message)
+
+
+def _rank() -> str:
+    return os.environ.get("RANK") or os.environ.get("LOCAL_RANK") or "0"
 
 
 class Run:

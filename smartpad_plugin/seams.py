@@ -46,10 +46,24 @@ def swapped(owner: Any, **values: Any) -> Iterator[None]:
 
 def is_replaced(owner: Any, name: str) -> bool:
     """Whether someone other than smartpad has set this method on the instance."""
-    method = vars(owner).get(name)
-    while isinstance(method, _Wrapper):
-        method = method.args[0]
+    method = _innermost(vars(owner).get(name))
     return method is not None and getattr(method, "__func__", method) is not getattr(type(owner), name, None)
+
+
+def remove_wrappers(owner: Any) -> None:
+    """Undo every `around`."""
+    for name, method in list(vars(owner).items()):
+        if isinstance(method, _Wrapper):
+            if is_replaced(owner, name):
+                setattr(owner, name, _innermost(method))
+            else:
+                delattr(owner, name)
+
+
+def _innermost(method: Any) -> Any:
+    while isinstance(method, _Wrapper):
+        method = method.args[-1]  # A wrapper that is a partial itself has put its own arguments first.
+    return method
 
 
 def comes_from(function: Any, packages: Collection[str]) -> bool:

@@ -53,6 +53,33 @@ def with_hidden_states(output: Any, states: torch.Tensor) -> Any:
     return type(output)(**{**output, "last_hidden_state": states, **changed})
 
 
+def pools(model: Any) -> bool:
+    """Whether it is a transformers model that predicts no next token, such as a classifier."""
+    own = unwrap_model(model)
+    return own is not None and not own.can_generate()
+
+
+def has_experts(model: Any) -> bool:
+    return any("expert" in name for name, _ in model.named_modules())
+
+
+def is_sharded(model: Any) -> bool:
+    """Whether the ranks run it together, under ZeRO-3, FSDP or tensor parallelism."""
+    marks = ("ds_id", "placements", "_fsdp_flattened", "_is_flat_param")
+    return any(hasattr(weight, mark) for weight in model.parameters() for mark in marks)
+
+
+def is_float32(model: Any, device: torch.device) -> bool:
+    tf32 = device.type == "cuda" and _allows_tf32()
+    return not tf32 and all(weight.dtype in (torch.float32, torch.float64) for weight in model.parameters())
+
+
+def _allows_tf32() -> bool:
+    matmul = torch.backends.cuda.matmul
+    # Reading the older switch raises once the newer one has been set.
+    return bool(matmul.fp32_precision == "tf32" if hasattr(matmul, "fp32_precision") else matmul.allow_tf32)
+
+
 def uses_flash_attention(config: Any) -> bool:
     return "flash" in str(config._attn_implementation)
 
