@@ -1,6 +1,6 @@
 """The decision for one run."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from .constraint import Constraint
@@ -31,6 +31,19 @@ class Plan:
     def pad_to_multiple_of(self) -> int:
         """The chosen multiple; 1 when rounding is off."""
         return self.rounding.multiple
+
+    def leaving_padding(self, reason: str, makes_passes: bool) -> "Plan":
+        """For a run in which padding may change the training. Passes of smartpad's making are probed, and aligned."""
+        required = self.rounding.without_soft_rules()
+        plan = self if makes_passes else replace(self, rounding=required)
+        if required.multiple == 1 and not required.buckets:
+            return replace(plan, reasons=(*self.reasons, f"the host's own batches get no further padding: {reason}"))
+        cause = "the settings ask for that" if required is self.rounding else "the run would fail without"
+        warning = (
+            f"padding may change the training, because {reason}. Batches are padded to a multiple of "
+            f"{required.multiple} all the same, since {cause}."
+        )
+        return replace(plan, warnings=(*self.warnings, warning))
 
     def to_dict(self) -> dict[str, Any]:
         """Return the plan as data that `json.dumps` takes."""

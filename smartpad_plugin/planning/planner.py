@@ -53,7 +53,7 @@ def make_plan(facts: RunFacts, settings: Settings, manager: pluggy.PluginManager
     packing = choose_packing(facts, settings, rounding)
     reasons.extend(explain_packing(packing, facts))
     warnings.extend(packing_warnings(packing, facts))
-    return Plan(
+    plan = Plan(
         rounding=rounding,
         batching=batching,
         padding_side=side,
@@ -62,6 +62,9 @@ def make_plan(facts: RunFacts, settings: Settings, manager: pluggy.PluginManager
         reasons=tuple(reasons),
         warnings=tuple(warnings),
     )
+    if facts.batch_effect:
+        return plan.leaving_padding(f"{facts.batch_effect} makes the loss depend on the layout", packing is not None)
+    return plan
 
 
 def combine(constraints: Sequence[Constraint], shards: int) -> tuple[int, int]:

@@ -28,7 +28,7 @@ class Rounding:
     buckets: tuple[int, ...] = ()
     """If there are any, the only lengths to use, in ascending order."""
     hard: int | None = None
-    """What the run fails without, if that is less than `base`."""
+    """What the run fails without. None for a multiple that is set by hand."""
 
     @property
     def least(self) -> int:
@@ -36,7 +36,10 @@ class Rounding:
         return self.hard or self.base
 
     def without_soft_rules(self) -> "Rounding":
-        return Rounding(self.least, self.least, self.max_length, self.learned_positions)
+        """All that a batch gets where padding may change the training. Buckets are the user's own choice."""
+        if self.hard is None or self.buckets:
+            return self
+        return Rounding(self.hard, self.hard, self.max_length, self.learned_positions, hard=self.hard)
 
     def holds(self, length: int) -> bool:
         """Whether `length` is one that this gives. Rounding it again may not keep one that gave way at a limit."""
