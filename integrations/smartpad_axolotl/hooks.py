@@ -8,8 +8,9 @@ from typing import Any
 from smartpad_plugin.config.facts import RunConfig
 from smartpad_plugin.config.launch import Environment
 from smartpad_plugin.data.collation.fields import text_tokenizer
-from smartpad_plugin.data.collation.hooks import Collator, class_name, wrap
+from smartpad_plugin.data.collation.hooks import class_name, wrap
 from smartpad_plugin.data.collation.labels import pads_with_eos
+from smartpad_plugin.data.collation.multiple import Collator
 from smartpad_plugin.hookspecs import hookimpl
 from smartpad_plugin.planning.plan import Plan
 from smartpad_plugin.run import read_run

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from smartpad_plugin.data.collation.collator import SmartPadCollator
-from smartpad_plugin.data.collation.hooks import with_multiple
+from smartpad_plugin.data.collation.multiple import with_multiple
 from smartpad_plugin.seams import around
 
 

@@ -6,41 +6,38 @@ from typing import Any
 import torch
 
 from ...planning.rounding import Rounding
-from .fields import fill_value, is_foreign
+from .fields import fill_value, is_foreign, sets_of
+from .survey import Fills
 
 Batch = MutableMapping[str, Any]
 
-# TRL's preference trainers join a prompt to each of these by themselves, so padding the parts aligns nothing.
-_PARTS = ("prompt_", "completion_")
 
-
-def align_batch(batch: Batch, rounding: Rounding, pad_id: int, pad_type_id: int, left: bool | None) -> None:
+def align_batch(
+    batch: Batch, rounding: Rounding, pad_id: int, pad_type_id: int, left: bool | None, fills: Fills | None = None
+) -> None:
     """Pad every set of per-token tensors in place: the main one, and those with a prefix such as `kl_`.
 
-    `left` is the side for a batch that has no padding yet. None pads every batch at its end.
+    `left` is the side for a batch that has no padding yet. None pads every batch at its end. A field that `fills`
+    does not name is padded if it is as wide as the ids.
     """
     for value in batch.values():
         if isinstance(value, MutableMapping):  # MiniCPM-V nests its inputs.
             align_batch(value, rounding, pad_id, pad_type_id, left)
-    prefixes = [
-        key.removesuffix("input_ids")
-        for key, value in batch.items()
-        if key.endswith("input_ids") and torch.is_tensor(value) and value.ndim == 2
-    ]
-    for prefix in prefixes:
-        if is_foreign(prefix) or (prefix and prefix.lower().endswith(_PARTS)):
-            continue
-        others = tuple(other for other in prefixes if len(other) > len(prefix))
-        names = [key.removeprefix(prefix) for key in batch if key.startswith(prefix) and not key.startswith(others)]
-        fields = {name: batch[prefix + name] for name in names}
-        has_decoder = "decoder_input_ids" in batch
-        for name, value in _align(fields, rounding, pad_id, pad_type_id, left, has_decoder).items():
+    for prefix, fields in sets_of(batch).items():
+        own = {name: fill_value(name, pad_id, pad_type_id) for name in ("attention_mask", *fields)}
+        values = {name: (fills or {}).get(prefix + name, fill) for name, fill in own.items()}
+        if "decoder_input_ids" in batch:
+            values["labels"] = None
+        for name, value in _align(fields, rounding, values, left).items():
             batch[prefix + name] = value
 
 
-def _align(
-    fields: dict[str, Any], rounding: Rounding, pad_id: int, pad_type_id: int, side: bool | None, has_decoder: bool
-) -> dict[str, Any]:
+def is_aligned(batch: Batch, rounding: Rounding) -> bool:
+    lengths = (fields["input_ids"].shape[1] for fields in sets_of(batch).values())
+    return all(rounding.length(length) == length for length in lengths)
+
+
+def _align(fields: dict[str, Any], rounding: Rounding, fills: Fills, side: bool | None) -> dict[str, Any]:
     rows, length = fields["input_ids"].shape
     extra = rounding.length(length) - length
     if not extra:
@@ -51,7 +48,7 @@ def _align(
 
     padded = _extend_varlen(fields, length, extra)
     for name, value in fields.items():
-        if not torch.is_tensor(value) or is_foreign(name) or (has_decoder and name == "labels"):
+        if not torch.is_tensor(value) or is_foreign(name) or fills[name] is None:
             continue
         if name == "position_ids" and value.shape[-1] == length:
             # The tail counts up, so that it reads as one sequence and not as many of one token.
@@ -60,7 +57,7 @@ def _align(
         elif name == "attention_mask" and value.ndim == 4:
             padded[name] = _pad_square_mask(value, extra, left)
         elif value.shape[:2] == (rows, length):
-            fill = int(value.max()) + 1 if name == "seq_idx" else fill_value(name, pad_id, pad_type_id)
+            fill = int(value.max()) + 1 if name == "seq_idx" else fills[name]
             padded[name] = _join(value, value.new_full((rows, extra, *value.shape[2:]), fill), 1, left)
     return padded
 

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, MutableMapping, Sequence
+from math import lcm
 from typing import Any
 
 import torch
@@ -9,9 +10,11 @@ import torch
 from ...config.settings import read_multiple
 from ...errors import ConfigError
 from ...planning.rounding import Rounding
-from .align import align_batch
+from .align import align_batch, is_aligned
 from .fields import TEXT_FIELDS, pad_id_of, text_tokenizer
 from .formats import BatchFormat
+from .multiple import with_multiple
+from .survey import Fills, survey, undecided, unknown_fields
 from .text import pad_text, text_lengths
 
 _DEFAULT_MULTIPLE = 8
@@ -53,18 +56,20 @@ class SmartPadCollator:
         self.relabel = relabel
         self.then = then
         self.framing = BatchFormat()
+        self.fills: Fills = {}
+        self.host_multiple: int | None = None
+        """What `fallback` rounded to before smartpad took that over."""
         self.fallback = fallback
 
     def framed(self, framing: BatchFormat) -> "SmartPadCollator":
-        if framing == self.framing:
-            return self
         changed = copy.copy(self)
         changed.framing = framing
         return changed
 
     @property
     def pad_to_multiple_of(self) -> int:
-        return self.rounding.fixed or self.rounding.multiple
+        rounding = self.framing.kept or self.rounding
+        return lcm(rounding.fixed or rounding.multiple, (self.framing.kept and self.host_multiple) or 1)
 
     @property
     def _always_pads_right(self) -> bool:
@@ -74,20 +79,23 @@ class SmartPadCollator:
     def __call__(self, features: Sequence[Any]) -> Any:
         if not len(features):
             raise ValueError("smartpad: cannot collate an empty batch.")
-        tokenizer = text_tokenizer(self.tokenizer)
-        with self.framing.setting_side(tokenizer):
-            batch = self._pad(features, tokenizer)
+        batch = self.pad(features)
         if not isinstance(batch, MutableMapping):
             return batch
         self.framing.finish(batch, len(features))
         return self.then(dict(batch)) if self.then else batch
+
+    def pad(self, features: Sequence[Any]) -> Any:
+        tokenizer = text_tokenizer(self.tokenizer)
+        with self.framing.setting_side(tokenizer):
+            return self._pad(features, tokenizer)
 
     def _pad(self, features: Sequence[Any], tokenizer: Any) -> Any:
         pad_id = getattr(tokenizer, "pad_token_id", None)
         pad_type_id = getattr(tokenizer, "pad_token_type_id", 0)
         left = getattr(tokenizer, "padding_side", "right") == "left"
 
-        if self.fast and (lengths := text_lengths(features, self.ignorable)):
+        if self.fast and not self.framing.kept and (lengths := text_lengths(features, self.ignorable)):
             if pad_id is None:
                 raise ConfigError("the tokenizer has no `pad_token`. Call ensure_pad_token(tokenizer) first.")
             width = self.rounding.length(max(lengths))
@@ -98,14 +106,39 @@ class SmartPadCollator:
                 f"smartpad: each sample needs `input_ids`, and may hold only {', '.join(sorted(TEXT_FIELDS))}, "
                 "with one integer per token. Remove other columns, or pass a collator for them as `fallback`."
             )
-        batch = self.fallback(features)
-        if isinstance(batch, MutableMapping):
-            if self.relabel:
-                self.relabel(self.fallback, batch)
-            fill = pad_id_of(self.fallback, tokenizer)
-            align_batch(batch, self.rounding, fill, pad_type_id, left and not self._always_pads_right)
-            self.framing.move_padding(batch)
+        return self._through_fallback(features, tokenizer, self.framing.kept)
+
+    def _through_fallback(self, features: Sequence[Any], tokenizer: Any, kept: Rounding | None) -> Any:
+        framing, rounding, collate = self.framing, kept or self.rounding, self._collator(as_the_host=bool(kept))
+        batch = collate(features)
+        if not isinstance(batch, MutableMapping):
+            return batch
+        unknown = [name for name in unknown_fields(batch) if name not in self.fills]
+        if unknown and framing.required and not kept:
+            return self._through_fallback(features, tokenizer, framing.required)
+        if unknown and not is_aligned(batch, rounding):
+            self.learn_fields(features)
+            if kept and (unknown := [name for name in unknown if name not in self.fills]):
+                raise undecided(unknown[0], rounding.multiple)
+        if self.relabel:
+            self.relabel(collate, batch)
+        others = {name: batch.pop(name) for name, fill in self.fills.items() if fill is None and name in batch}
+        pad_id = pad_id_of(collate, tokenizer) if framing.pad_id is None else framing.pad_id
+        left = getattr(tokenizer, "padding_side", "right") == "left" and not self._always_pads_right
+        pad_type_id = getattr(tokenizer, "pad_token_type_id", 0)
+        align_batch(batch, rounding, pad_id, pad_type_id, None if framing.at_end else left, self.fills)
+        framing.move_padding(batch)
+        batch.update(others)
         return batch
+
+    def learn_fields(self, samples: Sequence[Any]) -> None:
+        """Find out from these samples which fields of `fallback` have a value for each token."""
+        multiple = (self.framing.kept or self.rounding).multiple
+        self.fills.update(survey(self._collator(as_the_host=False), samples, multiple))
+
+    def _collator(self, as_the_host: bool) -> Callable[..., Any]:
+        assert self.fallback is not None
+        return with_multiple(self.fallback, self.host_multiple) if as_the_host and self.host_multiple else self.fallback
 
     # Hosts and their plugins read and set options on whatever the trainer holds as its collator.
     def __getattr__(self, name: str) -> Any:

@@ -1,4 +1,4 @@
-"""What a batch needs besides its length: padding on one side, positions, and a full count of rows."""
+"""How one trainer needs its batches: the side, positions, a full count of rows, and how much may change."""
 
 from collections.abc import Iterator, MutableMapping
 from contextlib import contextmanager
@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from ...planning.rounding import Rounding
 from ...planning.side import Side
 from .fields import IGNORE_INDEX, is_foreign
 
@@ -21,12 +22,22 @@ class BatchFormat:
     """Supply `position_ids` that skip left padding."""
     rows: int | None = None
     """Fill a short batch up to this many rows, with rows that have no labels."""
+    at_end: bool = False
+    """Align by padding after the last token, on whichever side the collator pads."""
+    opaque: bool = False
+    """The collator may rely on its tokenizer's side, so only its result is turned."""
+    kept: Rounding | None = None
+    """If given, the batch stays as the host's collator makes it, but for this rounding."""
+    required: Rounding | None = None
+    """If given, a batch with a field that is not understood is `kept` under this rounding."""
+    pad_id: int | None = None
+    """For aligning, in place of the collator's and the tokenizer's."""
 
     @contextmanager
     def setting_side(self, tokenizer: Any) -> Iterator[None]:
         """Collators read the side from their tokenizer, which is saved with the model and must not keep ours."""
         before = getattr(tokenizer, "padding_side", None)
-        if self.side is None or before in (None, self.side):
+        if self.side is None or self.opaque or before in (None, self.side):
             yield
             return
         tokenizer.padding_side = self.side

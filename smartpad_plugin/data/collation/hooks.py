@@ -1,6 +1,5 @@
 """The built-in answer to `smartpad_build_collator`, and the pieces that adapters build theirs from."""
 
-import copy
 from collections.abc import Callable
 from typing import Any
 
@@ -8,8 +7,7 @@ from ...hookspecs import hookimpl
 from ...planning.plan import Plan
 from .fields import IGNORE_INDEX
 from .labels import label_every_real_token, pads_with_eos
-
-Collator = Callable[..., Any]
+from .multiple import Collator, with_multiple
 
 # Exact classes only: a subclass may do anything.
 _PLAIN = (
@@ -52,7 +50,7 @@ def wrap(
         and not hasattr(getattr(collator, "model", None), "prepare_decoder_input_ids_from_labels")
     )
     own_tokenizer = getattr(collator, "tokenizer", None)
-    return SmartPadCollator(
+    ours = SmartPadCollator(
         tokenizer if own_tokenizer is None else own_tokenizer,
         plan.rounding,
         fallback=collator if labels_padding else with_multiple(collator, None),
@@ -61,12 +59,7 @@ def wrap(
         relabel=relabel,
         then=then,
     )
-
-
-def with_multiple(collator: Collator, multiple: int | None) -> Collator:
-    """Return a copy that rounds to `multiple`, or the collator itself if it has no such option."""
-    if getattr(collator, "__dict__", {}).get("pad_to_multiple_of", multiple) == multiple:
-        return collator
-    changed = copy.copy(collator)
-    vars(changed)["pad_to_multiple_of"] = multiple
-    return changed
+    # A number in the settings replaces the host's own, whose key it shares.
+    if plan.rounding.hard:
+        ours.host_multiple = getattr(collator, "__dict__", {}).get("pad_to_multiple_of")
+    return ours
