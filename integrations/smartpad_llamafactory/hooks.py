@@ -6,7 +6,8 @@ from typing import Any
 
 from smartpad_plugin.config.facts import RunConfig
 from smartpad_plugin.config.launch import Environment
-from smartpad_plugin.data.collation.hooks import Collator, class_name, wrap
+from smartpad_plugin.data.collation.hooks import class_name, wrap
+from smartpad_plugin.data.collation.multiple import Collator
 from smartpad_plugin.hookspecs import hookimpl
 from smartpad_plugin.planning.plan import Plan
 from smartpad_plugin.run import read_run
@@ -47,10 +48,10 @@ def smartpad_describe_loss(trainer: Any) -> Loss | None:
     if stage in ("pt", "sft"):
         return describe(trainer, known=_STAGES)
     if stage == "ppo":
-        return Loss(None, "PPO builds its batches from what the model generates")
-    if stage not in ("dpo", "rm"):
+        return Loss(None, "PPO builds its batches from what the model generates", masks_padding=True)
+    if stage is None:
         return None
-    if custom := custom_loss(trainer, known=_STAGES):
+    if (custom := custom_loss(trainer, known=_STAGES)) or stage == "kto":
         return custom
     if stage == "rm":
         return Loss("pair")

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
+from math import lcm
 from typing import Any
 
 import torch
@@ -23,9 +24,11 @@ _MODELS = ("model_wrapped", "model", "ref_model", "reward_model")
 def aligning_layer(attachment: Attachment) -> Layer | None:
     """For the methods that run the models, or None where the collator's alignment reaches them as it is."""
     trainer, rounding = attachment.trainer, attachment.plan.rounding
+    rounding = rounding.without_soft_rules() if attachment.sees_padding else rounding
     # TRL's trainers that generate join a prompt to a completion, and round each of them by this attribute.
     if "pad_to_multiple_of" in vars(trainer) and not rounding.learned_positions:
-        trainer.pad_to_multiple_of = rounding.multiple
+        own = attachment.sees_padding and rounding.hard and trainer.pad_to_multiple_of
+        trainer.pad_to_multiple_of = lcm(own or 1, rounding.multiple)
     # A token loss gets the collator's batch as it is, and a shard is aligned before it is cut.
     if attachment.loss().unit == "token" or attachment.plan.packing or attachment.facts.sharding.in_effect:
         return None
@@ -36,6 +39,8 @@ def _aligned(attachment: Attachment, original: Callable[..., Any], *args: Any, *
     rounding = attachment.plan.rounding
     if attachment.running:  # A pass has met the soft rules as far as they were worth it.
         rounding = replace(rounding, multiple=rounding.base)
+    elif attachment.sees_padding:
+        rounding = rounding.without_soft_rules()
     with ExitStack() as stack:
         for module, inner in _hooked_modules(attachment.trainer, attachment.facts.compiled).items():
             hook = AlignmentHook(rounding, attachment.pad_id, inner)

@@ -16,11 +16,12 @@ from ..run import RankZeroLog, Run, supported
 from . import bridge
 from .alignment import aligning_layer
 from .attachment import Attachment
-from .batcher import Batchers
+from .batchers import Batchers
 from .collators import Collators
 from .evaluation import Evaluation
 from .order import Order
 from .packer import Packer, at_least_one
+from .pad_token import PadIdCheck
 from .reporter import Reporter
 from .startup import StartupChecks
 from .steps import Steps
@@ -90,9 +91,16 @@ def _connect(attachment: Attachment) -> None:
         bridge.GET_EVAL_SAMPLER: [order.for_evaluation if order.grouped_by_host else None],
         bridge.COUNT_LABELS: [at_least_one if packing else None],
         # The ranks compare their plans before a step's first collective, which would hang if they differed.
-        "get_batch_samples": [reporter.start_clock, startup.check_once, steps.draw, check_labels],
+        "get_batch_samples": [
+            reporter.start_clock,
+            startup.check_once,
+            collators.before_training,
+            steps.draw,
+            check_labels,
+            PadIdCheck(trainer).check_once,
+        ],
         "training_step": [attachment.counter.count_cuts if packing else None, steps.train, align],
-        "evaluation_loop": [attachment.budgeting.make_room, evaluation.loop],
+        "evaluation_loop": [collators.before_evaluating, attachment.budgeting.make_room, evaluation.loop],
         "prediction_step": [startup.check_once, evaluation.step, align],
         "compute_loss": [steps.weigh_pairs, evaluation.keep_denominator],
         "log": [reporter.add_to_log],

@@ -6,6 +6,7 @@ from typing import Any
 
 from ..config.facts import RunFacts
 from ..data.collation.fields import pad_id_of, text_tokenizer
+from ..models.parts import pools, text_config, unwrap_model
 from ..planning.decision import Decision
 from ..planning.plan import Plan
 from ..planning.planner import make_plan
@@ -17,7 +18,7 @@ from ..verify.loss import Loss
 from .budgeting import Budgeting
 from .counter import TokenCounter
 from .facts import trainer_facts
-from .lengths import fit_to_data
+from .lengths import fit_to_data, longest_row
 from .pad_token import settle_pad_token
 
 
@@ -31,6 +32,8 @@ class Attachment:
         self._pad_token, self._pad_reasons = settle_pad_token(trainer, self.tokenizer, run)
         self.decision: Decision
         """By rule alone until the first step, when the probe has its say."""
+        self.sees_padding: str | None = None
+        """Why the loss or the model may see padding. Soft rules then leave the host's batches alone."""
         self.plan = self._plan(self.facts)
         self.counter = TokenCounter(trainer, self.pad_id, self.facts.compiled)
         self.budgeting = Budgeting(trainer, run.settings.tokens_per_pass)
@@ -43,8 +46,11 @@ class Attachment:
 
     @property
     def pad_id(self) -> int:
-        collator = self.trainer.data_collator
-        return pad_id_of(collator, text_tokenizer(getattr(collator, "tokenizer", self.tokenizer)))
+        """A model that pools finds the end of a row by the id in its own config."""
+        collator, model = self.trainer.data_collator, self.trainer.model
+        owners = collator, text_tokenizer(getattr(collator, "tokenizer", None)), text_tokenizer(self.tokenizer)
+        config = text_config(model) if unwrap_model(model) else None
+        return pad_id_of(*((config, *owners) if pools(model) else (*owners, config)))
 
     @property
     def isolates_packs(self) -> bool:
@@ -56,8 +62,15 @@ class Attachment:
         described: Loss = self.run.manager.hook.smartpad_describe_loss(trainer=self.trainer)
         return described
 
-    def checks(self, rounding: Rounding) -> Checks:
-        return Checks(self.trainer, self.run, self.facts, rounding, self.pad_id, self.loss())
+    def checks(self, rounding: Rounding, training: bool = False) -> Checks:
+        longest = longest_row(self.trainer, self.facts, rounding)
+        return Checks(self.trainer, self.run, self.facts, rounding, self.pad_id, self.loss(), longest, training)
+
+    def leave_padding(self, reason: str) -> None:
+        """For a reason that shows only after the plan is made."""
+        self.sees_padding = reason
+        self.plan = self.plan.leaving_padding(reason, self.decision.lays_out or self.plan.packing is not None)
+        self.run.log.announce(self.plan)
 
     def confirm(self) -> None:
         """Plan again if the model has become FP8 since smartpad attached."""
@@ -68,10 +81,14 @@ class Attachment:
 
     def _plan(self, facts: RunFacts) -> Plan:
         plan = make_plan(facts, self.run.settings, self.run.manager)
-        self.decision = self.checks(plan.rounding).by_rule().checked()
+        checks = self.checks(plan.rounding)
+        self.decision = checks.by_rule().checked()
         layout = self.decision.layout
         plan = replace(plan, batching=layout, pad_token=self._pad_token, reasons=(*plan.reasons, *self._pad_reasons))
         plan = fit_to_data(plan, self.trainer, facts, self.run.settings)
+        self.sees_padding = checks.padding_by_rule()
+        if self.sees_padding and not facts.batch_effect:  # Which the planner has seen to.
+            plan = plan.leaving_padding(self.sees_padding, self.decision.lays_out or plan.packing is not None)
         self.run.log.announce(plan)
         return plan
 

@@ -1,13 +1,15 @@
 """smartpad's way into a Trainer. Every private name of transformers' and TRL's trainers is in this file."""
 
+import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
+import torch
 import torch.distributed as dist
 
-from ..seams import around, swapped
+from ..seams import around, remove_wrappers, swapped
 
 Layer = Callable[..., Any]
 """Gets the method below it, and then that method's arguments."""
@@ -41,6 +43,28 @@ def count_labels(trainer: Any, batches: Sequence[Any]) -> Any:
     """What the trainer divides these evaluation batches' summed loss by, or None. Collective."""
     count = getattr(trainer, COUNT_LABELS, None)
     return count and count(batches, trainer.args.device)
+
+
+def loss_of(trainer: Any, model: Any, inputs: dict[str, Any], count: Any) -> Any:
+    """The loss of `training_step`, from a copy of the trainer, since trainers count tokens and list metrics there."""
+    twin = copy.copy(trainer)
+    twin.state = copy.copy(trainer.state)
+    remove_wrappers(twin)
+    for each in (twin, twin.state):
+        vars(each).update({name: _copied(value) for name, value in vars(each).items()})
+    with twin.compute_loss_context_manager():
+        return twin.compute_loss(model, twin._prepare_inputs(inputs), num_items_in_batch=count)
+
+
+def _copied(value: Any) -> Any:
+    """Of the kinds of value in which counts and metrics are kept."""
+    if isinstance(value, dict):
+        copied = copy.copy(value)
+        copied.update({key: _copied(item) for key, item in value.items()})
+        return copied
+    if torch.is_tensor(value) and value.numel() == 1:
+        return value.clone()
+    return list(value) if type(value) is list else value
 
 
 @contextmanager

@@ -13,7 +13,8 @@ from ..data.packing.datasets import gives_packs
 from ..seams import comes_from, swapped
 from . import bridge
 from .attachment import Attachment
-from .batcher import Batcher, Batchers
+from .batcher import Batcher
+from .batchers import Batchers
 
 WINDOW = 32
 

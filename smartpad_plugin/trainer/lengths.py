@@ -9,6 +9,7 @@ from ..data.lengths import row_lengths
 from ..errors import ConfigError
 from ..planning.buckets import batch_widths, choose_buckets
 from ..planning.plan import Plan
+from ..planning.rounding import Rounding, round_up
 
 _MOST_READ = 20_000
 
@@ -21,9 +22,7 @@ def fit_to_data(plan: Plan, trainer: Any, facts: RunFacts, settings: Settings) -
     if not (wants_buckets or may_overflow):
         return plan
 
-    others = trainer.eval_dataset.values() if isinstance(trainer.eval_dataset, dict) else [trainer.eval_dataset]
-    sets = [data for data in (trainer.train_dataset, *others) if data is not None]
-    read = [row_lengths(data, trainer.data_collator, _MOST_READ) for data in sets]
+    read = [row_lengths(data, trainer.data_collator, _MOST_READ) for data in _data_sets(trainer)]
     longest = max((int(lengths.max(initial=0)) for lengths, _ in read), default=0)
     rounding.length(longest)
     if not (wants_buckets and settings.length_buckets):
@@ -40,3 +39,17 @@ def fit_to_data(plan: Plan, trainer: Any, facts: RunFacts, settings: Settings) -
     buckets = choose_buckets(widths, longest, settings.length_buckets, rounding)
     reason = f"length_buckets: {', '.join(map(str, buckets))} waste least on this data"
     return replace(plan, rounding=replace(rounding, buckets=buckets), reasons=(*plan.reasons, reason))
+
+
+def longest_row(trainer: Any, facts: RunFacts, rounding: Rounding) -> int | None:
+    """The longest padded row that the run can make, if that is known. The `max_length` of `attach` cuts nothing."""
+    limit = getattr(trainer.args, "max_length", None) if facts.host == "trainer" else facts.max_length
+    if not limit or (facts.model.learned_positions or limit) < limit:
+        return facts.model.learned_positions
+    return max(rounding.length(limit), round_up(limit, facts.host_multiple))
+
+
+def _data_sets(trainer: Any) -> list[Any]:
+    given = getattr(trainer, "eval_dataset", None)
+    others = given.values() if isinstance(given, dict) else [given]
+    return [data for data in (trainer.train_dataset, *others) if data is not None]

@@ -1,11 +1,17 @@
 """Settles the pad token on a live trainer."""
 
+from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch
+
 from ..data.collation.fields import text_tokenizer
+from ..data.randomness import same_random_state
 from ..data.tokens import embedding_rows, input_embedding, set_pad_token, share_pad_id
-from ..models.parts import models_of, unwrap_model
+from ..errors import ConfigError
+from ..models.parts import models_of, pools, unwrap_model
 from ..run import Run
+from .samples import first_samples, unknown_collator
 
 
 def settle_pad_token(trainer: Any, tokenizer: Any, run: Run) -> tuple[str | None, list[str]]:
@@ -16,13 +22,17 @@ def settle_pad_token(trainer: Any, tokenizer: Any, run: Run) -> tuple[str | None
     if not tokenizers:
         return None, []
     models = [unwrap_model(model) or model for model in models_of(trainer, trainer.model)]
-    wanted, rows = run.settings.pad_token, embedding_rows(models[0])
+    wanted, rows, own = run.settings.pad_token, embedding_rows(models[0]), tokenizers[0].pad_token
+    if wanted == "auto" and own is None and _needs_none(trainer, run):
+        return None, ["pad token: none, since the collator works without one"]
     reasons = [set_pad_token(each, wanted, rows) for each in tokenizers]
     lines = [run.pad_token_reason or reasons[0]]
-    pad_id = tokenizers[0].pad_token_id
+    pad_id, changed = tokenizers[0].pad_token_id, wanted != "auto" or tokenizers[0].pad_token != own
     for model in models:
-        share_pad_id(model, pad_id)
-    if "pad_token_id" in getattr(collator, "__dict__", ()):  # TRL's collators keep the id and no tokenizer.
+        if changed or not pools(model):  # A classifier finds the end of a row by its config's id.
+            share_pad_id(model, pad_id)
+    # TRL's collators keep the id and no tokenizer.
+    if changed and "pad_token_id" in getattr(collator, "__dict__", ()):
         collator.pad_token_id = pad_id
 
     embedding, eos_id = input_embedding(models[0]), getattr(tokenizers[0], "eos_token_id", None)
@@ -32,3 +42,46 @@ def settle_pad_token(trainer: Any, tokenizer: Any, run: Run) -> tuple[str | None
             "input. To train it, set `pad_token_id` to null in the model's config.json."
         )
     return str(tokenizers[0].pad_token), lines
+
+
+def _needs_none(trainer: Any, run: Run) -> bool:
+    """A collator or a model that masks by the pad id would mask EOS, once that is the pad token."""
+    collator = trainer.data_collator
+    known = not unknown_collator(collator, run.facts.host)
+    if known and not pools(trainer.model):
+        return False
+    if not (samples := first_samples(trainer)):
+        return not hasattr(collator, "tokenizer")
+    try:
+        with same_random_state():
+            collator(samples[: trainer.args.per_device_train_batch_size])
+    except Exception:  # Whatever it raises, the run would have too.
+        return False
+    return True
+
+
+class PadIdCheck:
+    """Stops at the first step if the data came padded with an id that the model cannot embed."""
+
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = trainer
+        self._done = False
+
+    def check_once(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        batches, count = original(*args, **kwargs)
+        model = unwrap_model(self._trainer.model)
+        # A model for images or audio may take ids past its embedding as placeholders.
+        if not self._done and model and model.config.get_text_config() is model.config:
+            for batch in batches:
+                _check_ids(batch, embedding_rows(model))
+        self._done = True
+        return batches, count
+
+
+def _check_ids(batch: Any, rows: int | None) -> None:
+    ids: Any = batch.get("input_ids") if isinstance(batch, Mapping) else None
+    if rows and torch.is_tensor(ids) and ids.ndim == 2 and ids.numel() and (highest := int(ids.max())) >= rows:
+        raise ConfigError(
+            f"`input_ids` holds the id {highest}, but the model embeds only {rows} tokens. If the data came padded "
+            "with it, tokenise it again without padding. Otherwise call `resize_token_embeddings` on the model."
+        )

@@ -19,7 +19,8 @@ from ..step.passes import Pass
 from ..step.samples import Samples
 from . import bridge
 from .attachment import Attachment
-from .batcher import Batcher, Batchers
+from .batcher import Batcher
+from .batchers import Batchers
 
 Train = Callable[[Any], torch.Tensor]
 
@@ -51,7 +52,8 @@ class Steps:
 
     def draw(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         batches, self._count = original(*args, **kwargs)
-        batcher = self._batcher = self._batchers.for_rows(self._trainer.model_wrapped, batches) if batches else None
+        model = self._trainer.model_wrapped
+        batcher = self._batcher = self._batchers.for_rows(model, batches, training=True) if batches else None
         self._step = self._plan(batcher, list(batches)) if batcher and self._attachment.decision.moves_samples else None
         return batches, self._count
 

@@ -5,7 +5,6 @@ The ranks talk through torch's key-value store. A collective would hang if one o
 
 import json
 from dataclasses import asdict
-from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
@@ -13,6 +12,7 @@ import torch.distributed as dist
 from ..config.settings import Settings
 from ..errors import ConfigError
 from ..planning.plan import Plan
+from .ranks import appear, has_peers, store
 
 # Wrapping the model in one of these is collective, and every rank has published its plan before that.
 _SYNCHRONISED = ("DistributedDataParallel", "DeepSpeedEngine")
@@ -26,17 +26,17 @@ class Agreement:
         self._own = ""
 
     def publish(self, plan: Plan, settings: Settings) -> None:
-        if not _has_peers():
+        if not has_peers():
             return
         rounding = {f"rounding.{name}": value for name, value in asdict(plan.rounding).items()}
         chosen = {"pad_to_multiple_of": plan.pad_to_multiple_of, "batching": plan.batching}
         given = {f"the setting {name}": value for name, value in settings.model_dump().items()}
         self._own = json.dumps({**chosen, **rounding, **given})
-        _store().set(_key(_turn(advance=0), dist.get_rank()), self._own)
+        store().set(_key(_turn(advance=0), dist.get_rank()), self._own)
 
     def check(self, trainer: Any) -> None:
         """Rank 0 compares and tells the others, so the store's traffic grows only with the number of ranks."""
-        if not _has_peers():
+        if not has_peers():
             return
         turn = _turn(advance=1) - 1
         synchronised = type(trainer.model_wrapped).__name__ in _SYNCHRONISED
@@ -44,7 +44,7 @@ class Agreement:
         if dist.get_rank() == 0:
             differences = (self._difference(turn, rank, seconds) for rank in range(1, dist.get_world_size()))
             verdict = next(filter(None, differences), "")
-            _store().set(_key(turn, "verdict"), json.dumps(verdict))
+            store().set(_key(turn, "verdict"), json.dumps(verdict))
         elif _read(_key(turn, 0), seconds) is None:
             verdict = _absent(0)
         else:
@@ -67,17 +67,9 @@ def _absent(rank: int) -> str:
     return f"rank {rank} has made none, so smartpad is switched off or not installed there"
 
 
-def _has_peers() -> bool:
-    return bool(dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1)
-
-
-def _store() -> Any:
-    return dist.distributed_c10d._get_default_store()  # torch has no public way to it.
-
-
 def _turn(advance: int) -> int:
     """A process may train several times, and the store outlives each trainer."""
-    return int(_store().add(f"smartpad/turn/{dist.get_rank()}", advance))
+    return int(store().add(f"smartpad/turn/{dist.get_rank()}", advance))
 
 
 def _key(turn: int, name: int | str) -> str:
@@ -85,8 +77,4 @@ def _key(turn: int, name: int | str) -> str:
 
 
 def _read(key: str, seconds: int) -> str | None:
-    try:
-        _store().wait([key], timedelta(seconds=seconds))
-    except RuntimeError:
-        return None
-    return str(_store().get(key).decode())
+    return str(store().get(key).decode()) if appear([key], seconds) else None

@@ -1,19 +1,19 @@
 """Decides on a live trainer: first by rule, then by probe, and the same on every rank."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial, reduce
 from operator import or_
-from typing import Any, TypeVar
+from typing import Any
 
-import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from ..config.facts import RunFacts
+from ..data.collation.formats import BatchFormat
 from ..errors import ConfigError
 from ..models.output import WEIGHING_ROUTES, LossRoute
-from ..models.parts import models_of, unwrap_model
+from ..models.parts import is_float32, is_sharded, models_of, text_config, unwrap_model
 from ..models.support import ModelSupport
 from ..models.varlen import has_varlen_kernel
 from ..planning.decision import Decision, decide_on_config
@@ -21,12 +21,23 @@ from ..planning.rounding import Rounding
 from ..run import Run
 from ..seams import comes_from
 from .loss import Loss
-from .probe import Probe
-from .rules import by_model, by_trainer, isolation_obstacle, output_obstacle
+from .padding import sees_padding
+from .probe import Probe, probe_samples
+from .ranks import Ranks, from_every_rank
+from .reach import probe_length, unprobed
+from .rules import (
+    by_model,
+    by_trainer,
+    isolation_obstacle,
+    other_kind,
+    output_obstacle,
+    probe_obstacle,
+    unprobed_backward,
+    updates_in_backward,
+)
 from .undisturbed import undisturbed
 
-T = TypeVar("T")
-
+_LARGEST_MULTIPLE = 256
 _TAKES_NO_WEIGHTS = "the model averages its loss within each micro-batch, in a way that takes no weights"
 
 
@@ -50,73 +61,155 @@ class Checks:
     rounding: Rounding
     pad_id: int
     loss: Loss
+    longest: int | None
+    """The longest padded row that the run can make, if that is known."""
+    training: bool
 
     def support_of(self, model: Any) -> ModelSupport:
         own = unwrap_model(model)
         return ModelSupport() if own is None else self.run.manager.hook.smartpad_model_support(model=own)
 
+    @property
+    def probe_rounding(self) -> Rounding:
+        own = self.rounding
+        multiple = own.multiple if own.multiple <= _LARGEST_MULTIPLE else 8
+        base, hard = min(own.base, multiple), min(own.least, multiple)
+        return Rounding(multiple, base, learned_positions=own.learned_positions, hard=hard)
+
+    @property
+    def compares_gradients(self) -> bool:
+        """DeepSpeed and FSDP keep account of every backward pass, and some optimizers step within it."""
+        trainer = self.trainer
+        engine = trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled or is_sharded(trainer.model)
+        return self._training_mode and not engine and not updates_in_backward(trainer)
+
+    def probe_length(self, model: Any) -> int:
+        table = self.rounding.learned_positions
+        limits = filter(None, (self.longest, table and table - table % self.probe_rounding.least))
+        return probe_length(text_config(model), min(limits, default=None))
+
+    def is_precise(self, model: Any) -> bool:
+        args = self.trainer.args
+        mixed = self.trainer.accelerator.mixed_precision != "no" or args.bf16 or args.fp16
+        return not mixed and all(is_float32(each, args.device) for each in models_of(self.trainer, model))
+
+    @contextmanager
+    def running(self, model: Any) -> Iterator[Any]:
+        """Sets the trained model and any reference model up for the probe, and yields the first."""
+        with ExitStack() as stack:
+            for each in models_of(self.trainer, _for_probe(model)):
+                training = self._training_mode and each is _for_probe(model)
+                stack.enter_context(undisturbed(each, self.trainer.args.device, training))
+            yield _for_probe(model)
+
     def by_rule(self) -> Decision:
-        trainer, facts, rounding = self.trainer, self.facts, self.rounding
+        trainer, facts = self.trainer, self.facts
         if facts.model.recurrent and self.support_of(trainer.model).boundaries:
             facts = replace(facts, model=replace(facts.model, recurrent=None))
         decision = by_trainer(decide_on_config(facts, self.run.settings), trainer, self.loss)
         if decision.lays_out:
-            limit = facts.max_length and min(facts.max_length, rounding.learned_positions or facts.max_length)
             for model in models_of(trainer, trainer.model):
-                decision = by_model(decision, model, self.support_of(model), rounding.length(limit) if limit else None)
+                decision = by_model(decision, model, self.support_of(model), self.longest)
         return decision
+
+    def padding_by_rule(self) -> str | None:
+        """Why the loss or a model may see padding."""
+        return sees_padding(self.trainer, models_of(self.trainer, self.trainer.model), self.loss, self.longest)
+
+    def can_probe(self) -> bool:
+        """A compiled model would compile for the probe's shapes, and a sharded sequence needs its own batches."""
+        facts, trainer = self.facts, self.trainer
+        return not (facts.compiled or facts.sharding.in_effect or probe_obstacle(trainer) or other_kind(trainer.model))
+
+    def padding_by_probe(self, model: Any) -> str | None:
+        """Collective."""
+        with self.running(model) as runnable:
+            return self._agreed(partial(self._probe(runnable).check_padding, self.loss.unit == "token"))
+
+    def left_padding_by_probe(self, model: Any, framing: BatchFormat) -> str | None:
+        """Collective."""
+        with self.running(model) as runnable:
+            return self._agreed(partial(self._probe(runnable).check_left, framing))
 
     def by_probe(self, decision: Decision, model: Any) -> Verdict:
         """Collective. `model` is ready to run."""
-        verdict = Verdict(reduce(or_, _from_every_rank(decision)), self._has_varlen_kernel())
-        for each in models_of(self.trainer, _for_probe(model)):
-            if verdict.decision.checked().lays_out:
-                with self._probing(each) as probe:
-                    verdict = self._lay_out(verdict, probe, trained=each is _for_probe(model))
+        if self.training and not self.compares_gradients:
+            decision = decision.without(unprobed_backward(self.trainer.model))
+        verdict = Verdict(reduce(or_, from_every_rank(decision)), self._has_varlen_kernel())
+        if verdict.decision.checked().lays_out:
+            with self.running(model) as trained:
+                for each in models_of(self.trainer, trained):
+                    if verdict.decision.checked().lays_out:
+                        verdict = self._lay_out(verdict, self._probe(each), trained=each is trained)
         verdict.decision.checked()
         return verdict
 
+    def by_rehearsal(self, verdict: Verdict, check: Callable[[Verdict], str | None]) -> Verdict:
+        """Collective. The most of `verdict` that trains as the host does, by `check`."""
+        if not (reason := self._agreed(partial(check, verdict))):
+            return verdict
+        for narrower in _narrowed(verdict, reason):
+            if not self._agreed(partial(check, narrower)):
+                return replace(narrower, decision=narrower.decision.checked())
+        return replace(verdict, decision=verdict.decision.without(reason).checked())
+
     def for_packs(self, decision: Decision, model: Any) -> Verdict:
         """Collective. Stops unless packed samples stay apart, which it allows under any loss."""
-        model, verdict = _for_probe(model), Verdict(decision, self._has_varlen_kernel())
-        _require_isolation(isolation_obstacle(self.trainer, model, self.support_of(model)))
-        with self._probing(model) as probe:
-            _require_isolation(_agreed(probe.check_rows))
-            reason, varlen = _check_flat(probe, verdict.varlen)
+        verdict = Verdict(decision, self._has_varlen_kernel())
+        _require_isolation(isolation_obstacle(self.trainer, _for_probe(model), self.support_of(model)))
+        with self.running(model) as runnable:
+            probe = self._probe(runnable)
+            _require_isolation(self._agreed(probe.check_rows) or self._agreed(probe.check_causal))
+            reason, varlen = self._check_flat(probe, verdict.varlen)
             _require_isolation(reason)
             verdict = replace(verdict, varlen=varlen)
             if decision.skips_unlabelled:
-                reason = _agreed(partial(probe.check_loss, self.trainer.model_accepts_loss_kwargs))
+                reason = self._agreed(partial(probe.check_loss, self.trainer.model_accepts_loss_kwargs))
                 verdict = replace(verdict, decision=decision.without(reason, "skip"))
                 verdict = verdict if reason else self._choose_route(verdict, probe)
         verdict.decision.checked()
         return verdict
 
-    def _has_varlen_kernel(self) -> bool:
-        return all(_from_every_rank(has_varlen_kernel(self.trainer.args.device)))
+    @property
+    def _training_mode(self) -> bool:
+        """accelerate runs Transformer Engine in FP8 in training mode, which would change its scales."""
+        return self.training and not (self.facts.fp8 and self.facts.fp8.backend == "te")
 
-    @contextmanager
-    def _probing(self, model: Any) -> Iterator[Probe]:
-        args = self.trainer.args
-        mixed = self.trainer.accelerator.mixed_precision != "no" or args.bf16 or args.fp16
-        pairs, support = self.loss.unit == "pair", self.support_of(model)
-        with undisturbed(model, args.device):
-            yield Probe(model, support, self.rounding, self.pad_id, pairs, args.device, mixed)
+    def _agreed(self, check: Callable[[], str | None]) -> str | None:
+        shared = self.trainer.is_fsdp_enabled or is_sharded(self.trainer.model)
+        return Ranks(self.run.log, shared).agreed(check)
+
+    def _has_varlen_kernel(self) -> bool:
+        return all(from_every_rank(has_varlen_kernel(self.trainer.args.device)))
+
+    def _probe(self, model: Any) -> Probe:
+        samples = probe_samples(self.probe_length(model), text_config(model).vocab_size, self.trainer.args.device)
+        support, pairs = self.support_of(model), self.loss.unit == "pair"
+        return Probe(model, support, self.probe_rounding, self.pad_id, pairs, self.is_precise(model), samples)
 
     def _lay_out(self, verdict: Verdict, probe: Probe, trained: bool) -> Verdict:
-        reason = _agreed(probe.check_rows)
+        reason = self._agreed(probe.check_rows)
+        if not reason and (both_ways := self._agreed(probe.check_causal)):
+            # The boundaries of a flat row are causal. Padded rows keep the model's own mask.
+            verdict = replace(verdict, decision=verdict.decision.without(both_ways, "flatten"))
+            reason = unprobed(text_config(probe.model), self.longest, causal=False)
         if not reason and self.loss.unit == "token":
-            reason = _agreed(partial(probe.check_loss, self.trainer.model_accepts_loss_kwargs))
+            reason = self._agreed(partial(probe.check_loss, self.trainer.model_accepts_loss_kwargs))
         if reason:
             return replace(verdict, decision=verdict.decision.without(reason))
         if self.loss.unit == "token" and trained:
             verdict = self._choose_route(verdict, probe)
             if not verdict.summed and verdict.route not in WEIGHING_ROUTES:
                 verdict = replace(verdict, decision=verdict.decision.without(_TAKES_NO_WEIGHTS, "regroup"))
-        if verdict.decision.layout != "flatten":
+        if verdict.decision.checked().layout != "flatten":
             return verdict
-        reason, varlen = _check_flat(probe, verdict.varlen)
+        reason, varlen = self._check_flat(probe, verdict.varlen)
         return replace(verdict, decision=verdict.decision.without(reason, "flatten"), varlen=varlen)
+
+    def _check_flat(self, probe: Probe, varlen: bool) -> tuple[str | None, bool]:
+        """Why the model cannot be flattened, and whether the variable-length kernel may still be used."""
+        reason = self._agreed(partial(probe.check_flat, varlen))
+        return self._check_flat(probe, False) if reason and varlen else (reason, varlen)  # The kernel may be at fault.
 
     def _choose_route(self, verdict: Verdict, probe: Probe) -> Verdict:
         """A fused loss is the user's choice and stays. So does any loss where the trainer reads the outputs."""
@@ -124,21 +217,35 @@ class Checks:
         if decision.skips_unlabelled:
             route: LossRoute = "fused" if probe.fused else "chunks"
             obstacle = partial(output_obstacle, self.trainer, self.facts.host)
-            reason = _agreed(obstacle) or _agreed(partial(probe.check_route, route))
+            reason = self._agreed(obstacle) or self._agreed(partial(probe.check_route, route))
             if not reason:
                 return replace(verdict, route=route)
             verdict = replace(verdict, decision=decision.without(reason, "skip"))
         # Another library's loss function may need less memory than full logits in float32 do.
         stock = comes_from(unwrap_model(probe.model).loss_function, ["transformers"]) and not probe.fused
-        if not stock or self.loss.reads_logits or self.facts.compiled or _agreed(partial(probe.check_route, "logits")):
+        if (
+            not stock
+            or self.loss.reads_logits
+            or self.facts.compiled
+            or self._agreed(partial(probe.check_route, "logits"))
+        ):
             return verdict
         return replace(verdict, route="logits")
 
 
-def _check_flat(probe: Probe, varlen: bool) -> tuple[str | None, bool]:
-    """Why the model cannot be flattened, and whether the variable-length kernel may still be used."""
-    reason = _agreed(partial(probe.check_flat, varlen))
-    return _check_flat(probe, False) if reason and varlen else (reason, varlen)  # The kernel may be at fault.
+def _narrowed(verdict: Verdict, reason: str) -> Iterator[Verdict]:
+    """What is left to try when a verdict fails, since the failure does not tell which part is at fault."""
+    decision = verdict.decision
+    own_loss = replace(verdict, route="model", decision=decision.without(reason, "skip"))
+    if not verdict.summed:
+        own_loss = replace(own_loss, decision=own_loss.decision.without(reason, "regroup"))
+    choices = [verdict] if verdict.route == "model" else [verdict, own_loss]
+    in_rows = [replace(each, decision=each.decision.without(reason, "flatten")) for each in choices]
+    in_place = replace(own_loss, decision=own_loss.decision.without(reason, "regroup"))
+    flat = decision.layout == "flatten"
+    for each in (*choices[1:], *(in_rows if flat else ()), *([in_place] if flat and decision.moves_samples else ())):
+        if each.decision.lays_out and each.decision.layout not in each.decision.declined:
+            yield each
 
 
 def _require_isolation(obstacle: str | None) -> None:
@@ -152,19 +259,3 @@ def _require_isolation(obstacle: str | None) -> None:
 def _for_probe(model: Any) -> Any:
     """DDP would broadcast buffers, and has nothing to gather."""
     return model.module if isinstance(model, DistributedDataParallel) else model
-
-
-def _agreed(check: Callable[[], str | None]) -> str | None:
-    try:
-        reason = check()
-    except Exception as error:  # Whatever a model raises here, the host's layout still works.
-        reason = f"the probe failed ({type(error).__name__}: {str(error).strip().partition(chr(10))[0][:160]})"
-    return next(filter(None, _from_every_rank(reason)), None)
-
-
-def _from_every_rank(value: T) -> list[T]:
-    if not (dist.is_available() and dist.is_initialized()):
-        return [value]
-    values = [value] * dist.get_world_size()
-    dist.all_gather_object(values, value)
-    return values

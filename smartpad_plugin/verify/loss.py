@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from ..data.collation.hooks import class_name
 from ..hookspecs import hookimpl
-from ..seams import is_replaced
+from ..seams import comes_from, is_replaced
 
 _LOSS_METHODS = (
     "training_step",
@@ -22,6 +22,7 @@ _TRAINER = "transformers.trainer.Trainer"
 _SFT = "trl.trainer.sft_trainer.SFTTrainer"
 _DPO = "trl.trainer.dpo_trainer.DPOTrainer"
 _REWARD = "trl.trainer.reward_trainer.RewardTrainer"
+_MASK_PADDING = ("KTOTrainer", "ORPOTrainer", "CPOTrainer", "GRPOTrainer")
 # Each of these gives a pair a loss that does not depend on the other pairs of its micro-batch.
 _PER_PAIR_LOSSES = frozenset(
     {"sigmoid", "sigmoid_norm", "hinge", "ipo", "exo_pair", "nca_pair", "robust", "sppo_hard", "apo_zero"}
@@ -31,7 +32,7 @@ _PER_PAIR_LOSSES = frozenset(
 
 @dataclass(frozen=True)
 class Loss:
-    """A loss that ignores padded positions.
+    """What a trainer's loss is made of. One that has a `unit` ignores padded positions.
 
     Args:
         unit: `token` for the model's own next-token loss; `pair` for a mean over preference pairs, whose batches
@@ -39,11 +40,13 @@ class Loss:
         caveat: Why samples must stay in their micro-batch, or why `unit` is None.
         reads_logits: False vouches that the trainer hands the labels to the model, and takes nothing from its output
             but the loss. smartpad may then compute that loss itself, with a weight for each label and in chunks.
+        masks_padding: True vouches that a loss without a `unit` ignores padded positions too, so soft rules may pad.
     """
 
     unit: Literal["token", "pair"] | None
     caveat: str | None = None
     reads_logits: bool = True
+    masks_padding: bool = False
 
 
 @hookimpl(trylast=True)
@@ -72,12 +75,13 @@ def pair_loss(kinds: str | Collection[str]) -> Loss:
 
 def custom_loss(trainer: Any, known: Collection[str]) -> Loss | None:
     vouched = {_TRAINER, _SFT, _DPO, _REWARD, *known}
-    for method in _LOSS_METHODS:
-        if is_replaced(trainer, method):
-            return Loss(None, f"the trainer's `{method}` was replaced, so its loss is not known")
-        for cls in type(trainer).__mro__:
-            if method in vars(cls) and class_name(cls) not in vouched:
-                return Loss(None, f"{cls.__name__} has its own `{method}`, so its loss is not known")
+    if replaced := next((method for method in _LOSS_METHODS if is_replaced(trainer, method)), None):
+        return Loss(None, f"the trainer's `{replaced}` was replaced, so its loss is not known")
+    others = [cls for cls in type(trainer).__mro__ if class_name(cls) not in vouched]
+    if own := [(cls, method) for method in _LOSS_METHODS for cls in others if method in vars(cls)]:
+        (first, method), *_ = own
+        masks = all(comes_from(cls, ["trl"]) and cls.__name__ in _MASK_PADDING for cls, _ in own)
+        return Loss(None, f"{first.__name__} has its own `{method}`, so its loss is not known", masks_padding=masks)
     if getattr(trainer, "compute_loss_func", None) is not None:
         return Loss(None, "the trainer has a custom loss function")
     if trainer.label_smoother is not None:

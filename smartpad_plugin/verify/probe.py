@@ -1,4 +1,4 @@
-"""Compares the layouts on the user's own model, with a few short made-up samples.
+"""Compares the layouts on the user's own model, with a few made-up samples.
 
 Under ZeRO-3 and FSDP a forward pass is collective. So each check runs all of its passes before it looks at any
 result, and the samples are the same on every rank.
@@ -12,27 +12,30 @@ import numpy as np
 import torch
 
 from ..data.collation.fields import IGNORE_INDEX
+from ..data.collation.formats import BatchFormat
 from ..models.cross_entropy import finish_logits
 from ..models.output import WEIGHING_ROUTES, LossRoute
-from ..models.parts import output_layer, text_config, unwrap_model
+from ..models.parts import has_experts, output_layer, pools, unwrap_model
 from ..models.runner import Runner
 from ..models.support import ModelSupport
-from ..planning.rounding import Rounding
-from ..seams import swapped
+from ..planning.rounding import Rounding, round_up
 from ..step.layout import Shape, StepLayout
+from ..step.made_up import made_up
 from ..step.passes import Pass, build_pass
 from ..step.samples import Samples
 
-# The watched sample sits between two neighbours. The last two samples stand in for those neighbours.
-_LENGTHS = (7, 19, 7, 7, 7)
-_PLAIN, _REPLACED, _SWAPPED = [0, 1, 2], [3, 1, 4], [2, 1, 0]
+# The watched sample sits between two neighbours. The next two samples stand in for those neighbours, and the last
+# is the watched one with another second half.
+_NEIGHBOUR = 7
+_PLAIN, _REPLACED, _SWAPPED, _CONTINUED = [0, 1, 2], [3, 1, 4], [2, 1, 0], [0, 5, 2]
 _WATCHED = 1
-_LARGEST_MULTIPLE = 256
+_EXTRA_PADDING = 24
 _COMPARED_FEATURES = 2048
 _DENOMINATOR = 101
-_UNEQUAL_DENOMINATORS = (11, 101, 3, 1, 1)
+_UNEQUAL_DENOMINATORS = (11, 101, 3, 1, 1, 1)
 _FLOAT32_TOLERANCE = 1e-4
 _LOW_PRECISION_TOLERANCE = 0.1
+_SEES_PADDING = "in the probe, the amount of padding changed the model's output"
 
 
 class Probe:
@@ -45,24 +48,50 @@ class Probe:
         rounding: Rounding,
         pad_id: int,
         pairs: bool,
-        device: torch.device,
-        mixed_precision: bool,
+        precise: bool,
+        samples: Samples,
     ) -> None:
         self.model = model
         self._support = support
         self._pairs = pairs
-        multiple = rounding.multiple if rounding.multiple <= _LARGEST_MULTIPLE else 8
-        self._rounding = Rounding(multiple, min(rounding.base, multiple), learned_positions=rounding.learned_positions)
+        self._rounding = rounding
         self._pad_id = pad_id
-        self._samples = _made_up(text_config(model).vocab_size, device)
+        self._samples = samples
+        self._lengths: list[int] = samples.lengths[:, 0].tolist()
         self._rows: list[torch.Tensor] = []
         self._rows_are_stable = False
-        self._precise = _is_float32(model, device) and not mixed_precision
-        self._tolerance = _FLOAT32_TOLERANCE if self._precise else _LOW_PRECISION_TOLERANCE
+        self._precise = precise
+        self._tolerance = _FLOAT32_TOLERANCE if precise else _LOW_PRECISION_TOLERANCE
         self._loss_arguments: dict[str, Any] = {}
         self.reduction: str | None = None
         self.fused = False
         """Whether the model trains without making logits, as under Liger or cut-cross-entropy."""
+
+    def check_padding(self, with_loss: bool) -> str | None:
+        """Why a sample's output or the loss depends on the amount of padding, or None."""
+        tight = self._rounding.without_soft_rules().length(max(self._lengths))
+        wide = round_up(tight + _EXTRA_PADDING, self._rounding.least)
+        if wide > (self._rounding.learned_positions or wide):
+            wide = tight
+        # Short samples show an effect of padding best, and leave room for it in a small table of positions.
+        narrow = self._rounding.without_soft_rules().length(self._lengths[0])
+        cases = [([0, 2], narrow), ([0, 2], wide), ([0, _WATCHED], tight), ([0, _WATCHED], wide)]
+        batches = [build_pass(self._samples, Shape(group, width, None), self._pad_id).inputs for group, width in cases]
+        outputs = [self._outputs(batch, group) for batch, (group, _) in zip(batches, cases, strict=True)]
+        scores = [self._score(batch, with_loss) for batch in batches[:2]]
+        if self._differ([*outputs[1], *outputs[3]], [*outputs[0], *outputs[2]]):
+            return _SEES_PADDING
+        scale = max(float(scores[0].abs().max()), 1)
+        return _SEES_PADDING if (scores[1] - scores[0]).abs().max() > self._tolerance * scale else None
+
+    def check_left(self, framing: BatchFormat) -> str | None:
+        """Why rows in this left-padded format give other outputs than right-padded ones, or None."""
+        batch = self._rows_batch(_PLAIN)
+        expected = self._outputs(batch, _PLAIN)
+        framing.move_padding(batch)
+        framing.finish(batch, len(_PLAIN))
+        differs = self._differ(self._outputs(batch, _PLAIN), expected)
+        return "in the probe, padding on the left changed a sample's output" if differs else None
 
     def check_rows(self) -> str | None:
         """Why a sample's output depends on its micro-batch, or None. Runs first: the other checks build on it."""
@@ -73,6 +102,16 @@ class Probe:
         if self._differ([replaced[_WATCHED], *alone], [self._rows[_WATCHED], self._rows[0]]):
             return "in the probe, a sample's output depended on its padding or on the other rows"
         return None
+
+    def check_causal(self) -> str | None:
+        """Why a token sees those after it, or None."""
+        half = self._lengths[_WATCHED] // 2
+        found = self._outputs(self._rows_batch(_CONTINUED), _CONTINUED)[_WATCHED][:half]
+        expected = self._rows[_WATCHED][:half]
+        # Experts round by their load, which the second half changes.
+        exact = self._rows_are_stable and not has_experts(self.model)
+        differs = not torch.equal(found, expected) if exact else self._differ([found], [expected])
+        return "the model's attention is not causal" if differs else None
 
     def check_loss(self, counts_tokens: bool) -> str | None:
         """Why the loss is neither the sum nor the mean of the tokens' cross-entropies, or None. Sets `reduction`."""
@@ -119,11 +158,11 @@ class Probe:
         """Why the loss would be wrong if it were computed by this route, or None."""
         losses = self._losses(self._rows)
         own = _DENOMINATOR if self.reduction == "sum" else sum(map(len, losses))
-        denominators = np.array(_UNEQUAL_DENOMINATORS if route in WEIGHING_ROUTES else [own] * len(_LENGTHS))
-        shape = Shape(_PLAIN, self._rounding.length(max(_LENGTHS)), None)
+        denominators = np.array(_UNEQUAL_DENOMINATORS if route in WEIGHING_ROUTES else [own] * len(self._lengths))
+        shape = Shape(_PLAIN, self._rounding.length(max(self._lengths)), None)
         each = build_pass(replace(self._samples, denominators=denominators), shape, self._pad_id, self._rounding.base)
         with Runner([self.model], lambda _: self._support, False, route).running(each) as inputs:
-            loss = float(self._in_training(inputs)["loss"])
+            loss = float(self._with_loss(inputs)["loss"])
         if route == "chunks" and not self._logits_are_as_described():
             return "the model changes its logits in a way that no plugin describes"
         expected = sum(float(part.sum()) / denominators[sample] for sample, part in zip(_PLAIN, losses, strict=True))
@@ -158,34 +197,44 @@ class Probe:
             output = seen[0]
         else:
             output = self.model(**inputs, use_cache=False)["logits"]
-        lengths = [_LENGTHS[sample] for sample in group]
-        flat = "position_ids" in batch
+        lengths = [self._lengths[sample] for sample in group]
+        flat = len(batch["input_ids"]) < len(group) or "attention_mask" not in batch
         real = output[0, : sum(lengths)] if flat else output[batch["attention_mask"].bool().to(output.device)]
         return list(real.to(torch.float32, copy=True).split(lengths))
 
+    def _score(self, batch: dict[str, Any], with_loss: bool) -> torch.Tensor:
+        """What the model makes of whole rows: its loss, or a reward model's scores."""
+        if with_loss:
+            labels = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, IGNORE_INDEX)
+            return self.model(**{**batch, "labels": labels}, use_cache=False)["loss"].float()
+        if not pools(self.model):
+            return torch.zeros(1)
+        return self.model(batch["input_ids"], attention_mask=batch["attention_mask"], use_cache=False)["logits"].float()
+
     def _reduction(self, batch: dict[str, Any], logits: list[torch.Tensor]) -> str | None:
-        output, losses = self._in_training(batch), torch.cat(self._losses(logits))
+        output, losses = self._with_loss(batch), torch.cat(self._losses(logits))
         self.fused = output.get("logits") is None
+        # From the very same logits, a loss in float32 is precise even if the layers are not.
+        same = not self.fused and torch.equal(output["logits"][0, 0].float(), logits[0][0])
+        precise = same and self._rows_are_stable and output["loss"].dtype == torch.float32
         for name, expected in (("sum", float(losses.sum()) / _DENOMINATOR), ("mean", float(losses.mean()))):
-            if self._close(float(output["loss"]), expected):
+            if self._close(float(output["loss"]), expected, precise):
                 return name
         return None
 
-    def _in_training(self, batch: dict[str, Any]) -> Any:
-        """A fused loss runs only in training mode. The layers stay in evaluation mode, without dropout."""
-        with swapped(unwrap_model(self.model), training=True):
-            return self.model(**batch, **self._loss_arguments, use_cache=False)
+    def _with_loss(self, batch: dict[str, Any]) -> Any:
+        return self.model(**batch, **self._loss_arguments, use_cache=False)
 
     def _losses(self, logits: list[torch.Tensor]) -> list[torch.Tensor]:
         """Of each label, for each of the plain samples."""
-        labels = self._samples.tokens["labels"].to(logits[0].device).split(_LENGTHS)
+        labels = self._samples.tokens["labels"].to(logits[0].device).split(self._lengths)
         return [
             -rows[:-1].log_softmax(-1).gather(1, labels[sample][1:, None])[:, 0]
             for sample, rows in zip(_PLAIN, logits, strict=True)
         ]
 
-    def _close(self, loss: float, expected: float) -> bool:
-        return abs(loss - expected) <= self._tolerance / 10 * abs(expected)
+    def _close(self, loss: float, expected: float, precise: bool = False) -> bool:
+        return abs(loss - expected) <= (_FLOAT32_TOLERANCE if precise else self._tolerance) / 10 * abs(expected)
 
     def _differ(self, found: Sequence[torch.Tensor], expected: Sequence[torch.Tensor]) -> bool:
         for ours, theirs in zip(found, expected, strict=True):
@@ -200,28 +249,10 @@ class Probe:
         return False
 
 
-def _is_float32(model: Any, device: torch.device) -> bool:
-    tf32 = device.type == "cuda" and _allows_tf32()
-    return not tf32 and all(weight.dtype in (torch.float32, torch.float64) for weight in model.parameters())
-
-
-def _allows_tf32() -> bool:
-    matmul = torch.backends.cuda.matmul
-    # Reading the older switch raises once the newer one has been set.
-    return bool(matmul.fp32_precision == "tf32" if hasattr(matmul, "fp32_precision") else matmul.allow_tf32)
-
-
-def _made_up(vocabulary: int, device: torch.device) -> Samples:
-    lengths = np.array(_LENGTHS)[:, None]
-    starts = lengths.cumsum(axis=0) - lengths
-    # Special tokens sit at either end of a vocabulary.
-    drawn = np.random.default_rng(0).integers(vocabulary // 4, vocabulary // 2 + 1, lengths.sum())
-    ids = torch.from_numpy(drawn).to(device)
-    return Samples(
-        {"input_ids": ids, "labels": torch.full_like(ids, IGNORE_INDEX)},
-        starts,
-        lengths,
-        {},
-        [],
-        np.ones(len(_LENGTHS), dtype=np.int64),
-    )
+def probe_samples(longest: int, vocabulary: int, device: torch.device) -> Samples:
+    short = min(_NEIGHBOUR, longest)
+    samples = made_up([[short], [longest], [short], [short], [short], [longest]], vocabulary, device)
+    watched, continued = samples.starts[[_WATCHED, -1], 0]
+    ids = samples.tokens["input_ids"]
+    ids[continued : continued + longest // 2] = ids[watched : watched + longest // 2]
+    return samples

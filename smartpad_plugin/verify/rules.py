@@ -1,4 +1,4 @@
-"""What the probe cannot see: effects of long samples, of training mode, and of the whole micro-batch."""
+"""What the probe cannot see: effects of long samples, of the optimizer, and of the whole micro-batch."""
 
 import inspect
 from collections.abc import Iterator, Mapping
@@ -13,16 +13,28 @@ from ..models.support import ModelSupport
 from ..planning.decision import READS_LOGITS, Decision
 from ..seams import comes_from
 from .loss import Loss
+from .reach import chooses_keys, unprobed
 
 _LIBRARIES = ("torch", "transformers", "accelerate", "deepspeed", "peft", "trl")
+_KERNELS = (
+    *_LIBRARIES,
+    "axolotl",
+    "bitsandbytes",
+    "fla",
+    "liger_kernel",
+    "llamafactory",
+    "torchao",
+    "transformer_engine",
+)
 _DATA_PARALLEL = "DataParallel splits each micro-batch by rows; launch one process per GPU"
+_BALANCE_LOSS = "the router's balance loss is computed over each micro-batch"
 _EXPERT_CAPACITY = ("expert_capacity", "capacity_factor", "moe_capacity_factor")
 
 
 def by_trainer(decision: Decision, trainer: Any, loss: Loss) -> Decision:
-    if effect := _trainer_effect(trainer, loss):
+    if effect := _unknown(loss) or padding_effect(trainer) or probe_obstacle(trainer):
         return decision.without(effect)
-    decision = decision.without(loss.caveat or _updates_in_backward(trainer), "regroup")
+    decision = decision.without(loss.caveat or updates_in_backward(trainer), "regroup")
     decision = decision.without(_counts_passes(trainer), "merge")
     return decision.without(READS_LOGITS if loss.reads_logits else None, "skip")
 
@@ -47,12 +59,38 @@ def output_obstacle(trainer: Any, host: str) -> str | None:
 
 def by_model(decision: Decision, model: Any, support: ModelSupport, longest: int | None) -> Decision:
     """`longest` is the longest padded row that the run can make, if that is known."""
-    if other := _other_kind(model):
+    if other := other_kind(model):
         return decision.without(other)
-    config = text_config(model)
-    layers = list(unwrap_model(model).get_decoder().modules())
-    decision = decision.without(next(_batch_effects(config, layers, longest), None))
-    return decision.without(next(_needs_rows(model, support, layers), None), "flatten")
+    decision = decision.without(batch_effect(model, longest))
+    return decision.without(next(_needs_rows(model, support), None) or unprobed(text_config(model), longest), "flatten")
+
+
+def batch_effect(model: Any, longest: int | None) -> str | None:
+    """Why a sample's loss depends on the other samples of its micro-batch, or on their padding."""
+    return next(_batch_effects(text_config(model), _layers(model), longest), None)
+
+
+def padding_effect(trainer: Any) -> str | None:
+    if getattr(trainer, "neftune_noise_alpha", None):
+        return "NEFTune scales its noise by the padded length"
+    return _BALANCE_LOSS if getattr(trainer, "aux_loss_enabled", False) else None
+
+
+def probe_obstacle(trainer: Any) -> str | None:
+    if trainer.args.n_gpu > 1:
+        return _DATA_PARALLEL
+    if getattr(engine_recipe(trainer.accelerator), "use_autocast_during_eval", False):
+        return "Transformer Engine keeps FP8 on in evaluation, so a probe would change its scales"
+    return None
+
+
+def unprobed_backward(model: Any) -> str | None:
+    """For a run whose probe has no backward pass: why the gradient may follow the layout although the loss does not."""
+    files = {inspect.getmodule(cls) for cls in set(map(type, model.modules())) if not comes_from(cls, _KERNELS)}
+    for name, value in (item for file in files if file for item in vars(file).items()):
+        if isinstance(value, type) and issubclass(value, torch.autograd.Function) and not comes_from(value, _KERNELS):
+            return f"the model's code has a backward pass of its own in {name}, which the probe cannot run here"
+    return None
 
 
 def isolation_obstacle(trainer: Any, model: Any, support: ModelSupport) -> str | None:
@@ -61,23 +99,13 @@ def isolation_obstacle(trainer: Any, model: Any, support: ModelSupport) -> str |
         return _DATA_PARALLEL
     if getattr(trainer, "ref_model", None) is not None:
         return "the loss uses a reference model, which gets no boundaries"
-    if other := _other_kind(model):
+    if other := other_kind(model):
         return other
-    return next(_needs_rows(model, support, list(unwrap_model(model).get_decoder().modules())), None)
+    return next(_needs_rows(model, support), None)
 
 
-def _trainer_effect(trainer: Any, loss: Loss) -> str | None:
-    if loss.unit is None:
-        return loss.caveat or "the loss is not known"
-    if getattr(trainer, "neftune_noise_alpha", None):
-        return "NEFTune scales its noise by the padded length"
-    if trainer.args.n_gpu > 1:
-        return _DATA_PARALLEL
-    if getattr(trainer, "aux_loss_enabled", False):
-        return "the router's balance loss is computed over each micro-batch"
-    if getattr(engine_recipe(trainer.accelerator), "use_autocast_during_eval", False):
-        return "Transformer Engine keeps FP8 on in evaluation, so a probe would change its scales"
-    return None
+def _unknown(loss: Loss) -> str | None:
+    return None if loss.unit else loss.caveat or "the loss is not known"
 
 
 def _counts_passes(trainer: Any) -> str | None:
@@ -90,7 +118,7 @@ def _counts_passes(trainer: Any) -> str | None:
     return None
 
 
-def _updates_in_backward(trainer: Any) -> str | None:
+def updates_in_backward(trainer: Any) -> str | None:
     """LOMO, and the layer-wise forms of GaLore and APOLLO, which leave a dummy in the optimizer's place."""
     optimizer = type(getattr(trainer.optimizer, "optimizer", trainer.optimizer)).__name__
     named = str(getattr(trainer.args.optim, "value", trainer.args.optim))  # An evaluation may come before it exists.
@@ -99,7 +127,7 @@ def _updates_in_backward(trainer: Any) -> str | None:
     return None
 
 
-def _other_kind(model: Any) -> str | None:
+def other_kind(model: Any) -> str | None:
     if unwrap_model(model) is None:
         return "the model is not a transformers model"
     if any(adapter.is_prompt_learning for adapter in _adapters(model)):
@@ -116,11 +144,13 @@ def _adapters(model: Any) -> list[Any]:
 def _batch_effects(config: Any, layers: list[Any], longest: int | None) -> Iterator[str]:
     routed = getattr(config, "output_router_logits", False) and getattr(config, "router_aux_loss_coef", 1)
     if routed or getattr(config, "aux_loss_alpha", 0):
-        yield "the router's balance loss is computed over each micro-batch"
+        yield _BALANCE_LOSS
     if any(getattr(config, name, None) for name in _EXPERT_CAPACITY):
         yield "the experts' capacity depends on the micro-batch"
     if any(isinstance(layer, torch.nn.BatchNorm1d | torch.nn.SyncBatchNorm) for layer in layers):
         yield "batch normalisation mixes the samples of a micro-batch"
+    if chooses := chooses_keys(config, longest):
+        yield chooses
     for rope in _rope_settings(config):
         kind = rope.get("rope_type", rope.get("type"))
         if kind in ("dynamic", "longrope", "su"):
@@ -137,8 +167,12 @@ def _rope_settings(config: Any) -> list[Mapping[str, Any]]:
     return [settings, *(part for part in settings.values() if isinstance(part, Mapping))]
 
 
-def _needs_rows(model: Any, support: ModelSupport, layers: list[Any]) -> Iterator[str]:
-    config = text_config(model)
+def _layers(model: Any) -> list[Any]:
+    return list(unwrap_model(model).get_decoder().modules())
+
+
+def _needs_rows(model: Any, support: ModelSupport) -> Iterator[str]:
+    config, layers = text_config(model), _layers(model)
     kinds = getattr(config, "layer_types", None) or getattr(config, "layers_block_type", None) or ()
     if others := sorted(set(kinds) - support.layer_types):
         yield f"{' and '.join(others)} layers do not restart at a sample's boundary"
@@ -148,7 +182,7 @@ def _needs_rows(model: Any, support: ModelSupport, layers: list[Any]) -> Iterato
         yield "chunked attention counts its chunks from the start of the row"
     if config._attn_implementation not in WRAPPED and not uses_flash_attention(config):
         yield f"attention by {config._attn_implementation} cannot be given boundaries"
-    if not getattr(unwrap_model(model), "_supports_attention_backend", False) and not _uses_interface(layers):
+    if not uses_interface(model):
         yield "the model does not use transformers' attention interface"
     if not _takes_positions(unwrap_model(model).base_model):
         yield "the model takes no position_ids"
@@ -156,8 +190,10 @@ def _needs_rows(model: Any, support: ModelSupport, layers: list[Any]) -> Iterato
         yield "the adapter works row by row"
 
 
-def _uses_interface(layers: list[Any]) -> bool:
-    modules = {inspect.getmodule(cls) for cls in set(map(type, layers))}
+def uses_interface(model: Any) -> bool:
+    if getattr(unwrap_model(model), "_supports_attention_backend", False):
+        return True
+    modules = {inspect.getmodule(cls) for cls in set(map(type, _layers(model)))}
     return any(hasattr(module, "ALL_ATTENTION_FUNCTIONS") for module in modules)
 
 

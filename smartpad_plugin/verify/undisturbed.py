@@ -1,46 +1,98 @@
 """Lets the probe run a model without leaving a trace."""
 
-import random
+import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
+from torch.utils.checkpoint import checkpoint
+
+from ..data.randomness import same_random_state
+from ..seams import swapped
 
 _TORCHAO_LAYERS = ("Float8Linear", "MXLinear", "MXFP8Linear", "Float8BlockwiseLinear", "NVFP4Linear")
+_NOISE = re.compile("dropout|pdrop|layerdrop|drop_p|drop_rate|jitter")
+# Larger buffers are quantised weights and tables, which no pass changes.
+_LARGEST_KEPT_BUFFER = 1 << 20
 
 
 @contextmanager
-def undisturbed(model: Any, device: torch.device) -> Iterator[None]:
-    """Evaluation mode, no gradients and no FP8. Afterwards every mode and random state is as it was.
+def undisturbed(model: Any, device: torch.device, training: bool) -> Iterator[None]:
+    """No dropout, no FP8, and no gradients unless they are asked for.
 
-    Transformer Engine needs no step here: accelerate runs it without FP8 in evaluation mode.
+    Afterwards every mode, counter, buffer, gradient and random state is as it was.
     """
-    modes = [(module, module.training) for module in model.modules()]
-    states = random.getstate(), np.random.get_state()
-    devices = [] if device.type in ("cpu", "mps") else [device]
+    modules = list(model.modules())
+    configs = {id(config): config for module in modules if hasattr(config := vars(module).get("config"), "to_dict")}
     with ExitStack() as stack:
-        stack.enter_context(torch.random.fork_rng(devices, device_type=device.type if devices else "cuda"))
+        stack.enter_context(same_random_state(device))
         stack.enter_context(torch.no_grad())
-        for module, _ in modes:
-            # Rows of one micro-batch share FP8 scales, which would look like a leak.
-            if isinstance(module, torch.nn.Linear) and _is_torchao_training_layer(module):
-                vars(module)["forward"] = partial(torch.nn.Linear.forward, module)
-                stack.callback(vars(module).pop, "forward")
+        stack.enter_context(_same_modes(modules))
+        stack.enter_context(_same_tensors(model, modules))
+        for owner in (*modules, *configs.values()):
+            numbers = {name: value for name, value in vars(owner).items() if type(value) in (int, float)}
+            stack.callback(vars(owner).update, numbers)
+            is_dropout = "Dropout" in type(owner).__name__
+            noise = [name for name in numbers if _NOISE.search(name) or (is_dropout and name == "p")]
+            vars(owner).update({name: 0.0 for name in noise if 0 < numbers[name] < 1})
+        for module in modules:
+            _adapt(module, stack)
         if offload := getattr(getattr(model, "optimizer", None), "parameter_offload", None):
-            stack.enter_context(model.register_forward_hook(partial(_forget_trace, offload)))
-        model.eval()
-        try:
-            yield
-        finally:
-            # Parents come first, and `train` is called because some layers undo there what `eval` did.
-            for module, training in modes:
-                if module.training != training:
-                    module.train(training)
-            random.setstate(states[0])
-            np.random.set_state(states[1])
+            stack.enter_context(model.register_forward_hook(partial(_forget_trace, offload), always_call=True))
+        model.train(training)
+        yield
+
+
+@contextmanager
+def _same_modes(modules: list[Any]) -> Iterator[None]:
+    modes = [module.training for module in modules]
+    try:
+        yield
+    finally:
+        # Parents come first, and `train` is called because some layers undo there what `eval` did.
+        for module, training in zip(modules, modes, strict=True):
+            if module.training != training:
+                module.train(training)
+
+
+@contextmanager
+def _same_tensors(model: Any, modules: list[Any]) -> Iterator[None]:
+    """Training mode updates some buffers, and a tiled layer runs a backward pass that reaches its weights."""
+    buffers = [
+        (module, name, buffer, buffer.clone())
+        for module in modules
+        for name, buffer in module.named_buffers(recurse=False)
+        if type(buffer) is torch.Tensor and buffer.numel() <= _LARGEST_KEPT_BUFFER
+    ]
+    gradients = [(weight, weight.grad) for weight in model.parameters()]
+    for weight, _ in gradients:
+        weight.grad = None
+    try:
+        yield
+    finally:
+        for weight, gradient in gradients:
+            weight.grad = gradient
+        for module, name, buffer, content in buffers:
+            buffer.data = content.to(buffer)  # FSDP casts buffers in the first forward pass.
+            module._buffers[name] = buffer
+
+
+def _adapt(module: Any, stack: ExitStack) -> None:
+    # Rows of one micro-batch share FP8 scales, which would look like a leak.
+    if isinstance(module, torch.nn.Linear) and _is_torchao_training_layer(module):
+        vars(module)["forward"] = partial(_without_fp8, module)
+        stack.callback(vars(module).pop, "forward")
+    # The reentrant kind gives gradients only by adding them to the weights' own.
+    if "_gradient_checkpointing_func" in vars(module):
+        stack.enter_context(swapped(module, _gradient_checkpointing_func=partial(checkpoint, use_reentrant=False)))
+
+
+def _without_fp8(layer: Any, states: torch.Tensor) -> torch.Tensor:
+    """FSDP2's float8 all-gather hands over a weight that is already in FP8."""
+    weight = layer.weight.to_original_precision() if hasattr(layer.weight, "to_original_precision") else layer.weight
+    return torch.nn.functional.linear(states, weight, layer.bias)
 
 
 def _forget_trace(offload: Any, *_: Any) -> None:

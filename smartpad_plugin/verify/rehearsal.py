@@ -1,0 +1,139 @@
+"""Runs made-up samples through the trainer's own loss and back, once as a micro-batch and once as passes."""
+
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ..data.tokens import input_embedding
+from ..models.parts import unwrap_model
+
+Part = tuple[AbstractContextManager[dict[str, Any]], float]
+"""What sets the model up and gives the inputs, and what their loss is multiplied by."""
+
+# The smallest weights, such as norms and adapters. Gradients of all would take as much memory as the model.
+_COMPARED_WEIGHTS = 1 << 21
+# Keeps float16's gradients clear of zero.
+_LOSS_SCALE = 64
+_FLOAT32_TOLERANCE = 1e-4
+_FLOAT32_GRADIENT_TOLERANCE = 2e-3
+_LOW_PRECISION_TOLERANCE = 0.02
+_LOW_PRECISION_GRADIENT_TOLERANCE = 0.5
+
+
+@dataclass(frozen=True)
+class _Outcome:
+    loss: float
+    by_token: torch.Tensor | None = None
+    """The gradient at the embedding's output, with a line for each id. No layout changes its shape."""
+    by_weight: torch.Tensor | None = None
+
+
+class Rehearsal:
+    """`batch` is the micro-batch. Gradients are compared if `backward` allows, and never reach a weight's `grad`."""
+
+    def __init__(
+        self,
+        model: Any,
+        loss_of: Callable[[dict[str, Any]], torch.Tensor],
+        batch: dict[str, Any],
+        precise: bool,
+        pairs: bool,
+        backward: bool,
+    ) -> None:
+        self._loss_of = loss_of
+        self._batch = batch
+        self._precise = precise
+        self._pairs = pairs
+        self._embedding = input_embedding(unwrap_model(model))
+        self._backward = backward and self._embedding is not None
+        self._ids = batch["input_ids"][batch["attention_mask"].bool()].unique()
+        self._weights = _smallest(model.parameters())
+        self._expected: _Outcome | None = None
+
+    def check(self, parts: Sequence[Part]) -> str | None:
+        """Why these passes do not train as the micro-batch does, or None."""
+        if self._expected is None:
+            self._expected = self._as_micro_batch()
+        found, expected = self._run(parts), self._expected
+        if self._loss_differs(found.loss, expected.loss):
+            return "in the probe, the trainer's loss changed with the layout"
+        return "in the probe, the gradient changed with the layout" if self._gradient_differs(found, expected) else None
+
+    def _as_micro_batch(self) -> _Outcome:
+        if self._backward:
+            # Reentrant checkpointing in a model's own code refuses to hand gradients out.
+            with suppress(RuntimeError):
+                return self._run([(nullcontext(dict(self._batch)), 1.0)])
+        self._backward = False
+        return self._run([(nullcontext(dict(self._batch)), 1.0)])
+
+    def _run(self, parts: Sequence[Part]) -> _Outcome:
+        outcomes = []
+        for running, scale in parts:
+            with running as inputs:
+                outcomes.append(self._with_gradients(inputs, scale) if self._backward else self._forward(inputs, scale))
+        loss = sum(each.loss for each in outcomes)
+        if not self._backward:
+            return _Outcome(loss)
+        by_token, by_weight = zip(*((each.by_token, each.by_weight) for each in outcomes), strict=True)
+        return _Outcome(loss, sum(by_token), sum(by_weight))
+
+    def _forward(self, inputs: dict[str, Any], scale: float) -> _Outcome:
+        return _Outcome(float(self._loss_of(inputs)) * scale)
+
+    def _with_gradients(self, inputs: dict[str, Any], scale: float) -> _Outcome:
+        ids: list[torch.Tensor] = []
+        taps: list[torch.Tensor] = []
+
+        def tap(module: Any, args: tuple[Any, ...], output: torch.Tensor) -> torch.Tensor:
+            if not (torch.is_grad_enabled() and args and output.shape[:-1] == args[0].shape):
+                return output
+            ids.append(args[0].flatten().to(self._ids.device))
+            taps.append(torch.zeros_like(output, requires_grad=True))
+            return output + taps[-1]
+
+        with torch.enable_grad(), self._embedding.register_forward_hook(tap):
+            loss = self._loss_of(inputs) * scale
+            gradients = torch.autograd.grad(loss * _LOSS_SCALE, [*taps, *self._weights], materialize_grads=True)
+        gradients = [each.to(self._ids.device, torch.float32) for each in gradients]
+        by_token = torch.zeros(len(self._ids), taps[0].shape[-1] if taps else 1, device=self._ids.device)
+        for drawn, gradient in zip(ids, gradients, strict=False):
+            own = torch.isin(drawn, self._ids)
+            by_token.index_add_(0, torch.searchsorted(self._ids, drawn[own]), gradient.flatten(0, -2)[own])
+        by_weight = torch.cat([by_token.new_zeros(1), *(each.flatten() for each in gradients[len(taps) :])])
+        return _Outcome(loss.item(), by_token, by_weight)
+
+    def _loss_differs(self, found: float, expected: float) -> bool:
+        if self._pairs and not self._precise:  # It is made of differences that are as small as their rounding.
+            return found != found and expected == expected
+        tolerance = _FLOAT32_TOLERANCE if self._precise else _LOW_PRECISION_TOLERANCE
+        return not abs(found - expected) <= tolerance * (10 * max(abs(expected), 1) if self._pairs else abs(expected))
+
+    def _gradient_differs(self, found: _Outcome, expected: _Outcome) -> bool:
+        compared = [(found.by_token, expected.by_token), (found.by_weight, expected.by_weight)]
+        sound = [(a, b) for a, b in compared if a is not None and b is not None and b.isfinite().all()]
+        if self._precise:
+            return not all((a - b).norm() <= _FLOAT32_GRADIENT_TOLERANCE * b.norm() + 1e-6 for a, b in sound)
+        return any(not a.isfinite().all() or (a.ndim == 2 and self._most_tokens_differ(a, b)) for a, b in sound)
+
+    def _most_tokens_differ(self, found: torch.Tensor, expected: torch.Tensor) -> bool:
+        """In low precision a token now and then gets another expert, so the typical token decides."""
+        reached = (expected != 0).any(-1)
+        found, expected = found[reached], expected[reached]
+        if self._pairs:  # Rounding also moves the slope of a pair's loss, which scales all of its gradient.
+            found, expected = (torch.nn.functional.normalize(each, eps=1e-30) for each in (found, expected))
+        errors = (found - expected).norm(dim=-1) / expected.norm(dim=-1)
+        return bool(len(errors) and errors.median() > _LOW_PRECISION_GRADIENT_TOLERANCE)
+
+
+def _smallest(weights: Iterable[Any]) -> list[torch.Tensor]:
+    chosen, size = [], 0
+    trained = (each for each in weights if each.requires_grad and type(each) is torch.nn.Parameter)
+    for weight in sorted(trained, key=torch.numel):
+        size += weight.numel()
+        if size <= _COMPARED_WEIGHTS:
+            chosen.append(weight)
+    return chosen
