@@ -7,9 +7,12 @@ from itertools import accumulate
 import numpy as np
 from numpy.typing import NDArray
 
-from ..data.packing.bfd import pack
+from ..arrays import Ints
+from ..data.packing.bfd import pack, ranges
 
 Groups = list[list[int]]
+
+_CUTS_AT_ONCE = 16_384
 
 
 def as_drawn(sizes: Sequence[int]) -> Groups:
@@ -108,25 +111,48 @@ def regroup(widths: Sequence[int], sizes: Sequence[int]) -> Groups:
     """
     cap = max(len(group) * max(widths[sample] for sample in group) for group in as_drawn(sizes))
     order = np.argsort(-np.asarray(widths), kind="stable")
-    count = len(order)
-    rows = np.arange(1, min(count, 4 * max(sizes)) + 1)
-    # area[i, r - 1]: the positions of a group that starts at sorted sample i and has r rows.
-    area = np.asarray(widths, dtype=np.float64)[order, None] * rows
-    ends = np.arange(count)[:, None] + rows
-    area[(area > cap) | (ends > count)] = np.inf
-    ends = np.minimum(ends, count)
-
-    rest = np.append(np.full(count, np.inf), 0.0)
-    cuts = []
+    count, ordered = len(order), np.asarray(widths, dtype=np.int64)[order]
+    # reach[i]: the furthest end of a group that starts at sorted sample i.
+    reach = np.minimum(np.arange(count) + np.minimum(cap // ordered.clip(1), 4 * max(sizes)), count)
+    latest = [0]
     for _ in sizes:
-        options = area + rest[ends]
-        cuts.append(options.argmin(axis=1) + 1)
-        rest = np.append(options.min(axis=1), np.inf)
-    if np.isinf(rest[0]):
+        latest.append(int(reach[min(latest[-1], count - 1)]))
+    if latest.pop() < count:
         return regroup_keeping_sizes(widths, sizes)
+
+    # From the last group to the first. rest[i]: the fewest positions in the groups so far, if they start at i.
+    rest, low, high = np.zeros(count + 1, dtype=np.int64), count, count
+    cuts = []
+    for before in reversed(range(len(sizes))):
+        starts = np.arange(max(int(reach.searchsorted(low)), before), min(latest[before], high - 1) + 1)
+        ends = _best_ends(ordered[starts], np.maximum(starts + 1, low), np.minimum(reach[starts], high), rest)
+        rest[starts] = ordered[starts] * (ends - starts) + rest[ends]
+        low, high = int(starts[0]), int(starts[-1])
+        cuts.append((low, ends))
     groups, start = [], 0
-    for cut in reversed(cuts):
-        end = start + int(cut[start])
+    for low, ends in reversed(cuts):
+        end = int(ends[start - low])
         groups.append(order[start:end].tolist())
         start = end
     return groups
+
+
+def _best_ends(widths: Ints, first: Ints, last: Ints, rest: Ints) -> Ints:
+    """For each width, the lowest end from `first` to `last` that makes `width * end + rest[end]` least.
+
+    Widths fall, so the best ends never do. The ends of a few widths therefore narrow the search for those between.
+    """
+    stride = 1
+    while (last - first).sum() > stride * _CUTS_AT_ONCE:
+        stride *= 4
+    while True:
+        counts = (last - first + 1)[::stride]
+        ends = ranges(first[::stride], counts)
+        costs = widths[::stride].repeat(counts) * ends + rest[ends]
+        best: Ints = np.minimum.reduceat(costs * len(rest) + ends, counts.cumsum() - counts) % len(rest)
+        if stride == 1:
+            return best
+        first = np.maximum(first, best.repeat(stride)[: len(first)])
+        last = np.minimum(last, np.append(best[1:], len(rest)).repeat(stride)[: len(last)])
+        last[::stride] = best
+        stride //= 4

@@ -1,4 +1,8 @@
+import tracemalloc
+from functools import cache
 from itertools import combinations, pairwise
+from math import inf
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -58,6 +62,35 @@ def test_tokens_are_balanced():
 
 def test_regrouping_gives_an_outlier_its_own_micro_batch():
     assert partition.regroup([8, 8, 512, 8, 8, 8], [3, 3]) == [[2], [0, 1, 3, 4, 5]]
+
+
+@pytest.mark.parametrize("at_once", [1, 16_384])
+@given(step=steps())
+def test_regrouping_finds_the_fewest_positions(at_once, step):
+    lengths, sizes = step
+    ordered, cap = sorted(lengths, reverse=True), max(areas(lengths, partition.as_drawn(sizes)))
+
+    @cache
+    def fewest(start, groups):
+        if not groups or start == len(ordered):
+            return 0 if (start, groups) == (len(ordered), 0) else inf
+        most = min(4 * max(sizes), cap // ordered[start], len(ordered) - start)
+        return min(rows * ordered[start] + fewest(start + rows, groups - 1) for rows in range(1, most + 1))
+
+    with mock.patch.object(partition, "_CUTS_AT_ONCE", at_once):
+        assert sum(areas(lengths, partition.regroup(lengths, sizes))) == fewest(0, len(sizes))
+
+
+@pytest.mark.parametrize("sizes", [[256] * 64, [2048] * 4], ids=["64x256", "4x2048"])
+def test_regrouping_a_large_step_takes_little_memory(sizes):
+    lengths = np.random.default_rng(0).integers(1, 4096, sum(sizes)).tolist()
+    tracemalloc.start()
+    try:
+        groups = partition.regroup(lengths, sizes)
+        assert tracemalloc.get_traced_memory()[1] < 30e6
+    finally:
+        tracemalloc.stop()
+    assert sum(areas(lengths, groups)) < (1 + 1.1 / len(sizes)) * sum(lengths)
 
 
 def test_ranks_get_equal_counts_and_nearly_equal_tokens():
