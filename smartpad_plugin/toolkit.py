@@ -74,7 +74,7 @@ def create_padding_mask(
     else:
         batch = _rows("the padded batch", lengths)
         inward = slice(None, None, 1 if _is_left(padding_side) else -1)
-        real = np.logical_or.accumulate(batch[:, inward] != pad_value, axis=1)[:, inward]
+        real = np.logical_or.accumulate(~_holds(batch, pad_value, lengths)[:, inward], axis=1)[:, inward]
     return like(lengths, real.astype(np.int64))
 
 
@@ -156,6 +156,14 @@ def _fits(value: float, dtype: np.dtype[Any]) -> bool:
     if dtype.kind == "b":
         return value in (0, 1)
     return bool(np.iinfo(dtype).min <= value <= np.iinfo(dtype).max and value == int(value))
+
+
+def _holds(batch: NDArray[Any], value: float, given: Any) -> NDArray[np.bool_]:
+    """Where `batch` has `value`, as the number type of `given` stores it. NaN counts as equal to itself."""
+    if batch.dtype.kind == "f":
+        value = given.new_tensor(float(value)).item() if is_tensor(given) else batch.dtype.type(value)
+    found: NDArray[np.bool_] = np.isnan(batch) if np.isnan(value) else batch == value
+    return found
 
 
 def _rows(name: str, value: Any) -> NDArray[Any]:

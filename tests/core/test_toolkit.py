@@ -79,3 +79,12 @@ def test_sorted_batches_hold_each_index_once(lengths, size, shuffle):
 def test_bad_input(call, message):
     with pytest.raises((ValueError, TypeError), match=message):
         call()
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
+@pytest.mark.parametrize("value", [float("nan"), np.float32("nan"), -np.inf, np.float64(0.1)], ids=repr)
+def test_any_float_that_pads_is_masked(value, dtype, side):
+    rows = [np.array(row, dtype) for row in ([1, value, 2], [3], [])]
+    mask = create_padding_mask(pad_sequences(rows, value, side), value, side)
+    assert mask.tolist() == create_padding_mask([3, 1, 0], padding_side=side).tolist()
