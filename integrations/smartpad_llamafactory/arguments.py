@@ -3,11 +3,10 @@
 from collections.abc import Collection
 from typing import Any
 
-import yaml
-
+from smartpad_plugin.config.files import parse_value
 from smartpad_plugin.config.settings import BLOCK_KEY, OUR_KEYS
 from smartpad_plugin.config.values import block
-from smartpad_plugin.errors import bad_value
+from smartpad_plugin.errors import ConfigError, bad_value
 
 # Forks add these. The stock host would reject them.
 FORK_KEYS = ("sequence_parallel_size", "sequence_parallel_mode", "alst_ulysses_degree")
@@ -50,6 +49,6 @@ def _options(argv: list[str]) -> list[list[str]]:
 
 def _inline_block(value: object) -> object:
     try:
-        return yaml.safe_load(str(value))
-    except yaml.YAMLError:
+        return parse_value(BLOCK_KEY, str(value))
+    except ConfigError:
         raise bad_value(BLOCK_KEY, value, "a block such as '{strict: true}'") from None

@@ -9,7 +9,7 @@ from pathlib import Path
 import click
 from rich.console import Console
 
-from ..config.files import load_config, with_overrides
+from ..config.files import expand_home, load_config, with_overrides
 from ..errors import ConfigError
 from ..planning.planner import make_plan
 from ..plugins import create_manager
@@ -72,9 +72,12 @@ def compare(
 
 
 def _check_writable(folder: Path, output_dir: str | None) -> None:
-    whole = folder.resolve()
-    if output_dir and whole.is_relative_to(Path(output_dir).expanduser().resolve()):
+    try:
+        whole, kept = folder.resolve(), expand_home(output_dir).resolve() if output_dir else None
+        existing = next(each for each in (whole, *whole.parents) if each.exists())
+    except (OSError, RuntimeError, ValueError) as error:
+        raise ConfigError(f"--out or the run's `output_dir` is no usable path: {error}. Change it.") from None
+    if kept and whole.is_relative_to(kept):
         raise ConfigError(f"{folder} is inside the run's `output_dir`, which compare leaves alone. Pass another --out.")
-    existing = next(each for each in (whole, *whole.parents) if each.exists())
     if not (existing.is_dir() and os.access(existing, os.W_OK)):
         raise ConfigError(f"cannot write to {folder}. Pass another --out.")

@@ -22,9 +22,11 @@ def load_config(path: Path) -> dict[str, Any]:
             content = file.read(_LARGEST_FILE + 1)
     except OSError as error:
         raise ConfigError(f"cannot read {path}: {error.strerror}.") from None
+    except ValueError:
+        raise ConfigError(f"cannot read {str(path)!r}: no file can have that name.") from None
     if len(content) > _LARGEST_FILE:
         raise ConfigError(f"{path} is over 10 MB. Pass the training config, not the data.")
-    config = _parse(content, path)
+    config = _parse(content, str(path), is_json=path.suffix.lower() == ".json")
     if not isinstance(config, dict):
         raise ConfigError(f"{path} holds no `key: value` lines. Pass a LLaMA-Factory or Axolotl config.")
     return config
@@ -42,12 +44,37 @@ def with_overrides(config: Mapping[str, Any], overrides: Iterable[str]) -> dict[
         for block in blocks:
             target[block] = dict(target[block]) if isinstance(target.get(block), Mapping) else {}
             target = target[block]
-        target[name] = _parse(text.encode(), Path(f"the value of {key}"))
+        target[name] = parse_value(key, text)
     return changed
+
+
+def parse_value(key: str, text: str) -> object:
+    """Read a value from the command line, where it is written as YAML."""
+    return _parse(text.encode(errors="surrogateescape"), f"the value of {key}", is_json=False)
+
+
+def expand_home(name: str) -> Path:
+    """`~` of a user who does not exist stays as it is, as in a shell."""
+    try:
+        return Path(name).expanduser()
+    except (RuntimeError, ValueError):
+        return Path(name)
 
 
 class _Loader(yaml.SafeLoader):
     """PyYAML takes 1e-4 for text, and both hosts take it for a number."""
+
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+        """PyYAML's constructors trust a value to fit its tag, and fail in many ways where it does not."""
+        try:
+            value = super().construct_object(node, deep)
+            if isinstance(value, int):
+                str(value)  # Python refuses to print a huge one, which a message may have to.
+            return value
+        except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError):
+            given = reprlib.repr(node.value) if isinstance(node, yaml.ScalarNode) else "this block"
+            problem = f"{given} is no valid {node.tag.rpartition(':')[2]}; mend it, or quote it without a tag"
+            raise yaml.constructor.ConstructorError(problem=problem, problem_mark=node.start_mark) from None
 
 
 _Loader.add_implicit_resolver(
@@ -78,10 +105,10 @@ def _expanded_size(node: yaml.Node, sizes: dict[int, int]) -> int:
     return sizes[id(node)]
 
 
-def _parse(content: bytes, path: Path) -> object:
+def _parse(content: bytes, origin: str, is_json: bool) -> object:
     # Both parsers take bytes and find the encoding themselves. JSON may be indented with tabs; YAML may not.
     try:
-        return json.loads(content) if path.suffix.lower() == ".json" else _load_yaml(content)
+        return json.loads(content) if is_json else _load_yaml(content)
     except json.JSONDecodeError as error:
         cause = f"line {error.lineno}: {error.msg}"
     except yaml.MarkedYAMLError as error:
@@ -90,6 +117,6 @@ def _parse(content: bytes, path: Path) -> object:
         cause = "it is not UTF-8 text; save it as UTF-8"
     except RecursionError:
         cause = "it is nested too deeply"
-    except (yaml.YAMLError, ValueError) as error:
+    except (yaml.YAMLError, ValueError, OverflowError) as error:
         cause = str(error)
-    raise ConfigError(f"cannot parse {path}: {cause}.")
+    raise ConfigError(f"cannot parse {origin}: {cause}.")

@@ -3,13 +3,12 @@
 from collections.abc import Mapping
 from dataclasses import replace
 from importlib.util import find_spec
-from pathlib import Path
 from typing import Any
 
 from ..errors import ConfigError
 from . import values
 from .facts import Fp8, RunFacts, Sharding
-from .files import load_config
+from .files import expand_home, load_config
 from .values import Keys
 
 Environment = Mapping[str, str]
@@ -90,7 +89,7 @@ def _sharding(variables: Keys) -> Sharding:
 def _deepspeed_keys(given: object) -> Keys:
     if isinstance(given, str) and not values.is_null(given):
         try:
-            given = load_config(Path(given).expanduser())
+            given = load_config(expand_home(given))
         except ConfigError:
             # It may be encoded JSON, or exist only where the run starts. The host reports a file that is wrong.
             given = None

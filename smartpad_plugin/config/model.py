@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from .files import expand_home
 from .values import whole_number
 
 _HEADS = (
@@ -78,7 +79,7 @@ def read_shape(
 def model_file(
     model: str, name: str, revision: str | None = None, cache_dir: str | None = None, download: bool = True
 ) -> Path:
-    local = Path(model).expanduser()
+    local = expand_home(model)
     if local.is_file():
         return local
     if local.is_dir() or local.is_absolute() or model.startswith(".") or model.count("/") > 1:

@@ -8,6 +8,8 @@ import pytest
 import yaml
 from click.testing import CliRunner
 
+from smartpad_plugin import ConfigError
+from smartpad_plugin.cli.compare import _check_writable
 from smartpad_plugin.cli.main import main
 from smartpad_plugin.config.files import load_config
 
@@ -228,3 +230,40 @@ def test_pretraining_is_warned_that_bfd_cuts_documents(write):
 def test_an_exponent_is_a_number_as_in_the_hosts(tmp_path):
     (tmp_path / "c.yaml").write_text("val_size: 1e-2\nmodel_revision: 12e3456")
     assert load_config(tmp_path / "c.yaml") == {"val_size": 0.01, "model_revision": "12e3456"}
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        *("!!bool maybe", "!!int ''", "!!int x", "!!float ''", "!!timestamp soon", "!!binary é", "!!set [a]"),
+        *("!!omap [1]", "!!bool [1]", "!own 1", "2024-13-45", "{!!bool maybe: 1}", r'"\UFFFFFFFF"', "0x" + "f" * 4000),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_a_value_that_yaml_cannot_build_is_refused(write, value):
+    path = write("axolotl")
+    overridden = invoke(path, f"sequence_len={value}")
+    assert overridden.exit_code == 2
+    assert "cannot parse the value of sequence_len" in overridden.stderr
+    path.write_text(f"base_model: /none\nsequence_len: {value}", encoding="utf-8")
+    assert f"cannot parse {path}" in refusal(path)
+
+
+def test_a_bad_tag_is_named_with_its_line(tmp_path):
+    (tmp_path / "c.yaml").write_text("base_model: /none\nx: !!bool maybe")
+    assert "line 2: 'maybe' is no valid bool" in refusal(tmp_path / "c.yaml")
+
+
+@pytest.mark.parametrize("name", ["~nobody1/a.json", "~a\0b", "a\0.json"], ids=repr)
+def test_a_path_that_leads_nowhere_is_left_to_the_host(write, tmp_path, name):
+    assert planned(write("llamafactory", deepspeed=name))["pad_to_multiple_of"] == 32
+    (tmp_path / "launch.yaml").write_text(yaml.safe_dump({"deepspeed_config": {"deepspeed_config_file": name}}))
+    assert invoke(write("axolotl"), "--accelerate-config", str(tmp_path / "launch.yaml")).exit_code == 0
+
+
+def test_compare_takes_any_output_dir(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(ConfigError, match="inside the run's `output_dir`"):
+        _check_writable(Path("~nobody1/run/compare"), "~nobody1/run")
+    with pytest.raises(ConfigError, match="no usable path"):
+        _check_writable(tmp_path, "a\0b")

@@ -5,6 +5,7 @@ import sys
 import pytest
 
 from smartpad_llamafactory.arguments import split
+from smartpad_plugin import ConfigError
 
 
 def test_a_dict_is_split_without_being_changed():
@@ -40,3 +41,9 @@ def test_starting_python_loads_the_watcher_and_nothing_else():
     loaded = [f"smartpad_llamafactory{part}" for part in ("", ".modules", ".watcher")]
     assert output.strip() == f"{loaded} 4"
     assert "smartpad_llamafactory.watcher" in sys.modules
+
+
+@pytest.mark.parametrize("text", ["{strict: !!bool maybe}", "{strict: ["])
+def test_a_block_that_does_not_parse_is_refused(text):
+    with pytest.raises(ConfigError, match="a block such as"):
+        split(["--smartpad", text], set())
