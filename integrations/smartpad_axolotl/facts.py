@@ -6,6 +6,7 @@ from math import gcd
 from typing import Any
 
 from smartpad_plugin.config.facts import Fp8, HostLayout, RunFacts, Sharding
+from smartpad_plugin.config.hub import Hub
 from smartpad_plugin.config.launch import RAY_WARNING, Environment, requested_fp8
 from smartpad_plugin.config.model import ModelShape, read_shape
 from smartpad_plugin.config.values import Keys, whole_number
@@ -23,9 +24,8 @@ _SPECIAL = ("pad_token", "eos_token", "unk_token")
 def read_facts(config: Mapping[str, Any], environment: Environment) -> RunFacts:
     keys = Keys(config)
     fp8 = _fp8(keys)
-    model = read_shape(
-        keys.text("base_model_config") or keys.text("base_model"), revision=keys.text("revision_of_model")
-    )
+    hub = Hub(keys.text("revision_of_model"))
+    model = read_shape(keys.text("base_model_config") or keys.text("base_model"), **vars(hub))
     return RunFacts(
         host=HOST,
         stage=_stage(keys),
@@ -45,6 +45,7 @@ def read_facts(config: Mapping[str, Any], environment: Environment) -> RunFacts:
         compiled=(keys.text("torch_compile") or "").lower() == "true",
         wants_predictions=keys.flag("do_causal_lm_eval"),
         warnings=tuple(_warnings(keys, environment)),
+        hub=hub,
     )
 
 

@@ -3,6 +3,7 @@
 from collections.abc import MutableMapping
 from typing import Any
 
+from smartpad_plugin.config.hub import Hub
 from smartpad_plugin.data.collation.fields import IGNORE_INDEX, text_tokenizer
 from smartpad_plugin.data.tokens import set_pad_token
 from smartpad_plugin.errors import ConfigError
@@ -37,10 +38,13 @@ def _load_tokenizer(cfg: Any) -> Any:
 
     if cfg.get("tokenizer_use_mistral_common"):
         return None
+    source = cfg.get("tokenizer_config") or cfg.get("base_model_config") or cfg.get("base_model")
+    hub = Hub(cfg.get("revision_of_model"))
     try:
         return AutoTokenizer.from_pretrained(
-            cfg.get("tokenizer_config") or cfg.get("base_model_config") or cfg.get("base_model"),
-            revision=cfg.get("revision_of_model"),
+            source,
+            revision=hub.revision,
+            local_files_only=not hub.can_download(source, "tokenizer_config.json"),
             trust_remote_code=cfg.get("trust_remote_code") is True,
         )
     except Exception:  # The host has loaders of its own, and reports what none of them can load.

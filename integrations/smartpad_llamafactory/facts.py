@@ -6,6 +6,7 @@ from math import lcm
 from typing import Any
 
 from smartpad_plugin.config.facts import Fp8, HostLayout, RunFacts, Sharding, grouping_key
+from smartpad_plugin.config.hub import Hub
 from smartpad_plugin.config.launch import RAY_WARNING, Environment, accelerate_recipe, named_backend
 from smartpad_plugin.config.model import read_shape
 from smartpad_plugin.config.values import Keys
@@ -21,12 +22,8 @@ def read_facts(config: Mapping[str, Any], environment: Environment) -> RunFacts:
     fp8, sharding = _fp8(keys, environment), _sharding(keys)
     other_hub = any(_is_on(environment, name) for name in _OTHER_HUBS)
     stage = (keys.text("stage") or "sft").lower()
-    model = read_shape(
-        keys.text("model_name_or_path"),
-        revision=keys.text("model_revision"),
-        cache_dir=keys.text("cache_dir"),
-        download=not other_hub,
-    )
+    hub = Hub(keys.text("model_revision"), keys.text("cache_dir"), not other_hub, keys.text("hf_hub_token"))
+    model = read_shape(keys.text("model_name_or_path"), **vars(hub))
     resizes = keys.flag("resize_vocab") or keys.given("add_tokens") or keys.given("add_special_tokens")
     return RunFacts(
         host=HOST,
@@ -50,6 +47,7 @@ def read_facts(config: Mapping[str, Any], environment: Environment) -> RunFacts:
         unsupported=_unsupported(keys, environment),
         warnings=(RAY_WARNING,) if _is_on(environment, "USE_RAY") else (),
         model=replace(model, vocabulary=None) if resizes else model,
+        hub=hub,
     )
 
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import Literal
 
+from .hub import Hub
 from .model import ModelShape
 from .settings import Settings
 
@@ -100,6 +101,7 @@ class RunFacts:
     """What the reader of the config wants the user to know."""
     fixed_buffers: str | None = None
     """The host's setting, such as KTransformers, under which memory is set aside for one micro-batch."""
+    hub: Hub = field(default_factory=Hub)
 
     @property
     def host_layout(self) -> HostLayout | str | None:

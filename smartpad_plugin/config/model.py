@@ -3,10 +3,9 @@
 import json
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-from .files import expand_home
+from .hub import Hub
 from .values import whole_number
 
 _HEADS = (
@@ -60,37 +59,21 @@ def shape_from_config(config: Mapping[str, Any], origin: str) -> ModelShape:
     return ModelShape(source=f"{origin} names no head count")
 
 
-def read_shape(
-    model: str | None, *, revision: str | None = None, cache_dir: str | None = None, download: bool = True
-) -> ModelShape:
-    """Read the shape of a local folder or a Hub model. A failure gives an unknown shape with the cause."""
+def read_shape(model: str | None, **access: Any) -> ModelShape:
+    """Read the shape of a local folder or a Hub model. A failure gives an unknown shape with the cause.
+
+    `access` are the fields of `Hub`.
+    """
+    hub = Hub(**access)
     if not model:
         return ModelShape()
     try:
-        path = model_file(model, "config.json", revision, cache_dir, download)
-        config = json.loads(path.read_bytes())
+        config = json.loads(hub.file(model, "config.json").read_bytes())
     except Exception as error:  # The Hub client raises many types; none may stop a run.
         return ModelShape(source=f"the config of {model} could not be read: {_cause(error)}")
     if not isinstance(config, dict):
         return ModelShape(source=f"the config of {model} is not a JSON object")
     return shape_from_config(config, f"the config of {model}")
-
-
-def model_file(
-    model: str, name: str, revision: str | None = None, cache_dir: str | None = None, download: bool = True
-) -> Path:
-    local = expand_home(model)
-    if local.is_file():
-        return local
-    if local.is_dir() or local.is_absolute() or model.startswith(".") or model.count("/") > 1:
-        return local / name
-
-    from huggingface_hub import hf_hub_download, try_to_load_from_cache
-
-    cached = try_to_load_from_cache(model, name, cache_dir=cache_dir, revision=revision)
-    if isinstance(cached, str):
-        return Path(cached)
-    return Path(hf_hub_download(model, name, revision=revision, cache_dir=cache_dir, local_files_only=not download))
 
 
 def _cause(error: Exception) -> str:

@@ -13,10 +13,10 @@ from ..planning.plan import Plan
 
 def with_expectations(plan: Plan, facts: RunFacts, settings: Settings) -> Plan:
     layout = decide_on_config(facts, settings).explain()
-    named = {**read_special_tokens(facts.tokenizer), **dict(facts.special_tokens)}
+    named = {**read_special_tokens(facts.tokenizer, facts.hub), **dict(facts.special_tokens)}
     special = SpecialTokens(*(named.get(f"{kind}_token") for kind in ("pad", "eos", "unk")))
     by_name = settings.pad_token not in ("auto", "eos", "unk")
-    vocabulary = read_vocabulary(facts.tokenizer) if by_name else None
+    vocabulary = read_vocabulary(facts.tokenizer, facts.hub) if by_name else None
 
     def is_usable(token: str) -> bool:
         if vocabulary is None or (token not in vocabulary and facts.model.vocabulary is None):
