@@ -64,6 +64,7 @@ def _unsupported(keys: Keys, environment: Environment) -> str | None:
     modes = {
         "LLaMA-Factory's v1 engine (USE_V1)": _is_on(environment, "USE_V1"),
         "LLaMA-Factory's Megatron path (USE_MCA)": _is_on(environment, "USE_MCA"),
+        "LLaMA-Factory's Megatron Bridge path (USE_MEGATRON_BRIDGE)": _is_on(environment, "USE_MEGATRON_BRIDGE"),
         "`use_hyper_parallel`": keys.flag("use_hyper_parallel"),
     }
     return next((name for name, chosen in modes.items() if chosen), None)

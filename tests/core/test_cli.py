@@ -267,3 +267,14 @@ def test_compare_takes_any_output_dir(tmp_path, monkeypatch):
         _check_writable(Path("~nobody1/run/compare"), "~nobody1/run")
     with pytest.raises(ConfigError, match="no usable path"):
         _check_writable(tmp_path, "a\0b")
+
+
+@pytest.mark.parametrize("variable", ["USE_V1", "USE_MCA", "USE_MEGATRON_BRIDGE"])
+def test_llamafactorys_other_stacks_are_recognised(write, monkeypatch, variable):
+    monkeypatch.setenv(variable, "0")
+    assert planned(write("llamafactory"))["enabled"]
+    monkeypatch.setenv(variable, "True")
+    result = planned(write("llamafactory"))
+    assert not result["enabled"]
+    assert f"({variable}) builds its own batches" in result["warnings"][0]
+    assert variable in refusal(write("llamafactory", pad_to_multiple_of=16))
