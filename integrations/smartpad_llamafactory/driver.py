@@ -9,6 +9,8 @@ from smartpad_plugin.config.values import Keys
 from smartpad_plugin.data.lengths import row_lengths
 from smartpad_plugin.trial.driver import MOST_STREAMED, Tokenised, without_keys
 
+from .facts import holds_data
+
 _SERVICES = ("hub_", "push_to_hub", "swanlab_", "use_swanlab", "trackio_", "ray_")
 _SCHEDULES = (
     "resume_from",
@@ -73,7 +75,5 @@ class LlamaFactory:
 
 
 def _reading_only(config: Mapping[str, Any]) -> dict[str, Any]:
-    """The host saves to `tokenized_path` unless it already holds data."""
-    path = Path(Keys(config).text("tokenized_path") or "")
-    saved = bool(path.name) and path.is_dir() and any(path.iterdir())
+    saved = holds_data(Keys(config).text("tokenized_path"))
     return {key: value for key, value in config.items() if key != "tokenized_path" or saved}

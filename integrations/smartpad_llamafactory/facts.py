@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import replace
 from math import lcm
+from pathlib import Path
 from typing import Any
 
 from smartpad_plugin.config.facts import Fp8, HostLayout, RunFacts, Sharding, grouping_key
@@ -49,6 +50,11 @@ def read_facts(config: Mapping[str, Any], environment: Environment) -> RunFacts:
         model=replace(model, vocabulary=None) if resizes else model,
         hub=hub,
     )
+
+
+def holds_data(tokenized_path: str | None) -> bool:
+    """If it does the host loads the data from there, and otherwise saves it there."""
+    return bool(tokenized_path and Path(tokenized_path).is_dir() and any(Path(tokenized_path).iterdir()))
 
 
 def _host_layout(keys: Keys, stage: str) -> HostLayout | None:

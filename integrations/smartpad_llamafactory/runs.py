@@ -2,15 +2,15 @@
 
 import copy
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from importlib import import_module
 from typing import Any
-from weakref import finalize
+from weakref import WeakSet, finalize
 
 from smartpad_plugin.config.facts import RunFacts
 from smartpad_plugin.config.settings import UNCUT, is_configured
 from smartpad_plugin.data.tokens import set_pad_token
+from smartpad_plugin.errors import ConfigError
 from smartpad_plugin.run import RankZeroLog, Run, stand_aside
 from smartpad_plugin.trainer.alignment import aligning_layer
 from smartpad_plugin.trainer.attach import attach_run
@@ -18,8 +18,7 @@ from smartpad_plugin.trainer.attachment import Attachment
 from smartpad_plugin.trainer.bridge import connect
 
 from .arguments import FORK_KEYS
-from .facts import HOST
-from .modules import TRAINERS
+from .facts import HOST, holds_data
 
 SUPPORTED = "LLaMA-Factory 0.9.5"
 _DOES_NOT_SHARD = (
@@ -30,6 +29,7 @@ _DOES_NOT_SHARD = (
 # Trainers get `training_args` but no `data_args`, so what parsing saw waits here, under that object's id. An
 # attribute would be pickled into checkpoints, which must load without smartpad.
 _runs: dict[int, Run] = {}
+_awaiting_uncut_data: WeakSet[Run] = WeakSet()
 
 
 def new_log() -> RankZeroLog:
@@ -41,7 +41,10 @@ def run_of(training_args: Any) -> Run | None:
     return _runs.get(id(training_args))
 
 
-def after_parsing(config: dict[str, Any], host_keys: set[str], parsed: Sequence[Any]) -> None:
+def after_parsing(
+    config: dict[str, Any], host_keys: set[str], parsed: Sequence[Any], missing_seam: Callable[[str], str | None]
+) -> None:
+    """`missing_seam` names what the host lacks for a stage, if anything."""
     training_args = next((each for each in parsed if hasattr(each, "per_device_train_batch_size")), None)
     if training_args is None:
         return
@@ -55,16 +58,27 @@ def after_parsing(config: dict[str, Any], host_keys: set[str], parsed: Sequence[
     run = Run.start(config, HOST, new_log(), on_this_host)
     if not run.settings.enabled:
         return
-    if not _can_attach(run.facts.stage):
-        seam = f"a trainer that smartpad knows for stage {run.facts.stage}"
+    if seam := missing_seam(run.facts.stage):
         stand_aside(run.log, seam, SUPPORTED, is_configured(config))
         return
     _runs[id(training_args)] = run
     finalize(training_args, _runs.pop, id(training_args), None)
-    for data_args in parsed:
-        if run.settings.packing and hasattr(data_args, "neat_packing"):
-            data_args.packing = data_args.neat_packing = False
-            data_args.cutoff_len = run.facts.max_length  # The host has taken 1 off for its own packer.
+    if run.settings.packing:
+        _take_over_packing(run, next(each for each in parsed if hasattr(each, "cutoff_len")))
+
+
+def _take_over_packing(run: Run, data_args: Any) -> None:
+    data_args.packing = data_args.neat_packing = False
+    data_args.cutoff_len = run.facts.max_length  # The host has taken 1 off for its own packer.
+    if not run.settings.splits_samples:
+        return
+    if holds_data(data_args.tokenized_path):
+        run.log.warning(
+            f"`packing_strategy: {run.settings.packing_strategy}` cannot bring back tokens that were cut when the data "
+            "in `tokenized_path` was saved. Unless it was saved under this strategy, give a new `tokenized_path`."
+        )
+    else:
+        _awaiting_uncut_data.add(run)
 
 
 def before_tokenising(run: Run, tokenizer: Any, data_args: Any, is_eval: bool) -> Any:
@@ -75,22 +89,18 @@ def before_tokenising(run: Run, tokenizer: Any, data_args: Any, is_eval: bool) -
     if run.settings.splits_samples and packed:
         data_args = copy.copy(data_args)
         data_args.cutoff_len = UNCUT
+        _awaiting_uncut_data.discard(run)
     return data_args
 
 
 def after_building(run: Run, trainer: Any) -> None:
+    if run in _awaiting_uncut_data and trainer.train_dataset is not None:
+        raise ConfigError(
+            f"`packing_strategy: {run.settings.packing_strategy}` would lose tokens: this host has tokenised the data "
+            f"without smartpad, and cut it at `cutoff_len`. Use `bfd`, or {SUPPORTED}."
+        )
     if run.facts.stage == "ppo":  # It has a loop of its own, which runs the models in these two.
         layers = [aligning_layer(Attachment(trainer, run))]
         connect(trainer, {"get_rewards": layers, "batched_forward_pass": layers})
     else:
         attach_run(trainer, run)
-
-
-def _can_attach(stage: str) -> bool:
-    name = f"llamafactory.train.{stage}.trainer"
-    if name not in TRAINERS:
-        return False
-    try:
-        return hasattr(import_module(name), TRAINERS[name])
-    except ImportError:
-        return False

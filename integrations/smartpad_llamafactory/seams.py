@@ -4,45 +4,54 @@
 - `data.loader._get_preprocessed_dataset` is the last place before tokenising that has the tokenizer and the limit.
 - Workflows import their collators by name, so each trainer's `__init__` is the first place that sees one.
 - The v1 engine has its own parser, which is patched only to say that smartpad does not work there.
+
+A run that needs a seam which the host lacks gets a warning, or stops if its config sets smartpad's keys.
 """
 
 import dataclasses
 import inspect
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial, wraps
+from importlib import import_module
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from smartpad_plugin.config.files import load_config, with_overrides
 from smartpad_plugin.config.settings import disabled_by_environment, is_configured
+from smartpad_plugin.errors import ConfigError
 from smartpad_plugin.run import Run, stand_aside
 
 from . import runs
-from .arguments import FORK_KEYS, split
+from .arguments import FORK_KEYS, Arguments, split
 from .facts import HOST
 from .modules import HPARAMS, LOADER, TRAINERS, V1_PARSER
 
 _PATCHED = "_smartpad_patched"
+_PREPROCESS = "_get_preprocessed_dataset"
 
 
 def patch(module: ModuleType) -> None:
     if module.__name__ == HPARAMS:
         _patch_parser(sys.modules.get(f"{HPARAMS}.parser"))
     elif module.__name__ == LOADER:
-        _route(module, "_get_preprocessed_dataset", _preprocess)
+        _route(module, _PREPROCESS, _preprocess, needs=("data_args", "training_args", "tokenizer", "is_eval"))
     elif module.__name__ == V1_PARSER:
-        _route(module, "get_args", _get_v1_args)
+        if not _route(module, "get_args", _get_v1_args):
+            _without_parser("v1.config.arg_parser.get_args")
     elif cls := getattr(module, TRAINERS[module.__name__], None):
         _route(cls, "__init__", _init)
 
 
-def _route(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
-    """Send calls through `wrapper(original, ...)`, once."""
+def _route(owner: Any, name: str, wrapper: Callable[..., Any], needs: tuple[str, ...] = ()) -> bool:
+    """Send calls through `wrapper(original, ...)`, once. False if there is no function with the parameters `needs`."""
     original = getattr(owner, name, None)
-    if original is None or hasattr(original, _PATCHED):
-        return
+    if original is None or not set(needs) <= inspect.signature(original).parameters.keys():
+        return False
+    if hasattr(original, _PATCHED):
+        return True
 
     @wraps(original)
     def routed(*args: Any, **kwargs: Any) -> Any:
@@ -50,14 +59,45 @@ def _route(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
 
     setattr(routed, _PATCHED, True)
     setattr(owner, name, routed)
+    return True
+
+
+def _find(module: str, name: str) -> Any:
+    try:
+        return getattr(import_module(module), name, None)
+    except ImportError:
+        return None
+
+
+def _missing_seam(stage: str) -> str | None:
+    trainer = f"llamafactory.train.{stage}.trainer"
+    if trainer not in TRAINERS or _find(trainer, TRAINERS[trainer]) is None:
+        return f"a trainer that smartpad knows for stage {stage}"
+    return None if hasattr(_find(LOADER, _PREPROCESS), _PATCHED) else f"data.loader.{_PREPROCESS} as smartpad knows it"
 
 
 def _patch_parser(module: Any) -> None:
-    if hasattr(module, "_parse_args") and hasattr(module, "read_args"):
-        _route(module, "_parse_args", partial(_parse_args, module))
-    elif not disabled_by_environment():
-        # Any key of ours now meets the host's own error for unknown keys, which this warning explains.
-        stand_aside(runs.new_log(), "hparams.parser._parse_args", runs.SUPPORTED, configured=False)
+    if not (hasattr(module, "read_args") and _route(module, "_parse_args", partial(_parse_args, module))):
+        _without_parser("hparams.parser._parse_args")
+
+
+def _without_parser(seam: str) -> None:
+    """smartpad will never get the config. The host rejects our keys, but not under ALLOW_EXTRA_ARGS."""
+    if disabled_by_environment():
+        return
+    configured = False
+    with suppress(ConfigError):  # The command line may be another program's.
+        configured = is_configured(split(_command_line(), FORK_KEYS)[0])
+    stand_aside(runs.new_log(), seam, runs.SUPPORTED, configured)
+
+
+def _command_line() -> Arguments:
+    """A config file with its overrides, or options. The host takes its subcommand out of `sys.argv` at some point."""
+    words = sys.argv[1:]
+    for index, word in enumerate(words[:2]):
+        if word.endswith((".yaml", ".yml", ".json")) and not words[0].startswith("-"):
+            return with_overrides(load_config(Path(word)), words[index + 1 :])
+    return words
 
 
 def _parse_args(
@@ -66,7 +106,7 @@ def _parse_args(
     host_keys = {field.name for cls in parser.dataclass_types for field in dataclasses.fields(cls)}
     config, remaining = split(module.read_args(args), host_keys)
     parsed = original(parser, remaining, *rest, **options)
-    runs.after_parsing(config, host_keys, parsed)
+    runs.after_parsing(config, host_keys, parsed, _missing_seam)
     return parsed
 
 
@@ -85,9 +125,6 @@ def _init(original: Callable[..., None], trainer: Any, *args: Any, **kwargs: Any
 
 
 def _get_v1_args(original: Callable[..., Any], args: Any = None) -> Any:
-    given = sys.argv[1:] if args is None else args
-    if args is None and given and given[0].endswith((".yaml", ".yml", ".json")):
-        given = with_overrides(load_config(Path(given[0])), given[1:])
-    config, remaining = split(given, FORK_KEYS)
+    config, remaining = split(_command_line() if args is None else args, FORK_KEYS)
     Run.start(config, HOST, runs.new_log())
     return original(remaining if is_configured(config) else args)

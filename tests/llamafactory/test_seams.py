@@ -1,14 +1,17 @@
+import sys
 import types
 
 import pytest
 import yaml
-from llamafactory.hparams import get_infer_args, parser
+from llamafactory.data import loader
+from llamafactory.hparams import get_infer_args, get_train_args, parser
 from llamafactory.train.sft import trainer as sft_trainer
 from llamafactory.train.tuner import run_exp
 
 import smartpad_llamafactory
 from harness.watch import watching
-from smartpad_llamafactory import seams
+from smartpad_llamafactory import runs, seams
+from smartpad_llamafactory.modules import HPARAMS, LOADER, V1_PARSER
 from smartpad_plugin import ConfigError
 
 
@@ -55,6 +58,55 @@ def test_a_host_without_the_trainer_seam(job, said, monkeypatch):
         job(keys={"pad_to_multiple_of": "auto"}).run()
 
 
-def test_a_host_without_the_parser_seam(said):
-    seams._patch_parser(types.ModuleType("parser"))
-    assert "lacks hparams.parser._parse_args" in said[0]
+SPLIT = {"smartpad": {"packing": True, "packing_strategy": "bfd_split"}}
+
+
+def parse(job, **keys):
+    return get_train_args(yaml.safe_load(job(keys=keys).write_config().read_text()))
+
+
+@pytest.mark.parametrize("change", ["renamed", "moved", "other parameters"])
+def test_a_host_without_the_loader_seam(job, said, monkeypatch, change):
+    other = types.ModuleType(LOADER)
+    if change == "other parameters":
+        other._get_preprocessed_dataset = lambda dataset, options: dataset
+    seams.patch(other)
+    monkeypatch.setitem(sys.modules, LOADER, None if change == "moved" else other)
+    assert runs.run_of(parse(job)[2]) is None
+    assert ["_get_preprocessed_dataset" in line and "Standing aside" in line for line in said] == [True]
+    with pytest.raises(ConfigError, match=r"lacks data\.loader"):
+        parse(job, **SPLIT)
+
+
+def test_splitting_stops_where_the_host_tokenises_past_the_seam(job, monkeypatch):
+    routed = loader._get_preprocessed_dataset
+
+    def past(*args, **kwargs):
+        return routed.__wrapped__(*args, **kwargs)
+
+    vars(past).update(vars(routed))
+    monkeypatch.setattr(loader, "_get_preprocessed_dataset", past)
+    with pytest.raises(ConfigError, match="bfd_split` would lose tokens"):
+        job(max_length=64, keys=SPLIT).run()
+
+
+def test_splitting_warns_of_data_that_was_saved_tokenised(job, said, tmp_path):
+    parse(job, tokenized_path=str(tmp_path), **SPLIT)
+    assert not any("tokenized_path" in line for line in said)
+    (tmp_path / "dataset_dict.json").touch()
+    parse(job, tokenized_path=str(tmp_path), **SPLIT)
+    assert any(line.startswith("WARNING") and "tokenized_path" in line for line in said)
+
+
+@pytest.mark.parametrize(("name", "seam"), [(HPARAMS, "_parse_args"), (V1_PARSER, "get_args")])
+def test_a_host_without_a_parser_seam(said, monkeypatch, tmp_path, name, seam):
+    monkeypatch.setitem(sys.modules, f"{HPARAMS}.parser", types.ModuleType("parser"))
+    config = tmp_path / "c.yaml"
+    config.write_text("stage: sft")
+    monkeypatch.setattr("sys.argv", ["llamafactory-cli", "train", str(config)])
+    seams.patch(types.ModuleType(name))
+    assert [seam in line and "Standing aside" in line for line in said] == [True]
+    for words in (["train", str(config), "smartpad.packing=true"], ["--pad_to_multiple_of", "16"]):
+        monkeypatch.setattr("sys.argv", ["llamafactory-cli", *words])
+        with pytest.raises(ConfigError, match=seam):
+            seams.patch(types.ModuleType(name))
