@@ -2,6 +2,7 @@
 
 HPARAMS = "llamafactory.hparams"
 LOADER = "llamafactory.data.loader"
+TUNER = "llamafactory.train.tuner"
 V1_PARSER = "llamafactory.v1.config.arg_parser"
 TRAINERS = {
     "llamafactory.train.pt.trainer": "CustomTrainer",

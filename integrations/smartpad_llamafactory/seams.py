@@ -3,6 +3,7 @@
 - `hparams.parser._parse_args` rejects unknown keys, and every parser calls it as a module global.
 - `data.loader._get_preprocessed_dataset` is the last place before tokenising that has the tokenizer and the limit.
 - Workflows import their collators by name, so each trainer's `__init__` is the first place that sees one.
+- `train.tuner` calls `load_model` only to export, and then saves that model and the tokenizer that it passed.
 - The v1 engine has its own parser, which is patched only to say that smartpad does not work there.
 
 A run that needs a seam which the host lacks gets a warning, or stops if its config sets smartpad's keys.
@@ -24,10 +25,10 @@ from smartpad_plugin.config.settings import disabled_by_environment, is_configur
 from smartpad_plugin.errors import ConfigError
 from smartpad_plugin.run import Run, stand_aside
 
-from . import runs
+from . import export, runs
 from .arguments import FORK_KEYS, Arguments, split
 from .facts import HOST
-from .modules import HPARAMS, LOADER, TRAINERS, V1_PARSER
+from .modules import HPARAMS, LOADER, TRAINERS, TUNER, V1_PARSER
 
 _PATCHED = "_smartpad_patched"
 _PREPROCESS = "_get_preprocessed_dataset"
@@ -38,6 +39,8 @@ def patch(module: ModuleType) -> None:
         _patch_parser(sys.modules.get(f"{HPARAMS}.parser"))
     elif module.__name__ == LOADER:
         _route(module, _PREPROCESS, _preprocess, needs=("data_args", "training_args", "tokenizer", "is_eval"))
+    elif module.__name__ == TUNER:
+        _route(module, "load_model", _load_for_export, needs=("tokenizer", "model_args"))
     elif module.__name__ == V1_PARSER:
         if not _route(module, "get_args", _get_v1_args):
             _without_parser("v1.config.arg_parser.get_args")
@@ -76,6 +79,10 @@ def _missing_seam(stage: str) -> str | None:
     return None if hasattr(_find(LOADER, _PREPROCESS), _PATCHED) else f"data.loader.{_PREPROCESS} as smartpad knows it"
 
 
+def _missing_export_seam() -> str | None:
+    return None if hasattr(_find(TUNER, "load_model"), _PATCHED) else "train.tuner.load_model as smartpad knows it"
+
+
 def _patch_parser(module: Any) -> None:
     if not (hasattr(module, "read_args") and _route(module, "_parse_args", partial(_parse_args, module))):
         _without_parser("hparams.parser._parse_args")
@@ -107,6 +114,7 @@ def _parse_args(
     config, remaining = split(module.read_args(args), host_keys)
     parsed = original(parser, remaining, *rest, **options)
     runs.after_parsing(config, host_keys, parsed, _missing_seam)
+    export.after_parsing(config, parsed, _missing_export_seam)
     return parsed
 
 
@@ -116,6 +124,13 @@ def _preprocess(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         is_eval = given.get("is_eval", False)
         given["data_args"] = runs.before_tokenising(run, given["tokenizer"], given["data_args"], is_eval)
     return original(**given)
+
+
+def _load_for_export(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    given = inspect.signature(original).bind(*args, **kwargs).arguments
+    model = original(*args, **kwargs)
+    export.before_saving(given["model_args"], given["tokenizer"], model)
+    return model
 
 
 def _init(original: Callable[..., None], trainer: Any, *args: Any, **kwargs: Any) -> None:

@@ -2,7 +2,7 @@
 
 import sys
 
-from .modules import HPARAMS, LOADER, TRAINERS, V1_PARSER
+from .modules import HPARAMS, LOADER, TRAINERS, TUNER, V1_PARSER
 
 TYPE_CHECKING = False  # Importing `typing` alone would take longer than this hook may.
 if TYPE_CHECKING:
@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from types import ModuleType
     from typing import Any
 
-_WATCHED = (HPARAMS, LOADER, V1_PARSER, *TRAINERS)
+_WATCHED = (HPARAMS, LOADER, TUNER, V1_PARSER, *TRAINERS)
 
 
 def install() -> None:
