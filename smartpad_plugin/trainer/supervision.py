@@ -51,17 +51,22 @@ class Supervision:
             )
 
     def _stop_ids(self) -> set[int]:
-        attachment = self._attachment
-        owners = text_tokenizer(attachment.tokenizer), getattr(attachment.trainer.model, "generation_config", None)
+        model = self._attachment.trainer.model
+        if hasattr(model, "can_generate") and not model.can_generate():
+            return set()
+        owners = text_tokenizer(self._attachment.tokenizer), getattr(model, "generation_config", None)
         given = [getattr(owner, "eos_token_id", None) for owner in owners]
         return {stop for ids in given if ids is not None for stop in (ids if isinstance(ids, list) else [ids])}
 
 
 def _supervised(batch: Any) -> Any:
-    """The labels of a batch of tokens, or None for any other batch."""
+    """The labels of a batch that teaches its own tokens. None where they are classes, or tokens of another text."""
     ids: Any = batch.get("input_ids") if isinstance(batch, Mapping) else None
     if not torch.is_tensor(ids):
         return None
     if "completion_mask" in batch:
         return ids.masked_fill(batch["completion_mask"] == 0, IGNORE_INDEX)
-    return batch["labels"] if getattr(batch.get("labels"), "shape", None) == ids.shape else None
+    labels: Any = batch.get("labels")
+    if not torch.is_tensor(labels) or labels.shape != ids.shape:
+        return None
+    return labels if ((labels == ids) | (labels == IGNORE_INDEX)).all() else None
