@@ -1,7 +1,7 @@
 """Computes the evaluation loss in passes. Predictions keep the host's rows.
 
 The evaluation loss is the mean of the batches' losses. So a window of batches can run as fewer passes, if each batch
-then reports the window's mean.
+then reports the window's mean. Packs differ too much in their labels for that mean, and get one over all labels.
 """
 
 from collections.abc import Callable, Iterator
@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from ..data.collation.fields import IGNORE_INDEX
 from ..data.packing.datasets import gives_packs
 from ..seams import comes_from, swapped
 from . import bridge
@@ -27,8 +28,12 @@ class Evaluation:
         self._windows: _Windows | None = None
         self._count: Any = None
         """The trainer's count of labels in the batch that the running pass was made of."""
+        self._pack_sums: list[torch.Tensor] | None = None
+        """While packs are evaluated: the summed loss and the labels of each batch, over all ranks."""
 
     def loop(self, original: Callable[..., Any], dataloader: Any, *args: Any, **kwargs: Any) -> Any:
+        if gives_packs(dataloader):
+            return self._over_packs(original, dataloader, *args, **kwargs)
         if not (self._attachment.decision.merges and hasattr(dataloader, "end_of_dataloader")):
             return original(dataloader, *args, **kwargs)
         with swapped(self, _windows=_Windows(dataloader)):
@@ -43,7 +48,31 @@ class Evaluation:
         def evaluate(given: Any) -> Any:
             return original(model, given, prediction_loss_only, *args, **kw)
 
-        batcher, windows = self._batcher(model, inputs, prediction_loss_only), self._windows
+        batcher = self._batcher(model, inputs, prediction_loss_only)
+        if self._pack_sums is None:
+            return self._run(evaluate, batcher, inputs)
+        labels = (inputs["labels"][:, 1:] != IGNORE_INDEX).sum(1)  # Some trainers pop them.
+        result = self._run(evaluate, batcher, inputs)
+        if result[0] is not None:
+            labels = labels.to(result[0].device)
+            rows = torch.stack([(result[0].float() * labels).where(labels > 0, 0), labels.float()], dim=1)
+            # This leaves out the packs that accelerate repeats to fill the last batch of each rank.
+            self._pack_sums.append(self._trainer.accelerator.gather_for_metrics(rows).sum(0))
+        return result
+
+    def _over_packs(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """A batch that holds only pieces of prompts has no loss, and must not count as one of 0."""
+        sums: list[torch.Tensor] = []
+        # Each rank's loss is then a mean over its own labels, whichever way the trainer divides.
+        with swapped(self, _pack_sums=sums), swapped(self._trainer.args, average_tokens_across_devices=False):
+            output = original(*args, **kwargs)
+        if sums:
+            loss, labels = torch.stack(sums).cpu().double().sum(0)
+            output.metrics[f"{kwargs.get('metric_key_prefix', 'eval')}_loss"] = float(loss / labels)
+        return output
+
+    def _run(self, evaluate: Callable[[Any], Any], batcher: Batcher | None, inputs: Any) -> Any:
+        windows = self._windows
         if batcher is None:
             return evaluate(inputs)
         if windows and self._merges(batcher):

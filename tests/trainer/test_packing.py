@@ -131,12 +131,25 @@ def test_what_cannot_be_packed_says_why(pack_and_train, samples):
         pack_and_train(data=[{**row, "weight": 1.0} for row in samples()], remove_unused_columns=False)
 
 
-def test_a_pack_of_nothing_but_prompt_does_not_spoil_the_loss(trainer):
-    data = [{"input_ids": list(range(3, 43)), "labels": [-100] * 36 + [39, 40, 41, 42]}]
-    ours = trainer(options={"eval_dataset": data}, per_device_eval_batch_size=1)
-    attach(ours.trainer, max_length=32, packing=True, packing_strategy="bfd_split")
-    assert ours.trainer.evaluate()["eval_loss"] > 0
-    assert tuple(range(3, 35)) in samples_in(ours.eval_layer_batches)
+@pytest.mark.parametrize("averaged", [False, True], ids=["summed", "averaged"])
+@pytest.mark.parametrize(
+    ("strategy", "rows", "stream"),
+    [("bfd", 1, False), ("bfd_split", 1, True), ("bfd_split", 3, False), ("wrapped", 1, False)],
+)
+def test_the_evaluation_loss_is_the_mean_over_labels(trainer, samples, strategy, rows, stream, averaged):
+    """Every piece fills a pack, so under each strategy the packs are these rows."""
+    pieces = [
+        {"input_ids": row["input_ids"], "labels": [-100] * (32 - count) + row["input_ids"][32 - count :]}
+        for row, count in zip(samples(8, 32, 32), [0, 0, 0, 2, 0, 30, 0, 9], strict=True)
+    ]
+    joined = [{name: a[name] + b[name] for name in a} for a, b in zip(pieces[::2], pieces[1::2], strict=True)]
+    data = datasets.Dataset.from_list(pieces if strategy == "bfd" else joined)
+    ours = trainer(per_device_eval_batch_size=rows).trainer
+    ours.model_accepts_loss_kwargs = not averaged
+    attach(ours, max_length=32, packing=True, packing_strategy=strategy)
+    loss = ours.evaluate(data.to_iterable_dataset() if stream else data, metric_key_prefix="held")["held_loss"]
+    assert loss == pytest.approx(trainer(per_device_eval_batch_size=8).trainer.evaluate(pieces)["eval_loss"], rel=1e-5)
+    assert ours.state.log_history[-1]["held_loss"] == loss
 
 
 def test_a_stream_warns_of_samples_longer_than_a_pack(pack_and_train, samples):
