@@ -9,6 +9,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from smartpad_plugin.config.settings import UNCUT, Settings
+from smartpad_plugin.data.packing.padding import Padding
 
 from .seams import configure_warm_up
 
@@ -27,16 +28,17 @@ def load_uncut(cfg: Any, settings: Settings) -> Any:
 
 def limit_stream(cfg: Any, trainer: Any) -> None:
     """In a stream it is the host's packer that drops long samples."""
-    trainer.train_dataset = trainer.train_dataset.filter(_Fits(cfg.sequence_len))
+    trainer.train_dataset = trainer.train_dataset.filter(_Fits(cfg.sequence_len, Padding.of(trainer.processing_class)))
 
 
 class _Fits:
-    def __init__(self, limit: int) -> None:
+    def __init__(self, limit: int, padding: Padding) -> None:
+        self._padding = padding
         self._limit = limit
         self._dropped = 0
 
     def __call__(self, sample: Mapping[str, Any]) -> bool:
-        if len(sample["input_ids"]) <= self._limit:
+        if len(self._padding.remove(sample)["input_ids"]) <= self._limit:
             return True
         self._dropped += 1
         if self._dropped.bit_count() == 1:  # The 1st, 2nd, 4th and so on.
@@ -51,11 +53,12 @@ class _Fits:
 def end_documents(trainer: Any) -> None:
     """In pretraining it is the host's packer that adds EOS."""
     trainer.train_dataset = trainer.train_dataset.with_format(None).map(
-        partial(_with_eos, trainer.processing_class.eos_token_id)
+        partial(_with_eos, Padding.of(trainer.processing_class))
     )
 
 
-def _with_eos(eos_id: int, sample: dict[str, Any]) -> dict[str, Any]:
+def _with_eos(padding: Padding, sample: Mapping[str, Any]) -> Mapping[str, Any]:
+    sample, eos_id = padding.remove(sample), padding.eos_id
     if sample["input_ids"][-1:] == [eos_id]:
         return sample
     ends = {"input_ids": eos_id, "labels": eos_id, "attention_mask": 1}

@@ -15,14 +15,20 @@ def is_indexed(data: Any) -> bool:
     return hasattr(data, "__len__") and hasattr(data, "__getitem__")
 
 
+def is_arrow(data: Any) -> bool:
+    """Whether it is a table of the `datasets` library whose samples are its rows, with no transform between."""
+    return bool(getattr(data, "format", {}).get("type", "custom") != "custom")
+
+
 def row_lengths(data: Any, collator: Any, most: int | None = None) -> tuple[Ints, bool]:
     """Return a length for each row of each sample, and whether all samples were read. A pair has two rows.
 
+    Padding that a sample arrives with counts, because a collator keeps it, and so a batch is that wide.
     Where reading is slow, about `most` samples stand for the rest.
     """
     names = getattr(data, "column_names", None) or ()
     columns = [name for name in names if name.endswith("input_ids") and not name.startswith("kl_")]
-    if columns and "prompt_input_ids" not in columns and getattr(data, "format", {}).get("type", "custom") != "custom":
+    if columns and "prompt_input_ids" not in columns and is_arrow(data):
         import pyarrow.compute
 
         tables = data.select_columns(columns).with_format("arrow").iter(_ARROW_ROWS)

@@ -5,9 +5,11 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from ..data.collation.collator import SmartPadCollator
-from ..data.lengths import is_indexed, row_lengths
+from ..data.collation.fields import text_tokenizer
+from ..data.lengths import is_indexed
 from ..data.packing.collator import PackCollator
-from ..data.packing.datasets import BUFFER_SAMPLES, KEPT_WHOLE, PackedDataset, PackedStream, Part
+from ..data.packing.datasets import BUFFER_SAMPLES, KEPT_WHOLE, PackedDataset, PackedStream
+from ..data.packing.padding import Padding
 from ..data.packing.pieces import Pieces, lay_out
 from ..errors import ConfigError
 from ..planning.packing import Packing
@@ -61,15 +63,19 @@ class Packer:
         rows = args.train_batch_size if training else args.eval_batch_size
         # Left uneven, accelerate would repeat packs on some ranks, and `drop_last` would lose some.
         unit = rows * args.world_size if args.world_size > 1 or args.dataloader_drop_last else 1
+        tokenizer = getattr(self._trainer.data_collator, "tokenizer", None)
+        padding = Padding.of(text_tokenizer(self._attachment.tokenizer if tokenizer is None else tokenizer))
         if not is_indexed(data):
-            return PackedStream(data, packing.capacity, packing.strategy, unit, training, seed_of(args))
+            return PackedStream(data, packing.capacity, packing.strategy, unit, training, seed_of(args), padding)
         if len(data) and not (isinstance(data[0], Mapping) and "input_ids" in data[0]):
             raise ConfigError("`smartpad.packing` needs samples that are tokenised, with `input_ids`. Remove it.")
         key = id(data), packing.capacity
         if key not in self._laid_out:
-            lengths = row_lengths(data, None)[0][:, 0]
+            lengths, removed = padding.measure(data)
+            if removed:
+                self._log.info(f"the samples arrive padded. Packs leave out those {removed:,} positions.")
             self._laid_out[key] = data, lay_out(lengths, packing.capacity, packing.strategy)
-        return PackedDataset(data, self._laid_out[key][1].evened(unit, fill=training))
+        return PackedDataset(data, self._laid_out[key][1].evened(unit, fill=training), padding)
 
     def _collator(self, packed: Any, training: bool) -> PackCollator:
         attachment, packing, inner = self._attachment, self._packing, self._trainer.data_collator
@@ -80,8 +86,8 @@ class Packer:
         inner = dropping_unused_columns(self._trainer, inner)
         rounding, restarts = attachment.plan.rounding, packing.strategy != "wrapped"
         collator = PackCollator(inner, packing.capacity, rounding, attachment.pad_id, restarts, training)
-        if is_indexed(packed) and len(packed.data):  # Refuse now, and not from inside a worker.
-            collator.piece(Part(packed.data[0], 0, len(packed.data[0]["input_ids"])))
+        if is_indexed(packed) and len(packed):  # Refuse now, and not from inside a worker.
+            collator([packed[0]])
         return collator
 
     def _announce(self, packed: Any) -> None:

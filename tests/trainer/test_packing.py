@@ -1,14 +1,17 @@
 import pickle
 from collections import Counter
+from itertools import cycle
 
 import datasets
 import pytest
 import torch
+from transformers import DataCollatorForLanguageModeling
 
 from harness.compare import sample_losses, samples_in
 from harness.models import build_model
 from smartpad_plugin import ConfigError, attach
 from smartpad_plugin.data.packing import datasets as packed
+from smartpad_plugin.data.packing.padding import Padding
 
 EPOCH = {"max_steps": -1, "num_train_epochs": 1, "per_device_train_batch_size": 2, "gradient_accumulation_steps": 2}
 
@@ -155,3 +158,78 @@ def test_the_evaluation_loss_is_the_mean_over_labels(trainer, samples, strategy,
 def test_a_stream_warns_of_samples_longer_than_a_pack(pack_and_train, samples):
     with pytest.warns(UserWarning, match="longer than a pack"):
         pack_and_train(max_length=32, data=datasets.Dataset.from_list(samples()).to_iterable_dataset(), max_steps=1)
+
+
+def padded(row, side, pad_id, fields, width=80):
+    fills, missing = {"input_ids": pad_id, "attention_mask": 0, "labels": -100}, width - len(row["input_ids"])
+    before = {"left": missing, "right": 0, "both": missing // 2}[side]
+    return {name: [fills[name]] * before + row[name] + [fills[name]] * (missing - before) for name in fields}
+
+
+def ended(rows):
+    return [{name: [*values, 1 if name == "attention_mask" else 2] for name, values in row.items()} for row in rows]
+
+
+CONTAINERS = {
+    "list": list,
+    "table": datasets.Dataset.from_list,
+    "tensors": lambda rows: datasets.Dataset.from_list(rows).with_format("torch"),
+    "stream": lambda rows: datasets.Dataset.from_list(rows).to_iterable_dataset(),
+}
+
+
+@pytest.mark.parametrize("container", CONTAINERS)
+@pytest.mark.parametrize("strategy", ["bfd", "bfd_split", "wrapped"])
+def test_samples_that_arrive_padded_give_the_same_packs(trainer, samples, tokenizer, strategy, container):
+    model = build_model()
+
+    def packs(data, labelled):
+        options = None if labelled else {"data_collator": DataCollatorForLanguageModeling(tokenizer, mlm=False)}
+        ours = trainer(model, CONTAINERS[container](data), options=options, **{**EPOCH, "max_steps": 1}).trainer
+        attach(ours, max_length=48, packing=True, packing_strategy=strategy)
+        return [{name: rows.tolist() for name, rows in batch.items()} for batch in ours.get_train_dataloader()]
+
+    rows = ended(samples(9))
+    for pad_id in (0, 2):
+        tokenizer.pad_token_id = pad_id
+        for fields in (["input_ids", "attention_mask", "labels"], ["input_ids", "labels"], ["input_ids"]):
+            expected = packs([{name: row[name] for name in fields} for row in rows], "labels" in fields)
+            sides = cycle(["left", "right", "both"])
+            data = [padded(row, next(sides), pad_id, fields) for row in rows]
+            only_padding = padded({name: [] for name in fields}, "right", pad_id, fields)
+            assert packs([only_padding, *data], "labels" in fields) == expected, (pad_id, fields)
+
+
+@pytest.mark.parametrize(
+    ("special", "sample", "kept"),
+    [
+        ((0, 1, 2), {"input_ids": [0, 5, 0, 6, 0, 0]}, [5, 0, 6]),
+        ((2, 2, 2), {"input_ids": [2, 2, 5, 2, 6, 2, 2]}, [2, 5, 2, 6, 2]),
+        ((2, 1, 2), {"input_ids": [5, 2, 2, 2], "labels": [5, 2, 2, -100]}, [5, 2, 2]),
+        ((0, 1, 2), {"input_ids": [0, 5, 0, 0], "attention_mask": [1, 1, 1, 0]}, [0, 5, 0]),
+        ((0, 1, 2), {"input_ids": [5, 9, 6, 9], "attention_mask": [1, 0, 1, 0]}, [5, 6]),
+        ((None, None, None), {"input_ids": [5, 0, 0]}, [5, 0, 0]),
+    ],
+)
+def test_a_pad_id_that_is_part_of_the_text_stays(special, sample, kept):
+    padding = Padding(*special)
+    assert padding.remove(sample)["input_ids"] == kept
+    lengths, removed = padding.measure(datasets.Dataset.from_list([sample]))
+    assert (lengths.tolist(), removed) == ([len(kept)], len(sample["input_ids"]) - len(kept))
+
+
+def test_padded_samples_train_as_the_plain_ones_and_the_padding_is_counted(pack_and_train, samples, said):
+    ours = pack_and_train(data=[padded(row, "left", 0, list(row)) for row in samples()])
+    assert ours.logged("loss") == pack_and_train().logged("loss")
+    removed = sum(80 - len(row["input_ids"]) for row in samples())
+    assert any(f"leave out those {removed:,} positions" in line for line in said)
+    assert not any("longer than a pack" in line for line in said)
+
+
+@pytest.mark.parametrize("container", ["list", "table"])
+def test_buckets_and_grouping_go_by_the_width_that_padded_samples_give_a_batch(trainer, samples, container):
+    rows = [padded(row, "right", 0, list(row), width) for row, width in zip(samples(24), cycle([64, 160]))]
+    ours = trainer(data=CONTAINERS[container](rows)).trainer
+    assert attach(ours, batching="group_by_length", length_buckets=2).rounding.buckets[-1] == 160
+    widths = [batch["input_ids"].shape[1] for batch in ours.get_train_dataloader()]
+    assert sorted(widths) == [64] * 3 + [160] * 3

@@ -13,6 +13,7 @@ from ...planning.rounding import Rounding
 from ..collation.fields import IGNORE_INDEX
 from ..collation.text import pad_text
 from .datasets import Part
+from .padding import has_length
 
 CUT_TOKENS = "smartpad_cut_tokens"
 
@@ -57,7 +58,7 @@ class PackCollator:
     def piece(self, part: Part) -> tuple[Ints, Ints]:
         whole = len(part.sample["input_ids"])
         sample = {
-            name: value[part.start : part.stop] if _has_length(value, whole) else value
+            name: value[part.start : part.stop] if has_length(value, whole) else value
             for name, value in part.sample.items()
         }
         if _is_packed(sample):
@@ -78,7 +79,3 @@ class PackCollator:
 def _is_packed(sample: Mapping[str, Any]) -> bool:
     positions = sample.get("position_ids")
     return positions is not None and bool((np.diff(np.asarray(positions)) <= 0).any())
-
-
-def _has_length(value: Any, length: int) -> bool:
-    return (isinstance(value, list) or getattr(value, "ndim", 0) > 0) and len(value) == length

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch.utils.data import Dataset, IterableDataset
 
+from .padding import Padding
 from .pieces import Pieces, lay_out
 
 KEPT_WHOLE = "Each stays whole in a row of its own. Set `packing_strategy: bfd_split` to split them."
@@ -24,15 +25,16 @@ class Part(NamedTuple):
 class PackedDataset(Dataset):
     column_names = None  # Axolotl asks every data set for them.
 
-    def __init__(self, data: Any, pieces: Pieces) -> None:
+    def __init__(self, data: Any, pieces: Pieces, padding: Padding) -> None:
         self.data = data
         self.pieces = pieces
+        self._padding = padding
 
     def __len__(self) -> int:
         return len(self.pieces)
 
     def __getitem__(self, index: int) -> list[Part]:
-        return [Part(self.data[sample], start, stop) for sample, start, stop in self.pieces.of(index)]
+        return [Part(self._padding.remove(self.data[at]), start, stop) for at, start, stop in self.pieces.of(index)]
 
 
 class PackedStream(IterableDataset):
@@ -40,8 +42,11 @@ class PackedStream(IterableDataset):
 
     column_names = None
 
-    def __init__(self, data: Iterable[Any], capacity: int, strategy: str, unit: int, fill: bool, seed: int) -> None:
+    def __init__(
+        self, data: Iterable[Any], capacity: int, strategy: str, unit: int, fill: bool, seed: int, padding: Padding
+    ) -> None:
         self.data = data
+        self._padding = padding
         self._capacity = capacity
         self._strategy = strategy
         self._unit = unit
@@ -59,7 +64,7 @@ class PackedStream(IterableDataset):
         most_tokens = max(_BUFFER_TOKENS, _BUFFER_PACKS * self._capacity)
         buffer: list[Part] = []
         tokens = given = 0
-        for sample in self.data:
+        for sample in map(self._padding.remove, self.data):
             buffer.append(Part(sample, 0, len(sample["input_ids"])))
             tokens += buffer[-1].stop
             if buffer[-1].stop > self._capacity and self._strategy == "bfd":
