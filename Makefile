@@ -15,7 +15,7 @@ export DO_NOT_TRACK := 1
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: test test-fast lint test-core test-older demo gpu bench-collate bench-speed bench-padding bench-overhead clean
-.PHONY: bench-packing bench-commands bench-output bench-hosts test-sweep
+.PHONY: bench-packing bench-commands bench-output bench-hosts test-sweep test-models test-newest
 .PRECIOUS: $(VENVS)/%/.ready
 
 $(UV):
@@ -50,11 +50,22 @@ test-core: $(VENVS)/dev/.ready
 	$(DEV)/pytest -q tests/core
 
 test-host-%: $(VENVS)/%/.ready
-	OMP_NUM_THREADS=1 $(VENVS)/$*/bin/pytest -q -m "not gpu" --durations=5 tests/trainer tests/hosts tests/$*
+	OMP_NUM_THREADS=1 $(VENVS)/$*/bin/pytest -q -m "not gpu" --durations=5 tests/trainer tests/models tests/hosts tests/$*
 
 # Every loss at every geometry under every wrapper, on two ranks.
 test-sweep: $(HOSTS:%=$(VENVS)/%/.ready)
 	for host in $(HOSTS); do SMARTPAD_SWEEP=1 $(VENVS)/$$host/bin/pytest -q -m slow tests/hosts/test_passes.py || exit; done
+
+# Every causal type in transformers, with and without smartpad. The tally becomes docs/models.md.
+test-models: $(VENVS)/axolotl/.ready
+	OMP_NUM_THREADS=1 SMARTPAD_SWEEP=1 SMARTPAD_MODELS_PAGE=docs/models.md \
+		$(VENVS)/axolotl/bin/pytest -q --show-capture=no tests/models
+
+# Upgrades on every run, because the environment would otherwise keep what was newest when it was built.
+test-newest: $(VENVS)/newest/.ready
+	$(UV) pip install --quiet --upgrade --python $(VENVS)/newest -r requirements/newest.txt
+	$(UV) pip list --quiet --python $(VENVS)/newest | grep -E '^(accelerate|datasets|peft|torch|torchao|transformers|trl) '
+	OMP_NUM_THREADS=1 $(VENVS)/newest/bin/pytest -q -m "not gpu" tests/trainer
 
 test-older: $(VENVS)/llamafactory-0.9.4/.ready $(VENVS)/axolotl-0.19.0/.ready
 	$(MAKE) --jobs=2 --keep-going --output-sync=target test-older-llamafactory-0.9.4 test-older-axolotl-0.19.0

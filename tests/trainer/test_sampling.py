@@ -1,0 +1,33 @@
+"""Beside the Trainer's own samplers, smartpad gives the same training."""
+
+import pytest
+from transformers import trainer_pt_utils
+
+from harness.compare import assert_same_training, samples_in
+
+# Defined only where transformers has the strategy, because a skipped test fails in CI.
+if hasattr(trainer_pt_utils, "BatchRebalanceSampler"):
+    # 27 samples make two full steps and a short one in each epoch.
+    REBALANCED = {"train_sampling_strategy": "batch_rebalance", "max_steps": -1, "num_train_epochs": 2}
+
+    def rows(record):
+        return [len(batch["input_ids"]) for batch in record.batches]
+
+    def test_auto_keeps_rebalanced_micro_batches_and_aligns_them(both):
+        stock, ours, line = both(settings={"pad_to_multiple_of": 16}, **REBALANCED)
+        assert "batching = host: `train_sampling_strategy: batch_rebalance`" in line
+        assert max(rows(stock)) > 4, "the sampler did not rebalance"
+        assert rows(ours) == rows(stock)
+        assert samples_in(ours.batches) == samples_in(stock.batches)
+        assert any(length % 16 for length in stock.lengths)
+        assert not any(length % 16 for length in ours.lengths)
+        assert_same_training(ours, stock)
+
+    @pytest.mark.parametrize("layout", ["flatten", "regroup"])
+    def test_a_forced_layout_takes_micro_batches_of_unequal_size(both, layout):
+        stock, ours, line = both(settings={"batching": layout, "tokens_per_pass": 128}, **REBALANCED)
+        assert f"batching = {layout}" in line
+        assert rows(ours) != rows(stock)
+        assert ours.flattened == (layout == "flatten")
+        assert sorted(samples_in(ours.batches)) == sorted(samples_in(stock.batches))
+        assert_same_training(ours, stock)
