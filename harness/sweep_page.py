@@ -15,9 +15,9 @@ _METHOD = f"""
 `make test-models` builds a tiny random model of each causal type in transformers {transformers.__version__}, and writes
 this page. Each model has every kind of layer in its type's default config, and no dropout. A plain Trainer trains it in
 float32 on the CPU, for two steps on samples of {min(LENGTHS)} to {LONGEST} tokens; windows, chunks and top-k of keys
-are cut to {WINDOW} or less. The run is repeated with smartpad, under `batching: auto` and `batching: host`. The losses and
-gradient norms must agree, the weights' updates must agree within {UPDATE_TOLERANCE:.1%} of their size, and the model's
-inputs must show the [layout](batching.md) that smartpad logged.
+are cut to {WINDOW} or less. The run is repeated with smartpad, under `batching: auto` and `batching: host`.
+The losses and gradient norms must agree, the weights' updates must agree within {UPDATE_TOLERANCE:.1%} of their size,
+and the model's inputs must show the [layout](batching.md) that smartpad logged.
 """
 _SCOPE = """
 smartpad decides on your own model and trainer, so a checkpoint with another config may get another layout than its type
