@@ -98,13 +98,24 @@ def said():
 
 
 @pytest.fixture
-def lose_boundaries(monkeypatch):
+def blind(monkeypatch):
+    """For controls: the named checks of the probe find nothing, and neither does its comparison of gradients."""
+
+    def without(*checks):
+        monkeypatch.setattr("smartpad_plugin.verify.rehearsal.Rehearsal.check", lambda *_: None)
+        for check in checks:
+            monkeypatch.setattr(f"smartpad_plugin.verify.probe.Probe.{check}", lambda *_: None)
+
+    return without
+
+
+@pytest.fixture
+def lose_boundaries(monkeypatch, blind):
     """The control: attention takes a flattened row for one sample. `unnoticed` also blinds the probe."""
 
     def lose(unnoticed=False):
         from smartpad_plugin.models import attention
         from smartpad_plugin.step import spans as spans
-        from smartpad_plugin.verify.probe import Probe
 
         class Leaky(attention.SpanMask):
             def __init__(self, row, *rest):
@@ -112,6 +123,6 @@ def lose_boundaries(monkeypatch):
 
         monkeypatch.setattr(attention, "SpanMask", Leaky)
         if unnoticed:
-            monkeypatch.setattr(Probe, "check_flat", lambda *_: None)
+            blind("check_flat")
 
     return lose

@@ -141,10 +141,11 @@ def test_a_manual_value_does_not_give_way():
     assert plan(32, 64, max_length=234).rounding.length(234) == 256
 
 
-def test_a_model_too_short_for_the_base_stops_early():
+def test_a_model_too_short_for_a_hard_rule_stops_early_and_a_soft_one_gives_way():
     with pytest.raises(ConfigError, match=r"only 100 learned positions.*Cut samples to 96"):
-        plan(12, positions=100, max_length=100)
-    assert plan(12, positions=100, max_length=96).rounding.length(96) == 96
+        plan(12, positions=100, max_length=100, fp8=AO)
+    rounding = plan(12, positions=100, max_length=100).rounding
+    assert [rounding.length(length) for length in (90, 96, 97, 100)] == [96, 96, 97, 100]
 
 
 def test_padding_to_the_maximum_length_is_aligned():

@@ -5,7 +5,7 @@ from functools import partial
 
 import pytest
 
-from harness.compare import assert_same_training
+from harness.compare import assert_same_training, samples_in
 from harness.models import build_model
 from smartpad_plugin import ConfigError, attach
 
@@ -26,7 +26,7 @@ MODELS = {
     ),
     "qwen3": ("qwen3", HEAD, "flatten"),
     "mistral, sliding": ("mistral", {"sliding_window": 9}, "flatten"),
-    "mistral, a window that the probe cannot see": ("mistral", {"sliding_window": 30}, "flatten"),
+    "mistral, a window that only long samples meet": ("mistral", {"sliding_window": 30}, "flatten"),
     "gemma": ("gemma", HEAD, "flatten"),
     "gemma2, soft-capped": (
         "gemma2",
@@ -54,7 +54,7 @@ MODELS = {
         },
         "regroup.*layers do not restart",
     ),
-    "no attention interface": ("bloom", {}, "(regroup|host).*attention interface"),
+    "no attention interface": ("bloom", {}, "regroup.*attention interface"),
 }
 
 
@@ -66,6 +66,11 @@ def test_exact_or_declined(both, name, monkeypatch):
     stock, ours, line = both(partial(build_model, model_type, **shape))
     assert re.search(f"batching = {expected}", line)
     assert ours.flattened == (expected == "flatten")
+    if expected.startswith("host"):
+        assert ours.lengths == stock.lengths
+    else:
+        assert samples_in(ours.batches) != samples_in(stock.batches)
+        assert ours.padding < stock.padding
     assert_same_training(ours, stock)
 
 
@@ -88,14 +93,16 @@ def test_forcing_a_layout_that_is_not_exact_stops(trainer, name, reason):
         ),
     ],
 )
-def test_what_a_rule_declines_would_have_been_wrong(both, monkeypatch, model, layout, rule):
-    stock, ours, line = both(model, {"pad_to_multiple_of": 1})
+def test_what_a_rule_declines_would_have_been_wrong(both, monkeypatch, blind, model, layout, rule):
+    stock, ours, line = both(model)
     assert "batching = host" in line
     assert rule in line
+    assert ours.lengths == stock.lengths
     assert_same_training(ours, stock)
 
     monkeypatch.setattr("smartpad_plugin.verify.rules._batch_effects", lambda *_: iter(()))
     monkeypatch.setattr("smartpad_plugin.verify.probe.Probe._reduction", lambda *_: "sum")
+    blind("check_rows", "check_causal")
     stock, ours, _ = both(model, {"pad_to_multiple_of": 1, "batching": layout, "skip_unlabelled": False})
     with pytest.raises(AssertionError):
         assert_same_training(ours, stock)

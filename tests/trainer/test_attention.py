@@ -19,7 +19,7 @@ def test_attention_costs_the_sum_of_squares_and_avoids_cudnn(trainer, monkeypatc
     real, calls = torch.nn.functional.scaled_dot_product_attention, []
 
     def counting(query, key, value, attn_mask=None, **options):
-        if torch.is_grad_enabled():
+        if ours.trains:
             calls.append((query.shape[0], query.shape[2], attn_mask))
             assert not torch.backends.cuda.cudnn_sdp_enabled()
         return real(query, key, value, attn_mask=attn_mask, **options)
@@ -99,7 +99,7 @@ def kernel(monkeypatch):
 def test_a_pass_takes_one_call_of_the_kernel_for_each_layer(both, kernel, window):
     calls = kernel()
     stock, ours, _ = both(partial(build_model, "mistral", sliding_window=window, head_dim=8), bf16=True)
-    assert sum(calls) == 2 * len(ours.batches)
+    assert sum(calls) == 2 * (len(ours.batches) + 2)  # The probe has two passes with gradients.
     np.testing.assert_allclose(ours.logged("loss"), stock.logged("loss"), rtol=2e-3)
     np.testing.assert_allclose(ours.logged("grad_norm"), stock.logged("grad_norm"), rtol=2e-2)
 

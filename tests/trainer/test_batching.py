@@ -17,6 +17,12 @@ def lora():
     return get_peft_model(build_model(), LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear"))
 
 
+def assert_laid_out(ours, stock, layout):
+    assert ours.flattened == (layout == "flatten")
+    assert samples_in(ours.batches) != samples_in(stock.batches)
+    assert ours.padding < stock.padding
+
+
 def by_step(record):
     passes = list(zip(record.steps, record.batches, strict=True))
     return [[batch for at, batch in passes if at == step] for step in range(record.steps[-1] + 1)]
@@ -54,6 +60,7 @@ def test_streaming_data(both, samples, layout):
     stream = datasets.Dataset.from_list(samples()).to_iterable_dataset()
     stock, ours, line = both(settings={"batching": layout}, data=stream, max_steps=7)
     assert layout in line
+    assert_laid_out(ours, stock, layout)
     assert_same_training(ours, stock)
 
 
@@ -63,6 +70,7 @@ def test_left_padding_with_rotary_positions(both, tokenizer, samples, layout):
     data = [{**row, "labels": [-100, *row["labels"][1:]]} for row in samples()]
     stock, ours, line = both(settings={"batching": layout}, data=data)
     assert layout in line
+    assert_laid_out(ours, stock, layout)
     assert_same_training(ours, stock)
 
 
@@ -134,8 +142,11 @@ def test_length_buckets_need_data_that_can_be_read(trainer, samples):
         attach(trainer(data=Once()).trainer, length_buckets=2)
 
 
-def test_a_sample_that_cannot_be_aligned_within_learned_positions_stops_early(trainer, samples):
-    model = partial(build_model, "gpt2", max_position_embeddings=50)
-    attach(trainer(model(), samples(longest=48)).trainer)
+def test_at_the_end_of_learned_positions_a_soft_rule_gives_way_and_a_setting_stops_early(both, trainer, samples):
+    model = partial(build_model, "gpt2", max_position_embeddings=50, resid_pdrop=0, embd_pdrop=0, attn_pdrop=0)
+    data = samples(shortest=47, longest=50)
+    stock, ours, _ = both(model, {"batching": "host"}, data=data)
+    assert max(ours.lengths) == 50
+    assert_same_training(ours, stock)
     with pytest.raises(ConfigError, match="only 50 learned positions"):
-        attach(trainer(model(), samples(shortest=50, longest=50)).trainer)
+        attach(trainer(model(), data).trainer, pad_to_multiple_of=8)

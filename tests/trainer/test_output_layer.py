@@ -148,8 +148,8 @@ def test_it_steps_aside_and_says_why(both, said, model, reason):
         both(model, {"skip_unlabelled": True})
 
 
-def test_the_control_without_the_probe_is_wrong(both, monkeypatch):
-    monkeypatch.setattr("smartpad_plugin.verify.probe.Probe.check_route", lambda *_: None)
+def test_the_control_without_the_probe_is_wrong(both, blind):
+    blind("check_route")
     stock, ours, _ = both(partial(as_class, DoublesItsLogits))
     with pytest.raises(AssertionError, match="loss"):
         assert_same_training(ours, stock)
@@ -184,7 +184,7 @@ def fused():
 def test_a_fused_loss_stays_and_gets_the_labelled_positions(both, data):
     stock, ours, _ = both(fused, data=data, max_steps=2)
     assert not ours.output_positions
-    ours.output_positions = ours.trainer.model.read
+    ours.output_positions = ours.trainer.model.read[-len(ours.batches) :]  # The first are the probe's.
     assert_skipped(ours)
     assert_same_training(ours, stock)
 

@@ -74,7 +74,7 @@ def test_eos_keeps_its_label_and_its_embedding_trains_and_what_is_saved_agrees(t
 
 @pytest.mark.parametrize(("last", "warning"), [(EOS, None), (9, "no EOS token"), (-100, "no token at all")])
 def test_the_first_batches_are_checked(trainer, said, last, warning):
-    run = trainer(data=[{"input_ids": [5, 6, 7], "labels": [-100, -100, last]}] * 48)
+    run = trainer(data=[{"input_ids": [5, 6, abs(last)], "labels": [-100, -100, last]}] * 48)
     attach(run.trainer)
     run.trainer.train()
     assert [warning in line for line in said if "supervise" in line] == ([True] if warning else [])

@@ -65,9 +65,9 @@ def running_out(when):
 
     def watch(layer, args, output):
         def fail(gradient):
-            if when(gradient.shape[:2].numel(), model):
+            halfway = model.model.layers[1].mlp.up_proj.weight.grad is not None  # Never in the probe.
+            if halfway and when(gradient.shape[:2].numel(), model):
                 model.failures += 1
-                assert model.model.layers[1].mlp.up_proj.weight.grad is not None
                 raise torch.OutOfMemoryError("CUDA out of memory.")
 
         if output.requires_grad:

@@ -86,13 +86,14 @@ def test_a_model_with_a_loss_of_its_own_is_declined(both):
 
 @pytest.mark.parametrize("layout", ["flatten", "regroup"])
 @pytest.mark.parametrize("skip", [True, False])
-def test_under_a_mean_for_each_micro_batch_samples_move_with_their_weight(both, monkeypatch, layout, skip):
+def test_under_a_mean_for_each_micro_batch_samples_move_with_their_weight(both, monkeypatch, blind, layout, skip):
     settings = {"batching": layout, "skip_unlabelled": skip}
     stock, ours, _ = both(partial(as_class, IgnoresTheCount), settings)
     assert samples_in(ours.batches) != samples_in(stock.batches)
     assert_same_training(ours, stock)
 
     monkeypatch.setattr("smartpad_plugin.verify.probe.Probe._reduction", lambda *_: "sum")
+    blind()
     stock, ours, _ = both(partial(as_class, IgnoresTheCount), settings)
     with pytest.raises(AssertionError):
         assert_same_training(ours, stock)
@@ -113,9 +114,10 @@ class OwnLoss(Trainer):
     ],
 )
 def test_losses_that_a_probe_cannot_see(both, trainer, options, reason):
-    stock, ours, line = both(settings={"pad_to_multiple_of": 1}, **options)
+    stock, ours, line = both(**options)
     assert "batching = host" in line
     assert reason in line
+    assert ours.lengths == stock.lengths
     assert_same_training(ours, stock)
     with pytest.raises(ConfigError, match=reason):
         attach(trainer(**options).trainer, batching="flatten")
