@@ -68,8 +68,8 @@ class Collators:
         checks, model = attachment.checks(attachment.plan.rounding, training), self._trainer.model_wrapped
         # The host's packed rows are not what the probe would try.
         if checks.can_probe() and not attachment.facts.host_layout:
-            softly = attachment.plan.rounding.without_soft_rules() != attachment.plan.rounding
-            if softly and not attachment.sees_padding and (reason := checks.padding_by_probe(model)):
+            pads = attachment.plan.rounding.multiple > 1 or attachment.plan.rounding.buckets
+            if pads and not attachment.sees_padding and (reason := checks.padding_by_probe(model)):
                 attachment.leave_padding(reason)
                 self._built_for = attachment.plan
             if attachment.plan.padding_side == "left":

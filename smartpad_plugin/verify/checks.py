@@ -124,7 +124,8 @@ class Checks:
     def padding_by_probe(self, model: Any) -> str | None:
         """Collective."""
         with self.running(model) as runnable:
-            return self._agreed(partial(self._probe(runnable).check_padding, self.loss.unit == "token"))
+            check = self._probe(runnable).check_padding
+            return self._agreed(partial(check, self.loss.unit == "token", self.compares_gradients))
 
     def left_padding_by_probe(self, model: Any, framing: BatchFormat) -> str | None:
         """Collective."""

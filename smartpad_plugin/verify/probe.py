@@ -5,6 +5,7 @@ result, and the samples are the same on every rank.
 """
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -23,6 +24,7 @@ from ..step.layout import Shape, StepLayout
 from ..step.made_up import made_up
 from ..step.passes import Pass, build_pass
 from ..step.samples import Samples
+from .rehearsal import Rehearsal
 
 # The watched sample sits between two neighbours. The next two samples stand in for those neighbours, and the last
 # is the watched one with another second half.
@@ -67,8 +69,8 @@ class Probe:
         self.fused = False
         """Whether the model trains without making logits, as under Liger or cut-cross-entropy."""
 
-    def check_padding(self, with_loss: bool) -> str | None:
-        """Why a sample's output or the loss depends on the amount of padding, or None."""
+    def check_padding(self, with_loss: bool, backward: bool) -> str | None:
+        """Why a sample's output, the loss or, with `backward`, a gradient depends on the amount of padding, or None."""
         tight = self._rounding.without_soft_rules().length(max(self._lengths))
         wide = round_up(tight + _EXTRA_PADDING, self._rounding.least)
         if wide > (self._rounding.learned_positions or wide):
@@ -82,7 +84,17 @@ class Probe:
         if self._differ([*outputs[1], *outputs[3]], [*outputs[0], *outputs[2]]):
             return _SEES_PADDING
         scale = max(float(scores[0].abs().max()), 1)
-        return _SEES_PADDING if (scores[1] - scores[0]).abs().max() > self._tolerance * scale else None
+        if (scores[1] - scores[0]).abs().max() > self._tolerance * scale:
+            return _SEES_PADDING
+
+        def loss_of(batch: dict[str, Any]) -> torch.Tensor:
+            return (
+                self._score(batch, True) if with_loss else torch.cat(self._outputs(batch, [0, 2])).logsumexp(-1).sum()
+            )
+
+        rehearsal = Rehearsal(self.model, loss_of, batches[0], self._precise, pairs=False, backward=True)
+        differs = backward and rehearsal.check([(nullcontext(batches[1]), 1.0)])
+        return "in the probe, the amount of padding changed the gradient" if differs else None
 
     def check_left(self, framing: BatchFormat) -> str | None:
         """Why rows in this left-padded format give other outputs than right-padded ones, or None."""
