@@ -47,8 +47,8 @@ def test_beside_another_plugin(job, monkeypatch, other, first):
     both = [PLUGIN, name] if first else [name, PLUGIN]
     ours, alone, auto = run(both, pad_to_multiple_of=40), run([name]), run(both)
     assert {length % 40 for length in ours.lengths} == {0}
-    # The host alone would follow the integer too. Without one it rounds to 64.
-    assert {length % 16 for length in auto.lengths} == {0} != {length % 64 for length in auto.lengths}
+    # A soft rule leaves a collator or a loss that is not known as it is.
+    assert auto.lengths == alone.lengths
     assert auto.logged("loss") == pytest.approx(alone.logged("loss"), rel=1e-4)
     assert ours.logged("loss") == pytest.approx(alone.logged("loss"), rel=1e-4)
     if other is OwnTrainer:

@@ -55,8 +55,11 @@ def trainer(tokenizer, samples, tmp_path):
                 model=build_model() if model is None else model,
                 args=TrainingArguments(tmp_path, **{**defaults, **arguments}),
                 train_dataset=samples() if data is None else data,
-                processing_class=tokenizer,
-                **{"data_collator": DataCollatorForSeq2Seq(tokenizer), **(options or {})},
+                **{
+                    "processing_class": tokenizer,
+                    "data_collator": DataCollatorForSeq2Seq(tokenizer),
+                    **(options or {}),
+                },
             )
         )
         return record

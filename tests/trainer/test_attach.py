@@ -1,3 +1,5 @@
+import copy
+
 import pytest
 from transformers import DataCollatorForLanguageModeling, DataCollatorForSeq2Seq
 
@@ -81,3 +83,13 @@ def test_bad_arguments_leave_the_trainer_alone(trainer):
     assert ours.data_collator is collator
     with pytest.raises(TypeError, match=r"transformers\.Trainer"):
         attach(ours.model)
+
+
+def test_a_copy_trains_by_itself(trainer):
+    stock, ours = trainer(), trainer()
+    attach(ours.trainer)
+    before, twin = ours.weights, copy.deepcopy(ours.trainer)
+    for each in (stock.trainer, twin):
+        each.train()
+    assert twin.state.log_history[-1]["train_loss"] == pytest.approx(stock.logged("train_loss")[0], rel=1e-5)
+    assert ours.weights.equal(before)

@@ -8,6 +8,7 @@ from peft import LoraConfig, PromptTuningConfig, get_peft_model
 
 from harness.compare import assert_same_training, samples_in
 from harness.models import build_model
+from harness.shrink import tiny_model
 from smartpad_plugin import ConfigError, attach
 
 LAYOUTS = pytest.mark.parametrize("layout", ["flatten", "regroup"])
@@ -150,3 +151,35 @@ def test_at_the_end_of_learned_positions_a_soft_rule_gives_way_and_a_setting_sto
     assert_same_training(ours, stock)
     with pytest.raises(ConfigError, match="only 50 learned positions"):
         attach(trainer(model(), data).trainer, pad_to_multiple_of=8)
+
+
+@LAYOUTS
+@pytest.mark.parametrize("model", [build_model, lora])
+@pytest.mark.parametrize("weights", [torch.float32, torch.bfloat16])
+def test_bf16_training_is_the_same_within_its_rounding(both, layout, model, weights):
+    stock, ours, _ = both(lambda: model().to(weights), {"batching": layout}, bf16=True)
+    assert_laid_out(ours, stock, layout)
+    assert sum(ours.output_positions) < ours.real_tokens
+    np.testing.assert_allclose(ours.logged("loss"), stock.logged("loss"), rtol=2e-3)
+    np.testing.assert_allclose(ours.logged("grad_norm"), stock.logged("grad_norm"), rtol=2e-2)
+    before = torch.cat([weight.detach().flatten() for weight in model().to(weights).parameters()]).float()
+    found, expected = (record.weights.float() - before for record in (ours, stock))
+    # A weight in bfloat16 moves by whole steps, so rounding decides whether a small update shows.
+    assert (found - expected).norm() < (0.05 if weights == torch.float32 else 0.25) * expected.norm()
+
+
+def test_the_tail_of_a_flat_row_is_sound_where_the_pad_embedding_is_zero(both):
+    """Gemma 3n divides by the size of a state, which is zero for a pad token that attends only to itself."""
+
+    def model():
+        built = tiny_model("gemma3n_text")
+        for table in (built.model.embed_tokens, built.model.embed_tokens_per_layer):
+            table.weight.data[0] = 0
+        return built
+
+    data = [{"input_ids": [5 + n] * (9 + n), "labels": [5 + n] * (9 + n)} for n in range(12)]
+    stock, ours, _ = both(model, data=data, max_steps=1, per_device_train_batch_size=1)
+    assert ours.flattened
+    assert ours.padding
+    assert ours.weights.isfinite().all()
+    assert_same_training(ours, stock)
