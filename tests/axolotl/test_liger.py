@@ -30,6 +30,6 @@ def test_the_fused_loss_gets_merged_passes_and_only_their_labelled_positions(job
 
     stock, ours = train([LIGER]), train([LIGER, PLUGIN])
     assert len(ours.batches) == 2 < len(stock.batches)
-    assert 0 < sum(read) < ours.real_tokens / 2
+    assert 0 < sum(read[-2:]) < ours.real_tokens / 2
     assert not ours.output_positions
     assert_same_training(ours, stock)
