@@ -13,6 +13,7 @@ _BUILT_IN = (
     "smartpad_plugin.planning.rules.heads",
     "smartpad_plugin.planning.rules.tensor_cores",
     "smartpad_plugin.planning.rules.fp8",
+    "smartpad_plugin.planning.rules.tiles",
     "smartpad_plugin.planning.rules.parallelism",
     "smartpad_plugin.planning.rules.degrees",
     "smartpad_plugin.data.collation.hooks",

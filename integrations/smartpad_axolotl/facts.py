@@ -5,7 +5,7 @@ from dataclasses import replace
 from math import gcd
 from typing import Any
 
-from smartpad_plugin.config.facts import Fp8, HostLayout, RunFacts, Sharding
+from smartpad_plugin.config.facts import Fp8, HostLayout, RunFacts, Sharding, Tiling
 from smartpad_plugin.config.hub import Hub
 from smartpad_plugin.config.launch import RAY_WARNING, Environment, requested_fp8
 from smartpad_plugin.config.model import ModelShape, read_shape
@@ -19,6 +19,15 @@ _DEFAULT_SEQUENCE_LEN = 512
 _DEFAULT_MULTIPLE = 64
 _PACKERS = ("sample_packing", "eval_sample_packing", "pretraining_sample_concatenation", "batch_flattening")
 _SPECIAL = ("pad_token", "eos_token", "unk_token")
+_TOKENS_IN_A_TILE = 32_768
+_WRONG_GRADIENTS = (
+    "Axolotl's `tiled_mlp` computes wrong gradients for a micro-batch of several rows, with or without smartpad. "
+    "Use one row (`micro_batch_size: 1` or packing, and no pairs), or DeepSpeed."
+)
+_UNKNOWN_TILES = (
+    "`tiled_mlp` chooses its number of tiles by a row's length, and padding aligns only 1, 2 or 4 tiles for FP8. "
+    "Set `tiled_mlp_num_shards`."
+)
 
 
 def read_facts(config: Mapping[str, Any], environment: Environment) -> RunFacts:
@@ -26,7 +35,7 @@ def read_facts(config: Mapping[str, Any], environment: Environment) -> RunFacts:
     fp8 = _fp8(keys)
     hub = Hub(keys.text("revision_of_model"))
     model = read_shape(keys.text("base_model_config") or keys.text("base_model"), **vars(hub))
-    return RunFacts(
+    facts = RunFacts(
         host=HOST,
         stage=_stage(keys),
         model=replace(model, vocabulary=None) if keys.given("tokens") or keys.given("special_tokens") else model,
@@ -47,6 +56,22 @@ def read_facts(config: Mapping[str, Any], environment: Environment) -> RunFacts:
         warnings=tuple(_warnings(keys, environment)),
         hub=hub,
     )
+    return _with_tiling(facts, keys) if keys.flag("tiled_mlp") else facts
+
+
+def _with_tiling(facts: RunFacts, keys: Keys) -> RunFacts:
+    count = keys.count("tiled_mlp_num_shards")
+    facts = replace(facts, tiling=Tiling("`tiled_mlp`", count, _TOKENS_IN_A_TILE))
+    in_one_row = facts.host_packs or keys.block("smartpad").flag("packing")
+    tiles = facts.tiles(facts.micro_batch if in_one_row else 1)
+    if facts.fp8 and count is None and tiles > 2:
+        facts = replace(facts, warnings=(*facts.warnings, _UNKNOWN_TILES))
+    several_rows = facts.stage not in ("sft", "pt") or (facts.micro_batch > 1 and not in_one_row)
+    # Its backward pass pairs each tile with a stretch of memory, which is that tile only in a batch of one row.
+    if tiles > 1 and several_rows and not keys.given("deepspeed"):
+        effect = facts.batch_effect or "`tiled_mlp` on several rows"
+        return replace(facts, batch_effect=effect, warnings=(*facts.warnings, _WRONG_GRADIENTS))
+    return facts
 
 
 def host_packing_off(config: Mapping[str, Any]) -> dict[str, bool]:

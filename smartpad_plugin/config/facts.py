@@ -40,6 +40,16 @@ class Sharding:
         return self.shards > 1 and self.engine != "none"
 
 
+@dataclass(frozen=True)
+class Tiling:
+    """The host's setting `key` cuts each row into equal tiles, which go through an MLP in turn."""
+
+    key: str
+    count: int | None
+    """None takes as few tiles as keep each within `tokens`."""
+    tokens: int
+
+
 class HostLayout(str, Enum):
     """A setting of the host's by which the user lays out the batches. Its value names it in a message."""
 
@@ -102,6 +112,14 @@ class RunFacts:
     fixed_buffers: str | None = None
     """The host's setting, such as KTransformers, under which memory is set aside for one micro-batch."""
     hub: Hub = field(default_factory=Hub)
+    tiling: Tiling | None = None
+
+    def tiles(self, samples: int = 1, tokens: int = 0) -> int:
+        """The most tiles of a row that holds this many samples, or this many tokens."""
+        if self.tiling is None:
+            return 1
+        longest = max(samples * (self.max_length or 1), tokens)
+        return self.tiling.count or -(-longest // (self.tiling.tokens * self.sharding.shards))
 
     @property
     def host_layout(self) -> HostLayout | str | None:

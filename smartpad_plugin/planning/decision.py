@@ -144,9 +144,21 @@ def decide_on_config(facts: RunFacts, settings: Settings) -> Decision:
     recurrent = facts.model.recurrent and f"{facts.model.recurrent} layers do not restart at a sample's boundary"
     decision = replace(decision, left_alone=f"{facts.own_order} orders the samples" if facts.own_order else compiled)
     decision = decision.without(few_shapes or recurrent, "flatten").without(compiled or few_shapes, "merge", "skip")
-    return decision.without(
+    return _under_tiling(decision, facts).without(
         facts.fixed_buffers and f"{facts.fixed_buffers} sizes its buffers for a micro-batch", "merge"
     )
+
+
+def _under_tiling(decision: Decision, facts: RunFacts) -> Decision:
+    if (tiling := facts.tiling) is None:
+        return decision
+    if facts.tiles() > 1:
+        decision = decision.without(f"{tiling.key} may give a pass of several rows a wrong gradient", "regroup")
+    budget = decision.settings.tokens_per_pass
+    samples = facts.micro_batch * (2 if facts.stage in ("dpo", "rm") else 1)
+    longer = facts.tiles(samples, budget if isinstance(budget, int) else 0) > facts.tiles()
+    reason = f"{tiling.key} would cut a long flat row into more tiles than are aligned for FP8"
+    return decision.without(reason if facts.fp8 and longer else None, "flatten")
 
 
 def _keeps_host_layout(facts: RunFacts, settings: Settings) -> str | None:

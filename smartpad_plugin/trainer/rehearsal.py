@@ -28,9 +28,11 @@ def rehearsing(
     """Yields what tells why a verdict's passes would not train as the host's micro-batch does."""
     trainer, rounding = checks.trainer, checks.probe_rounding
     samples = made_up_like(real, checks.probe_length(model), text_config(model).vocab_size)
-    everyone = list(range(len(samples.lengths)))
+    # A tiled MLP's gradient may be right for one row only. No sample then leaves its micro-batch.
+    drawn = [1] if checks.facts.tiles() > 1 else list(range(len(samples.lengths)))
+    everyone = list(range(len(drawn)))
     width = rounding.without_soft_rules().length(int(samples.lengths.max()))
-    batch = build_pass(samples, Shape(everyone, width, None), checks.pad_id).inputs
+    batch = build_pass(samples, Shape(drawn, width, None), checks.pad_id).inputs
     counts = trainer.model_accepts_loss_kwargs and checks.loss.unit == "token"
     count = torch.tensor(_COUNT, device=trainer.args.device) if counts else None
 
