@@ -5,6 +5,7 @@ CPU kernels accept any shape. The meta device checks shapes as CUDA does, so eac
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 from unittest import mock
 
@@ -13,14 +14,18 @@ import torch
 MISALIGNED = "divisible by 16"
 
 
-def to_float8(model: Any, recipe: str = "tensorwise") -> None:
-    """Convert the language model's layers, as accelerate does: not the output layer, and no vision tower."""
+def to_float8(model: Any, recipe: str = "tensorwise", all_gather: bool = False) -> None:
+    """Convert the language model's layers, as accelerate does: not the output layer, and no vision tower.
+
+    With `all_gather`, FSDP2 gathers the weights in float8.
+    """
     from torchao.float8 import Float8LinearConfig, convert_to_float8_training
 
     def in_decoder(module: Any, name: str) -> bool:
         return "layers." in name and "visual" not in name and "lora_" not in name
 
-    convert_to_float8_training(model, module_filter_fn=in_decoder, config=Float8LinearConfig.from_recipe_name(recipe))
+    config = replace(Float8LinearConfig.from_recipe_name(recipe), enable_fsdp_float8_all_gather=all_gather)
+    convert_to_float8_training(model, module_filter_fn=in_decoder, config=config)
 
 
 @contextmanager

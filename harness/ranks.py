@@ -21,30 +21,37 @@ from .hosts import HOST
 from .watch import Record
 
 ROOT = Path(__file__).parents[1]
+_FATAL_STARTS = "The fatal job starts."
 
 
-def run_on_two_ranks(jobs: dict[Any, Any], folder: Path, launcher: str = "torchrun") -> dict[Any, list[Any]]:
+def run_on_two_ranks(
+    jobs: dict[Any, Any], folder: Path, launcher: str = "torchrun", fatal: Any = None, seconds: int = 1800
+) -> dict[Any, Any]:
     """Return each job's record on each rank, or the message of the error that stopped it there.
 
-    A job is anything that pickles and has a `run()` whose result pickles or is a Record.
+    A job is anything that pickles and has a `run()` whose result pickles or is a Record. A `fatal` job runs last,
+    and nothing catches its error. The result then has, under "fatal", the launcher's status and what was printed.
     """
-    (folder / "jobs.pickle").write_bytes(pickle.dumps(jobs))
+    (folder / "jobs.pickle").write_bytes(pickle.dumps((jobs, fatal)))
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = str(probe.getsockname()[1])
-    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "PYTHONPATH": str(ROOT)}
+    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+    environment["PYTHONPATH"] = os.pathsep.join(map(str, (ROOT, ROOT / "integrations")))
     log = folder / "ranks.log"
     with log.open("w") as output:
         command = [sys.executable, "-m", *_launch(launcher, port), "harness.ranks", str(folder)]
         process = subprocess.Popen(command, env=environment, cwd=folder, stdout=output, stderr=output)
         try:
-            process.wait(timeout=1800)
+            process.wait(timeout=seconds)
         finally:
             process.terminate()  # The launcher then ends its workers.
-    if process.returncode:
+    _, reached, ending = log.read_text().partition(_FATAL_STARTS)
+    if process.returncode and not reached:
         raise RuntimeError(f"The ranks failed; see {log}:\n{log.read_text()[-20_000:]}")
     results = [pickle.loads((folder / f"rank{rank}.pickle").read_bytes()) for rank in range(2)]
-    return {name: [result[name] for result in results] for name in jobs}
+    by_job = {name: [result[name] for result in results] for name in jobs}
+    return {**by_job, "fatal": (process.returncode, ending)} if fatal else by_job
 
 
 def _launch(launcher: str, port: str) -> list[str]:
@@ -101,7 +108,8 @@ def _work(folder: Path) -> None:
     import_module("deepspeed").init_distributed("gloo")  # accelerate does this only where it starts the group itself.
     # The hosts end the process group after a job, and the next job needs it.
     with mock.patch("torch.distributed.destroy_process_group"), _standing_in_for_cuda():
-        for name, job in pickle.loads((folder / "jobs.pickle").read_bytes()).items():
+        jobs, fatal = pickle.loads((folder / "jobs.pickle").read_bytes())
+        for name, job in jobs.items():
             _forget_earlier_jobs()
             try:
                 result = job.run()
@@ -109,7 +117,12 @@ def _work(folder: Path) -> None:
             except SmartPadError as error:
                 results[name] = str(error)
             torch.distributed.barrier()
-    (folder / f"rank{torch.distributed.get_rank()}.pickle").write_bytes(pickle.dumps(results))
+        (folder / f"rank{torch.distributed.get_rank()}.pickle").write_bytes(pickle.dumps(results))
+        if fatal:
+            torch.distributed.barrier()
+            print(_FATAL_STARTS, flush=True)
+            _forget_earlier_jobs()
+            fatal.run()
     torch.distributed.destroy_process_group()
 
 

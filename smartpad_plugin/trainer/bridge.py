@@ -52,8 +52,16 @@ def loss_of(trainer: Any, model: Any, inputs: dict[str, Any], count: Any) -> Any
     remove_wrappers(twin)
     for each in (twin, twin.state):
         vars(each).update({name: _copied(value) for name, value in vars(each).items()})
+    twin.accelerator = _alone(trainer.accelerator)
     with twin.compute_loss_context_manager():
         return twin.compute_loss(model, twin._prepare_inputs(inputs), num_items_in_batch=count)
+
+
+def _alone(accelerator: Any) -> Any:
+    """TRL gathers its metrics within the loss, and would wait there for a rank on which the probe has failed."""
+    alone = copy.copy(accelerator)
+    alone.gather = alone.gather_for_metrics = lambda own, *_, **__: own
+    return alone
 
 
 def _copied(value: Any) -> Any:

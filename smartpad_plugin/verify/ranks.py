@@ -13,7 +13,9 @@ from ..run import RankZeroLog
 T = TypeVar("T")
 
 WAIT_FOR_PEERS = 30
-"""Seconds. Ranks that meet the same error meet it within one forward pass of each other."""
+"""Seconds. Ranks that share weights run in step, so they meet the same error within a layer of each other."""
+WAIT_FOR_INDEPENDENT_PEERS = 300
+"""The others finish the whole check first, unless the model has a collective of its own."""
 
 
 @dataclass(frozen=True)
@@ -34,13 +36,14 @@ class Ranks:
             return reason
         if failure:
             self.log.from_this_rank(str(reason))
-        if not _all_arrive(wait=failure is not None):
-            raise _stopped(dist.get_rank(), reason) from failure
+        seconds = WAIT_FOR_PEERS if self.share_weights else WAIT_FOR_INDEPENDENT_PEERS
+        if cause := _meet(_on_rank(dist.get_rank(), reason) if failure else None, seconds):
+            raise _stopped(cause) from failure
         answers = from_every_rank((reason, failure is not None))
         failed = [rank for rank, (_, raised) in enumerate(answers) if raised]
         # A rank that has left a forward pass early may hold other weights than the rest, and would gather others.
         if failed and self.share_weights and len(failed) < len(answers):
-            raise _stopped(failed[0], answers[failed[0]][0]) from failure
+            raise _stopped(_on_rank(failed[0], answers[failed[0]][0])) from failure
         return next((reason for reason, _ in answers if reason), None)
 
 
@@ -68,16 +71,26 @@ def appear(keys: list[str], seconds: int) -> bool:
     return True
 
 
-def _all_arrive(wait: bool) -> bool:
-    """Through the store, because the others may be waiting in a collective that this rank has left."""
+def _meet(failure: str | None, seconds: int) -> str | None:
+    """The failure of a rank that has waited in vain for the others, or None.
+
+    Through the store, because the others may be waiting in a collective that this rank has left. When its exit breaks
+    that collective, they find the cause here, and do not take their own error for it.
+    """
     turn = store().add(f"smartpad/check/{dist.get_rank()}", 1)
     keys = [f"smartpad/check/{turn}/{rank}" for rank in range(dist.get_world_size())]
     store().set(keys[dist.get_rank()], "")
-    return not wait or appear(keys, WAIT_FOR_PEERS)
+    cause = f"smartpad/check/{turn}/cause"
+    if failure and not appear(keys, seconds):
+        store().set(cause, failure)
+    return str(store().get(cause).decode()) if store().check([cause]) else None
 
 
-def _stopped(rank: int, reason: str | None) -> SmartPadError:
+def _on_rank(rank: int, reason: str | None) -> str:
+    return f"on rank {rank}, {reason}"
+
+
+def _stopped(cause: str) -> SmartPadError:
     return SmartPadError(
-        f"on rank {rank}, {reason}, and the other ranks cannot go on without it. Mend that error, or set "
-        "`smartpad.batching: host` and `pad_to_multiple_of` to a number, which run no probe."
+        f"{cause}, and the other ranks cannot go on without it. Mend that error, or set SMARTPAD_DISABLE=1."
     )

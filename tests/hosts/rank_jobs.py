@@ -1,16 +1,25 @@
 """Jobs that need more than a config. They are in a module of their own so that the ranks can import them."""
 
+import time
+import traceback
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, replace
 from unittest import mock
 
 import numpy as np
 import torch
 import torch.distributed as dist
+from transformers import TrainerCallback
 
+from harness.fp8 import cuda_shape_rule, to_float8
 from harness.hosts import HOST, Job
 from smartpad_plugin import ConfigError
 from smartpad_plugin.trainer.batcher import Batcher
 from smartpad_plugin.trainer.steps import Steps
+from smartpad_plugin.verify.ranks import from_every_rank
+from smartpad_plugin.verify.rehearsal import Rehearsal
+
+CAUSE = "this card is out of order"
 
 
 @dataclass
@@ -55,11 +64,13 @@ class Fsdp2:
 
     job: Job
 
-    def run(self):
+    def run(self, prepare=None):
         from torch.distributed.device_mesh import init_device_mesh
         from torch.distributed.fsdp import fully_shard
 
         def shard(trainer):
+            if prepare:
+                prepare(trainer)
             mesh = init_device_mesh("cpu", (2,))
             for module in (*trainer.model.model.layers, trainer.model):
                 fully_shard(module, mesh=mesh)
@@ -68,6 +79,83 @@ class Fsdp2:
         saving = "axolotl.train.save_trained_model" if HOST == "axolotl" else "transformers.Trainer.save_model"
         with mock.patch(saving):
             return self.job.run(shard)
+
+
+@dataclass
+class FailsInProbe:
+    """The first layer raises on `ranks` before the first step, so between two gatherings of weights.
+
+    `where` narrows that to the trainer's own loss ("loss"), or moves it behind the last gathering ("end").
+    """
+
+    job: Job | Fsdp2
+    ranks: tuple[int, ...]
+    where: str = "layer"
+    delay: float = 0
+    """Seconds by which the other ranks are slower."""
+    patches: tuple[tuple[str, object], ...] = ()
+
+    def run(self):
+        def prepare(trainer):
+            delays, begun = [self.delay], _Begun()
+            trainer.add_callback(begun)
+
+            def fail(*_):
+                in_loss = any(frame.f_code.co_name == "compute_loss" for frame, _ in traceback.walk_stack(None))
+                if begun.training or (self.where == "loss" and not in_loss):
+                    return
+                if dist.get_rank() in self.ranks:
+                    raise RuntimeError(CAUSE)
+                time.sleep(delays.pop() if delays else 0)
+
+            model = trainer.model
+            (model.lm_head if self.where == "end" else model.model.layers[0].mlp).register_forward_hook(fail)
+
+        with ExitStack() as stack:
+            for target, value in (("smartpad_plugin.verify.ranks.WAIT_FOR_PEERS", 2), *self.patches):
+                stack.enter_context(mock.patch(target, value))
+            return self.job.run(prepare)
+
+
+class _Begun(TrainerCallback):
+    training = False
+
+    def on_step_begin(self, *args, **kwargs):
+        self.training = True
+
+
+def swallowing(_, check):
+    """The control for `Ranks.agreed`: a rank keeps its error to itself, and goes on to compare answers."""
+    try:
+        reason = check()
+    except RuntimeError:
+        reason = "the probe failed"
+    return next(filter(None, from_every_rank(reason)), None)
+
+
+@dataclass
+class Float8AllGather:
+    """Real torchao layers whose weights the real FSDP2 gathers in float8. `harness.fp8` stands in for the GPU."""
+
+    job: Job
+    dequantises: bool = True
+
+    def run(self):
+        gathered = set()
+
+        def convert(trainer):
+            to_float8(trainer.model, all_gather=True)
+            layer = trainer.model.model.layers[0].mlp.up_proj
+            layer.register_forward_pre_hook(lambda module, _: gathered.add(type(module.weight).__name__))
+
+        def as_it_is(layer, states):
+            return torch.nn.functional.linear(states, layer.weight, layer.bias)
+
+        control = mock.patch("smartpad_plugin.verify.undisturbed._without_fp8", as_it_is)
+        with cuda_shape_rule(), nullcontext() if self.dequantises else control:
+            record = Fsdp2(self.job).run(convert)
+        assert gathered == {"Float8TrainingTensor"}
+        return replace(record, final_weights=torch.zeros(0))
 
 
 @dataclass
@@ -88,7 +176,10 @@ class MeshOnCpu:
 
 @dataclass
 class WithoutWeights:
-    """The control: samples move, but all weigh as the average one does, and a pass of pairs as one micro-batch."""
+    """The control: samples move, but all weigh as the average one does, and a pass of pairs as one micro-batch.
+
+    The probe would notice that and keep the samples in place, so it is blinded.
+    """
 
     job: Job
 
@@ -100,6 +191,7 @@ class WithoutWeights:
             return build(batcher, replace(samples, denominators=alike), *rest)
 
         with (
+            mock.patch.object(Rehearsal, "check", return_value=None),
             mock.patch.object(Batcher, "build", build_alike),
             mock.patch.object(Steps, "weigh_pairs", lambda _, original, *args, **kwargs: original(*args, **kwargs)),
         ):
