@@ -7,6 +7,7 @@ import trl
 from harness import data
 from harness.compare import assert_same_training
 from harness.fp8 import MISALIGNED, cuda_shape_rule, to_float8
+from harness.metrics import changed_metrics, listed_in_docs
 from harness.watch import Record
 from smartpad_plugin import attach
 
@@ -15,13 +16,17 @@ KINDS = pytest.mark.parametrize("kind", ["sft", "dpo"])
 
 @pytest.fixture
 def build(assets, tokenizer, tmp_path):
-    from transformers import AutoModelForCausalLM
+    from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, set_seed
 
     def make(kind, **arguments):
         arguments = {"per_device_train_batch_size": 3, "gradient_accumulation_steps": 2, "max_steps": 3, **arguments}
         arguments |= {"use_cpu": True, "bf16": False, "optim": "sgd", "learning_rate": 0.005, "logging_steps": 1}
         arguments |= {"report_to": "none", "save_strategy": "no", "gradient_checkpointing": False}
-        model = AutoModelForCausalLM.from_pretrained(assets.model)
+        set_seed(0)  # For a reward model's new head.
+        if kind == "reward":
+            model = AutoModelForSequenceClassification.from_pretrained(assets.model, num_labels=1)
+        else:
+            model = AutoModelForCausalLM.from_pretrained(assets.model)
         model.warnings_issued = {}  # TRL 0.24's DPOTrainer writes to it, and transformers 5 has none.
         rows = data.preferences(18)
         if kind == "sft":
@@ -29,10 +34,11 @@ def build(assets, tokenizer, tmp_path):
             cls, config = trl.SFTTrainer, trl.SFTConfig
         else:
             rows = [{"prompt": r["instruction"], "chosen": r["chosen"], "rejected": r["rejected"]} for r in rows]
-            cls, config = trl.DPOTrainer, trl.DPOConfig
+            cls, config = (trl.DPOTrainer, trl.DPOConfig) if kind == "dpo" else (trl.RewardTrainer, trl.RewardConfig)
         record = Record()
         dataset = datasets.Dataset.from_list(rows)
-        record.follow(cls(model, args=config(tmp_path, **arguments), train_dataset=dataset, processing_class=tokenizer))
+        parts = {"train_dataset": dataset, "eval_dataset": dataset, "processing_class": tokenizer}
+        record.follow(cls(model, args=config(tmp_path, **arguments), **parts))
         return record
 
     return make
@@ -62,3 +68,14 @@ def test_fp8_layers_are_found_in_the_model_and_pass(build, kind):
         assert checked
         with pytest.raises(RuntimeError, match=MISALIGNED):
             stock.trainer.train()
+
+
+@pytest.mark.parametrize("kind", ["sft", "dpo", "reward"])
+def test_each_logged_metric_is_trls_own_or_is_listed_in_the_docs(build, kind):
+    arguments = {"include_num_input_tokens_seen": "non_padding", "per_device_eval_batch_size": 2}
+    stock, ours = (build(kind, eval_strategy="steps", eval_steps=3, **arguments) for _ in range(2))
+    attach(ours.trainer, tokens_per_pass="auto" if kind == "dpo" and trl.__version__.startswith("0.") else 4096)
+    for record in (stock, ours):
+        record.trainer.train()
+    assert len(ours.batches) < len(stock.batches) or (kind == "dpo" and trl.__version__.startswith("0."))
+    assert changed_metrics(ours, stock).keys() <= listed_in_docs() - {"num_tokens", "num_input_tokens_seen"}
