@@ -52,9 +52,10 @@ test-core: $(VENVS)/dev/.ready
 test-host-%: $(VENVS)/%/.ready
 	OMP_NUM_THREADS=1 $(VENVS)/$*/bin/pytest -q -m "not gpu" --durations=5 tests/trainer tests/models tests/hosts tests/$*
 
-# Every loss at every geometry under every wrapper, on two ranks.
+# Every loss at every geometry, and a failing probe, under every wrapper on two ranks.
 test-sweep: $(HOSTS:%=$(VENVS)/%/.ready)
-	for host in $(HOSTS); do SMARTPAD_SWEEP=1 $(VENVS)/$$host/bin/pytest -q -m slow tests/hosts/test_passes.py || exit; done
+	for host in $(HOSTS); do SMARTPAD_SWEEP=1 $(VENVS)/$$host/bin/pytest -q -m slow \
+		tests/hosts/test_passes.py tests/hosts/test_probe_on_ranks.py || exit; done
 
 # Every causal type in transformers, with and without smartpad. The tally becomes docs/models.md.
 test-models: $(VENVS)/axolotl/.ready
