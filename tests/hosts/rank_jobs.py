@@ -16,6 +16,7 @@ from harness.hosts import HOST, Job
 from smartpad_plugin import ConfigError
 from smartpad_plugin.trainer.batcher import Batcher
 from smartpad_plugin.trainer.steps import Steps
+from smartpad_plugin.verify.probe import Probe
 from smartpad_plugin.verify.ranks import from_every_rank
 from smartpad_plugin.verify.rehearsal import Rehearsal
 
@@ -85,12 +86,12 @@ class Fsdp2:
 class FailsInProbe:
     """The first layer raises on `ranks` before the first step, so between two gatherings of weights.
 
-    `where` narrows that to the trainer's own loss ("loss"), or moves it behind the last gathering ("end").
+    With `in_loss`, it does so only within the trainer's own loss.
     """
 
     job: Job | Fsdp2
     ranks: tuple[int, ...]
-    where: str = "layer"
+    in_loss: bool = False
     delay: float = 0
     """Seconds by which the other ranks are slower."""
     patches: tuple[tuple[str, object], ...] = ()
@@ -102,19 +103,37 @@ class FailsInProbe:
 
             def fail(*_):
                 in_loss = any(frame.f_code.co_name == "compute_loss" for frame, _ in traceback.walk_stack(None))
-                if begun.training or (self.where == "loss" and not in_loss):
+                if begun.training or (self.in_loss and not in_loss):
                     return
                 if dist.get_rank() in self.ranks:
                     raise RuntimeError(CAUSE)
                 time.sleep(delays.pop() if delays else 0)
 
-            model = trainer.model
-            (model.lm_head if self.where == "end" else model.model.layers[0].mlp).register_forward_hook(fail)
+            trainer.model.model.layers[0].mlp.register_forward_hook(fail)
 
         with ExitStack() as stack:
             for target, value in (("smartpad_plugin.verify.ranks.WAIT_FOR_PEERS", 2), *self.patches):
                 stack.enter_context(mock.patch(target, value))
             return self.job.run(prepare)
+
+
+@dataclass
+class FailsAtTheEnd:
+    """One of the probe's checks raises on rank 1, behind its last gathering of weights."""
+
+    job: Fsdp2
+
+    def run(self):
+        check_rows = Probe.check_rows
+
+        def fail(probe):
+            reason = check_rows(probe)
+            if dist.get_rank() == 1:
+                raise RuntimeError(CAUSE)
+            return reason
+
+        with mock.patch.object(Probe, "check_rows", fail):
+            return self.job.run()
 
 
 class _Begun(TrainerCallback):

@@ -12,7 +12,7 @@ import pytest
 from harness.compare import assert_same_training
 from harness.hosts import HOST
 from harness.ranks import ROOT, run_on_two_ranks
-from tests.hosts.rank_jobs import CAUSE, FailsInProbe, Float8AllGather, Fsdp2, swallowing
+from tests.hosts.rank_jobs import CAUSE, FailsAtTheEnd, FailsInProbe, Float8AllGather, Fsdp2, swallowing
 
 pytestmark = pytest.mark.slow
 
@@ -40,10 +40,10 @@ def make(job):
 def runs(make, tmp_path_factory):
     jobs = {
         "slow peer": FailsInProbe(make("ddp"), (1,), delay=3),
-        "in the loss": FailsInProbe(make("ddp"), (1,), "loss", patches=(SHORT_WAIT,)),
+        "in the loss": FailsInProbe(make("ddp"), (1,), in_loss=True, patches=(SHORT_WAIT,)),
         "stock dpo": make("ddp", "dpo", stock=True),
-        "in the loss of dpo": FailsInProbe(make("ddp", "dpo"), (1,), "loss", patches=(SHORT_WAIT,)),
-        "at the end": FailsInProbe(make("fsdp2"), (1,), "end"),
+        "in the loss of dpo": FailsInProbe(make("ddp", "dpo"), (1,), in_loss=True, patches=(SHORT_WAIT,)),
+        "at the end": FailsAtTheEnd(make("fsdp2")),
         "float8": Float8AllGather(make("ddp")),
         "float8 in the host's layout": Float8AllGather(make("ddp"), dequantises=False),
     }
