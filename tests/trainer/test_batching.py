@@ -178,7 +178,7 @@ def test_the_tail_of_a_flat_row_is_sound_where_the_pad_embedding_is_zero(both):
         return built
 
     data = [{"input_ids": [5 + n] * (9 + n), "labels": [5 + n] * (9 + n)} for n in range(12)]
-    stock, ours, _ = both(model, data=data, max_steps=1, per_device_train_batch_size=1)
+    stock, ours, _ = both(model, {"batching": "flatten"}, data=data, max_steps=1, per_device_train_batch_size=1)
     assert ours.flattened
     assert ours.padding
     assert ours.weights.isfinite().all()
