@@ -102,7 +102,8 @@ def test_what_a_rule_declines_would_have_been_wrong(both, monkeypatch, blind, mo
 
     monkeypatch.setattr("smartpad_plugin.verify.rules._batch_effects", lambda *_: iter(()))
     monkeypatch.setattr("smartpad_plugin.verify.probe.Probe._reduction", lambda *_: "sum")
-    blind("check_rows", "check_causal")
+    monkeypatch.setattr("smartpad_plugin.verify.probe.Probe._differ", lambda *_: False)
+    blind("check_causal")
     stock, ours, _ = both(model, {"pad_to_multiple_of": 1, "batching": layout, "skip_unlabelled": False})
     with pytest.raises(AssertionError):
         assert_same_training(ours, stock)
