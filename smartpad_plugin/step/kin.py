@@ -1,0 +1,87 @@
+"""Keeps samples that begin alike together, in a pass and on a rank. Pure functions over lengths and a trie.
+
+`lengths` has a line for each sample and a column for each of its rows. The trie numbers the rows line by line.
+"""
+
+import heapq
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..arrays import Ints
+from . import partition
+from .trie import KEY_COST, Trie
+
+
+@dataclass(frozen=True)
+class Line:
+    """A step's samples, in the order in which they are cut into passes. The other fields follow that order."""
+
+    samples: Ints
+    tokens: Ints
+    within: Ints
+    """The tokens that a sample's own rows share."""
+    between: Ints
+    """The tokens that it shares with the sample before it."""
+
+    def reach(self, capacity: int, key_cost: float = KEY_COST) -> Ints:
+        """For each start, the furthest end of a pass within `capacity`. A larger sample gets a pass of its own."""
+        spared_within, spared = ((each * (1 - key_cost)).astype(np.int64) for each in (self.within, self.between))
+        alone = self.tokens - spared_within
+        so_far = np.cumsum(alone - spared)
+        ends: Ints = np.maximum(so_far.searchsorted(capacity - alone + so_far, "right"), np.arange(len(alone)) + 1)
+        return ends
+
+    def families(self) -> list[Ints]:
+        """Runs of samples that have a start in common, as places in the line."""
+        return np.split(np.arange(len(self.samples)), np.flatnonzero(self.between == 0)[1:])
+
+
+def line_up(lengths: Ints, trie: Trie | None, widths: Ints, kinds: Ints | None = None) -> Line:
+    """The highest of `kinds` first, and within a kind the family that has the highest of `widths`."""
+    count, rows = lengths.shape
+    trie = trie or Trie.apart(lengths.size)
+    ranks = trie.rank.reshape(count, rows)
+    firsts = np.arange(count) * rows + ranks.argmin(axis=1)
+    by_tokens = np.argsort(ranks.min(axis=1))
+    begins = trie.with_previous(firsts[by_tokens]) == 0
+    widest = np.maximum.reduceat(widths[by_tokens], np.flatnonzero(begins))[begins.cumsum() - 1]
+    order = by_tokens[np.lexsort([-widest] if kinds is None else [-widest, -kinds[by_tokens]])]
+    within = trie.common(2 * order, 2 * order + 1) if rows == 2 else np.zeros_like(order)
+    return Line(order, lengths[order].sum(axis=1), within, trie.with_previous(firsts[order]))
+
+
+def rows_of(samples: Ints | list[int], rows_per_sample: int) -> Ints:
+    """In the order of a batch: all chosen rows of pairs, then all rejected ones."""
+    rows: Ints = np.array(samples) * rows_per_sample + np.arange(rows_per_sample)[:, None]
+    return rows.ravel()
+
+
+def deal(lengths: Ints, trie: Trie | None, ranks: int) -> Ints:
+    """Give each rank equally many samples, and about equally many tokens to compute. Row r holds rank r's indices."""
+    if trie is None:
+        return partition.deal(lengths.sum(axis=1), ranks)
+
+    def most_computed(hands: Ints) -> int:
+        return max(int(lengths[hand].sum()) - trie.of(rows_of(hand, lengths.shape[1])).saved for hand in hands)
+
+    line = line_up(lengths, trie, lengths.sum(axis=1))
+    # Where all begin alike, each rank computes that start in any case, and only the rest is left to even out.
+    own = line.tokens - line.within - np.maximum(line.between, np.append(line.between[1:], 0))
+    choices = partition.deal(own, ranks), _deal_families(line, ranks)
+    return min((line.samples[hands] for hands in choices), key=most_computed)
+
+
+def _deal_families(line: Line, ranks: int) -> Ints:
+    """The largest family first, each to the rank that has the least. What that has no room for goes to the next."""
+    added, room = line.tokens - line.within - line.between, len(line.samples) // ranks
+    hands: partition.Groups = [[] for _ in range(ranks)]
+    heap = [(0, rank) for rank in range(ranks)]
+    for family in sorted(line.families(), key=lambda family: -added[family].sum()):
+        while len(family):
+            load, rank = heapq.heappop(heap)
+            taken, family = np.split(family, [room - len(hands[rank])])
+            hands[rank] += taken.tolist()
+            if len(hands[rank]) < room:
+                heapq.heappush(heap, (load + int(added[taken].sum() + line.between[taken[0]]), rank))
+    return np.array(hands)
