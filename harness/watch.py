@@ -57,7 +57,12 @@ class Record:
         return 1 - self.real_tokens / sum(batch["input_ids"].numel() for batch in self.layer_batches)
 
     @property
+    def evaluated_tokens(self) -> int:
+        return sum(int(batch["attention_mask"].sum()) for batch in self.eval_layer_batches)
+
+    @property
     def real_tokens(self) -> int:
+        """Those that the layers compute, so a shared start counts once."""
         return sum(int(batch["attention_mask"].sum()) for batch in self.layer_batches)
 
     @property

@@ -126,3 +126,26 @@ def lose_boundaries(monkeypatch, blind):
             blind("check_flat")
 
     return lose
+
+
+@pytest.fixture
+def join_branches(monkeypatch, blind):
+    """The control: a branch takes the tokens before it in the row for its start, and so sees another branch."""
+
+    def join(unnoticed=False):
+        import numpy as np
+
+        from smartpad_plugin.step.spans import Spans
+
+        build = Spans.__init__
+
+        def build_joined(spans, *args):
+            build(spans, *args)
+            ends = zip(np.cumsum(spans.lengths), spans.key_lengths, strict=True)
+            spans._tables["gather"] = np.concatenate([np.arange(end - keys, end) for end, keys in ends])
+
+        monkeypatch.setattr(Spans, "__init__", build_joined)
+        if unnoticed:
+            blind("check_shared")
+
+    return join

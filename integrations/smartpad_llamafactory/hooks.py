@@ -54,7 +54,7 @@ def smartpad_describe_loss(trainer: Any) -> Loss | None:
     if (custom := custom_loss(trainer, known=_STAGES)) or stage == "kto":
         return custom
     if stage == "rm":
-        return Loss("pair")
+        return Loss("pair", reads="end")
     return pair_loss("bco" if trainer.finetuning_args.pref_bco_weight else trainer.finetuning_args.pref_loss)
 
 

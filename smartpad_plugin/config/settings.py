@@ -41,6 +41,7 @@ class Settings(BaseModel):
     padding_side: PaddingSide = "auto"
     tokens_per_pass: int | Literal["auto"] | None = "auto"
     skip_unlabelled: bool | Literal["auto"] = "auto"
+    share_prefixes: bool | Literal["auto"] = "auto"
 
     @property
     def packs_evaluation(self) -> bool:
@@ -75,7 +76,7 @@ class Settings(BaseModel):
         accepted = "auto, a positive integer, or null for as many passes as the host has micro-batches"
         return values.count(f"{BLOCK_KEY}.tokens_per_pass", value, accepted)
 
-    @field_validator("skip_unlabelled", mode="before")
+    @field_validator("skip_unlabelled", "share_prefixes", mode="before")
     @classmethod
     def _read_flag_or_auto(cls, value: object, info: ValidationInfo) -> bool | str:
         if values.is_null(value) or values.word(value) == "auto":

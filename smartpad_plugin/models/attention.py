@@ -6,7 +6,7 @@ place of a tensor, so the boundaries and the layer's window also reach a pass th
 
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from functools import cache, partial
 from typing import Any
@@ -15,7 +15,9 @@ import torch
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS, AttentionMaskInterface
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS, AttentionInterface
 
+from ..seams import swapped
 from ..step.spans import Spans
+from .parts import compute_dtype, uses_flash_attention
 from .varlen import attend_varlen, suits_kernel
 
 WRAPPED = ("sdpa", "eager")
@@ -28,15 +30,23 @@ class SpanMask:
         self.spans = spans
         self.window = window if window and window < spans.longest else None
         self.varlen = varlen
+        self._of_forks: dict[tuple[Any, ...], torch.Tensor] = {}
 
     def for_span(self, length: int, additive: torch.dtype | None, device: torch.device) -> torch.Tensor | None:
         """The mask within one sample. None lets SDPA use its causal kernel."""
         windowed = self.window is not None and self.window < length
-        if additive is None and not windowed:
-            return None
-        visible = torch.ones(1, 1, length, length, dtype=torch.bool, device=device).tril_()
+        return self._make(length, length, additive, device) if additive or windowed else None
+
+    def for_fork(self, queries: int, keys: int, additive: torch.dtype, device: torch.device) -> torch.Tensor:
+        """For the last `queries` tokens of a sample. All layers keep the same tensor for their backward pass."""
+        if (key := (queries, keys, additive, device)) not in self._of_forks:
+            self._of_forks[key] = self._make(*key)
+        return self._of_forks[key]
+
+    def _make(self, queries: int, keys: int, additive: torch.dtype | None, device: torch.device) -> torch.Tensor:
+        visible = torch.ones(1, 1, queries, keys, dtype=torch.bool, device=device).tril_(keys - queries)
         if self.window is not None:
-            visible.triu_(1 - self.window)
+            visible.triu_(keys - queries + 1 - self.window)
         if additive is None:
             return visible
         return torch.zeros_like(visible, dtype=additive).masked_fill_(~visible, torch.finfo(additive).min)
@@ -45,16 +55,33 @@ class SpanMask:
 @contextmanager
 def attending_by_span(configs: Sequence[Any], spans: Spans, varlen: bool) -> Iterator[None]:
     """Switch these models' attention over, for a forward pass and its backward pass."""
-    before = [(config, config._attn_implementation) for config in configs if config._attn_implementation in WRAPPED]
-    token = _current.set((spans, varlen))
+    with ExitStack() as stack:
+        stack.callback(_current.reset, _current.set((spans, varlen)))
+        for name in {config._attn_implementation for config in configs if spans.forks and uses_flash_attention(config)}:
+            stack.enter_context(_forking_flash(name, spans))
+        for config in configs:
+            if config._attn_implementation in WRAPPED:
+                stack.enter_context(swapped(config, _attn_implementation=_registered(config._attn_implementation)))
+        yield
+
+
+@contextmanager
+def _forking_flash(name: str, spans: Spans) -> Iterator[None]:
+    """transformers finds FlashAttention's kernel by the name in the config, so that name has to stay."""
+    stock = ALL_ATTENTION_FUNCTIONS[name]
+
+    def attend(module: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *args: Any, **kw: Any) -> Any:
+        if (len(key), key.shape[2]) == (1, spans.total):
+            key, value, kw = spans.gathered(key), spans.gathered(value), kw | spans.flash_arguments(query.device)
+        return stock(module, query, key, value, *args, **kw)
+
+    ALL_ATTENTION_FUNCTIONS[name] = attend
     try:
-        for config, name in before:
-            config._attn_implementation = _registered(name)
         yield
     finally:
-        for config, name in before:
-            config._attn_implementation = name
-        _current.reset(token)
+        del ALL_ATTENTION_FUNCTIONS[name]
+        if ALL_ATTENTION_FUNCTIONS.get(name) is not stock:  # It was itself set over the registered one.
+            ALL_ATTENTION_FUNCTIONS[name] = stock
 
 
 @cache
@@ -90,22 +117,31 @@ def _attend(
     )
     if not isinstance(attention_mask, SpanMask):
         return attend(module, query, key, value, attention_mask, **options)
-    mask = attention_mask
+    mask, spans = attention_mask, attention_mask.spans
     if mask.varlen and stock == "sdpa" and suits_kernel(query, value, options):
-        return attend_varlen(query, key, value, mask.spans, mask.window, options.get("scaling")), None
+        return attend_varlen(query, key, value, spans, mask.window, options.get("scaling")), None
 
-    lengths, mask.spans.attended_in_turn = mask.spans.lengths, True
+    spans.attended_in_turn = True
     additive = query.dtype if stock == "eager" else None
-    # Split by token, before the heads: the gradients then join in the memory order that the projections expect.
-    parts = (states.transpose(1, 2).split(lengths, dim=1) for states in (query, key, value))
+
+    def in_span(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+        own, keys = query.shape[2], key.shape[2]
+        if 2 * own <= keys or (additive and own < keys):
+            visible = mask.for_fork(own, keys, additive or compute_dtype(query), query.device)
+            return attend(module, query, key, value, visible, **options)[0]
+        # A mask makes SDPA compute every score. After a short start, its causal kernel is cheaper even on idle queries.
+        query = torch.nn.functional.pad(query, (0, 0, keys - own, 0)) if own < keys else query
+        output = attend(module, query, key, value, mask.for_span(keys, additive, query.device), **options)[0]
+        return output[:, keys - own :] if own < keys else output
+
+    keys, values = (_split(spans.gathered(states), spans.key_lengths) for states in (key, value))
     with _without_cudnn():
-        outputs = [
-            attend(module, *(x.transpose(1, 2) for x in qkv), mask.for_span(length, additive, query.device), **options)[
-                0
-            ]
-            for length, *qkv in zip(lengths, *parts, strict=True)
-        ]
-    return torch.cat(outputs, dim=1), None
+        return torch.cat(list(map(in_span, _split(query, spans.lengths), keys, values)), dim=1), None
+
+
+def _split(states: torch.Tensor, lengths: list[int]) -> list[torch.Tensor]:
+    """By token, before the heads: the gradients then join in the memory order that the projections expect."""
+    return [part.transpose(1, 2) for part in states.transpose(1, 2).split(lengths, dim=1)]
 
 
 def _eager_function(module: Any) -> Any:

@@ -17,13 +17,14 @@ from .cross_entropy import is_plain_linear, linear_loss, recomputed_loss
 from .parts import compute_dtype, output_layer, text_config, with_hidden_states
 from .support import ModelSupport
 
-LossRoute = Literal["model", "fused", "logits", "chunks"]
+LossRoute = Literal["model", "fused", "logits", "chunks", "answers"]
 """Who computes a pass's loss.
 
 - `model`: the model, as without smartpad.
 - `fused`: the model's fused loss, such as Liger's, from the labelled positions.
 - `logits`: smartpad, from the model's full logits.
 - `chunks`: smartpad, inside the output layer, from the labelled positions.
+- `answers`: the trainer, over pairs, from rows that hold no prompt.
 """
 WEIGHING_ROUTES = ("logits", "chunks")
 """These can give each label a weight of its own."""
@@ -86,6 +87,25 @@ def loss_in_chunks(model: Any, targets: Targets, support: ModelSupport) -> Itera
         # A copy, since some models scale their logits in place.
         layer.register_forward_hook(lambda _, __, loss: losses.append(loss.clone())),
     ):
+        yield
+
+
+@contextmanager
+def logits_of_answers(model: Any, targets: Targets) -> Iterator[None]:
+    """The other positions get logits of 0, which the loss masks."""
+    layer = output_layer(model)
+    shapes: list[torch.Size] = []
+
+    def select(layer: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        shapes.append(args[0].shape[:-1])
+        return (_at_targets(args[0], targets),)
+
+    def spread(layer: Any, args: Any, logits: torch.Tensor) -> torch.Tensor:
+        shape, places = shapes.pop(), targets.positions[: targets.count].to(logits.device)
+        rows = logits.new_zeros(shape.numel(), logits.shape[-1])
+        return rows.index_copy_(0, places, logits.squeeze(0)[: targets.count]).view(*shape, -1)
+
+    with layer.register_forward_pre_hook(select, prepend=True), layer.register_forward_hook(spread):
         yield
 
 

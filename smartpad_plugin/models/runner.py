@@ -6,7 +6,7 @@ from typing import Any
 
 from ..step.passes import Pass, Targets
 from .flatten import Flattener
-from .output import LossRoute, fused_on_labelled, loss_from_logits, loss_in_chunks
+from .output import LossRoute, fused_on_labelled, logits_of_answers, loss_from_logits, loss_in_chunks
 from .parts import unwrap_model
 from .support import SupportOf
 
@@ -26,11 +26,14 @@ class Runner:
         inputs = dict(each.inputs)
         with ExitStack() as stack:
             if each.spans is not None:
-                stack.enter_context(self._flattener.flattened(inputs, each.spans))
+                stack.enter_context(self._flattener.flattened(inputs, each.spans, each.inner))
                 for model, support in self._supports.items():
                     if support.boundaries:
                         stack.enter_context(support.boundaries(model, each.spans.lengths))
-            if each.targets is not None:
+            if each.targets is not None and self.route == "answers":
+                for model in self._supports:
+                    stack.enter_context(logits_of_answers(model, each.targets))
+            elif each.targets is not None:
                 stack.enter_context(self._computing_loss(each.targets))
             yield inputs
 

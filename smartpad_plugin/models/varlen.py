@@ -7,12 +7,15 @@ pass. Its public wrapper `varlen_attn` has all three only from 2.12, and may cho
 from functools import cache
 from typing import Any
 
+import numpy as np
 import torch
 
 from ..step.spans import Spans
+from ..step.trie import Trie
 from .parts import compute_dtype
 
-_TRIAL_LENGTHS = [37, 5, 150]
+_TRIAL_LENGTHS = [37, 25, 150]
+_TRIAL_SHARED = [0, 24, 20]
 _TRIAL_TOLERANCE = 0.03
 
 
@@ -37,21 +40,25 @@ def attend_varlen(
 ) -> torch.Tensor:
     """Takes [1, heads, tokens, size], and returns [1, tokens, heads, size]. A `window` includes the token itself."""
     dtype = compute_dtype(query)
-    states = (each[0].transpose(0, 1).to(dtype).contiguous() for each in (query, key, value))
+    given = query.to(dtype), spans.gathered(key.to(dtype)), spans.gathered(value.to(dtype))
+    states = (each[0].transpose(0, 1).contiguous() for each in given)
     reach = {} if window is None else {"window_size_left": window - 1, "window_size_right": 0}
-    bounds, longest = spans.cu_seq_lens(query.device), spans.longest
-    return _kernel(*states, bounds, bounds, longest, longest, 0.0, True, False, scale=scale, **reach)[0][None]
+    bounds, longest = spans.cu_seq_lens(query.device), (max(spans.lengths), spans.longest)
+    return _kernel(*states, *bounds, *longest, 0.0, True, False, scale=scale, **reach)[0][None]
 
 
 @cache
-def kernel_is_right(device: torch.device) -> bool:
+def kernel_is_right(device: torch.device, forks: bool = False) -> bool:
     """Tries the kernel on this build and card, with what the probe does not reach: a window, and gradients."""
-    spans, generator = Spans(_TRIAL_LENGTHS, 0, device), torch.Generator().manual_seed(0)
+    trie = Trie(np.arange(len(_TRIAL_LENGTHS)), np.array(_TRIAL_SHARED)) if forks else None
+    spans, generator = Spans(_TRIAL_LENGTHS, 0, device, trie), torch.Generator().manual_seed(0)
     shapes = [(1, heads, spans.total, 64) for heads in (4, 2, 2)]
     given = [torch.randn(shape, generator=generator, device="cpu").to(device, torch.bfloat16) for shape in shapes]
-    index = torch.arange(spans.total, device=device)
-    distance = index[:, None] - index
-    visible = (distance >= 0) & (distance <= spans.position_ids.T)
+    together = np.zeros((spans.total, spans.total), dtype=bool)
+    for places in spans.places:
+        together[np.ix_(places, places)] = True
+    distance = spans.position_ids.T - spans.position_ids
+    visible = torch.from_numpy(together).to(device) & (distance >= 0)
 
     def with_gradients(output: torch.Tensor) -> list[torch.Tensor]:
         return [output.float(), *(each.float() for each in torch.autograd.grad(output.square().sum(), given))]

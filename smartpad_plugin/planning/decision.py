@@ -12,13 +12,14 @@ from ..config.settings import Settings
 from ..errors import ConfigError
 
 Layout = Literal["flatten", "regroup", "host", "group_by_length"]
-Transform = Literal["flatten", "regroup", "merge", "skip"]
+Transform = Literal["flatten", "regroup", "merge", "skip", "share"]
 """What smartpad can do to a step.
 
 - `flatten` lays samples end to end.
 - `regroup` moves a sample out of its micro-batch, into padded rows or into a flat one.
 - `merge` sizes passes by a budget of tokens, whatever the number of micro-batches. It needs `regroup`.
-- `skip` keeps positions without a label from the output layer.
+- `skip` keeps positions without a label from the output layer. For pairs it needs `flatten`.
+- `share` computes a start that samples have in common once. It needs `flatten`.
 """
 
 EXACT_LAYOUTS: tuple[Literal["flatten", "regroup"], ...] = ("flatten", "regroup")
@@ -28,6 +29,7 @@ GROUPING_WARNING = (
 )
 READS_LOGITS = "the trainer reads the model's outputs itself, for its loss or its metrics"
 
+_PAIR_STAGES = ("dpo", "ipo", "orpo", "simpo", "rm")
 _GAINS = {
     "flatten": "each step keeps its samples, laid end to end",
     "regroup": "each step keeps its samples, and similar lengths share a micro-batch",
@@ -41,6 +43,7 @@ class Decision:
     """Why each of these would change the training."""
     left_alone: str | None = None
     """Why `batching: auto` keeps the host's layout, although one that the user forces would be exact."""
+    pairs: bool = False
 
     def without(self, reason: str | None, *transforms: Transform) -> "Decision":
         """Decline these transforms, or all if none is named. Without a reason nothing changes. The first one stays."""
@@ -48,7 +51,8 @@ class Decision:
         return replace(self, declined={**found, **self.declined})
 
     def __or__(self, other: "Decision") -> "Decision":
-        return Decision(self.settings, {**other.declined, **self.declined}, self.left_alone or other.left_alone)
+        declined = {**other.declined, **self.declined}
+        return replace(self, declined=declined, left_alone=self.left_alone or other.left_alone)
 
     @property
     def layout(self) -> Layout:
@@ -73,6 +77,10 @@ class Decision:
     def skips_unlabelled(self) -> bool:
         return self.settings.skip_unlabelled is not False and not self._why_not("skip")
 
+    @property
+    def shares(self) -> bool:
+        return self.settings.share_prefixes is not False and not self._why_not("share")
+
     def checked(self) -> "Decision":
         """Raises if the settings insist on something that is declined."""
         for layout in EXACT_LAYOUTS:
@@ -84,12 +92,15 @@ class Decision:
             raise _not_exact(f"tokens_per_pass: {budget}", reason, "auto or null")
         if self.settings.skip_unlabelled is True and (reason := self._why_not("skip")):
             raise _not_exact("skip_unlabelled: true", reason, "auto or false")
+        if self.settings.share_prefixes is True and (reason := self._why_not("share")):
+            raise _not_exact("share_prefixes: true", reason, "auto or false")
         return self
 
     def explain(self) -> list[str]:
         return [
             f"tokens_per_pass = {self._why_merge()}",
             f"skip_unlabelled = {self._why_skip()}",
+            f"share_prefixes = {self._why_share()}",
             self._why_this_layout(),
         ]
 
@@ -98,6 +109,8 @@ class Decision:
         if self.settings.batching in ("host", "group_by_length"):
             return f"`batching: {self.settings.batching}` keeps the host's micro-batches"
         reason = self.declined.get(transform) or (self.declined.get("regroup") if transform == "merge" else None)
+        if self.layout != "flatten" and (transform == "share" or (transform == "skip" and self.pairs)):
+            reason = reason or self.declined.get("flatten") or self.left_alone or "`batching: regroup` keeps rows"
         return (
             reason if self.lays_out or self.settings.packing else reason or self.left_alone or self.declined["flatten"]
         )
@@ -115,6 +128,14 @@ class Decision:
             return "true: the output layer reads only the positions that have a label"
         return "false, as set" if self.settings.skip_unlabelled is False else f"false: {self._why_not('skip')}"
 
+    def _why_share(self) -> str:
+        setting = self.settings.share_prefixes
+        if not self.shares:
+            return "false, as set" if setting is False else f"false: {self._why_not('share')}"
+        if setting == "auto":
+            return "auto: where samples of a step have a long start in common, it is computed once"
+        return "true, as set: any start that samples of a pass have in common is computed once"
+
     def _why_this_layout(self) -> str:
         layout = self.layout
         if self.settings.batching != "auto":
@@ -130,8 +151,8 @@ class Decision:
 def decide_on_config(facts: RunFacts, settings: Settings) -> Decision:
     if settings.batching == "group_by_length":
         _check_grouping(facts, settings)
-    decision = Decision(settings)
-    if facts.stage in ("dpo", "rm"):
+    decision = Decision(settings, pairs=facts.stage in _PAIR_STAGES)
+    if facts.stage == "orpo" or (facts.stage == "rm" and not facts.scores_by_position):
         decision = decision.without(READS_LOGITS, "skip")
     if settings.packing:
         shared_rows = settings.packing_strategy == "wrapped" or facts.packs_attend
@@ -143,7 +164,9 @@ def decide_on_config(facts: RunFacts, settings: Settings) -> Decision:
     few_shapes = "`length_buckets` asks for few shapes" if settings.length_buckets else None
     recurrent = facts.model.recurrent and f"{facts.model.recurrent} layers do not restart at a sample's boundary"
     decision = replace(decision, left_alone=f"{facts.own_order} orders the samples" if facts.own_order else compiled)
-    decision = decision.without(few_shapes or recurrent, "flatten").without(compiled or few_shapes, "merge", "skip")
+    decision = decision.without(few_shapes or recurrent, "flatten").without(
+        compiled or few_shapes, "merge", "skip", "share"
+    )
     return _under_tiling(decision, facts).without(
         facts.fixed_buffers and f"{facts.fixed_buffers} sizes its buffers for a micro-batch", "merge"
     )
@@ -155,7 +178,7 @@ def _under_tiling(decision: Decision, facts: RunFacts) -> Decision:
     if facts.tiles() > 1:
         decision = decision.without(f"{tiling.key} may give a pass of several rows a wrong gradient", "regroup")
     budget = decision.settings.tokens_per_pass
-    samples = facts.micro_batch * (2 if facts.stage in ("dpo", "rm") else 1)
+    samples = facts.micro_batch * (2 if facts.stage in _PAIR_STAGES else 1)
     longer = facts.tiles(samples, budget if isinstance(budget, int) else 0) > facts.tiles()
     reason = f"{tiling.key} would cut a long flat row into more tiles than are aligned for FP8"
     return decision.without(reason if facts.fp8 and longer else None, "flatten")

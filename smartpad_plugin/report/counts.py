@@ -9,6 +9,8 @@ class Counts:
     supervised_tokens: int = 0
     padding_tokens: int = 0
     cut_tokens: int = 0
+    shared_tokens: int = 0
+    """Those of the real ones that were not computed again."""
 
     def __add__(self, other: "Counts") -> "Counts":
         return Counts(*(ours + theirs for ours, theirs in zip(astuple(self), astuple(other), strict=True)))
@@ -18,4 +20,4 @@ class Counts:
 
     @property
     def padding_share(self) -> float:
-        return self.padding_tokens / max(self.real_tokens + self.padding_tokens, 1)
+        return self.padding_tokens / max(self.real_tokens - self.shared_tokens + self.padding_tokens, 1)

@@ -1,14 +1,16 @@
 """Moves samples between data-parallel ranks, so that none waits for another."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
 import torch.distributed as dist
 from numpy.typing import NDArray
 
-from .partition import deal
+from .kin import deal
 from .samples import Samples
+from .trie import Trie
 
 # Samples move within pools of neighbouring ranks, so a step's traffic and planning do not grow with the cluster.
 POOL_SIZE = 32
@@ -34,12 +36,14 @@ class Exchange:
         pools = [list(range(start, min(start + POOL_SIZE, world))) for start in range(0, world, POOL_SIZE)]
         self._group = dist.new_subgroups_by_enumeration(pools)[0] if len(pools) > 1 else None
 
-    def share(self, samples: Samples | None, any_weights: bool) -> Samples | None:
+    def share(
+        self, samples: Samples | None, any_weights: bool, trie_of: Callable[[Samples], Trie | None]
+    ) -> Samples | None:
         """Return this rank's share of the pool's samples, or `samples` if the step does not allow trading.
 
         Trading needs micro-batches of one size on every rank. Then each rank keeps its number of samples, and no
         pass has to be larger than the host's largest micro-batch. A sample takes its weight along. Without
-        `any_weights` the loss cannot give it one, so all have to weigh alike.
+        `any_weights` the loss cannot give it one, so all have to weigh alike. `trie_of` tells what samples can share.
         """
         tables = self._gather(torch.from_numpy(self._describe(samples)).to(self._device)).cpu().numpy()
         shapes, buffer_sizes = tables[:, : _HEADER - 1], tables[:, _HEADER - 1]
@@ -53,17 +57,21 @@ class Exchange:
             return samples
         lengths = tables[:, _HEADER : _HEADER + rows].reshape(-1, per_sample)
         starts = tables[:, _HEADER + rows : _HEADER + 2 * rows] + stride * np.arange(len(tables))[:, None]
-        mine = deal(lengths.sum(axis=1), len(tables))[dist.get_rank(self._group)]
-        return Samples(
+        pool = Samples(
             tokens={
                 name: self._gather(torch.nn.functional.pad(values, (0, stride - len(values)))).ravel()
                 for name, values in samples.tokens.items()
             },
-            starts=starts.reshape(-1, per_sample)[mine],
-            lengths=lengths[mine],
-            extras={name: self._gather(values).ravel()[mine.tolist()] for name, values in samples.extras.items()},
+            starts=starts.reshape(-1, per_sample),
+            lengths=lengths,
+            extras={name: self._gather(values).ravel() for name, values in samples.extras.items()},
             sizes=samples.sizes,
-            denominators=denominators[mine],
+            denominators=denominators,
+        )
+        mine = deal(lengths, trie_of(pool), len(tables))[dist.get_rank(self._group)]
+        extras = {name: values[mine.tolist()] for name, values in pool.extras.items()}
+        return replace(
+            pool, starts=pool.starts[mine], lengths=lengths[mine], extras=extras, denominators=denominators[mine]
         )
 
     def _describe(self, samples: Samples | None) -> NDArray[np.int64]:

@@ -1,4 +1,4 @@
-"""Plans the passes of one step from its samples' lengths alone, so that `smartpad plan` can run it too."""
+"""Plans the passes of one step from its samples' lengths and trie alone, so that `smartpad plan` can run it too."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -8,14 +8,16 @@ import numpy as np
 from ..arrays import Ints
 from ..planning.rounding import Rounding, round_up
 from . import partition
+from .kin import line_up, rows_of
+from .trie import KEY_COST, Trie
 
 Highest = Callable[[Sequence[int]], Sequence[int]]
 """Gives the highest value that any rank has for each entry."""
 
-# How many positions of padding a pass of padded rows takes on to save one pass. Where the layers get a flat row,
-# padding costs only in the output layer.
+# How many positions of padding a pass of padded rows takes on to save one pass.
 _PASS_COST = 256
-_PASS_COST_IF_FLAT = 1024
+# Where the layers get a flat row, padding costs only behind them: this many of its positions cost as much as a token.
+_PADDING_PER_TOKEN = 4
 
 
 @dataclass(frozen=True)
@@ -27,14 +29,26 @@ class Shape:
     """Of the padded rows that the trainer gets. None gives it one flat row."""
     flat_length: int | None
     """Of the one row that the model's layers get. None gives them the padded rows."""
+    trie: Trie | None = None
+    """Of the pass's rows, if they share anything."""
+    unshared_length: int | None = None
+    """Of the flat row that the trainer then gets, which holds every sample whole."""
+    ends: Ints | None = None
+    """How many tokens at the end of each row the trainer gets. None gives it all."""
+    load: int = 0
+    """The memory that it takes behind the layers or for gathered keys, as a number of positions."""
+
+    @property
+    def shared(self) -> int:
+        return self.trie.saved if self.trie else 0
 
     def positions(self, rows_per_sample: int) -> int:
         """How many the layers compute."""
         return self.flat_length or self.size(rows_per_sample)
 
     def size(self, rows_per_sample: int) -> int:
-        """What the budget counts: the positions that the trainer gets, and may make logits for."""
-        return rows_per_sample * len(self.samples) * self.width if self.width else self.flat_length or 0
+        """What the budget counts: the most positions that any part of the model holds."""
+        return max(rows_per_sample * len(self.samples) * (self.width or 0), self.flat_length or 0, self.load)
 
 
 @dataclass(frozen=True)
@@ -52,10 +66,16 @@ class StepLayout:
     rounding: Rounding
     flatten: bool
     host_multiple: int = 1
+    trie: Trie | None = None
+    """What this step's rows share."""
+    ends: Ints | None = None
+    """Like `lengths`: how many tokens at the end of each row of a pair the loss reads. None stands for all."""
+    full_logits: bool = True
+    """Whether every position that the trainer gets has logits."""
 
-    def one_pass(self, lengths: Ints, cap: int) -> Shape:
-        """All samples together. `cap` is the size of the micro-batch that they came in."""
-        return self._shape(lengths, list(range(len(lengths))), self.rounding, cap)
+    def one_pass(self, lengths: Ints, cap: int, samples: list[int] | None = None) -> Shape:
+        """These samples together, or all. `cap` is the size of the micro-batch that they came in."""
+        return self._shape(lengths, samples or list(range(len(lengths))), self.rounding, cap)
 
     def as_many_as_drawn(self, lengths: Ints, sizes: Sequence[int]) -> list[Shape]:
         """A pass for each of the host's micro-batches, which held `sizes` samples. None is above its largest."""
@@ -65,12 +85,16 @@ class StepLayout:
         def area(group: list[int]) -> int:
             return int(rows * len(group) * max(widths[sample] for sample in group))
 
-        if self.flatten and rows == 1:
+        if self.trie and len(set(sizes)) == 1:
+            groups = line_up(lengths, self.trie, np.array(widths)).samples.reshape(len(sizes), -1).tolist()
+        elif self.flatten and rows == 1:
             cap = max(map(area, partition.as_drawn(sizes)))
             groups = partition.balance(lengths[:, 0].tolist(), sizes)
             return [self._shape(lengths, group, rounding, cap) for group in groups]
-        regroup = partition.regroup_keeping_sizes if rows == 2 or rounding.buckets else partition.regroup
-        return [self._shape(lengths, group, rounding, area(group)) for group in regroup(widths, sizes)]
+        else:
+            regroup = partition.regroup_keeping_sizes if rows == 2 or rounding.buckets else partition.regroup
+            groups = regroup(widths, sizes)
+        return [self._shape(lengths, group, rounding, area(group)) for group in groups]
 
     def drawn(self, lengths: Ints, sizes: Sequence[int]) -> Drawn:
         groups, rows = partition.as_drawn(sizes), lengths.shape[1]
@@ -89,28 +113,53 @@ class StepLayout:
         plain = [self._shape(lengths, group, firm, budget) for group in groups]
         rounded = [self._shape(lengths, group, self.rounding, budget) for group in groups]
         rounded = [ours if ours.size(rows) <= budget else other for ours, other in zip(rounded, plain, strict=True)]
-        padding = sum(shape.positions(rows) for shape in rounded) - int(lengths.sum())
+        padding = sum(shape.positions(rows) + shape.shared for shape in rounded) - int(lengths.sum())
         return rounded if padding <= drawn.padding else plain
 
+    def _capacity(self, budget: int) -> int:
+        return max(budget - budget % self.rounding.base, 1)
+
     def _flat_groups(self, lengths: Ints, budget: int, highest: Highest) -> partition.Groups:
-        tokens, capacity = lengths[:, 0].tolist(), max(budget - budget % self.rounding.base, 1)
-        filled = partition.fill(tokens, capacity)
-        return partition.spread(tokens, filled, highest([len(filled)])[0], capacity)
+        tokens, capacity = lengths[:, 0].tolist(), self._capacity(budget)
+        if self.trie is None:
+            filled = partition.fill(tokens, capacity)
+            return partition.spread(tokens, filled, highest([len(filled)])[0], capacity)
+        line = line_up(lengths, self.trie, lengths[:, 0])
+        reach = line.reach(capacity, 1 if self.full_logits else KEY_COST)
+        counts = partition.cut_into_rows([0] * len(tokens), capacity, _PASS_COST + line.between, reach)
+        groups = [line.samples[group].tolist() for group in partition.as_drawn(counts)]
+        return partition.halve(tokens, groups, highest([len(groups)])[0])
 
     def _rows(self, lengths: Ints, sizes: Sequence[int], budget: int, highest: Highest) -> partition.Groups:
         """All ranks cut at the same places, because TRL gathers a value for each pair of a pass."""
-        rows, longest = lengths.shape[1], lengths.max(axis=1)
+        rows, longest = lengths.shape[1], (lengths if self.ends is None else self.ends).max(axis=1)
         # A pair weighs one over the size of its micro-batch, and the trainer takes a plain mean over a pass.
         kinds = np.repeat(sizes, sizes) if rows == 2 else np.zeros_like(longest)
-        order = np.lexsort((-longest, -kinds))
-        widths = np.array([rows * round_up(each, self.rounding.base) for each in highest(longest[order].tolist())])
-        cost = _PASS_COST_IF_FLAT if self.flatten else _PASS_COST
-        parts = np.split(widths, np.flatnonzero(np.diff(kinds[order])) + 1)
-        counts = [count for part in parts for count in partition.cut_into_rows(part.tolist(), budget, cost)]
-        return [order[group].tolist() for group in partition.as_drawn(counts)]
+        line = line_up(lengths, self.trie, longest, kinds)
+        kinds = -kinds[line.samples]
+        reach = np.minimum(line.reach(self._capacity(budget)), kinds.searchsorted(kinds, "right"))
+        own = np.concatenate([longest[line.samples], line.between, -reach])
+        longest, between, back = np.array(highest(own.tolist())).reshape(3, -1)
+        widths = [rows * round_up(each, self.rounding.base) for each in longest.tolist()]
+        costs = (_PASS_COST + between) * (_PADDING_PER_TOKEN if self.flatten else 1)
+        counts = partition.cut_into_rows(widths, budget, costs, -back)
+        return [line.samples[group].tolist() for group in partition.as_drawn(counts)]
 
     def _shape(self, lengths: Ints, group: list[int], rounding: Rounding, cap: int) -> Shape:
-        own = lengths[group]
+        own, rows = lengths[group], lengths.shape[1]
+        if not self.flatten:
+            return Shape(group, rounding.length(int(own.max())), None)
+        tokens, trie = int(own.sum()), self.trie and self.trie.of(rows_of(group, rows))
+        shape = Shape(group, None, rounding.flat_length(tokens - (trie.saved if trie else 0), cap))
+        if trie and trie.saved:
+            shape = replace(shape, trie=trie, load=tokens - int(trie.saved * (1 - KEY_COST)))
         # A loss over pairs needs rows, so there only the layers get a flat row.
-        width = None if self.flatten and own.shape[1] == 1 else rounding.length(int(own.max()))
-        return Shape(group, width, rounding.flat_length(int(own.sum()), cap) if self.flatten else None)
+        if self.ends is not None:
+            ends = self.ends[group].T.ravel()
+            return replace(shape, width=round_up(int(ends.max()), rounding.base), ends=ends)
+        if rows == 2:
+            return replace(shape, width=rounding.length(int(own.max())))
+        if shape.trie is None:
+            return shape
+        whole = round_up(tokens, rounding.base)
+        return replace(shape, unshared_length=whole, load=whole if self.full_logits else shape.load)

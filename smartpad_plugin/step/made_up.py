@@ -10,6 +10,7 @@ from .samples import Samples
 
 # A pair's loss is of a difference between sums over the answers, in which long answers would leave only rounding.
 _ANSWER = 4
+_COMMON_START = 3
 
 
 def made_up(lengths: Sequence[Sequence[int]], vocabulary: int, device: torch.device) -> Samples:
@@ -24,11 +25,13 @@ def made_up(lengths: Sequence[Sequence[int]], vocabulary: int, device: torch.dev
 
 
 def made_up_like(real: Samples, longest: int, vocabulary: int) -> Samples:
-    """Three samples with the fields of `real`, of which the second is long."""
+    """Three samples with the fields of `real`, of which the second is long. All rows begin alike."""
     pairs = real.lengths.shape[1] == 2
     lengths = np.minimum([[7, 11], [longest, 9], [13, 6]] if pairs else [[7], [longest], [13]], longest)
     samples = made_up(lengths.tolist(), vocabulary, real.tokens["input_ids"].device)
     ids, sizes = samples.tokens["input_ids"], lengths.ravel()
+    start = np.arange(min(_COMMON_START, sizes.min() - 1))
+    ids[samples.starts.reshape(-1, 1) + start] = ids[start]
     prompts = np.maximum(sizes - _ANSWER if pairs else sizes // 3, 1)
     answered = torch.from_numpy(np.arange(len(ids)) >= np.repeat(samples.starts.ravel() + prompts, sizes)).to(
         ids.device

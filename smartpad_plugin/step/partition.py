@@ -48,24 +48,33 @@ def fill(lengths: Sequence[int], capacity: int) -> Groups:
 def spread(lengths: Sequence[int], filled: Groups, count: int, capacity: int) -> Groups:
     """Turn the result of `fill` into `count` passes, as even as the capacity allows."""
     groups = _evenly(lengths, count)
-    if any(len(group) > 1 and _tokens(lengths, group) > capacity for group in groups):
-        groups = list(filled)
-        while len(groups) < count:
-            groups.sort(key=lambda group: (len(group) > 1, _tokens(lengths, group)))
-            groups[-1:] = groups[-1][::2], groups[-1][1::2]
+    too_full = any(len(group) > 1 and _tokens(lengths, group) > capacity for group in groups)
+    return halve(lengths, filled if too_full else groups, count)
+
+
+def halve(lengths: Sequence[int], groups: Groups, count: int) -> Groups:
+    """Cut the fullest of `groups` in two until there are `count`. Neighbours stay together."""
+    groups = list(groups)
+    while len(groups) < count:
+        groups.sort(key=lambda group: (len(group) > 1, _tokens(lengths, group)))
+        middle = len(groups[-1]) // 2
+        groups[-1:] = groups[-1][:middle], groups[-1][middle:]
     return _fullest_first(lengths, groups)
 
 
-def cut_into_rows(widths: Sequence[int], capacity: int, pass_cost: int) -> list[int]:
-    """How many of the samples, which come widest first, go into each pass of padded rows.
+def cut_into_rows(widths: Sequence[int], capacity: int, pass_costs: Ints, reach: Ints) -> list[int]:
+    """How many of the samples, in their order, go into each pass of padded rows.
 
-    A further pass is made wherever that saves more than `pass_cost` positions of padding, or `capacity` demands it.
+    A pass that starts at sample i ends at `reach[i]` or before, and holds at most `capacity` positions. Otherwise a
+    new one starts there only if that saves more than `pass_costs[i]` positions of padding.
     """
-    count = len(widths)
+    count, given = len(widths), np.array(widths)
     cost, rows = np.zeros(count + 1), [0] * count
     for start in reversed(range(count)):
-        options = np.arange(min(max(capacity // widths[start], 1), count - start), 0, -1)
-        costs = options * widths[start] + pass_cost + cost[start + options]
+        widest = np.maximum.accumulate(given[start : reach[start]])
+        areas = widest * np.arange(1, len(widest) + 1)
+        options = np.arange(max(int(areas.searchsorted(capacity, "right")), 1), 0, -1)
+        costs = areas[options - 1] + pass_costs[start] + cost[start + options]
         cost[start], rows[start] = costs.min(), int(options[costs.argmin()])
     sizes, start = [], 0
     while start < count:

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from ..arrays import Ints
 from ..data.collation.fields import IGNORE_INDEX, fill_value
+from ..data.packing.bfd import ranges
 from ..planning.rounding import round_up
 from .layout import Shape
 from .samples import Samples
@@ -23,9 +24,20 @@ class Targets:
     """Indices into the pass's rows, laid end to end."""
     labels: torch.Tensor
     weights: torch.Tensor
+    count: int
+    """Without the padding."""
 
     def to(self, device: torch.device) -> "Targets":
-        return Targets(self.positions.to(device), self.labels.to(device), self.weights.to(device))
+        return Targets(self.positions.to(device), self.labels.to(device), self.weights.to(device), self.count)
+
+
+@dataclass(frozen=True)
+class Inner:
+    """What the model's layers get in place of the trainer's inputs."""
+
+    inputs: dict[str, torch.Tensor]
+    places: torch.Tensor
+    """Shaped like the trainer's ids: which of the layers' outputs each position gets."""
 
 
 @dataclass(frozen=True)
@@ -34,49 +46,89 @@ class Pass:
     """What the trainer gets in place of a micro-batch."""
     spans: Spans | None
     """The samples' boundaries, if the model's layers are to get one flat row."""
+    inner: Inner | None
+    """None gives the layers the trainer's inputs."""
     targets: Targets | None
     """None leaves the loss to the model and the trainer."""
     weight: float
     """Of all its labels together, or of all its pairs."""
     real_tokens: int
+    shared_tokens: int
+    """Those of the real ones that the layers do not compute again."""
+    withheld_tokens: int
+    """Those that only the layers get."""
     labels: int
     positions: int
+    size: int
+    """What the budget counts."""
     sample_length: float
     """Of the sample that the average token is in."""
 
 
 def build_pass(samples: Samples, shape: Shape, pad_id: int, target_multiple: int | None = None) -> Pass:
     """With a `target_multiple` the pass gets targets, padded to it for an output layer in FP8."""
-    device = samples.tokens["input_ids"].device
+    device, rows = samples.tokens["input_ids"].device, samples.lengths.shape[1]
     # All chosen rows of pairs come first, then all rejected ones.
     starts, lengths = (each[shape.samples].T.ravel() for each in (samples.starts, samples.lengths))
-    tokens = int(lengths.sum())
-    spans = None if shape.flat_length is None else Spans(lengths.tolist(), shape.flat_length - tokens, device)
+    tokens, whole = int(lengths.sum()), ranges(starts, lengths)
+    given = lengths if shape.ends is None else shape.ends
     if shape.width is not None:
         within = np.arange(shape.width)
-        source = np.where(within < lengths[:, None], starts[:, None] + within, -1)
-        inputs = _gather(samples, source, pad_id)
+        source = np.where(within < given[:, None], (starts + lengths - given)[:, None] + within, -1)
+        inputs = _gather(samples.tokens, source, pad_id)
         inputs.update({name: values[shape.samples] for name, values in samples.extras.items()})
     else:
-        assert spans is not None
-        source = np.full((1, spans.total), -1)
-        source[0, :tokens] = np.repeat(starts, lengths) + spans.positions[:tokens]
-        inputs = {**_gather(samples, source, pad_id), "position_ids": spans.position_ids}
-        # The tail attends only to itself. A pad token whose embedding is zero would stay zero through every layer,
-        # where some models' gradients are NaN.
-        inputs["input_ids"][0, tokens:] = inputs["input_ids"][0, 0]
+        padding = (shape.unshared_length or shape.positions(rows)) - tokens
+        source = np.pad(whole, (0, padding), constant_values=-1)[None]
+        positions = ranges(np.zeros(len(lengths) + 1, dtype=np.int64), np.append(lengths, padding))
+        inputs = _flat(samples.tokens, source, torch.from_numpy(positions[None]).to(device, non_blocking=True), pad_id)
         # Otherwise the last token of each sample would be trained to predict the first of the next.
-        inputs["labels"].masked_fill_(spans.position_ids == 0, IGNORE_INDEX)
+        inputs["labels"].masked_fill_(inputs["position_ids"] == 0, IGNORE_INDEX)
+
+    spans = inner = None
+    if shape.flat_length is not None:
+        spans = Spans(lengths.tolist(), shape.flat_length - tokens + shape.shared, device, shape.trie)
+        if shape.width is not None or spans.forks:
+            inner = _inner(samples, spans, whole, source >= 0, given, pad_id)
 
     # A position predicts the token after it. A sample's first token is never labelled, so no target crosses samples.
-    read = np.flatnonzero(samples.labelled[source] & (source >= 0)) - 1
-    weights, rows = 1 / samples.denominators[shape.samples], samples.lengths.shape[1]
-    if rows == 1:
-        ends = lengths.cumsum() if shape.width is None else shape.width * np.arange(1, len(lengths) + 1)
-        weights = weights[np.searchsorted(ends, read, side="right")]
-    targets = _targets(inputs["labels"], read, weights, target_multiple) if target_multiple else None
-    counts = tokens, len(read), shape.positions(rows), float(lengths @ lengths) / tokens
-    return Pass(inputs, spans, targets, float(weights.sum()), *counts)
+    labelled = samples.labelled[source] & (source >= 0)
+    labelled[:, 0] = False
+    read, weights = np.flatnonzero(labelled) - 1, 1 / samples.denominators[shape.samples]
+    ends = lengths.cumsum() if shape.width is None else shape.width * np.arange(1, len(lengths) + 1)
+    by_label = np.tile(weights, rows)[np.searchsorted(ends, read, side="right")]
+    labels = inputs.get("labels", inputs["input_ids"])
+    return Pass(
+        inputs,
+        spans,
+        inner,
+        targets=_targets(labels, read, by_label, target_multiple) if target_multiple else None,
+        weight=float((by_label if rows == 1 else weights).sum()),
+        real_tokens=tokens,
+        shared_tokens=shape.shared,
+        withheld_tokens=tokens - int(given.sum()),
+        labels=int(samples.labelled[whole].sum()),
+        positions=shape.positions(rows),
+        size=shape.size(rows),
+        sample_length=float(lengths @ lengths) / tokens,
+    )
+
+
+def _inner(samples: Samples, spans: Spans, whole: Ints, real: NDArray[np.bool_], given: Ints, pad_id: int) -> Inner:
+    """The trainer has the last `given` tokens of each row, at its `real` positions."""
+    source, places = np.full((1, spans.total), -1), np.zeros(real.shape, dtype=np.int64)
+    source[0, np.concatenate(spans.places)] = whole
+    places[real] = np.concatenate([own[-count:] for own, count in zip(spans.places, given.tolist(), strict=True)])
+    inputs = _flat(samples.for_layers, source, spans.position_ids, pad_id)
+    return Inner(inputs, torch.from_numpy(places).to(spans.device, non_blocking=True))
+
+
+def _flat(tokens: dict[str, torch.Tensor], source: Ints, positions: torch.Tensor, pad_id: int) -> dict[str, Any]:
+    inputs = {**_gather(tokens, source, pad_id), "position_ids": positions}
+    # The tail attends only to itself. A pad token whose embedding is zero would stay zero through every layer,
+    # where some models' gradients are NaN.
+    inputs["input_ids"][0, int((source >= 0).sum()) :] = inputs["input_ids"][0, 0]
+    return inputs
 
 
 def _targets(labels: torch.Tensor, read: Ints, weights: NDArray[np.float64], multiple: int) -> Targets:
@@ -85,15 +137,13 @@ def _targets(labels: torch.Tensor, read: Ints, weights: NDArray[np.float64], mul
         torch.from_numpy(np.pad(each, padding)).to(labels.device, non_blocking=True)
         for each in (read, weights.astype(np.float32))
     )
-    following = labels.flatten()[positions[: len(read)] + 1]
-    return Targets(positions, torch.nn.functional.pad(following, padding, value=IGNORE_INDEX), padded_weights)
+    following = torch.nn.functional.pad(labels.flatten()[positions[: len(read)] + 1], padding, value=IGNORE_INDEX)
+    return Targets(positions, following, padded_weights, len(read))
 
 
-def _gather(samples: Samples, source: Ints, pad_id: int) -> dict[str, Any]:
+def _gather(tokens: dict[str, torch.Tensor], source: Ints, pad_id: int) -> dict[str, Any]:
     """`source` says which token goes to each position, or -1 for padding."""
-    index = torch.from_numpy(source).to(samples.tokens["input_ids"].device, non_blocking=True)
+    index = torch.from_numpy(source).to(tokens["input_ids"].device, non_blocking=True)
     padding = index < 0
-    fields = {
-        name: each[index].masked_fill_(padding, fill_value(name, pad_id)) for name, each in samples.tokens.items()
-    }
+    fields = {name: each[index].masked_fill_(padding, fill_value(name, pad_id)) for name, each in tokens.items()}
     return {"attention_mask": (~padding).long(), **fields}

@@ -9,7 +9,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from ..arrays import Ints
 from ..data.collation.fields import IGNORE_INDEX, fill_value
+from .sides import joined
+from .trie import Trie, build_trie
 
 _REQUIRED = {1: {"input_ids", "attention_mask", "labels"}, 2: {"input_ids", "attention_mask"}}
 _PER_TOKEN = ("input_ids", "labels", "completion_mask")
@@ -56,6 +59,24 @@ class Samples:
         labelled[self.starts] = False
         return labelled
 
+    @cached_property
+    def answers(self) -> Ints:
+        """Like `lengths`: how many tokens a row has from the one that predicts its first label, or 1 without any."""
+        places = np.append(np.flatnonzero(self.labelled), len(self.labelled))
+        found: Ints = (self.starts + self.lengths - places[places.searchsorted(self.starts)] + 1).clip(1)
+        return found
+
+    @cached_property
+    def trie(self) -> Trie:
+        """Of the rows, sample by sample. Labels do not reach the layers. Waits for the device once."""
+        content = torch.stack(list(self.for_layers.values()), dim=1).cpu().numpy()
+        bounds = zip(self.starts.ravel().tolist(), self.lengths.ravel().tolist(), strict=True)
+        return build_trie([content[start : start + length] for start, length in bounds])
+
+    @property
+    def for_layers(self) -> dict[str, torch.Tensor]:
+        return {name: each for name, each in self.tokens.items() if name not in _PER_TOKEN[1:]}
+
 
 def take_samples(batches: Sequence[Any], rows_per_sample: int, token_fields: Sequence[str] = ()) -> Samples:
     """Raises Unsuitable unless the batches are padded rows of text. Waits for the device once.
@@ -63,6 +84,7 @@ def take_samples(batches: Sequence[Any], rows_per_sample: int, token_fields: Seq
     `token_fields` are the further per-token inputs that this model may get. The samples are weighed for a mean over
     each micro-batch's pairs.
     """
+    batches = list(map(joined, batches)) if rows_per_sample == 2 else batches
     for batch in batches:
         _check_fields(batch, batches[0], rows_per_sample, token_fields)
     found = torch.cat([_row_lengths(batch) for batch in batches]).cpu().numpy()
@@ -79,12 +101,12 @@ def take_samples(batches: Sequence[Any], rows_per_sample: int, token_fields: Seq
         lengths.append(own.reshape(rows_per_sample, -1).T)
         row, offset = row + rows, offset + rows * width
 
-    def joined(names: Sequence[str]) -> dict[str, torch.Tensor]:
+    def end_to_end(names: Sequence[str]) -> dict[str, torch.Tensor]:
         return {name: torch.cat([b[name].reshape(-1) for b in batches]) for name in names if name in batches[0]}
 
     sizes = [len(part) for part in lengths]
-    tokens, per_pair = joined((*_PER_TOKEN, *token_fields)), np.repeat(sizes, sizes)
-    return Samples(tokens, np.concatenate(starts), np.concatenate(lengths), joined(_PER_PAIR), sizes, per_pair)
+    tokens, per_pair = end_to_end((*_PER_TOKEN, *token_fields)), np.repeat(sizes, sizes)
+    return Samples(tokens, np.concatenate(starts), np.concatenate(lengths), end_to_end(_PER_PAIR), sizes, per_pair)
 
 
 def take_packed(batch: Mapping[str, torch.Tensor]) -> Samples:

@@ -6,37 +6,72 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..arrays import Ints
+from .trie import Trie
+
 
 class Spans:
-    """The samples of one row, and the padding after them, which counts as one more sequence."""
+    """The samples of one row, and the padding after them, which counts as one more sequence.
 
-    def __init__(self, sample_lengths: list[int], padding: int, device: torch.device) -> None:
-        self.sample_lengths = sample_lengths
-        self.lengths = [*sample_lengths, padding] if padding else sample_lengths
+    With a `trie`, a sample's span holds only what follows its shared start. Its keys are those of the whole sample.
+    """
+
+    def __init__(self, sample_lengths: list[int], padding: int, device: torch.device, trie: Trie | None = None) -> None:
+        whole = np.array(sample_lengths)
+        trie = trie or Trie.apart(len(whole))
+        self.places = trie.places(whole)
+        """For each sample, where its tokens are in the row."""
+        self.forks = trie.saved > 0
+        shared, whole = np.append(trie.shared, 0), np.append(whole[trie.order], padding)
+        has_span = whole > shared  # A sample that repeats another has none.
+        self.lengths: list[int] = (whole - shared)[has_span].tolist()
+        self.key_lengths: list[int] = whole[has_span].tolist()
         self.total = sum(self.lengths)
-        self.longest = max(self.lengths)
+        self.longest = max(self.key_lengths)
         self.device = device
         self.attended_in_turn = False
         """Set once attention has run sample by sample. Its memory may then grow with the square of a length."""
-        self._bounds = np.cumsum([0, *self.lengths])
-        self._placed: dict[torch.device, torch.Tensor] = {}
-        self.positions = np.arange(self.total) - np.repeat(self._bounds[:-1], self.lengths)
+        bounds = np.cumsum([0, *self.lengths])
+        self.positions = np.arange(self.total) - np.repeat(bounds[:-1] - shared[has_span], self.lengths)
+        keys = [self.places[sample] for sample in trie.order[has_span[:-1]]]
+        self._tables: dict[str, Ints] = {
+            "queries": bounds.astype(np.int32),
+            "keys": np.cumsum([0, *self.key_lengths]).astype(np.int32),
+            "gather": np.concatenate([*keys, np.arange(self.total - padding, self.total)]),
+        }
+        self._placed: dict[tuple[str, torch.device], torch.Tensor] = {}
 
     @cached_property
     def position_ids(self) -> torch.Tensor:
         return torch.from_numpy(self.positions[None]).to(self.device, non_blocking=True)
 
-    def cu_seq_lens(self, device: torch.device) -> torch.Tensor:
-        """Under a `device_map`, each layer needs them on its own device."""
-        if device not in self._placed:
-            self._placed[device] = torch.from_numpy(self._bounds.astype(np.int32)).to(device, non_blocking=True)
-        return self._placed[device]
+    def cu_seq_lens(self, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
+        """Of the queries and of the keys."""
+        return self._on(device, "queries"), self._on(device, "keys")
 
-    def flash_arguments(self) -> dict[str, Any]:
-        bounds = self.cu_seq_lens(self.device)
-        return {
-            "cu_seq_lens_q": bounds,
-            "cu_seq_lens_k": bounds.clone(),  # Dynamo breaks on a tensor that is passed twice.
-            "max_length_q": self.longest,
-            "max_length_k": self.longest,
-        }
+    def gathered(self, states: torch.Tensor) -> torch.Tensor:
+        """Keys or values as [1, heads, tokens, size], with those of each span's shared start before its own."""
+        if not self.forks:
+            return states
+        by_token = states.transpose(1, 2).squeeze(0)
+        return (
+            pick(by_token.flatten(1), self._on(states.device, "gather"))
+            .view(1, -1, *by_token.shape[1:])
+            .transpose(1, 2)
+        )
+
+    def flash_arguments(self, device: torch.device) -> dict[str, Any]:
+        queries, keys = self.cu_seq_lens(device)
+        longest = {"max_length_q": max(self.lengths), "max_length_k": self.longest}
+        return {"cu_seq_lens_q": queries, "cu_seq_lens_k": keys, **longest}
+
+    def _on(self, device: torch.device, name: str) -> torch.Tensor:
+        """Under a `device_map`, each layer needs them on its own device."""
+        if (name, device) not in self._placed:
+            self._placed[name, device] = torch.from_numpy(self._tables[name]).to(device, non_blocking=True)
+        return self._placed[name, device]
+
+
+def pick(lines: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
+    """`lines[index]`. On a card, an embedding adds up the gradients of a repeated line in float32, in a fixed order."""
+    return torch.nn.functional.embedding(index, lines)

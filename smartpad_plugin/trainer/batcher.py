@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 from ..models.output import WEIGHING_ROUTES
 from ..models.runner import Runner
@@ -12,6 +12,8 @@ from ..step.exchange import highest
 from ..step.layout import Drawn, Shape, StepLayout
 from ..step.passes import Pass, build_pass
 from ..step.samples import Samples, Unsuitable
+from ..step.sides import by_side
+from ..step.trie import Trie
 from .attachment import Attachment
 
 
@@ -25,6 +27,11 @@ class Batcher:
     """Whether the trainer's count of labels is the loss's denominator, where it has one."""
     pairs: bool = False
     packed: bool = False
+    reads: Literal["row", "answer", "end"] = "row"
+    """What the trainer gets of each row of a pair."""
+    shares: bool | Literal["auto"] = False
+    sided: bool = False
+    """Whether the trainer takes the chosen and the rejected rows in fields of their own."""
 
     @property
     def weighs_labels(self) -> bool:
@@ -32,7 +39,16 @@ class Batcher:
 
     @property
     def skips_unlabelled(self) -> bool:
-        return self.runner.route in ("fused", "chunks")
+        return self.runner.route in ("fused", "chunks", "answers")
+
+    def trie_of(self, samples: Samples) -> Trie | None:
+        return samples.trie.worthwhile(int(samples.lengths.sum()), self.shares is True) if self.shares else None
+
+    def layout_of(self, samples: Samples) -> StepLayout:
+        ends = None
+        if self.reads != "row":  # A model that is given labels needs one of them, and the token before it.
+            ends = samples.answers if self.reads == "answer" else samples.lengths.clip(max=2)
+        return replace(self.layout, trie=self.trie_of(samples), ends=ends, full_logits=not self.skips_unlabelled)
 
     def take(self, batches: Sequence[Any], counts: Sequence[Any]) -> Samples | None:
         """`counts` holds the trainer's count of labels for each micro-batch, or None."""
@@ -62,7 +78,8 @@ class Batcher:
         if samples is None or most != -least:
             return None
         budget = -on_any_rank([-allow(largest, longest)])[0]
-        return self.layout.merged(samples.lengths, samples.sizes, budget, replace(own, largest=largest), on_any_rank)
+        own = replace(own, largest=largest)
+        return self.layout_of(samples).merged(samples.lengths, samples.sizes, budget, own, on_any_rank)
 
     def build(self, samples: Samples, shapes: Sequence[Shape], count: Any, weighed: bool = True) -> list[Pass]:
         """`count` is the trainer's count of labels, by which the model's own loss would divide.
@@ -79,13 +96,14 @@ class Batcher:
         flatten = self.packed or (self.layout.flatten and not self.nothing_to_flatten(samples))
         if not (flatten or self.skips_unlabelled):
             return None
-        shape = replace(self.layout, flatten=flatten).one_pass(samples.lengths, batch["input_ids"].numel())
-        built = self._build(samples, shape, weighted=False)
+        layout = replace(self.layout_of(samples), flatten=flatten)
+        built = self._build(samples, layout.one_pass(samples.lengths, len(samples.tokens["input_ids"])), weighted=False)
         return replace(built, inputs={**batch, **built.inputs})
 
     def nothing_to_flatten(self, samples: Samples) -> bool:
         unpadded = samples.lengths.sum() == len(samples.tokens["input_ids"])
-        return self.attachment.run.settings.batching == "auto" and bool(unpadded)
+        gains = not unpadded or self.reads != "row" or self.trie_of(samples)
+        return self.attachment.run.settings.batching == "auto" and not gains
 
     @contextmanager
     def running(self, each: Pass) -> Iterator[dict[str, Any]]:
@@ -93,7 +111,7 @@ class Batcher:
         self.attachment.running = each
         try:
             with self.runner.running(each) as inputs:
-                yield inputs
+                yield by_side(inputs) if self.sided else inputs
         finally:
             self.attachment.running = None
 

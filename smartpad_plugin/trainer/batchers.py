@@ -11,6 +11,7 @@ from ..models.runner import Runner
 from ..planning.decision import Decision
 from ..step.layout import StepLayout
 from ..step.samples import Samples, Unsuitable, take_packed, take_samples
+from ..step.sides import has_sides
 from ..verify.checks import Verdict
 from .attachment import Attachment
 from .batcher import Batcher
@@ -53,11 +54,23 @@ class Batchers:
         checks = attachment.checks(attachment.plan.rounding, training)
         rows, fields = 2 if checks.loss.unit == "pair" else 1, checks.support_of(model).token_fields
         read, decision = partial(take_samples, rows_per_sample=rows, token_fields=fields), checks.by_rule()
+        sided = has_sides(batches[0])
 
         def batcher_of(verdict: Verdict) -> Batcher:
-            runner = Runner(models_of(attachment.trainer, model), checks.support_of, verdict.varlen, verdict.route)
-            layout = StepLayout(checks.rounding, verdict.decision.layout == "flatten", attachment.facts.host_multiple)
-            return Batcher(attachment, layout, runner, read, verdict.summed, pairs=rows == 2)
+            decided, pairs = verdict.decision, rows == 2
+            cuts = pairs and decided.skips_unlabelled
+            models, route = models_of(attachment.trainer, model), "answers" if cuts else verdict.route
+            return Batcher(
+                attachment,
+                StepLayout(checks.rounding, decided.layout == "flatten", attachment.facts.host_multiple),
+                Runner(models, checks.support_of, verdict.varlen, route),
+                read,
+                verdict.summed,
+                pairs,
+                reads=checks.loss.reads if cuts else "row",
+                shares=decided.shares and decided.settings.share_prefixes,
+                sided=sided,
+            )
 
         try:
             real = read(batches)
@@ -65,7 +78,7 @@ class Batchers:
             decision = decision.without(str(reason))
         verdict = checks.by_probe(decision, model)
         if verdict.decision.lays_out:
-            with rehearsing(checks, model, real, batcher_of) as check:
+            with rehearsing(checks, model, real, sided, batcher_of) as check:
                 verdict = checks.by_rehearsal(verdict, check)
         self._announce(verdict.decision)
         return batcher_of(verdict) if verdict.decision.lays_out else None

@@ -45,6 +45,13 @@ def count_labels(trainer: Any, batches: Sequence[Any]) -> Any:
     return count and count(batches, trainer.args.device)
 
 
+def count_withheld(trainer: Any, tokens: int) -> None:
+    """TRL logs how many tokens it has trained on, and counts only those in the rows that it gets. Collective."""
+    if hasattr(trainer, "_total_train_tokens"):
+        own = torch.tensor(tokens, device=trainer.args.device)
+        trainer._total_train_tokens += int(trainer.accelerator.gather_for_metrics(own).sum())
+
+
 def loss_of(trainer: Any, model: Any, inputs: dict[str, Any], count: Any) -> Any:
     """The loss of `training_step`, from a copy of the trainer, since trainers count tokens and list metrics there."""
     twin = copy.copy(trainer)

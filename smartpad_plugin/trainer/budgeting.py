@@ -39,7 +39,8 @@ class Budgeting:
         self.budget = after_running_out(self.budget, positions)
 
     @contextmanager
-    def measuring(self, passes: Sequence[Pass]) -> Iterator[None]:
+    def measuring(self, passes: Sequence[Pass], answers: bool) -> Iterator[None]:
+        """With `answers`, the trainer gets rows without their prompts, and logits for those."""
         card = self._card
         if card is None or self._fixed:
             yield
@@ -48,8 +49,8 @@ class Budgeting:
         yield
         seconds, held, peak = card.now() - start, card.held_bytes(), card.peak_bytes()
         # The first pass began without gradients, and the second with them. Each gives a bound.
-        costs = [_cost(each, peak - before) for each, before in zip(passes, (resting, held), strict=False)]
-        sizes = [each.positions for each in passes]
+        costs = [_cost(each, peak - before, answers) for each, before in zip(passes, (resting, held), strict=False)]
+        sizes = [each.size for each in passes]
         speed = Speed(sum(sizes) / len(sizes), seconds / sum(each.real_tokens for each in passes), max(sizes))
         cost = min(costs, key=lambda each: each.bytes_per_position)
         self.budget = after_step(self.budget, Reading(len(passes), speed, cost, peak > earlier_peak, held - resting))
@@ -62,6 +63,8 @@ class Budgeting:
         return original(*args, **kwargs)
 
 
-def _cost(each: Pass, taken_bytes: int) -> Cost:
+def _cost(each: Pass, taken_bytes: int, answers: bool) -> Cost:
     linear = each.spans is not None and not each.spans.attended_in_turn
-    return Cost(max(taken_bytes, 1) / each.positions, None if linear else each.sample_length)
+    # A later pass may have as many logits as the budget allows, also if this one had few.
+    positions = min(each.positions, each.inputs["input_ids"].numel()) if answers else each.positions
+    return Cost(max(taken_bytes, 1) / positions, None if linear else each.sample_length)

@@ -29,18 +29,20 @@ class TokenCounter:
     def total(self) -> Counts:
         """Return what all ranks have counted so far. Collective, and waits for the device."""
         sums, self._sums = self._sums, {}
-        own = [int(sums.get(name, 0)) for name in ("real", "supervised", "positions", "cut")]
+        own = [int(sums.get(name, 0)) for name in ("real", "supervised", "positions", "cut", "shared")]
         total = torch.tensor(own, device=self._trainer.args.device)
         if dist.is_available() and dist.is_initialized():
             dist.all_reduce(total)
             total //= self._trainer.get_tp_size()  # Tensor-parallel ranks all get the same batch.
-        real, supervised, positions, cut = total.tolist()
-        self._total += Counts(real, supervised, positions - real, cut)
+        real, supervised, positions, cut, shared = total.tolist()
+        self._total += Counts(real, supervised, positions - real + shared, cut, shared)
         return self._total
 
     def add_passes(self, passes: Sequence[Pass]) -> None:
         for each in passes:
-            self._add(real=each.real_tokens, supervised=each.labels, positions=each.positions)
+            self._add(
+                real=each.real_tokens, supervised=each.labels, positions=each.positions, shared=each.shared_tokens
+            )
 
     def count_cuts(self, original: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         if isinstance(inputs, dict) and CUT_TOKENS in inputs:

@@ -13,6 +13,7 @@ from ..step.layout import Shape
 from ..step.made_up import made_up_like
 from ..step.passes import build_pass
 from ..step.samples import Samples
+from ..step.sides import by_side
 from ..verify.checks import Checks, Verdict
 from ..verify.rehearsal import Rehearsal
 from . import bridge
@@ -23,7 +24,7 @@ _COUNT = 101
 
 @contextmanager
 def rehearsing(
-    checks: Checks, model: Any, real: Samples, batcher_of: Callable[[Verdict], Batcher]
+    checks: Checks, model: Any, real: Samples, sided: bool, batcher_of: Callable[[Verdict], Batcher]
 ) -> Iterator[Callable[[Verdict], str | None]]:
     """Yields what tells why a verdict's passes would not train as the host's micro-batch does."""
     trainer, rounding = checks.trainer, checks.probe_rounding
@@ -38,11 +39,12 @@ def rehearsing(
 
     def check(rehearsal: Rehearsal, verdict: Verdict) -> str | None:
         batcher = batcher_of(verdict)
-        taken, layout = batcher.take([batch], [count]), replace(batcher.layout, rounding=rounding)
+        taken = batcher.take([batch], [count])
         assert taken is not None
+        layout = replace(replace(batcher, shares=bool(batcher.shares)).layout_of(taken), rounding=rounding)
         moves = verdict.decision.moves_samples
         groups = [everyone[1::2], everyone[::2]] if moves else [everyone]
-        shapes = [replace(layout.one_pass(taken.lengths[group], width * len(group)), samples=group) for group in groups]
+        shapes = [layout.one_pass(taken.lengths, width * len(group), group) for group in groups]
         passes = batcher.build(taken, shapes, count, weighed=moves)
         return rehearsal.check([(batcher.running(each), each.weight if batcher.pairs else 1.0) for each in passes])
 
@@ -50,4 +52,5 @@ def rehearsing(
         runnable = stack.enter_context(checks.running(model))
         loss_of = partial(bridge.loss_of, trainer, runnable, count=count)
         pairs, precise = checks.loss.unit == "pair", checks.is_precise(model)
-        yield partial(check, Rehearsal(runnable, loss_of, batch, precise, pairs, checks.compares_gradients))
+        ids, given = samples.tokens["input_ids"], by_side(batch) if sided else batch
+        yield partial(check, Rehearsal(runnable, loss_of, given, ids, precise, pairs, checks.compares_gradients))

@@ -79,6 +79,8 @@ class Reporter(TrainerCallback):
         if "loss" in logs and self._unlogged.real_tokens and seconds > 0:
             logs["padding_share"] = round(self._unlogged.padding_share, 4)
             logs["real_tokens_per_second"] = round(self._unlogged.real_tokens / seconds, 1)
+            if self._total.shared_tokens:
+                logs["shared_token_share"] = round(self._unlogged.shared_tokens / self._unlogged.real_tokens, 4)
             self._unlogged, self._logged_seconds = Counts(), self._seconds
         return original(logs, *args, **kwargs)
 

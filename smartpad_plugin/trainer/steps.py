@@ -59,7 +59,10 @@ class Steps:
 
     def train(self, original: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         def train(given: Any) -> torch.Tensor:
-            if self._attachment.running is None:
+            running = self._attachment.running
+            if self._batcher and self._batcher.reads != "row":
+                bridge.count_withheld(self._trainer, running.withheld_tokens if running else 0)
+            if running is None:
                 return self._attachment.counter.count_batch(original, model, given, *args, **kwargs)
             return original(model, given, *args, **kwargs)
 
@@ -85,13 +88,13 @@ class Steps:
         if self._exchange is None and bridge.is_data_parallel(trainer):
             self._exchange = Exchange(2 * args.gradient_accumulation_steps * args.train_batch_size, args.device)
         drawn = batcher.take(batches, [self._count] * len(batches))
-        samples = self._exchange.share(drawn, batcher.weighs_labels) if self._exchange else drawn
+        samples = self._exchange.share(drawn, batcher.weighs_labels, batcher.trie_of) if self._exchange else drawn
         alone = bridge.can_redo_step(trainer)
         # A stream that ends within a step leaves its gradients to the next one, where a redo would drop them.
         merges = self._attachment.decision.merges and (trainer.accelerator.sync_gradients or not alone)
         shapes = batcher.merge(drawn, samples, self._budgeting.for_training) if merges else None
         if samples is not None:
-            shapes = shapes or batcher.layout.as_many_as_drawn(samples.lengths, samples.sizes)
+            shapes = shapes or batcher.layout_of(samples).as_many_as_drawn(samples.lengths, samples.sizes)
             unchanged = samples is drawn and [len(shape.samples) for shape in shapes] == samples.sizes
             shapes = None if unchanged and batcher.nothing_to_flatten(samples) else shapes
         return _Step(batcher, batches, samples, shapes, can_redo=merges and alone)
@@ -135,7 +138,7 @@ class Steps:
                 return train(inputs)
 
         metrics = bridge.averaging_metrics(self._trainer, "train", [each.weight for each in passes], len(step.batches))
-        with metrics, self._budgeting.measuring(passes):
+        with metrics, self._budgeting.measuring(passes, step.batcher.reads == "answer"):
             loss = self._in_turn(model, passes, train_pass)
         self._attachment.counter.add_passes(passes)
         return loss

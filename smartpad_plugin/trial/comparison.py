@@ -4,11 +4,13 @@ import math
 import os
 import tempfile
 from collections.abc import Callable, Mapping
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
 from ..config.settings import BLOCK_KEY
 from ..config.values import block
+from ..report.counts import Counts
 from ..report.file import versions
 from .process import OnProgress, run_task
 
@@ -53,14 +55,14 @@ def _summed_up(name: str, run: dict[str, Any]) -> dict[str, Any]:
     steps = run["steps"]
     for step in steps:  # JSON has no NaN.
         step["loss"] = step["loss"] if step["loss"] is not None and math.isfinite(step["loss"]) else None
-    real, padding = (sum(step[key] for step in steps) for key in ("real_tokens", "padding_tokens"))
+    total = Counts(**{each.name: sum(step.get(each.name, 0) for step in steps) for each in fields(Counts)})
     # The first step warms the device up, and holds smartpad's probe.
     warm = steps[0] if len(steps) > 1 else {"seconds": 0, "real_tokens": 0}
     return {
         "name": name,
         "seconds": steps[-1]["seconds"],
-        "real_tokens_per_second": (real - warm["real_tokens"]) / (steps[-1]["seconds"] - warm["seconds"]),
-        "padding_share": padding / max(real + padding, 1),
+        "real_tokens_per_second": (total.real_tokens - warm["real_tokens"]) / (steps[-1]["seconds"] - warm["seconds"]),
+        "padding_share": total.padding_share,
         **run,
     }
 

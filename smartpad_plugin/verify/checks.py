@@ -15,7 +15,7 @@ from ..errors import ConfigError
 from ..models.output import WEIGHING_ROUTES, LossRoute
 from ..models.parts import is_float32, is_sharded, models_of, text_config, unwrap_model
 from ..models.support import ModelSupport
-from ..models.varlen import has_varlen_kernel
+from ..models.varlen import has_varlen_kernel, kernel_is_right
 from ..planning.decision import Decision, decide_on_config
 from ..planning.rounding import Rounding
 from ..run import Run
@@ -202,10 +202,22 @@ class Checks:
             verdict = self._choose_route(verdict, probe)
             if not verdict.summed and verdict.route not in WEIGHING_ROUTES:
                 verdict = replace(verdict, decision=verdict.decision.without(_TAKES_NO_WEIGHTS, "regroup"))
+        elif self.loss.unit == "pair" and verdict.decision.skips_unlabelled:
+            model = self.trainer.model if trained else probe.model
+            reason = self._agreed(partial(output_obstacle, self.trainer, model, self.facts.host))
+            verdict = replace(verdict, decision=verdict.decision.without(reason, "skip"))
         if verdict.decision.checked().layout != "flatten":
             return verdict
         reason, varlen = self._check_flat(probe, verdict.varlen)
-        return replace(verdict, decision=verdict.decision.without(reason, "flatten"), varlen=varlen)
+        decision = verdict.decision.without(reason, "flatten")
+        if decision.shares:
+            decision = decision.without(self._agreed(partial(self._check_shared, probe, varlen)), "share")
+        return replace(verdict, decision=decision, varlen=varlen)
+
+    def _check_shared(self, probe: Probe, varlen: bool) -> str | None:
+        kernel_forks = not varlen or kernel_is_right(self.trainer.args.device, forks=True)
+        reason = probe.check_shared(varlen)  # Ranks that share weights run it together, whatever their kernel does.
+        return reason if kernel_forks else "the variable-length kernel is wrong for more keys than queries"
 
     def _check_flat(self, probe: Probe, varlen: bool) -> tuple[str | None, bool]:
         """Why the model cannot be flattened, and whether the variable-length kernel may still be used."""
@@ -217,7 +229,7 @@ class Checks:
         decision, verdict = verdict.decision, replace(verdict, summed=probe.reduction == "sum")
         if decision.skips_unlabelled:
             route: LossRoute = "fused" if probe.fused else "chunks"
-            obstacle = partial(output_obstacle, self.trainer, self.facts.host)
+            obstacle = partial(output_obstacle, self.trainer, self.trainer.model, self.facts.host)
             reason = self._agreed(obstacle) or self._agreed(partial(probe.check_route, route))
             if not reason:
                 return replace(verdict, route=route)
@@ -236,11 +248,14 @@ class Checks:
 
 def _narrowed(verdict: Verdict, reason: str) -> Iterator[Verdict]:
     """What is left to try when a verdict fails, since the failure does not tell which part is at fault."""
+    if verdict.decision.shares:
+        verdict = replace(verdict, decision=verdict.decision.without(reason, "share"))
+        yield verdict
     decision = verdict.decision
     own_loss = replace(verdict, route="model", decision=decision.without(reason, "skip"))
-    if not verdict.summed:
+    if not (verdict.summed or decision.pairs):
         own_loss = replace(own_loss, decision=own_loss.decision.without(reason, "regroup"))
-    choices = [verdict] if verdict.route == "model" else [verdict, own_loss]
+    choices = [verdict] if verdict.route == "model" and not decision.skips_unlabelled else [verdict, own_loss]
     in_rows = [replace(each, decision=each.decision.without(reason, "flatten")) for each in choices]
     in_place = replace(own_loss, decision=own_loss.decision.without(reason, "regroup"))
     flat = decision.layout == "flatten"

@@ -17,12 +17,18 @@ _LOSS_METHODS = (
     "concatenated_forward",
     "compute_preference_loss",
     "dpo_loss",
+    "cpo_loss",
+    "odds_ratio_loss",
+    "get_batch_logps",
 )
 _TRAINER = "transformers.trainer.Trainer"
 _SFT = "trl.trainer.sft_trainer.SFTTrainer"
 _DPO = "trl.trainer.dpo_trainer.DPOTrainer"
 _REWARD = "trl.trainer.reward_trainer.RewardTrainer"
-_MASK_PADDING = ("KTOTrainer", "ORPOTrainer", "CPOTrainer", "GRPOTrainer")
+_ORPO = {"trl.trainer.orpo_trainer.ORPOTrainer", "trl.experimental.orpo.orpo_trainer.ORPOTrainer"}
+_CPO = {"trl.trainer.cpo_trainer.CPOTrainer", "trl.experimental.cpo.cpo_trainer.CPOTrainer"}
+_MASK_PADDING = ("KTOTrainer", "GRPOTrainer")
+_ADDS_TOKEN_MEAN = "the loss adds a mean over the chosen tokens of each micro-batch"
 # Each of these gives a pair a loss that does not depend on the other pairs of its micro-batch.
 _PER_PAIR_LOSSES = frozenset(
     {"sigmoid", "sigmoid_norm", "hinge", "ipo", "exo_pair", "nca_pair", "robust", "sppo_hard", "apo_zero"}
@@ -41,12 +47,15 @@ class Loss:
         reads_logits: False vouches that the trainer hands the labels to the model, and takes nothing from its output
             but the loss. smartpad may then compute that loss itself, with a weight for each label and in chunks.
         masks_padding: True vouches that a loss without a `unit` ignores padded positions too, so soft rules may pad.
+        reads: What a loss over pairs needs of each row. `answer` vouches that it reads the output only where a label
+            follows, and `end` only at the last token. The trainer then gets the rows without their start.
     """
 
     unit: Literal["token", "pair"] | None
     caveat: str | None = None
     reads_logits: bool = True
     masks_padding: bool = False
+    reads: Literal["row", "answer", "end"] = "row"
 
 
 @hookimpl(trylast=True)
@@ -63,18 +72,22 @@ def describe(trainer: Any, known: Collection[str] = ()) -> Loss:
         return pair_loss(getattr(trainer, "loss_types", None) or trainer.loss_type)
     if _REWARD in classes:
         return Loss("pair")
+    if classes & _ORPO:  # Its mean over tokens takes in the prompt.
+        return Loss("pair", _ADDS_TOKEN_MEAN)
+    if classes & _CPO:
+        return Loss("pair", _ADDS_TOKEN_MEAN, reads="answer") if trainer.cpo_alpha else pair_loss(trainer.loss_type)
     return Loss("token", reads_logits=_SFT in classes)
 
 
 def pair_loss(kinds: str | Collection[str]) -> Loss:
     for kind in [kinds] if isinstance(kinds, str) else kinds:
         if kind not in _PER_PAIR_LOSSES:
-            return Loss("pair", f"the {kind} loss depends on the other pairs of a micro-batch")
-    return Loss("pair")
+            return Loss("pair", f"the {kind} loss depends on the other pairs of a micro-batch", reads="answer")
+    return Loss("pair", reads="answer")
 
 
 def custom_loss(trainer: Any, known: Collection[str]) -> Loss | None:
-    vouched = {_TRAINER, _SFT, _DPO, _REWARD, *known}
+    vouched = {_TRAINER, _SFT, _DPO, _REWARD, *_ORPO, *_CPO, *known}
     if replaced := next((method for method in _LOSS_METHODS if is_replaced(trainer, method)), None):
         return Loss(None, f"the trainer's `{replaced}` was replaced, so its loss is not known")
     others = [cls for cls in type(trainer).__mro__ if class_name(cls) not in vouched]

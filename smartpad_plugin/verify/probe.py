@@ -24,17 +24,19 @@ from ..step.layout import Shape, StepLayout
 from ..step.made_up import made_up
 from ..step.passes import Pass, build_pass
 from ..step.samples import Samples
+from ..step.trie import Trie
 from .rehearsal import Rehearsal
 
 # The watched sample sits between two neighbours. The next two samples stand in for those neighbours, and the last
-# is the watched one with another second half.
+# two are the watched one with other second halves.
 _NEIGHBOUR = 7
 _PLAIN, _REPLACED, _SWAPPED, _CONTINUED = [0, 1, 2], [3, 1, 4], [2, 1, 0], [0, 5, 2]
+_FORKS = [0, 1, 5], [0, 6, 5]
 _WATCHED = 1
 _EXTRA_PADDING = 24
 _COMPARED_FEATURES = 2048
 _DENOMINATOR = 101
-_UNEQUAL_DENOMINATORS = (11, 101, 3, 1, 1, 1)
+_UNEQUAL_DENOMINATORS = (11, 101, 3, 1, 1, 1, 1)
 _FLOAT32_TOLERANCE = 1e-4
 _LOW_PRECISION_TOLERANCE = 0.1
 _SEES_PADDING = "in the probe, the amount of padding changed the model's output"
@@ -92,7 +94,8 @@ class Probe:
                 self._score(batch, True) if with_loss else torch.cat(self._outputs(batch, [0, 2])).logsumexp(-1).sum()
             )
 
-        rehearsal = Rehearsal(self.model, loss_of, batches[0], self._precise, pairs=False, backward=True)
+        ids = batches[0]["input_ids"][batches[0]["attention_mask"].bool()]
+        rehearsal = Rehearsal(self.model, loss_of, batches[0], ids, self._precise, pairs=False, backward=True)
         differs = backward and rehearsal.check([(nullcontext(batches[1]), 1.0)])
         return "in the probe, the amount of padding changed the gradient" if differs else None
 
@@ -119,11 +122,19 @@ class Probe:
         """Why a token sees those after it, or None."""
         half = self._lengths[_WATCHED] // 2
         found = self._outputs(self._rows_batch(_CONTINUED), _CONTINUED)[_WATCHED][:half]
-        expected = self._rows[_WATCHED][:half]
-        # Experts round by their load, which the second half changes.
-        exact = self._rows_are_stable and not has_experts(self.model)
-        differs = not torch.equal(found, expected) if exact else self._differ([found], [expected])
-        return "the model's attention is not causal" if differs else None
+        return "the model's attention is not causal" if self._moved(found, self._rows[_WATCHED][:half]) else None
+
+    def check_shared(self, varlen: bool) -> str | None:
+        """Why a sample's output changes when it takes its first half from another, or None."""
+        runner, half = Runner([self.model], lambda _: self._support, varlen), self._lengths[_WATCHED] // 2
+        expected, found = self._outputs(self._rows_batch(_CONTINUED), _CONTINUED)[_WATCHED], []
+        for group in _FORKS:
+            with runner.running(self._pass(group, True, Trie(np.arange(3), np.array([0, 0, half])))) as inputs:
+                found.append(self._outputs(inputs, group)[-1])
+        if self._moved(found[0], found[1]):
+            return "in the probe, one branch's tokens changed the other's output"
+        differs = self._differ(found[0].split(half or 1), expected.split(half or 1))
+        return "in the probe, sharing a start changed a sample's output" if differs else None
 
     def check_loss(self, counts_tokens: bool) -> str | None:
         """Why the loss is neither the sum nor the mean of the tokens' cross-entropies, or None. Sets `reduction`."""
@@ -156,7 +167,7 @@ class Probe:
         # separate rows fail it, as kernels round by each expert's load; swapping the neighbours keeps those loads.
         watched = plain[_WATCHED]
         isolated = torch.equal(replaced[_WATCHED], watched)
-        if not isolated and not self._rows_are_stable:
+        if not isolated and not self._bits_are_stable:
             isolated = torch.equal(swapped[_WATCHED], watched) or (
                 self._precise and not self._differ([replaced[_WATCHED]], [watched])
             )
@@ -190,10 +201,10 @@ class Probe:
     def _rows_batch(self, group: Sequence[int]) -> dict[str, Any]:
         return self._pass(group, flatten=False).inputs
 
-    def _pass(self, group: Sequence[int], flatten: bool) -> Pass:
+    def _pass(self, group: Sequence[int], flatten: bool, trie: Trie | None = None) -> Pass:
         lengths = self._samples.lengths[list(group)]
         width = self._rounding.length(int(lengths.max()))
-        shape = StepLayout(self._rounding, flatten).one_pass(lengths, len(group) * width)
+        shape = StepLayout(self._rounding, flatten, trie=trie).one_pass(lengths, len(group) * width)
         shape = replace(shape, samples=list(group), width=width if self._pairs else shape.width)
         return build_pass(self._samples, shape, self._pad_id)
 
@@ -248,6 +259,15 @@ class Probe:
     def _close(self, loss: float, expected: float, precise: bool = False) -> bool:
         return abs(loss - expected) <= (_FLOAT32_TOLERANCE if precise else self._tolerance) / 10 * abs(expected)
 
+    @property
+    def _bits_are_stable(self) -> bool:
+        """Experts round by their load, which other tokens change, even if the probe's rows happened not to show it."""
+        return self._rows_are_stable and not has_experts(self.model)
+
+    def _moved(self, found: torch.Tensor, expected: torch.Tensor) -> bool:
+        """Whether other tokens elsewhere changed an output."""
+        return not torch.equal(found, expected) if self._bits_are_stable else self._differ([found], [expected])
+
     def _differ(self, found: Sequence[torch.Tensor], expected: Sequence[torch.Tensor]) -> bool:
         for ours, theirs in zip(found, expected, strict=True):
             ours, theirs = ours[:, :_COMPARED_FEATURES], theirs[:, :_COMPARED_FEATURES]
@@ -263,8 +283,7 @@ class Probe:
 
 def probe_samples(longest: int, vocabulary: int, device: torch.device) -> Samples:
     short = min(_NEIGHBOUR, longest)
-    samples = made_up([[short], [longest], [short], [short], [short], [longest]], vocabulary, device)
-    watched, continued = samples.starts[[_WATCHED, -1], 0]
-    ids = samples.tokens["input_ids"]
-    ids[continued : continued + longest // 2] = ids[watched : watched + longest // 2]
+    samples = made_up([[short], [longest], [short], [short], [short], [longest], [longest]], vocabulary, device)
+    ids, half = samples.tokens["input_ids"], np.arange(longest // 2)
+    ids[samples.starts[-2:] + half] = ids[samples.starts[_WATCHED] + half]
     return samples

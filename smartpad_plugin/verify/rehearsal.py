@@ -32,13 +32,17 @@ class _Outcome:
 
 
 class Rehearsal:
-    """`batch` is the micro-batch. Gradients are compared if `backward` allows, and never reach a weight's `grad`."""
+    """`batch` is the micro-batch, and `ids` holds its real tokens.
+
+    Gradients are compared if `backward` allows, and never reach a weight's `grad`.
+    """
 
     def __init__(
         self,
         model: Any,
         loss_of: Callable[[dict[str, Any]], torch.Tensor],
         batch: dict[str, Any],
+        ids: torch.Tensor,
         precise: bool,
         pairs: bool,
         backward: bool,
@@ -49,7 +53,7 @@ class Rehearsal:
         self._pairs = pairs
         self._embedding = input_embedding(unwrap_model(model))
         self._backward = backward and self._embedding is not None
-        self._ids = batch["input_ids"][batch["attention_mask"].bool()].unique()
+        self._ids = ids.unique()
         self._weights = _smallest(model.parameters())
         self._expected: _Outcome | None = None
 

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -28,6 +29,7 @@ _KERNELS = (
 )
 _DATA_PARALLEL = "DataParallel splits each micro-batch by rows; launch one process per GPU"
 _BALANCE_LOSS = "the router's balance loss is computed over each micro-batch"
+_CANNOT_FORK = "layers other than attention carry a state, which cannot fork"
 _EXPERT_CAPACITY = ("expert_capacity", "capacity_factor", "moe_capacity_factor")
 
 
@@ -36,12 +38,12 @@ def by_trainer(decision: Decision, trainer: Any, loss: Loss) -> Decision:
         return decision.without(effect)
     decision = decision.without(loss.caveat or updates_in_backward(trainer), "regroup")
     decision = decision.without(_counts_passes(trainer), "merge")
-    return decision.without(READS_LOGITS if loss.reads_logits else None, "skip")
+    reads_all = loss.reads == "row" if loss.unit == "pair" else loss.reads_logits
+    return replace(decision, pairs=loss.unit == "pair").without(READS_LOGITS if reads_all else None, "skip")
 
 
-def output_obstacle(trainer: Any, host: str) -> str | None:
+def output_obstacle(trainer: Any, model: Any, host: str) -> str | None:
     """Why the output layer has to make logits for every position, as far as a rule can tell."""
-    model = trainer.model
     layer, own = output_layer(model), unwrap_model(model)
     if layer is None:
         return "the model names no output layer"
@@ -61,7 +63,9 @@ def by_model(decision: Decision, model: Any, support: ModelSupport, longest: int
     """`longest` is the longest padded row that the run can make, if that is known."""
     if other := other_kind(model):
         return decision.without(other)
-    decision = decision.without(batch_effect(model, longest))
+    decision = decision.without(batch_effect(model, longest)).without(
+        _CANNOT_FORK if support.boundaries else None, "share"
+    )
     return decision.without(next(_needs_rows(model, support), None) or unprobed(text_config(model), longest), "flatten")
 
 

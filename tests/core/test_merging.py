@@ -71,4 +71,4 @@ def test_ranks_get_equally_many_passes_and_pairs_the_same_sizes(layout, step, bu
 
 
 def test_padded_rows_merge_only_while_that_saves_more_than_it_pads():
-    assert partition.cut_into_rows([4000, 1000, 200, 160, 120], capacity=16_384, pass_cost=256) == [1, 1, 3]
+    assert partition.cut_into_rows([4000, 1000, 200, 160, 120], 16_384, np.full(5, 256), np.full(5, 5)) == [1, 1, 3]

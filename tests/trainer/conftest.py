@@ -41,6 +41,23 @@ def samples():
     return make
 
 
+@pytest.fixture(scope="session")
+def prompted(samples):
+    """Makes samples that begin with one of two system prompts, which have their first half in common."""
+
+    def make(start=80):
+        rng = random.Random(1)
+        common, *halves = ([rng.randrange(3, 384) for _ in range(start // 2)] for _ in range(3))
+        prompts = [common + half for half in halves]
+        fill = {"attention_mask": [1] * start, "labels": [-100] * start}
+        return [
+            {name: {**fill, "input_ids": prompts[index % 2]}[name] + values for name, values in row.items()}
+            for index, row in enumerate(samples())
+        ]
+
+    return make
+
+
 @pytest.fixture
 def trainer(tokenizer, samples, tmp_path):
     """Makes a plain Trainer, and the record of what it will do."""

@@ -1,11 +1,15 @@
 """Attention over a flat row: the loop over samples, and the kernels that take all of them in one call."""
 
+import sys
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 from transformers import AttentionInterface
+from transformers import modeling_flash_attention_utils as wrapper
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from harness.compare import assert_same_training
 from harness.models import build_model
@@ -34,35 +38,74 @@ def test_attention_costs_the_sum_of_squares_and_avoids_cudnn(trainer, monkeypatc
     assert torch.backends.cuda.cudnn_sdp_enabled()
 
 
-def attend_between(bounds, query, key, value, window=None, scale=None):
-    """Causal attention within each sequence, for [tokens, heads, size], written from the kernels' documentation."""
-    position = torch.arange(len(query))
-    sequence = torch.bucketize(position, bounds, right=True)
-    distance = position[:, None] - position
-    visible = (sequence[:, None] == sequence) & (distance >= 0) & (distance <= (window or len(query)))
-    heads_first = (states.transpose(0, 1)[None] for states in (query, key, value))
-    output = torch.nn.functional.scaled_dot_product_attention(*heads_first, visible, scale=scale, enable_gqa=True)
-    return output[0].transpose(0, 1)
+def attend_between(cu_q, cu_k, query, key, value, window=None, scale=None, from_top=False):
+    """For [tokens, heads, size], written from the kernels' documentation: causal from each sequence's bottom right."""
+    outputs = []
+    for own, keys, values in zip(
+        query.split(cu_q.diff().tolist()), *(each.split(cu_k.diff().tolist()) for each in (key, value)), strict=True
+    ):
+        distance = (torch.arange(len(own)) + (0 if from_top else len(keys) - len(own)))[:, None] - torch.arange(len(keys))
+        visible = (distance >= 0) & (distance <= (window or len(keys)))
+        heads_first = (states.transpose(0, 1)[None] for states in (own, keys, values))
+        output = torch.nn.functional.scaled_dot_product_attention(*heads_first, visible, scale=scale, enable_gqa=True)
+        outputs.append(output[0].transpose(0, 1))
+    return torch.cat(outputs)
 
 
-def test_flash_attention_gets_the_varlen_arguments(both):
-    """FlashAttention needs a GPU. Its stand-in knows boundaries only from the arguments that it is passed."""
+@pytest.fixture
+def flash(monkeypatch):
+    """FlashAttention needs a GPU. A stand-in for its package goes under transformers' real wrapper."""
+    calls, faults = [], {}
 
-    def flash(module, query, key, value, mask, cu_seq_lens_q=None, max_length_q=None, **options):
-        if cu_seq_lens_q is None:  # Right-padded rows.
-            return AttentionInterface()["sdpa"](module, query, key, value, None, **options)
-        assert cu_seq_lens_q.dtype == torch.int32
-        assert max_length_q == cu_seq_lens_q.diff().max()
-        return attend_between(cu_seq_lens_q, *(x[0].transpose(0, 1) for x in (query, key, value)))[None], None
+    def varlen_func(
+        q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, causal, softmax_scale, window_size=(None, 0)
+    ):
+        assert (cu_seqlens_q.dtype, causal) == (torch.int32, True)
+        assert (max_seqlen_q, max_seqlen_k) == (cu_seqlens_q.diff().max(), cu_seqlens_k.diff().max())
+        calls.append((len(q), len(k)))
+        return attend_between(cu_seqlens_q, cu_seqlens_k, q, k, v, window_size[0], softmax_scale, **faults)
 
-    def model():
-        built = build_model()
-        built.config._attn_implementation = "flash_stand_in"
+    def func(q, k, v, softmax_scale, window_size=(None, 0), **_):
+        bounds = torch.arange(len(q) + 1) * q.shape[1]
+        flat = (each.flatten(0, 1) for each in (q, k, v))
+        return attend_between(bounds, bounds, *flat, window_size[0], softmax_scale).view_as(q)
+
+    package = SimpleNamespace(flash_attn_func=func, flash_attn_varlen_func=varlen_func, flash_attn_with_kvcache=None)
+    monkeypatch.setitem(sys.modules, "flash_attn_interface", package)
+    monkeypatch.setattr(wrapper, "_loaded_implementation", None)
+    # The wrapper of transformers 5.6.0 fails without attention sinks. It drops those that a kernel does not take.
+    with_sinks = partial(ALL_ATTENTION_FUNCTIONS["flash_attention_3"], s_aux=torch.zeros(0))
+    monkeypatch.setitem(AttentionInterface._global_mapping, "flash_attention_3", with_sinks)
+
+    def model(window=None):
+        built = build_model("mistral", sliding_window=window)
+        built.config._attn_implementation = "flash_attention_3"
         return built
 
-    AttentionInterface.register("flash_stand_in", flash)
-    stock, ours, _ = both(model)
+    return SimpleNamespace(model=model, calls=calls, faults=faults)
+
+
+def test_flash_attention_gets_the_varlen_arguments(both, flash):
+    stock, ours, _ = both(flash.model)
     assert all("cu_seq_lens_k" in batch and "attention_mask" not in batch for batch in ours.batches)
+    assert_same_training(ours, stock)
+
+
+@pytest.mark.parametrize("window", [None, 9])
+def test_flash_attention_gets_a_shared_start_in_one_call(both, prompted, flash, window):
+    stock, ours, _ = both(partial(flash.model, window), data=prompted(), gradient_checkpointing=True)
+    last = flash.calls[-4 * len(ours.batches) :]  # Two layers, of which each runs again in the backward pass.
+    assert [queries for queries, _ in last[::4]] == ours.layer_lengths
+    assert sum(queries for queries, _ in last) < 0.85 * sum(keys for _, keys in last)
+    assert_same_training(ours, stock)
+    assert AttentionInterface()["flash_attention_3"] is ALL_ATTENTION_FUNCTIONS["flash_attention_3"]
+
+
+def test_a_flash_attention_that_is_causal_from_the_top_left_does_not_share(both, prompted, flash, said):
+    flash.faults["from_top"] = True
+    stock, ours, line = both(flash.model, data=prompted())
+    assert "batching = flatten" in line
+    assert any("share_prefixes = false: in the probe, sharing a start changed" in each for each in said)
     assert_same_training(ours, stock)
 
 
@@ -71,7 +114,7 @@ def kernel(monkeypatch):
     """The kernel needs a GPU. The real operator checks each call on meta tensors, and a stand-in computes it."""
     real, calls = varlen._kernel, []
 
-    def stand_in(query, key, value, cu_q, cu_k, *rest, ignore=None, **options):
+    def stand_in(query, key, value, cu_q, cu_k, *rest, ignore=None, from_top=False, **options):
         with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(lambda x: x, lambda x: x):
             states = [x.detach().to("meta").requires_grad_() for x in (query, key, value)]
             output = real(*states, cu_q.to("meta"), cu_k.to("meta"), *rest, **options)[0]
@@ -81,13 +124,15 @@ def kernel(monkeypatch):
         assert rest == (cu_q.diff().max(), cu_k.diff().max(), 0.0, True, False)
         calls.append(torch.is_grad_enabled())
         options.pop(ignore, None)
-        return [attend_between(cu_q, query, key, value, options.get("window_size_left"), options.get("scale"))]
+        window, scale = options.get("window_size_left"), options.get("scale")
+        return [attend_between(cu_q, cu_k, query, key, value, window, scale, from_top)]
 
     def install(**faults):
         varlen.kernel_is_right.cache_clear()
         monkeypatch.setattr(varlen, "_kernel", partial(stand_in, **faults))
         monkeypatch.setattr("smartpad_plugin.verify.checks.has_varlen_kernel", varlen.kernel_is_right)
-        varlen.kernel_is_right(CPU)
+        for forks in ({}, {"forks": True}):
+            varlen.kernel_is_right(CPU, **forks)
         calls.clear()
         return calls
 
@@ -95,10 +140,12 @@ def kernel(monkeypatch):
     varlen.kernel_is_right.cache_clear()
 
 
+@pytest.mark.parametrize("start", [0, 80])
 @pytest.mark.parametrize("window", [None, 9])
-def test_a_pass_takes_one_call_of_the_kernel_for_each_layer(both, kernel, window):
-    calls = kernel()
-    stock, ours, _ = both(partial(build_model, "mistral", sliding_window=window, head_dim=8), bf16=True)
+def test_a_pass_takes_one_call_of_the_kernel_for_each_layer(both, prompted, kernel, window, start):
+    calls, model = kernel(), partial(build_model, "mistral", sliding_window=window, head_dim=8)
+    stock, ours, _ = both(model, data=prompted(start), bf16=True)
+    assert (ours.real_tokens < stock.real_tokens) == bool(start)
     assert sum(calls) == 2 * (len(ours.batches) + 2)  # The probe has two passes with gradients.
     np.testing.assert_allclose(ours.logged("loss"), stock.logged("loss"), rtol=2e-3)
     np.testing.assert_allclose(ours.logged("grad_norm"), stock.logged("grad_norm"), rtol=2e-2)
@@ -108,6 +155,14 @@ def test_a_pass_takes_one_call_of_the_kernel_for_each_layer(both, kernel, window
 def test_a_kernel_that_ignores_an_argument_is_not_used(kernel, ignore):
     kernel(ignore=ignore)
     assert varlen.kernel_is_right(CPU) == (ignore is None)
+
+
+def test_a_kernel_that_cannot_fork_flattens_without_sharing(both, prompted, kernel, said):
+    calls = kernel(from_top=True)
+    stock, ours, _ = both(partial(build_model, head_dim=8), data=prompted(), bf16=True)
+    assert any("share_prefixes = false: the variable-length kernel is wrong" in line for line in said)
+    assert sum(calls) > 2 * len(ours.batches)
+    assert ours.real_tokens == stock.real_tokens
 
 
 def test_a_build_without_the_kernel_keeps_the_loop():

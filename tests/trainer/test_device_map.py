@@ -3,6 +3,7 @@
 It computes nothing and most of its operators take tensors from anywhere, so the tests look at what attention is given.
 """
 
+import numpy as np
 import pytest
 import torch
 from accelerate.hooks import AlignDevicesHook, add_hook_to_module
@@ -11,21 +12,27 @@ from transformers import AttentionInterface
 from harness.models import build_model
 from smartpad_plugin.models import attention, varlen
 from smartpad_plugin.models.flatten import Flattener
+from smartpad_plugin.planning.rounding import Rounding
+from smartpad_plugin.step.layout import StepLayout
+from smartpad_plugin.step.made_up import made_up
+from smartpad_plugin.step.passes import build_pass
 from smartpad_plugin.step.spans import Spans
+from smartpad_plugin.step.trie import Trie
 
 CPU = torch.device("cpu")
-LENGTHS = [20, 5, 14]
-FLAT_AND_PAIRS = pytest.mark.parametrize("pairs", [False, True])
+LENGTHS = [[20], [5], [14], [16]]
+EVERY_ROW = pytest.mark.parametrize("kind", ["flat", "pairs", "shared"])
 
 
-def run_spread(model, pairs=False, kernel=False):
+def run_spread(model, kind="flat", kernel=False):
     """The second layer and all after it are on the second device."""
     for module in (model.model.layers[1], model.model.norm, model.lm_head):
         add_hook_to_module(module.to("meta"), AlignDevicesHook("meta"))
-    spans = Spans(LENGTHS, 9, CPU)
-    ids = torch.ones((len(LENGTHS), 24) if pairs else (1, spans.total), dtype=torch.long)
-    inputs = {"input_ids": ids, "attention_mask": ids, **({} if pairs else {"position_ids": spans.position_ids})}
-    with Flattener([model], kernel).flattened(inputs, spans):
+    samples = made_up(np.reshape(LENGTHS, (-1, 2 if kind == "pairs" else 1)), 384, CPU)
+    trie = Trie(np.arange(4), np.array([0, 0, 0, 12])) if kind == "shared" else None
+    each = build_pass(samples, StepLayout(Rounding(8), True, trie=trie).one_pass(samples.lengths, 96), 0)
+    inputs = {name: value for name, value in each.inputs.items() if name != "labels"}
+    with Flattener([model], kernel).flattened(inputs, each.spans, each.inner):
         assert model(**inputs, use_cache=False).logits.is_meta
 
 
@@ -38,7 +45,7 @@ def given_to_kernel(monkeypatch):
     seen = []
 
     def kernel(query, key, value, cu_q, cu_k, *rest, **options):
-        seen.append(devices(query, cu_q, cu_k))
+        seen.append(devices(query, key, cu_q, cu_k))
         return [query]
 
     monkeypatch.setattr(varlen, "_kernel", kernel)
@@ -46,9 +53,9 @@ def given_to_kernel(monkeypatch):
     return seen
 
 
-@FLAT_AND_PAIRS
-def test_the_variable_length_kernel_gets_boundaries_on_its_own_device(given_to_kernel, pairs):
-    run_spread(build_model(head_dim=8).bfloat16(), pairs, kernel=True)
+@EVERY_ROW
+def test_the_variable_length_kernel_gets_boundaries_on_its_own_device(given_to_kernel, kind):
+    run_spread(build_model(head_dim=8).bfloat16(), kind, kernel=True)
     assert given_to_kernel == [{"cpu"}, {"meta"}]
 
 
@@ -78,8 +85,8 @@ def test_each_samples_mask_is_on_its_layers_device(monkeypatch, kind, control):
     assert (seen[0], seen[-1]) == ({"cpu"}, {"cpu", "meta"} if control else {"meta"})
 
 
-@FLAT_AND_PAIRS
-def test_flash_attention_gets_boundaries_and_positions_on_its_own_device(pairs):
+@EVERY_ROW
+def test_flash_attention_gets_boundaries_and_positions_on_its_own_device(kind):
     """accelerate moves them, so they have to stay plain tensors among a layer's arguments."""
     seen = []
 
@@ -90,5 +97,5 @@ def test_flash_attention_gets_boundaries_and_positions_on_its_own_device(pairs):
     AttentionInterface.register("flash_on_two_devices", flash)
     model = build_model()
     model.config._attn_implementation = "flash_on_two_devices"
-    run_spread(model, pairs)
+    run_spread(model, kind)
     assert seen == [{"cpu"}, {"meta"}]

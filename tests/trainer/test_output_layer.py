@@ -87,7 +87,7 @@ def test_in_bf16(both, data):
 def test_in_float16_small_gradients_survive_through_the_loss_scale():
     """A CPU Trainer has no float16 mode, so the layer is run by hand, as autocast and a scaler would."""
     model, ids = build_model(), torch.randint(3, 384, (1, 200))
-    targets = Targets(torch.arange(199), ids[0, 1:], torch.full((199,), 1e-7))
+    targets = Targets(torch.arange(199), ids[0, 1:], torch.full((199,), 1e-7), 199)
 
     def gradient(scale, half):
         model.zero_grad()
