@@ -1,6 +1,6 @@
 """Runs Axolotl for `smartpad plan --data` and `smartpad compare`."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +9,7 @@ import yaml
 
 from smartpad_plugin.arrays import Ints
 from smartpad_plugin.config.values import Keys
-from smartpad_plugin.data.lengths import row_lengths
+from smartpad_plugin.data.lengths import row_ids, row_lengths
 from smartpad_plugin.errors import ConfigError
 from smartpad_plugin.trial.driver import MOST_STREAMED, Tokenised, without_keys
 
@@ -48,10 +48,12 @@ class Axolotl:
         tokenizer = load_tokenizer(cfg)
         held_out = loaded.eval_dataset if not cfg.test_datasets else None
         in_order = cfg.streaming or cfg.pretraining_dataset or cfg.curriculum_sampling
+        lengths, ids = _rows(loaded.train_dataset, tokenizer)
         return Tokenised(
-            _lengths(loaded.train_dataset, tokenizer),
-            held_out_tokens=0 if held_out is None else int(_lengths(held_out, tokenizer).sum()),
+            lengths,
+            held_out_tokens=0 if held_out is None else int(_rows(held_out, tokenizer)[0].sum()),
             seed=None if in_order else next(seed for seed in (cfg.data_seed, cfg.seed, 42) if seed is not None),
+            ids=ids,
         )
 
     def trial_config(self, config: Mapping[str, Any], steps: int, folder: Path) -> dict[str, Any]:
@@ -76,17 +78,21 @@ def _confined(config: Mapping[str, Any], folder: Path, more: tuple[str, ...] = (
     return {**kept, "output_dir": str(folder / "out"), "dataset_prepared_path": str(folder / "prepared")}
 
 
-def _lengths(data: Any, tokenizer: Any) -> Ints:
+def _rows(data: Any, tokenizer: Any) -> tuple[Ints, Iterable[Sequence[int]]]:
+    """The lengths of the rows, and their ids."""
     names = set(next(iter(data), ()))
     if not names or any(name.endswith("input_ids") for name in names):
-        return row_lengths(data, None, MOST_STREAMED)[0]
-    if {"chosen_ids", "rejected_ids"} <= names:
-        return np.array([[len(row["chosen_ids"]), len(row["rejected_ids"])] for row in data])
-    if not {"prompt", "chosen", "rejected"} <= names:
+        lengths = row_lengths(data, None, MOST_STREAMED)[0]
+        return lengths, row_ids(data, len(lengths))
+    if not ({"chosen_ids", "rejected_ids"} <= names or {"prompt", "chosen", "rejected"} <= names):
         raise ConfigError("Axolotl tokenises this kind of data only while it trains. Use `smartpad compare` for it.")
+    return np.fromiter(map(len, _pair_ids(data, tokenizer)), np.int64).reshape(-1, 2), _pair_ids(data, tokenizer)
 
-    # For DPO the host applies its template, and leaves it to TRL to tokenise the text and to end it with EOS.
-    def length(prompt: str, answer: str) -> int:
-        return len(tokenizer(prompt + answer.removesuffix(tokenizer.eos_token) + tokenizer.eos_token)["input_ids"])
 
-    return np.array([[length(row["prompt"], row[side]) for side in ("chosen", "rejected")] for row in data])
+def _pair_ids(data: Any, tokenizer: Any) -> Iterator[Sequence[int]]:
+    for row, side in ((row, side) for row in data for side in ("chosen", "rejected")):
+        if f"{side}_ids" in row:
+            yield row[f"{side}_ids"]
+        else:  # For DPO the host applies its template, and leaves it to TRL to tokenise the text and to add EOS.
+            answer = row[side].removesuffix(tokenizer.eos_token) + tokenizer.eos_token
+            yield tokenizer(row["prompt"] + answer)["input_ids"]

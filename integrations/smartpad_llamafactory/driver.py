@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from smartpad_plugin.config.values import Keys
-from smartpad_plugin.data.lengths import row_lengths
+from smartpad_plugin.data.lengths import row_ids, row_lengths
 from smartpad_plugin.trial.driver import MOST_STREAMED, Tokenised, without_keys
 
 from .facts import holds_data
@@ -51,7 +51,8 @@ class LlamaFactory:
         data = get_dataset(template, model_args, data_args, training_args, stage, **loaded)["train_dataset"]
         in_order = data_args.streaming or keys.flag("disable_shuffling")
         lengths = row_lengths(data, None, MOST_STREAMED)[0]
-        return Tokenised(lengths, seed=None if in_order else int(keys.text("data_seed") or seed))
+        shuffle = None if in_order else int(keys.text("data_seed") or seed)
+        return Tokenised(lengths, seed=shuffle, ids=row_ids(data, len(lengths)))
 
     def trial_config(self, config: Mapping[str, Any], steps: int, folder: Path) -> dict[str, Any]:
         return {

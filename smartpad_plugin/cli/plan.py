@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import click
-import numpy as np
 import pluggy
 
 from ..config.facts import RunFacts
@@ -21,10 +20,11 @@ from ..planning.plan import Plan
 from ..planning.planner import make_plan
 from ..plugins import create_manager
 from ..run import parse_config
+from ..trial.data import Data, load_data
 from ..trial.driver import driver_for
 from ..trial.expect import with_expectations
 from ..trial.process import run_task
-from ..trial.simulate import Data, histogram, simulate
+from ..trial.simulate import histogram, simulate
 from .render import print_data, print_plan
 from .terminal import FILE, progress_bars
 
@@ -77,8 +77,10 @@ def _on_data(
     task = {"name": "tokenise", "host": facts.host, "config": config, "limit": facts.max_length}
     with tempfile.TemporaryDirectory(prefix="smartpad-") as name, progress_bars() as add_bar:
         result = run_task(task, Path(name), {"SMARTPAD_DISABLE": "1"}, add_bar(f"tokenising in {facts.host}"))
-        with np.load(Path(name) / "lengths.npz") as arrays:
-            data = Data(arrays["lengths"], arrays["whole"], result["cut_tokens"])
+        return _predicted(load_data(Path(name), result["cut_tokens"]), facts, settings, plan)
+
+
+def _predicted(data: Data, facts: RunFacts, settings: Settings, plan: Plan) -> dict[str, Any]:
     if not data.lengths.any():
         raise ConfigError("no sample is left after tokenising. Check the data set's format and the length limit.")
     outcomes = simulate(data, facts, settings, plan)

@@ -16,6 +16,7 @@ _BAR = 48
 _HEADER = (
     "layout",
     "padding",
+    "shared",
     "samples\nper step",
     "largest\npass",
     "tokens\ncut",
@@ -61,6 +62,7 @@ def print_data(data: Mapping[str, Any], facts: RunFacts) -> None:
         [
             each["layout"] + (" *" if each["layout"] == data["expected"] else ""),
             f"{each['padding_share']:.1%}",
+            f"{each['shared_token_share']:.0%}",
             f"{each['samples_per_step']:,.0f}",
             f"{each['largest_micro_batch']:,}",
             f"{each['cut_tokens']:,}",
@@ -72,7 +74,8 @@ def print_data(data: Mapping[str, Any], facts: RunFacts) -> None:
     console.print(columns(_HEADER, rows))
     console.print(
         "\n* is what this config gets. `stock` is the host without smartpad, and `host` is its layout at smartpad's "
-        "multiple. Passes are counted in positions. The limit is the gain over stock if time followed positions."
+        "multiple. Shared tokens are in a start that samples have in common, which is computed once. Passes are "
+        "counted in positions. The limit is the gain over stock if time followed positions."
     )
     if facts.host_packs:
         console.print(literal(f"No row shows the host's own {facts.host_layout}: all are for this config without it."))

@@ -1,6 +1,6 @@
-"""Reads the lengths of the samples in a trainer's data."""
+"""Reads the lengths and ids of the samples in a trainer's data."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
 from typing import Any
 
@@ -27,7 +27,7 @@ def row_lengths(data: Any, collator: Any, most: int | None = None) -> tuple[Ints
     Where reading is slow, about `most` samples stand for the rest.
     """
     names = getattr(data, "column_names", None) or ()
-    columns = [name for name in names if name.endswith("input_ids") and not name.startswith("kl_")]
+    columns = [name for name in names if _is_a_row(name)]
     if columns and "prompt_input_ids" not in columns and is_arrow(data):
         import pyarrow.compute
 
@@ -43,6 +43,16 @@ def row_lengths(data: Any, collator: Any, most: int | None = None) -> tuple[Ints
     else:
         rows, whole = [], False
     return np.array(rows, dtype=np.int64) if rows else np.zeros((0, 1), dtype=np.int64), whole
+
+
+def row_ids(data: Any, samples: int) -> Iterator[Sequence[int]]:
+    """The ids of each row of the first samples."""
+    for sample in islice(data, samples):
+        yield from (ids for name, ids in sample.items() if _is_a_row(name))
+
+
+def _is_a_row(name: str) -> bool:
+    return name.endswith("input_ids") and not name.startswith("kl_")
 
 
 def _rows(sample: Any, collator: Any) -> list[int]:

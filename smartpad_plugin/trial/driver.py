@@ -1,6 +1,6 @@
 """What the command line needs of a host in order to run it."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
@@ -22,6 +22,8 @@ class Tokenised:
     """Of a split that the host makes after it has cut the samples."""
     seed: int | None = None
     """The seed of the host's shuffle, or None if the samples come in order."""
+    ids: Iterable[Sequence[int]] = ()
+    """Of each row, in the order of `lengths`. Read once at most. Without them, no shared tokens are predicted."""
 
 
 class Driver(Protocol):

@@ -1,4 +1,4 @@
-"""Predicts what each layout would compute in one epoch, from the samples' lengths alone."""
+"""Predicts what each layout would compute in one epoch, from the samples' lengths and ids."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -10,22 +10,14 @@ from ..config.facts import RunFacts
 from ..config.settings import Settings
 from ..data.packing.pieces import lay_out
 from ..planning.buckets import batch_widths, choose_buckets
-from ..planning.decision import decide_on_config
+from ..planning.decision import Decision, decide_on_config
 from ..planning.plan import Plan
 from ..planning.rounding import Rounding, round_up
 from ..step.layout import StepLayout
 from ..toolkit import length_sorted_order
+from .data import Data
 
 _MOST_SAMPLES = 100_000
-
-
-@dataclass(frozen=True)
-class Data:
-    lengths: Ints
-    """[samples, rows per sample], as the host cuts them, in the order in which it draws them."""
-    whole: Ints
-    """The same before any is cut or dropped, in any order."""
-    cut_tokens: int
 
 
 @dataclass(frozen=True)
@@ -39,6 +31,8 @@ class Outcome:
     same_loss_curve: bool
     speedup_limit: float = 1.0
     """The stock host's positions for each real token, over this layout's."""
+    shared_token_share: float = 0.0
+    """Of the real tokens: those that are not computed again."""
 
 
 def simulate(data: Data, facts: RunFacts, settings: Settings, plan: Plan) -> list[Outcome]:
@@ -64,16 +58,16 @@ def simulate(data: Data, facts: RunFacts, settings: Settings, plan: Plan) -> lis
     ]
     for layout in ("regroup", "flatten"):
         decision = decide_on_config(replace(facts, own_layout=None), settings.model_copy(update={"batching": layout}))
-        steps = _steps(lengths, rows, facts.accumulation, ranks, int(drawn.argmax()))
+        steps = _steps(len(lengths), rows, facts.accumulation, ranks, int(drawn.argmax()))
         planner = StepLayout(dynamic, layout == "flatten", facts.host_multiple)
-        tokens, positions = _arranged(steps, planner, settings.tokens_per_pass if decision.merges else None)
-        outcomes.append(outcome(layout, tokens, positions, layout not in declined))
+        tokens, shared, positions = _arranged(data, steps, planner, decision, scores=facts.stage == "rm")
+        found = outcome(layout, tokens - shared, positions, layout not in declined)
+        outcomes.append(replace(found, shared_token_share=shared / tokens))
     outcomes.append(outcome("group_by_length", real, _padded_rows(grouped, rows, dynamic), False))
     if lengths.shape[1] == 1 and facts.stage in ("sft", "pt") and facts.max_length:
         outcomes.append(_packed(data, facts, settings, dynamic.length(facts.max_length), dynamic, ranks))
-    return [
-        replace(each, speedup_limit=(1 - each.padding_share) / (1 - outcomes[0].padding_share)) for each in outcomes
-    ]
+    costs = [(1 - each.shared_token_share) / (1 - each.padding_share) for each in outcomes]
+    return [replace(each, speedup_limit=costs[0] / cost) for each, cost in zip(outcomes, costs, strict=True)]
 
 
 def histogram(lengths: Ints, bins: int = 8) -> list[tuple[int, int, int]]:
@@ -104,32 +98,47 @@ def _padded_rows(lengths: Ints, rows: int, rounding: Rounding) -> Ints:
     return positions
 
 
-def _steps(lengths: Ints, rows: int, accumulation: int, ranks: int, largest: int) -> Iterator[list[Ints]]:
-    """One rank's micro-batches for each step. In a large set a sample of steps stands for all, with the largest."""
-    batches = -(-len(lengths) // rows)
+def _steps(samples: int, rows: int, accumulation: int, ranks: int, largest: int) -> Iterator[list[Ints]]:
+    """For each step, which samples one rank's micro-batches hold. A large set gets random steps, and its largest."""
+    batches = -(-samples // rows)
     count = -(-batches // (accumulation * ranks)) * ranks
     chosen = np.random.default_rng(0).permutation(count)[: max(_MOST_SAMPLES // (rows * accumulation), 1)]
     for index in sorted({*chosen.tolist(), largest // (accumulation * ranks) * ranks + largest % ranks}):
         first = index // ranks * accumulation * ranks + index % ranks
         own = range(first, min(first + accumulation * ranks, batches), ranks)
         if own:
-            yield [lengths[batch * rows : (batch + 1) * rows] for batch in own]
+            yield [np.arange(batch * rows, min((batch + 1) * rows, samples)) for batch in own]
 
 
-def _arranged(steps: Iterator[list[Ints]], layout: StepLayout, setting: int | str | None) -> tuple[int, Ints]:
-    """The real tokens, and the positions of each pass. An automatic budget stays at its floor, as without a card."""
-    real, floor, positions = 0, 0, []
+def _arranged(
+    data: Data, steps: Iterator[list[Ints]], planner: StepLayout, decision: Decision, scores: bool
+) -> tuple[int, int, Ints]:
+    """The real and the shared tokens, and the positions of each pass. The budget does not grow, as without a card."""
+    real, shared, floor, positions = 0, 0, 0, []
     for batches in steps:
-        lengths, sizes = np.concatenate(batches), [len(batch) for batch in batches]
-        if setting is None:
-            shapes = layout.as_many_as_drawn(lengths, sizes)
-        else:
-            drawn = layout.drawn(lengths, sizes)
+        samples, sizes = np.concatenate(batches), [len(batch) for batch in batches]
+        lengths, layout = data.lengths[samples], _for_step(planner, data, samples, decision, scores)
+        if decision.merges:
+            drawn, setting = layout.drawn(lengths, sizes), decision.settings.tokens_per_pass
             floor = max(floor, drawn.largest)
             shapes = layout.merged(lengths, sizes, setting if isinstance(setting, int) else floor, drawn, list)
-        real += int(lengths.sum())
+        else:
+            shapes = layout.as_many_as_drawn(lengths, sizes)
+        real, shared = real + int(lengths.sum()), shared + sum(shape.shared for shape in shapes)
         positions += [shape.positions(lengths.shape[1]) for shape in shapes]
-    return real, np.array(positions)
+    return real, shared, np.array(positions)
+
+
+def _for_step(planner: StepLayout, data: Data, samples: Ints, decision: Decision, scores: bool) -> StepLayout:
+    """With `scores`, the loss reads one position of each row."""
+    lengths, layout = data.lengths[samples], replace(planner, full_logits=not decision.skips_unlabelled)
+    if not planner.flatten or (trie := data.trie(samples)) is None:
+        return layout
+    if lengths.shape[1] == 2 and decision.skips_unlabelled:  # What a pair has in common is taken for its prompt.
+        prompts = trie.common(*np.arange(lengths.size).reshape(-1, 2).T)[:, None]
+        layout = replace(layout, ends=lengths.clip(max=2) if scores else np.minimum(lengths - prompts + 1, lengths))
+    insist = decision.settings.share_prefixes is True
+    return replace(layout, trie=trie.worthwhile(int(lengths.sum()), insist) if decision.shares else None)
 
 
 def _packed(data: Data, facts: RunFacts, settings: Settings, capacity: int, rounding: Rounding, ranks: int) -> Outcome:

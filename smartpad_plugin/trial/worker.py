@@ -12,18 +12,18 @@ import yaml
 from ..config.settings import UNCUT
 from ..plugins import create_manager
 from ..report.file import write_atomically
+from .data import save_data
 from .driver import Driver, driver_for
 
 
 def tokenise(driver: Driver, folder: Path, config: dict[str, Any], limit: int) -> dict[str, Any]:
-    import numpy as np
     import torch
 
     cut, whole = (driver.tokenise(driver.without_packing(config), each, folder) for each in (limit, UNCUT))
-    lengths = cut.lengths
+    order = torch.arange(len(cut.lengths))
     if cut.seed is not None:  # The order of the trainer's first epoch.
-        lengths = lengths[torch.randperm(len(lengths), generator=torch.Generator().manual_seed(cut.seed)).numpy()]
-    np.savez(folder / "lengths.npz", lengths=lengths, whole=whole.lengths)
+        order = torch.randperm(len(order), generator=torch.Generator().manual_seed(cut.seed))
+    save_data(folder, cut, order.numpy(), whole.lengths)
     before, after = (int(each.lengths.sum()) + each.held_out_tokens for each in (whole, cut))
     return {"cut_tokens": max(before - after, 0)}
 

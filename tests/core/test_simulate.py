@@ -2,7 +2,9 @@ import numpy as np
 import pytest
 
 from smartpad_plugin import RunFacts, Settings, make_plan
-from smartpad_plugin.trial.simulate import Data, histogram, simulate
+from smartpad_plugin.trial.data import Data, load_data, save_data
+from smartpad_plugin.trial.driver import Tokenised
+from smartpad_plugin.trial.simulate import histogram, simulate
 
 
 def outcomes(lengths, settings=None, whole=None, **facts):
@@ -48,3 +50,29 @@ def test_a_cluster_and_a_set_too_large_to_lay_out_whole():
 
 def test_the_histogram():
     assert histogram(np.array([[1], [16], [17], [40]]), bins=3) == [(1, 16, 2), (17, 32, 1), (33, 48, 1)]
+
+
+def flattened(rows, folder, settings=None, stage="sft", ids=None):
+    lengths = np.array([len(row) for row in rows]).reshape(-1, 1 if stage == "sft" else 2)
+    save_data(
+        folder, Tokenised(lengths, ids=iter(rows if ids is None else ids)), np.arange(len(lengths))[::-1], lengths
+    )
+    facts, settings = RunFacts(stage=stage, micro_batch=2, max_length=512), Settings(**settings or {})
+    found = simulate(load_data(folder, 0), facts, settings, make_plan(facts, settings))
+    assert [each.layout for each in found if each.shared_token_share] in ([], ["flatten"])
+    return next(each for each in found if each.layout == "flatten")
+
+
+PROMPTED = [[first] * 96 + [first + rest] * rest for first in (1, 1000) for rest in (16, 48)]
+
+
+@pytest.mark.parametrize("stage", ["sft", "dpo", "rm"])
+def test_shared_tokens_by_hand(tmp_path, stage):
+    found = flattened(PROMPTED, tmp_path, stage=stage)
+    assert (found.shared_token_share, found.padding_share) == (2 * 96 / 512, 0)
+    assert found.speedup_limit == pytest.approx(4 * 144 / (512 - 2 * 96))
+    assert flattened(PROMPTED, tmp_path, {"share_prefixes": False}, stage).shared_token_share == 0
+
+
+def test_a_driver_that_gives_no_ids_gets_no_shared_tokens(tmp_path):
+    assert flattened(PROMPTED, tmp_path, ids=()).shared_token_share == 0

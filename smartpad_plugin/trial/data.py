@@ -1,0 +1,46 @@
+"""Hands a tokenised data set from the host's process to `smartpad plan --data`. The ids stay on disk."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..arrays import Ints
+from ..step.trie import Trie, build_trie
+from .driver import Tokenised
+
+_TABLES, _IDS = "lengths.npz", "ids.bin"
+
+
+@dataclass(frozen=True)
+class Data:
+    lengths: Ints
+    """[samples, rows per sample], as the host cuts them, in the order in which it draws them."""
+    whole: Ints
+    """The same before any is cut or dropped, in any order."""
+    cut_tokens: int
+    ids: NDArray[np.int32] | None = None
+    starts: Ints | None = None
+    """Like `lengths`: where each row begins in `ids`."""
+
+    def trie(self, samples: Ints) -> Trie | None:
+        if self.ids is None or self.starts is None:
+            return None
+        bounds = zip(self.starts[samples].ravel().tolist(), self.lengths[samples].ravel().tolist(), strict=True)
+        return build_trie([self.ids[start : start + length].astype(np.int64) for start, length in bounds])
+
+
+def save_data(folder: Path, cut: Tokenised, order: Ints, whole: Ints) -> None:
+    with (folder / _IDS).open("wb") as file:
+        file.writelines(np.asarray(row, dtype=np.int32).tobytes() for row in cut.ids)
+    starts = cut.lengths.cumsum().reshape(cut.lengths.shape) - cut.lengths
+    np.savez(folder / _TABLES, lengths=cut.lengths[order], starts=starts[order], whole=whole)
+
+
+def load_data(folder: Path, cut_tokens: int) -> Data:
+    with np.load(folder / _TABLES) as tables:
+        lengths, path = tables["lengths"], folder / _IDS
+        has_ids = 0 < path.stat().st_size == lengths.sum() * np.int32().nbytes
+        ids = np.asarray(np.memmap(path, np.int32, "r")) if has_ids else None
+        return Data(lengths, tables["whole"], cut_tokens, ids, tables["starts"])
