@@ -3,11 +3,13 @@
 import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
+from dataclasses import is_dataclass
 from typing import Any
 
 import numpy as np
 import torch
 import torch.distributed as dist
+from accelerate import Accelerator
 
 from ..seams import around, remove_wrappers, swapped
 
@@ -55,27 +57,26 @@ def count_withheld(trainer: Any, tokens: int) -> None:
 def loss_of(trainer: Any, model: Any, inputs: dict[str, Any], count: Any) -> Any:
     """The loss of `training_step`, from a copy of the trainer, since trainers count tokens and list metrics there."""
     twin = copy.copy(trainer)
-    twin.state = copy.copy(trainer.state)
     remove_wrappers(twin)
-    for each in (twin, twin.state):
-        vars(each).update({name: _copied(value) for name, value in vars(each).items()})
-    twin.accelerator = _alone(trainer.accelerator)
+    vars(twin).update(_copied(vars(twin)))
     with twin.compute_loss_context_manager():
         return twin.compute_loss(model, twin._prepare_inputs(inputs), num_items_in_batch=count)
 
 
-def _alone(accelerator: Any) -> Any:
-    """TRL gathers its metrics within the loss, and would wait there for a rank on which the probe has failed."""
-    alone = copy.copy(accelerator)
-    alone.gather = alone.gather_for_metrics = lambda own, *_, **__: own
-    return alone
-
-
 def _copied(value: Any) -> Any:
-    """Of the kinds of value in which counts and metrics are kept."""
+    """Of the kinds of value in which counts, metrics and running means are kept."""
+    if isinstance(value, Accelerator):
+        # TRL gathers within the loss, and would wait there for a rank on which the probe has failed.
+        alone = copy.copy(value)
+        alone.gather = alone.gather_for_metrics = alone.reduce = lambda own, *_, **__: own
+        return alone
     if isinstance(value, dict):
         copied = copy.copy(value)
         copied.update({key: _copied(item) for key, item in value.items()})
+        return copied
+    if is_dataclass(type(value)) and hasattr(value, "__dict__"):
+        copied = copy.copy(value)
+        vars(copied).update(_copied(vars(value)))
         return copied
     if torch.is_tensor(value) and value.numel() == 1:
         return value.clone()

@@ -1,10 +1,11 @@
 import random
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 import pytest
 import torch
-from transformers import LlamaForCausalLM, Trainer
+from transformers import LlamaForCausalLM, Trainer, Trainer
 
 from harness.compare import assert_same_training, samples_in
 from harness.models import as_class, build_model
@@ -62,6 +63,28 @@ def test_the_probe_leaves_no_trace(trainer, said):
     assert "batching = flatten" in said[-1]
     assert state() == before
     assert all(weight.grad is None for weight in model.parameters())
+
+
+@dataclass
+class Baseline:
+    count: int = 0
+
+
+def test_the_probe_leaves_a_running_mean_of_the_trainers_alone(trainer, said, monkeypatch):
+    """LLaMA-Factory's BCO keeps one in such an object."""
+    record, compute_loss, calls = trainer(), Trainer.compute_loss, []
+
+    def counting(trainer, *args, **kwargs):
+        trainer.baseline.count += 1
+        calls.append(1)
+        return compute_loss(trainer, *args, **kwargs)
+
+    monkeypatch.setattr(Trainer, "compute_loss", counting)
+    record.trainer.baseline = Baseline()
+    attach(record.trainer)
+    record.trainer.train()
+    assert record.flattened
+    assert len(calls) > record.trainer.baseline.count == len(record.batches)
 
 
 class MeanOverSamples(LlamaForCausalLM):
