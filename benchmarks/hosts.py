@@ -1,21 +1,15 @@
 """The real host with LoRA and checkpointing: stock, with its own packing, and with smartpad.
 
-On a CUDA card the models have Llama's shapes and train in bf16. Without one, the same code runs on a tiny shape. The
-weights are random, so nothing is downloaded. Each run has a process of its own, which leaves the card empty.
+On a CUDA card the models have Llama's shapes and train in bf16. Without one, the same code runs on a tiny shape.
 """
 
 import argparse
 import tempfile
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
-from multiprocessing import get_context
 from pathlib import Path
 from statistics import mean
-from typing import Any
-from unittest import mock
 
 import torch
-from transformers import AutoConfig, PreTrainedModel
 
 from harness import data
 from harness.hosts import HOST, Job
@@ -23,45 +17,11 @@ from harness.models import build_tokenizer
 from smartpad_plugin.planning.rounding import round_up
 
 from .datasets import as_conversation, as_messages, load, tokenise
-from .meter import Meter, peak_memory, tokens_per_second
-from .report import output_to, print_table
+from .meter import tokens_per_second
+from .report import print_table
+from .runs import GPU, LIMIT, SHAPES, TOKENIZER_SIZE, lora_job, measure_apart
 
-GPU = torch.cuda.is_available()
-_LLAMA = {"vocab_size": 128_256, "num_attention_heads": 32, "num_key_value_heads": 8}
-SHAPES = {
-    "Llama-3.1-8B": {**_LLAMA, "hidden_size": 4096, "intermediate_size": 14_336, "num_hidden_layers": 32},
-    "Llama-3.2-1B": {**_LLAMA, "hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16},
-    "tiny": {"vocab_size": 4096, "num_attention_heads": 4, "hidden_size": 128, "intermediate_size": 384},
-}
-SHAPES["Llama-3.2-1B"]["tie_word_embeddings"] = True
-SHAPES["tiny"]["num_hidden_layers"] = 2
 STEPS = ("1x8", "2x4", "8x4")
-# On alpaca, a tokenizer of this size that is trained on the data gives samples about as long as Llama's does.
-TOKENIZER_SIZE = 8192
-LIMIT = 2048
-LOG = Path("outputs") / f"bench-{HOST}.log"
-
-
-def with_random_weights(cls: Any, path: str, *args: Any, config: Any = None, **options: Any) -> Any:
-    torch.manual_seed(0)
-    with torch.device("cuda" if GPU else "cpu"):
-        return cls._from_config(
-            config or AutoConfig.from_pretrained(path),
-            dtype=torch.bfloat16 if GPU else torch.float32,
-            attn_implementation=options.get("attn_implementation"),
-        )
-
-
-def measure(job: Job, warm_up: int) -> tuple[Meter, int]:
-    """Also returns the peak memory in bytes: the card's, or on a CPU that of the tensors in a second, short run."""
-    meter = Meter(warm_up=warm_up)
-    with output_to(LOG), mock.patch.object(PreTrainedModel, "from_pretrained", classmethod(with_random_weights)):
-        job.run(meter.follow)
-        if GPU:
-            return meter, meter.card_peak
-        with peak_memory() as peak:
-            replace(job, steps=3).run()
-    return meter, peak[0]
 
 
 def variants(job: Job, tokens_per_sample: float) -> dict[str, Job]:
@@ -95,34 +55,18 @@ def main() -> None:
             folder, chats = Path(name), [as_conversation(row) for row in rows]
             size = min(TOKENIZER_SIZE, SHAPES[shape]["vocab_size"])
             tokenizer = build_tokenizer((text for chat in chats for _, text in chat), size)
-            tokenizer.save_pretrained(folder / "model")
-            special = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "max_position_embeddings": 8192}
-            AutoConfig.for_model("llama", **SHAPES[shape], **special).save_pretrained(folder / "model")
             per_sample = mean(len(sample["input_ids"]) for sample in tokenise(tokenizer, chats))
-            job = _job(folder, data.write(folder / "data.json", as_messages(chats)), args.warm_up + args.timed)
+            path = data.write(folder / "data.json", as_messages(chats))
+            job = lora_job(path, tokenizer, SHAPES[shape], args.warm_up + args.timed)
             table = [row for step in args.steps for row in _compare(job, step, per_sample, args.warm_up)]
         print(f"{shape}, {per_sample:.0f} tokens a sample")
         print_table(["Step", "Run", "Passes", "Tokens per step", "Real tokens/s", "Speed", "Peak memory"], table)
 
 
-def _job(folder: Path, path: Path, steps: int) -> Job:
-    options = {"chat": True, "lora": True, "checkpointing": True, "optimizer": "adamw_torch", "learning_rate": 1e-5}
-    # On a card, Axolotl keeps the LoRA kernels that it turns on by default.
-    kernels = {f"lora_{part}_kernel": None for part in ("mlp", "qkv", "o", "embedding")} if GPU else {}
-    own = {
-        "keys": {"bf16": GPU, "overwrite_output_dir": True},
-        "llamafactory": {"use_cpu": not GPU},
-        "axolotl": kernels,
-    }
-    return Job(folder / "model", path, folder, steps=steps, max_length=LIMIT, **options, **own)
-
-
 def _compare(job: Job, step: str, tokens_per_sample: float, warm_up: int) -> list[list[str]]:
     size, accumulation = map(int, step.split("x"))
-    results = {}
-    for name, each in variants(replace(job, micro_batch=size, accumulation=accumulation), tokens_per_sample).items():
-        with ProcessPoolExecutor(1, get_context("spawn")) as pool:
-            results[name] = pool.submit(measure, each, warm_up).result()
+    jobs = variants(replace(job, micro_batch=size, accumulation=accumulation), tokens_per_sample)
+    results = {name: measure_apart(each, warm_up) for name, each in jobs.items()}
     stock = tokens_per_second([results["stock"][0]])
     return [
         [

@@ -1,4 +1,4 @@
-"""Times a trainer's optimizer steps, and counts what reaches its model."""
+"""Times a trainer's optimizer steps, and counts what it draws and what reaches its model's layers."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -9,8 +9,9 @@ from statistics import median
 from typing import Any
 
 import torch
-from transformers import TrainerCallback
+from transformers import PreTrainedModel, TrainerCallback
 
+from smartpad_plugin.arrays import Ints
 from smartpad_plugin.seams import around
 
 
@@ -26,11 +27,14 @@ class Meter(TrainerCallback):
     warm_up: int = 1
     """Steps that are left out. The first holds smartpad's probe, and on a card the next few grow its budget."""
     seconds: list[float] = field(default_factory=list)
-    real_tokens: int = 0
+    rows: list[list[Ints]] = field(default_factory=list)
+    """The tokens of each row that the host drew, by timed step."""
+    computed_tokens: int = 0
     positions: int = 0
     passes: int = 0
     card_peak: int = 0
-    _ids: list[torch.Tensor] = field(default_factory=list)
+    _drawn: list[Any] = field(default_factory=list)
+    _masks: list[torch.Tensor] = field(default_factory=list)
     _start: float = 0.0
 
     def follow(self, trainer: Any) -> None:
@@ -38,26 +42,37 @@ class Meter(TrainerCallback):
             for _ in islice(batches, (self.stride - 1) * count):
                 pass
             self._start = _now()
-            return original(batches, count, device)
+            self._drawn, labels = original(batches, count, device)
+            return self._drawn, labels
 
         def note(module: Any, args: Any, kwargs: dict[str, Any]) -> None:
             if torch.is_grad_enabled():
-                self._ids.append(kwargs["input_ids"])
+                ids, mask = args[0] if args else kwargs["input_ids"], kwargs.get("attention_mask")
+                self._masks.append(mask if getattr(mask, "shape", None) == ids.shape else ids)
 
         around(trainer, "get_batch_samples", fetch)
-        trainer.model.register_forward_pre_hook(note, with_kwargs=True)
+        model = next(module for module in trainer.model.modules() if isinstance(module, PreTrainedModel))
+        model.base_model.register_forward_pre_hook(note, with_kwargs=True)
         trainer.add_callback(self)
+
+    def on_step_begin(self, *args: Any, **kwargs: Any) -> None:
+        self._masks = []  # The probe's passes come before.
 
     def on_step_end(self, *args: Any, **kwargs: Any) -> None:
         self.seconds.append(_now() - self._start)
         if torch.cuda.is_available():  # Axolotl resets the peak whenever it logs.
             self.card_peak = max(self.card_peak, torch.cuda.max_memory_allocated())
-        ids, self._ids = self._ids, []
+        drawn, masks, self._drawn, self._masks = self._drawn, self._masks, [], []
         if len(self.seconds) > self.warm_up:
-            self.passes += len(ids)
             # The benchmarks' tokenizers keep id 0 for padding alone.
-            self.real_tokens += sum(int(batch.count_nonzero()) for batch in ids)
-            self.positions += sum(batch.numel() for batch in ids)
+            self.rows.append([row[row != 0] for batch in drawn for row in batch["input_ids"].cpu().numpy()])
+            self.passes += len(masks)
+            self.computed_tokens += sum(int(mask.count_nonzero()) for mask in masks)
+            self.positions += sum(mask.numel() for mask in masks)
+
+    @property
+    def real_tokens(self) -> int:
+        return sum(len(row) for rows in self.rows for row in rows)
 
     @property
     def passes_per_step(self) -> float:
@@ -65,7 +80,7 @@ class Meter(TrainerCallback):
 
     @property
     def padding(self) -> float:
-        return 1 - self.real_tokens / self.positions
+        return 1 - self.computed_tokens / self.positions
 
 
 def tokens_per_second(rounds: list[Meter]) -> float:
