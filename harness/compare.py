@@ -21,6 +21,12 @@ def assert_same_training(ours: Record, stock: Record, resumed: bool = False) -> 
     np.testing.assert_allclose(ours.weights.float().cpu(), weights, rtol=TOLERANCE, atol=TOLERANCE * weights.std())
 
 
+def assert_same_rewards(ours: Record, stock: Record) -> None:
+    for key in ("rewards/chosen", "rewards/rejected", "rewards/margins", "logps/chosen", "logps/rejected"):
+        assert len(ours.logged(key)) >= len(stock.logged("loss")) > 0, key
+        np.testing.assert_allclose(ours.logged(key), stock.logged(key), rtol=TOLERANCE, atol=TOLERANCE, err_msg=key)
+
+
 def samples_in(batches: list[dict[str, Any]]) -> list[tuple[int, ...]]:
     """The ids of each sample, in padded, flattened or packed rows."""
     return [tuple(batch["input_ids"][row, span].tolist()) for batch in batches for row, span in _spans(batch)]

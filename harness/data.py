@@ -28,6 +28,10 @@ def preferences(count: int, seed: int = 0, scale: float = 8.0) -> list[dict[str,
 
 
 def dialogues(count: int) -> list[dict]:
+    return as_dialogues(preferences(count))
+
+
+def as_dialogues(pairs: list[dict[str, str]]) -> list[dict]:
     """Preference pairs as lists of messages."""
 
     def turns(row: dict[str, str], side: str) -> list[dict[str, str]]:
@@ -35,7 +39,7 @@ def dialogues(count: int) -> list[dict]:
 
     return [
         {"prompt": row["instruction"], "chosen": turns(row, "chosen"), "rejected": turns(row, "rejected")}
-        for row in preferences(count)
+        for row in pairs
     ]
 
 

@@ -13,6 +13,7 @@ from transformers import TrainerCallback
 
 from harness.fp8 import cuda_shape_rule, to_float8
 from harness.hosts import HOST, Job
+from harness.models import no_dropout
 from smartpad_plugin import ConfigError
 from smartpad_plugin.trainer.batcher import Batcher
 from smartpad_plugin.trainer.steps import Steps
@@ -21,6 +22,14 @@ from smartpad_plugin.verify.ranks import from_every_rank
 from smartpad_plugin.verify.rehearsal import Rehearsal
 
 CAUSE = "this card is out of order"
+
+
+@dataclass
+class WithoutDropout:
+    job: Job
+
+    def run(self):
+        return self.job.run(no_dropout)
 
 
 @dataclass
@@ -205,9 +214,9 @@ class WithoutWeights:
     def run(self):
         build = Batcher.build
 
-        def build_alike(batcher, samples, *rest):
+        def build_alike(batcher, samples, *rest, **options):
             alike = np.full_like(samples.denominators, samples.denominators.mean())
-            return build(batcher, replace(samples, denominators=alike), *rest)
+            return build(batcher, replace(samples, denominators=alike), *rest, **options)
 
         with (
             mock.patch.object(Rehearsal, "check", return_value=None),

@@ -39,13 +39,16 @@ def test_the_predicted_padding_is_what_an_epoch_reports(job, assets, tmp_path, s
     for layout in ("host", "regroup", "flatten"):
         real = replace(epoch, keys={"smartpad": {"batching": layout}, "overwrite_output_dir": True}).run()
         report = json.loads((epoch.folder / "out" / "smartpad_report.json").read_text())
-        assert report["real_tokens"] == data["real_tokens"] == real.real_tokens
+        assert report["real_tokens"] == data["real_tokens"] == real.real_tokens + report["shared_tokens"]
+        shared = report["shared_tokens"] / report["real_tokens"]
+        assert shared == pytest.approx(predicted[layout]["shared_token_share"], abs=0.001)
+        assert shared > 0 or (stage, layout) != ("dpo", "flatten")
         assert report["padding_share"] == pytest.approx(predicted[layout]["padding_share"], abs=0.001)
     assert replace(epoch, stock=True, folder=tmp_path).run().padding == pytest.approx(
         predicted["stock"]["padding_share"]
     )
     if stage == "sft":
-        whole = replace(epoch, steps=6, max_length=512, folder=tmp_path / "whole").run().real_tokens
+        whole = replace(epoch, steps=6, max_length=512, folder=tmp_path / "whole", stock=True).run().real_tokens
         assert data["cut_tokens"] == whole - data["real_tokens"] > 0
 
 

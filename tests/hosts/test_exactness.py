@@ -19,7 +19,7 @@ DYNAMIC = {"rm": {"pad_to_sequence_len": False}}
 @pytest.fixture(scope="module")
 def train(job):
     def run(stage="sft", layout=None, **options):
-        keys = {"smartpad": {"batching": layout}} if layout else {}
+        keys = {"smartpad": {"batching": layout, "share_prefixes": False}} if layout else {}
         own = DYNAMIC.get(stage, {})
         return job(stage, steps=20, learning_rate=RATES[stage], keys=keys, axolotl=own, **options).run(no_dropout)
 

@@ -8,11 +8,10 @@ from dataclasses import replace
 from functools import cache
 from itertools import product
 
-import numpy as np
 import pytest
 
 from harness import data
-from harness.compare import assert_same_training
+from harness.compare import assert_same_rewards, assert_same_training
 from harness.hosts import HOST
 from harness.models import no_dropout
 from harness.ranks import ROOT, run_on_two_ranks
@@ -25,7 +24,6 @@ RESUMED = [("ddp", "dpo", 1), ("zero3", "summed", 1)]
 DAILY = [*RESUMED, ("ddp", "averaged", 2), ("fsdp2", "averaged", 1)]
 CASES = [*(product(WRAPPERS, LOSSES, SIZES) if os.environ.get("SMARTPAD_SWEEP") else DAILY), ("zero2", "summed", 1)]
 SAVING = {"save_strategy": "steps", "save_steps": 8, "save_total_limit": 9}
-REWARDS = ("rewards/chosen", "rewards/rejected", "rewards/margins", "logps/chosen")
 
 
 @pytest.fixture(scope="module")
@@ -58,9 +56,8 @@ def assert_merged(ours, stock, loss):
     assert stock.logged("epoch")[-1] > 3
     assert len(ours.batches) < 0.85 * len(stock.batches)
     assert_same_training(ours, stock)
-    for key in REWARDS if loss == "dpo" else ():
-        np.testing.assert_allclose(ours.logged(key), stock.logged(key), rtol=1e-4, atol=1e-4, err_msg=key)
-        assert len(ours.logged(key)) >= 20
+    if loss == "dpo":
+        assert_same_rewards(ours, stock)
 
 
 @pytest.fixture(scope="module")
@@ -76,7 +73,7 @@ def test_on_one_rank_and_after_a_resume(make, stock, loss, size):
     assert len(host.batches) < 20 * 8 // size
     assert host.trainer.model_accepts_loss_kwargs == (loss == "summed")
     assert_merged(ours, host, loss)
-    assert max(batch["input_ids"].numel() for batch in ours.batches) <= max(
+    assert max(batch["input_ids"].numel() for batch in ours.layer_batches) <= max(
         -(-batch["input_ids"].shape[1] // 8) * 8 * len(batch["input_ids"]) for batch in host.batches
     )
 
@@ -142,7 +139,7 @@ def test_on_two_ranks(on_ranks, wrapper, loss, size):
         assert ours.wrapper == WRAPPERS.get(wrapper, "DeepSpeedEngine")
         assert ours.real_tokens != host.real_tokens  # Samples changed rank.
         assert ours.logged("num_input_tokens_seen") == host.logged("num_input_tokens_seen")
-        assert (sum(ours.output_positions) < 0.9 * ours.real_tokens) == (loss != "dpo")
+        assert sum(ours.output_positions) < 0.9 * host.real_tokens
         assert_merged(ours, host, loss)
 
 
