@@ -44,7 +44,9 @@ def attend_between(cu_q, cu_k, query, key, value, window=None, scale=None, from_
     for own, keys, values in zip(
         query.split(cu_q.diff().tolist()), *(each.split(cu_k.diff().tolist()) for each in (key, value)), strict=True
     ):
-        distance = (torch.arange(len(own)) + (0 if from_top else len(keys) - len(own)))[:, None] - torch.arange(len(keys))
+        distance = (torch.arange(len(own)) + (0 if from_top else len(keys) - len(own)))[:, None] - torch.arange(
+            len(keys)
+        )
         visible = (distance >= 0) & (distance <= (window or len(keys)))
         heads_first = (states.transpose(0, 1)[None] for states in (own, keys, values))
         output = torch.nn.functional.scaled_dot_product_attention(*heads_first, visible, scale=scale, enable_gqa=True)

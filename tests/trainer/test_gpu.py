@@ -53,6 +53,21 @@ def test_flash_attention(both):
     assert_close_in_bf16(ours, stock)
 
 
+@MODELS
+@pytest.mark.parametrize("kernel", ["float32", "varlen", "flash_attention_2"])
+def test_a_shared_start_is_computed_once(both, prompted, monkeypatch, model, kernel):
+    if kernel == "flash_attention_2":
+        pytest.importorskip("flash_attn")
+        model = partial(model, attention=kernel)
+    real, forked = attention.attend_varlen, []
+    monkeypatch.setattr(attention, "attend_varlen", lambda *a: (forked.append(a[3].forks), real(*a))[1])
+    arguments = {"use_cpu": False, "tf32": False, "bf16": kernel != "float32", "gradient_checkpointing": True}
+    stock, ours, _ = both(model, data=prompted(), **arguments)
+    assert min(ours.logged("shared_token_share")) > 0.15
+    assert any(forked) == (kernel == "varlen" and torch.cuda.get_device_capability() >= (8, 0))
+    (assert_same_training if kernel == "float32" else assert_close_in_bf16)(ours, stock)
+
+
 def test_the_probe_finds_a_leak_in_bf16(both, lose_boundaries):
     lose_boundaries()
     _, _, line = both(partial(build_model, **SHAPE), use_cpu=False, bf16=True)

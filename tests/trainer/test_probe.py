@@ -5,7 +5,7 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-from transformers import LlamaForCausalLM, Trainer, Trainer
+from transformers import LlamaForCausalLM, Trainer
 
 from harness.compare import assert_same_training, samples_in
 from harness.models import as_class, build_model

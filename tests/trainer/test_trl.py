@@ -1,40 +1,48 @@
 """TRL's own trainers through `attach`. `harness.fp8` says what stands in for the GPU."""
 
+from importlib import import_module
+
 import datasets
 import pytest
 import trl
 
 from harness import data
-from harness.compare import assert_same_training
+from harness.compare import assert_same_rewards, assert_same_training
 from harness.fp8 import MISALIGNED, cuda_shape_rule, to_float8
 from harness.metrics import changed_metrics, listed_in_docs
 from harness.watch import Record
 from smartpad_plugin import attach
 
 KINDS = pytest.mark.parametrize("kind", ["sft", "dpo"])
+OLD_TRL = trl.__version__.startswith("0.")
+
+
+def classes(kind):
+    module = import_module(f"trl.experimental.{kind}") if kind in ("orpo", "cpo") and not OLD_TRL else trl
+    name = "Reward" if kind == "reward" else kind.upper()
+    return getattr(module, f"{name}Trainer"), getattr(module, f"{name}Config")
 
 
 @pytest.fixture
 def build(assets, tokenizer, tmp_path):
     from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, set_seed
 
-    def make(kind, **arguments):
+    def make(kind, start="", **arguments):
         arguments = {"per_device_train_batch_size": 3, "gradient_accumulation_steps": 2, "max_steps": 3, **arguments}
-        arguments |= {"use_cpu": True, "bf16": False, "optim": "sgd", "learning_rate": 0.005, "logging_steps": 1}
-        arguments |= {"report_to": "none", "save_strategy": "no", "gradient_checkpointing": False}
+        arguments = {"use_cpu": True, "bf16": False, "optim": "sgd", "learning_rate": 0.005, **arguments}
+        arguments |= {"report_to": "none", "save_strategy": "no", "gradient_checkpointing": False, "logging_steps": 1}
         set_seed(0)  # For a reward model's new head.
         if kind == "reward":
             model = AutoModelForSequenceClassification.from_pretrained(assets.model, num_labels=1)
         else:
             model = AutoModelForCausalLM.from_pretrained(assets.model)
         model.warnings_issued = {}  # TRL 0.24's DPOTrainer writes to it, and transformers 5 has none.
-        rows = data.preferences(18)
+        rows = [{**row, "instruction": f"{start}{row['instruction']}\n"} for row in data.preferences(18)]
         if kind == "sft":
             rows = [{"prompt": row["instruction"], "completion": row["output"]} for row in rows]
-            cls, config = trl.SFTTrainer, trl.SFTConfig
         else:
             rows = [{"prompt": r["instruction"], "chosen": r["chosen"], "rejected": r["rejected"]} for r in rows]
-            cls, config = (trl.DPOTrainer, trl.DPOConfig) if kind == "dpo" else (trl.RewardTrainer, trl.RewardConfig)
+        cls, config = classes(kind)
         record = Record()
         dataset = datasets.Dataset.from_list(rows)
         parts = {"train_dataset": dataset, "eval_dataset": dataset, "processing_class": tokenizer}
@@ -53,7 +61,7 @@ def test_the_training_is_trls_own(build, kind, said):
     ours.trainer.train()
     assert {length % 40 for length in ours.layer_lengths} == {0}
     assert_same_training(ours, stock)
-    layout = "host" if kind == "dpo" and trl.__version__.startswith("0.") else "flatten"
+    layout = "host" if kind == "dpo" and OLD_TRL else "flatten"
     assert any(f"batching = {layout}" in line for line in said)
 
 
@@ -74,8 +82,43 @@ def test_fp8_layers_are_found_in_the_model_and_pass(build, kind):
 def test_each_logged_metric_is_trls_own_or_is_listed_in_the_docs(build, kind):
     arguments = {"include_num_input_tokens_seen": "non_padding", "per_device_eval_batch_size": 2}
     stock, ours = (build(kind, eval_strategy="steps", eval_steps=3, **arguments) for _ in range(2))
-    attach(ours.trainer, tokens_per_pass="auto" if kind == "dpo" and trl.__version__.startswith("0.") else 4096)
+    attach(ours.trainer, tokens_per_pass="auto" if kind == "dpo" and OLD_TRL else 4096)
     for record in (stock, ours):
         record.trainer.train()
-    assert len(ours.batches) < len(stock.batches) or (kind == "dpo" and trl.__version__.startswith("0."))
+    assert len(ours.batches) < len(stock.batches) or (kind == "dpo" and OLD_TRL)
     assert changed_metrics(ours, stock).keys() <= listed_in_docs() - {"num_tokens", "num_input_tokens_seen"}
+
+
+SHARING = {
+    "sft": ("sft", {}),
+    "reward": ("reward", {}),
+    "orpo": ("orpo", {}),
+    "cpo": ("cpo", {}),
+    "simpo": ("cpo", {"loss_type": "simpo", "cpo_alpha": 0.0}),
+}
+if not OLD_TRL:  # Its DPOTrainer builds the rows after the collator.
+    SHARING |= {
+        "dpo": ("dpo", {}),
+        "ipo": ("dpo", {"loss_type": ["ipo"], "learning_rate": 1e-4}),
+        "dpo with the reference's results stored": ("dpo", {"precompute_ref_log_probs": True}),
+        "dpo with a loss over the chosen tokens": ("dpo", {"loss_type": ["sigmoid", "sft"]}),
+        "dpo with weights from the policy": ("dpo", {"use_weighting": True}),
+        "dpo that discounts the longer answer's tail": ("dpo", {"ld_alpha": 0.5}),
+    }
+
+
+@pytest.mark.parametrize("case", SHARING)
+def test_a_long_prompt_is_computed_once(build, case):
+    kind, arguments = SHARING[case]
+    start = " ".join(row["instruction"] for row in data.instructions(4, seed=1))
+    stock, ours = (build(kind, start, eval_strategy="steps", eval_steps=3, **arguments) for _ in range(2))
+    attach(ours.trainer)
+    for record in (stock, ours):
+        record.trainer.train()
+    assert ours.real_tokens < 0.7 * stock.real_tokens
+    assert_same_training(ours, stock)
+    if kind not in ("sft", "reward"):
+        assert_same_rewards(ours, stock)
+    # Against stored results the first step's rewards are rounding errors, and so is which of two is higher.
+    ties = {"rewards/accuracies"} if "precompute_ref_log_probs" in arguments else set()
+    assert changed_metrics(ours, stock).keys() - ties <= listed_in_docs() - {"num_tokens"}
