@@ -40,7 +40,10 @@ def decide(facts=None, **settings):
         ({}, {"batching": "host", "tokens_per_pass": 512, "skip_unlabelled": True}, False, False),
         ({}, {"packing": True}, False, True),
         ({}, {"length_buckets": 2}, False, False),
-        ({"stage": "dpo"}, {}, True, False),
+        ({"stage": "dpo"}, {}, True, True),
+        ({"stage": "dpo"}, {"batching": "regroup"}, True, False),
+        ({"stage": "rm"}, {}, True, False),
+        ({"stage": "rm", "scores_by_position": True}, {}, True, True),
         ({"fixed_buffers": "`use_kt`"}, {}, False, True),
         ({"compiled": True}, {"batching": "flatten"}, False, False),
         ({"own_order": "`group_by_length`"}, {}, False, False),
@@ -52,7 +55,27 @@ def test_merging_and_skipping(facts, settings, merges, skips):
     assert not any(line.endswith("None") for line in decision.explain())
 
 
-@pytest.mark.parametrize(("key", "value"), [("tokens_per_pass", 512), ("skip_unlabelled", True)])
+@pytest.mark.parametrize(
+    ("facts", "settings", "line"),
+    [
+        ({}, {}, "auto: "),
+        ({"stage": "dpo"}, {"share_prefixes": "True"}, "true, as set"),
+        ({}, {"share_prefixes": "no"}, "false, as set"),
+        ({}, {"batching": "regroup"}, "false: `batching: regroup`"),
+        ({}, {"batching": "host", "share_prefixes": True}, "false: `batching: host`"),
+        ({}, {"packing": True}, "false: "),
+        ({"compiled": True}, {"batching": "flatten"}, "false: "),
+    ],
+)
+def test_sharing_needs_a_flat_row_of_any_length(facts, settings, line):
+    decision = decide(facts, **settings)
+    assert decision.shares == (not line.startswith("false"))
+    assert any(each.startswith(f"share_prefixes = {line}") for each in decision.explain())
+
+
+@pytest.mark.parametrize(
+    ("key", "value"), [("tokens_per_pass", 512), ("skip_unlabelled", True), ("share_prefixes", True)]
+)
 def test_insisting_where_it_cannot_be_done_names_the_key_and_the_reason(key, value):
     with pytest.raises(ConfigError, match=f"`smartpad.{key}: .*`sample_packing` lays out the batches. Use auto"):
         decide({"own_layout": "`sample_packing`"}, **{key: value})
