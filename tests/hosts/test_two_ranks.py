@@ -32,7 +32,7 @@ def runs(job, assets, tmp_path_factory):
             accumulation=3,
             steps=20,
             learning_rate=0.05 if stage == "sft" else 0.005,
-            keys={"ddp_backend": "gloo", **({"smartpad": {"batching": layout}} if layout else {}), **keys},
+            keys={"ddp_backend": "gloo", **({"smartpad": {"batching": layout, "share_prefixes": False}} if layout else {}), **keys},
             arguments={"average_tokens_across_devices": average},
         )
 
