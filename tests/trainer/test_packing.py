@@ -180,7 +180,9 @@ CONTAINERS = {
 
 @pytest.mark.parametrize("container", CONTAINERS)
 @pytest.mark.parametrize("strategy", ["bfd", "bfd_split", "wrapped"])
-def test_samples_that_arrive_padded_give_the_same_packs(trainer, samples, tokenizer, strategy, container):
+def test_samples_that_arrive_padded_give_the_same_packs(trainer, samples, tokenizer, monkeypatch, strategy, container):
+    # To make tensors, LLaMA-Factory's version of `datasets` would import a class that torchvision no longer has.
+    monkeypatch.setattr("datasets.config.TORCHVISION_AVAILABLE", False)
     model = build_model()
 
     def packs(data, labelled):
