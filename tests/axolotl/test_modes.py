@@ -47,14 +47,13 @@ def test_beside_another_plugin(job, monkeypatch, other, first):
     both = [PLUGIN, name] if first else [name, PLUGIN]
     ours, alone, auto = run(both, pad_to_multiple_of=40), run([name]), run(both)
     assert {length % 40 for length in ours.lengths} == {0}
-    # A soft rule leaves a collator or a loss that is not known as it is.
-    assert auto.lengths == alone.lengths
     assert auto.logged("loss") == pytest.approx(alone.logged("loss"), rel=1e-4)
     assert ours.logged("loss") == pytest.approx(alone.logged("loss"), rel=1e-4)
     if other is OwnTrainer:
         assert type(ours.trainer) is DoublingTrainer
+        assert auto.lengths == alone.lengths  # A soft rule leaves a loss that is not known as it is.
     else:
-        assert {int(batch["input_ids"][0, 0]) for batch in ours.batches} == {5}
+        assert {int(batch["input_ids"][0, 0]) for batch in ours.batches + auto.batches} == {5}
 
 
 @pytest.mark.parametrize(("setting", "multiple"), [(40, 40), ("auto", 16)])

@@ -183,3 +183,21 @@ def test_a_field_that_cannot_be_padded_stops_the_run_early(trainer, tokenizer, s
     attach(ours)
     first, expected = (next(iter(each.get_train_dataloader())) for each in (ours, stock))
     assert first["extra"].shape == expected["extra"].shape
+
+
+def test_a_collator_that_changes_its_samples_gets_them_whole_each_time(trainer, tokenizer, samples):
+    """Axolotl's pads the labels in the samples themselves, and LLaMA-Factory's pops the images."""
+
+    def collate(rows):
+        width = max(len(row["input_ids"]) for row in rows)
+        for row in rows:
+            row["labels"] += [-100] * (width - len(row["labels"]))
+        inputs = tokenizer.pad([{"input_ids": row.pop("input_ids")} for row in rows], return_tensors="pt")
+        return {**inputs, "labels": torch.tensor([row["labels"] for row in rows])}
+
+    data = samples()
+    ours = trainer(data=data, options={"data_collator": collate}, remove_unused_columns=False)
+    attach(ours.trainer, pad_to_multiple_of=40, batching="host")
+    ours.trainer.train()
+    assert {batch["labels"].shape[1] % 40 for batch in ours.batches} == {0}
+    assert data == samples()

@@ -14,7 +14,7 @@ from .align import align_batch, is_aligned
 from .fields import TEXT_FIELDS, pad_id_of, text_tokenizer
 from .formats import BatchFormat
 from .multiple import with_multiple
-from .survey import Fills, survey, undecided, unknown_fields
+from .survey import Fills, copied, survey, undecided, unknown_fields
 from .text import pad_text, text_lengths
 
 _DEFAULT_MULTIPLE = 8
@@ -110,7 +110,7 @@ class SmartPadCollator:
 
     def _through_fallback(self, features: Sequence[Any], tokenizer: Any, kept: Rounding | None) -> Any:
         framing, rounding, collate = self.framing, kept or self.rounding, self._collator(as_the_host=bool(kept))
-        batch = collate(features)
+        batch = collate(copied(features))
         if not isinstance(batch, MutableMapping):
             return batch
         unknown = [name for name in unknown_fields(batch) if name not in self.fills]

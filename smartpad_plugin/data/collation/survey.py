@@ -25,10 +25,17 @@ def unknown_fields(batch: Mapping[str, Any]) -> list[str]:
     ]
 
 
+def copied(samples: Sequence[Any]) -> Sequence[Any]:
+    """For a collator that may get them again. Axolotl's pads a sample's labels in place, and others pop its images."""
+    if not (isinstance(samples, list | tuple) and all(type(sample) is dict for sample in samples)):
+        return samples
+    return [{name: list(value) if type(value) is list else value for name, value in each.items()} for each in samples]
+
+
 def survey(collate: Callable[..., Any], samples: Sequence[Any], multiple: int) -> Fills:
     """Collates the samples together and one by one. Tells nothing if all of these batches are equally wide."""
     with same_random_state():
-        batches = [collate(list(samples)), *(collate([sample]) for sample in samples)]
+        batches = [collate(copied(group)) for group in (list(samples), *([sample] for sample in samples))]
     if not all(isinstance(batch, Mapping) and batch.keys() == batches[0].keys() for batch in batches):
         return {}
     fills: Fills = {}
