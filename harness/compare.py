@@ -46,11 +46,13 @@ def sample_losses(trainer: Any) -> dict[tuple[int, ...], float]:
 
 
 def counted(ranks: list[Record]) -> dict[str, int]:
-    """The report's counts, from the tensors that the model got."""
+    """The report's counts for a next-token loss, from the tensors that the model got."""
     masks = [batch["attention_mask"] for record in ranks for batch in record.layer_batches]
     labels = [batch["labels"][:, 1:] for record in ranks for batch in record.batches]
+    real = sum(int((batch["attention_mask"] != 0).sum()) for record in ranks for batch in record.batches)
     return {
-        "real_tokens": sum(int((mask != 0).sum()) for mask in masks),
+        "real_tokens": real,
+        "shared_tokens": real - sum(int((mask != 0).sum()) for mask in masks),
         "supervised_tokens": sum(int((each != -100).sum()) for each in labels),
         "padding_tokens": sum(int((mask == 0).sum()) for mask in masks),
     }

@@ -1,5 +1,6 @@
 """Records what a training run does, from the outside."""
 
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -76,9 +77,8 @@ class Record:
 
     def follow(self, trainer: Any) -> None:
         def evaluates() -> bool:
-            return (
-                not torch.is_grad_enabled() and getattr(trainer.callback_handler, "eval_dataloader", None) is not None
-            )
+            begun = getattr(trainer.callback_handler, "eval_dataloader", None) is not None
+            return begun and not torch.is_grad_enabled() and not _in_probe()
 
         def note(module: Any, args: tuple, kwargs: dict[str, Any]) -> None:
             inputs = {"input_ids": args[0], **kwargs} if args else dict(kwargs)
@@ -119,6 +119,11 @@ class _Stepping(TrainerCallback):
 
     def on_step_end(self, *args: Any, **kwargs: Any) -> None:
         self._record.stepping = False
+
+
+def _in_probe() -> bool:
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
+    return any(name.startswith("smartpad_plugin.verify") for name in modules)
 
 
 def _whole(weight: Any) -> torch.Tensor:

@@ -25,6 +25,8 @@ CASES.append(("dpo", "flatten", False))
 @pytest.fixture(scope="module")
 def runs(job, assets, tmp_path_factory):
     def make(stage, layout, average, **keys):
+        """Only `auto` shares prefixes, after which the ranks' tokens no longer add up to the host's."""
+        block = {"batching": layout, "share_prefixes": layout == "auto" and "auto"}
         return job(
             stage,
             stock=layout is None,
@@ -32,7 +34,7 @@ def runs(job, assets, tmp_path_factory):
             accumulation=3,
             steps=20,
             learning_rate=0.05 if stage == "sft" else 0.005,
-            keys={"ddp_backend": "gloo", **({"smartpad": {"batching": layout, "share_prefixes": False}} if layout else {}), **keys},
+            keys={"ddp_backend": "gloo", **({"smartpad": block} if layout else {}), **keys},
             arguments={"average_tokens_across_devices": average},
         )
 
@@ -123,8 +125,10 @@ def test_the_probe_runs_on_sharded_weights(runs):
 
 def test_each_rank_gets_smartpads_shapes(runs):
     for name in ("unbroken", ("sharded", "smartpad"), *(["zero2"] if HOST == "llamafactory" else [])):
-        assert [{length % 16 for length in record.lengths} for record in runs[name]] == [{0}, {0}]
-        assert all(any(length % 64 for length in record.lengths) for record in runs[name])  # Axolotl's own multiple.
+        assert [{length % 16 for length in record.layer_lengths} for record in runs[name]] == [{0}, {0}]
+        assert all(
+            any(length % 64 for length in record.layer_lengths) for record in runs[name]
+        )  # Axolotl's own multiple.
 
 
 def test_ranks_with_different_plans_all_stop(runs):

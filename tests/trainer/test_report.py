@@ -9,7 +9,7 @@ from smartpad_plugin import attach, hookimpl
 from smartpad_plugin.trainer.attach import attachment_of
 from smartpad_plugin.trainer.counter import TokenCounter
 
-COUNTS = ("real_tokens", "supervised_tokens", "padding_tokens")
+COUNTS = ("real_tokens", "shared_tokens", "supervised_tokens", "padding_tokens")
 
 
 @pytest.fixture
