@@ -10,10 +10,21 @@ Conversation = list[tuple[str, str]]
 
 
 def load(folder: Path, name: str) -> list[dict[str, Any]]:
-    path = folder / SETS[name]
+    path = folder / {**SETS, "dpo": "dpo_en_demo.json"}[name]
     if not path.is_file():
         raise SystemExit(f"{path} is missing. Pass the `data` folder of LLaMA-Factory's repository as DATA.")
     return json.loads(path.read_text(encoding="utf-8"))
+
+
+def preference_pairs(folder: Path) -> list[dict[str, str]]:
+    """In a format that both hosts read: a prompt of several turns becomes one text."""
+
+    def pair(row: dict[str, Any]) -> dict[str, str]:
+        prompt = "\n".join(turn["value"] for turn in row["conversations"])
+        answers = {side: row[side]["value"] for side in ("chosen", "rejected")}
+        return {"system": "", "instruction": prompt, "input": "", "output": "", **answers}
+
+    return [pair(row) for row in load(folder, "dpo")]
 
 
 def conversations(folder: Path, name: str) -> list[Conversation]:

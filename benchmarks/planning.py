@@ -4,10 +4,12 @@ import logging
 import time
 from collections.abc import Callable
 from functools import partial
+from operator import itemgetter
 from statistics import median
 from typing import Any
 
 import numpy as np
+import torch
 from transformers import Trainer, TrainerControl, TrainingArguments
 
 from harness.models import build_model
@@ -19,11 +21,12 @@ from smartpad_plugin.step.exchange import POOL_SIZE
 from smartpad_plugin.step.layout import StepLayout
 from smartpad_plugin.step.partition import deal
 from smartpad_plugin.step.passes import Pass, build_pass
-from smartpad_plugin.step.samples import take_samples
+from smartpad_plugin.step.samples import Samples, take_samples
 from smartpad_plugin.trainer.attachment import Attachment
 from smartpad_plugin.trainer.reporter import Reporter
 
 from .attached import Case, alpaca_lengths
+from .meter import tokens_per_second
 from .report import print_table
 
 ROWS, ACCUMULATION, RANKS = 4, 8, 1024
@@ -61,9 +64,37 @@ def laid_out(batches: list[dict[str, Any]], flatten: bool) -> list[Pass]:
     return [build_pass(samples, shape, 0, target_multiple=8) for shape in shapes]
 
 
+def tries(tokens: int) -> dict[str, list[dict[str, Any]]]:
+    """Steps of about this many tokens, as one batch each."""
+    rng = np.random.default_rng(0)
+
+    def step(length: int, start: int) -> list[dict[str, Any]]:
+        ids = torch.from_numpy(rng.integers(3, 100_000, (tokens // length, length)))
+        ids[:, :start] = ids[0, :start]
+        return [{"input_ids": ids, "labels": ids, "attention_mask": torch.ones_like(ids)}]
+
+    return {
+        "rows of 250, nothing shared": step(250, 0),
+        "rows of 1,250 that share 1,000": step(1250, 1000),
+        "8 equal rows": step(tokens // 8, tokens),
+    }
+
+
+def time_tries(seconds_per_token: float) -> None:
+    table = []
+    for tokens in (10_000, 1_000_000):
+        for name, batches in tries(tokens).items():
+            seconds = timed(partial(Samples.trie.func, take_samples(batches, 1))) / tokens
+            table.append([name, f"{tokens:,}", f"{seconds * 1e9:.1f} ns", f"{seconds / seconds_per_token:.4%}"])
+    print_table(
+        ["Building the trie", "Tokens", "Time for a token", "Share of a step"], sorted(table, key=itemgetter(0))
+    )
+
+
 def main() -> None:
     tokenizer, lengths = alpaca_lengths(None)
-    step = median(Case(lengths, ROWS, ACCUMULATION, 4, settings={}).run(tokenizer).seconds[1:])
+    meter = Case(lengths, ROWS, ACCUMULATION, 4, settings={}).run(tokenizer)
+    step = median(meter.seconds[meter.warm_up :])
     cluster = np.random.default_rng(0).choice(lengths, (RANKS, ROWS * ACCUMULATION))
     collate = SmartPadCollator(tokenizer, 32)
     batches = [
@@ -80,6 +111,7 @@ def main() -> None:
     table.append(["counting and logging", 1, f"{reporting * 1e3:.2f} ms", f"{reporting / step:.2%}"])
     print(f"A step takes {step:.2f} s. Traffic between ranks is not simulated.")
     print_table(["Work", "Ranks", "Time", "Share of a step"], table)
+    time_tries(1 / tokens_per_second([meter]))
 
     pools = cluster.reshape(-1, POOL_SIZE * cluster.shape[1])
     busiest = max(pool[deal(pool, POOL_SIZE)].sum(axis=1).max() for pool in pools)
