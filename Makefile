@@ -15,7 +15,7 @@ export DO_NOT_TRACK := 1
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: test test-fast lint test-core test-older demo gpu bench-collate bench-speed bench-padding bench-overhead clean
-.PHONY: bench-packing bench-commands bench-output bench-hosts test-sweep test-models test-newest
+.PHONY: bench-packing bench-commands bench-output bench-hosts bench-sharing test-sweep test-models test-newest
 .PRECIOUS: $(VENVS)/%/.ready
 
 $(UV):
@@ -34,8 +34,11 @@ $(VENVS)/%/.ready: requirements/%.txt requirements/test.txt requirements/torch.t
 	$(UV) pip install --quiet --python $(@D) -r $< -e .
 	touch $@
 
-test: lint test-core $(HOSTS:%=$(VENVS)/%/.ready)
-	$(MAKE) --jobs=2 --keep-going --output-sync=target $(HOSTS:%=test-host-%)
+# The longest jobs come first, so that both cores stay busy to the end.
+test: $(VENVS)/dev/.ready
+	$(MAKE) --jobs=2 --output-sync=target lint $(HOSTS:%=$(VENVS)/%/.ready)
+	$(MAKE) --jobs=2 --keep-going --output-sync=target test-host-axolotl test-host-llamafactory \
+		test-trainer-axolotl test-trainer-llamafactory test-core
 
 test-fast: lint test-core $(VENVS)/$(HOST)/.ready
 	$(VENVS)/$(HOST)/bin/pytest -q -m "not slow and not gpu" tests/trainer
@@ -50,12 +53,15 @@ test-core: $(VENVS)/dev/.ready
 	$(DEV)/pytest -q tests/core
 
 test-host-%: $(VENVS)/%/.ready
-	OMP_NUM_THREADS=1 $(VENVS)/$*/bin/pytest -q -m "not gpu" --durations=5 tests/trainer tests/models tests/hosts tests/$*
+	OMP_NUM_THREADS=1 $(VENVS)/$*/bin/pytest -q -m "not gpu" --durations=5 tests/hosts tests/$*
 
-# Every loss at every geometry, and a failing probe, under every wrapper on two ranks.
+test-trainer-%: $(VENVS)/%/.ready
+	OMP_NUM_THREADS=1 $(VENVS)/$*/bin/pytest -q -m "not gpu" --durations=5 tests/trainer tests/models
+
+# Every loss at every geometry, shared prefixes and a failing probe, under every wrapper on two ranks.
 test-sweep: $(HOSTS:%=$(VENVS)/%/.ready)
 	for host in $(HOSTS); do SMARTPAD_SWEEP=1 $(VENVS)/$$host/bin/pytest -q -m slow \
-		tests/hosts/test_passes.py tests/hosts/test_probe_on_ranks.py || exit; done
+		$(addprefix tests/hosts/test_,commands.py passes.py probe_on_ranks.py sharing.py) || exit; done
 
 # Every causal type in transformers, with and without smartpad. The tally becomes docs/models.md.
 test-models: $(VENVS)/axolotl/.ready
@@ -94,10 +100,10 @@ bench-packing: $(HOSTS:%=$(VENVS)/%/.ready)
 bench-output: $(VENVS)/llamafactory/.ready
 	$(VENVS)/llamafactory/bin/python -m benchmarks.output --data "$(DATA)"
 
-# On a card this takes Llama's shapes, and otherwise a tiny one.
-bench-hosts: $(HOSTS:%=$(VENVS)/%/.ready)
+# On a card these take Llama's shapes, and otherwise a small one.
+bench-hosts bench-sharing: bench-%: $(HOSTS:%=$(VENVS)/%/.ready)
 	for host in $(HOSTS); do CUDA_VISIBLE_DEVICES=$${CUDA_VISIBLE_DEVICES:-0} \
-		$(VENVS)/$$host/bin/python -m benchmarks.hosts $(if $(DATA),--data "$(DATA)") || exit; done
+		$(VENVS)/$$host/bin/python -m benchmarks.$* $(if $(DATA),--data "$(DATA)") || exit; done
 
 bench-overhead: $(VENVS)/$(HOST)/.ready
 	$(VENVS)/$(HOST)/bin/python -m benchmarks.attached --data "$(DATA)"
@@ -115,7 +121,7 @@ gpu-run: $(if $(filter $(VENVS)/gpu/%,$(GPU_PYTHON)),$(VENVS)/gpu/.ready)
 	CUDA_VISIBLE_DEVICES=$${CUDA_VISIBLE_DEVICES:-0} $(GPU_PYTHON) -m pytest -q -m gpu tests/trainer/test_gpu.py
 	CUDA_VISIBLE_DEVICES=$${CUDA_VISIBLE_DEVICES:-0} $(GPU_PYTHON) -m benchmarks.attached $(if $(DATA),--data "$(DATA)")
 	CUDA_VISIBLE_DEVICES=$${CUDA_VISIBLE_DEVICES:-0} $(GPU_PYTHON) -m benchmarks.multiples $(if $(DATA),--data "$(DATA)")
-	$(MAKE) bench-hosts
+	$(MAKE) bench-hosts bench-sharing
 
 clean:
 	rm -rf $(VENVS) outputs

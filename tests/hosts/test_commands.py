@@ -17,6 +17,9 @@ import pytest
 from harness.hosts import HOST
 
 SMARTPAD = str(Path(sys.executable).with_name("smartpad"))
+SWEEP = os.environ.get("SMARTPAD_SWEEP")
+# The stage whose samples have long starts in common, through the host's template.
+SHARES = {"llamafactory": "dpo", "axolotl": "sft"}[HOST]
 pytestmark = pytest.mark.slow
 
 
@@ -42,7 +45,7 @@ def test_the_predicted_padding_is_what_an_epoch_reports(job, assets, tmp_path, s
         assert report["real_tokens"] == data["real_tokens"] == real.real_tokens + report["shared_tokens"]
         shared = report["shared_tokens"] / report["real_tokens"]
         assert shared == pytest.approx(predicted[layout]["shared_token_share"], abs=0.001)
-        assert shared > 0 or (stage, layout) != ("dpo", "flatten")
+        assert shared > 0 or (stage, layout) != (SHARES, "flatten")
         assert report["padding_share"] == pytest.approx(predicted[layout]["padding_share"], abs=0.001)
     assert replace(epoch, stock=True, folder=tmp_path).run().padding == pytest.approx(
         predicted["stock"]["padding_share"]
@@ -69,7 +72,7 @@ def test_code_in_a_model_folder_runs_only_if_the_config_trusts_it(job, assets, t
     assert max(map(len, shown.splitlines())) <= 80
 
 
-@pytest.mark.parametrize("flags", [[], ["--packing"]], ids=str)
+@pytest.mark.parametrize("flags", [[], ["--packing"]] if HOST == "llamafactory" or SWEEP else [[]], ids=str)
 def test_compare(job, tmp_path, flags):
     uploads = {"push_to_hub": True, "report_to": "wandb"} if HOST == "llamafactory" else {"wandb_project": "none"}
     run = job(keys={**uploads, "hub_model_id": "none/none", "save_strategy": "steps", "save_steps": 1}, evaluate=True)

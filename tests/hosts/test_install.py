@@ -84,7 +84,8 @@ def multiple_in(log):
 def test_from_a_git_url(environment, repository, job):
     before = environment.files()
     assert environment.install(f"git+{repository.as_uri()}") == ["smartpad"]
-    assert multiple_in(environment.train(job(steps=1))) == 16
+    if HOST == "llamafactory":  # Which the install alone switches on. The next test trains in both hosts.
+        assert multiple_in(environment.train(job(steps=1))) == 16
     environment.pip("uninstall", "--yes", "smartpad")
     assert environment.files() == before
 
