@@ -25,7 +25,7 @@ from .report import print_table
 from .runs import GPU, SHAPES, TOKENIZER_SIZE, lora_job, measure, measure_apart
 
 # The output layer has a fifth to a quarter of the weights in both.
-SHAPE = SHAPES["Llama-3.2-1B"] if GPU else {**speed.SHAPE, "num_hidden_layers": 8, "vocab_size": TOKENIZER_SIZE}
+SHAPE = SHAPES["Llama-3.2-1B"] if GPU else {**speed.SHAPE, "vocab_size": 4096}
 SYSTEM_PROMPT = 1000
 CASES = {"dpo": (1, 8), "system-prompt": (8, 2), "alpaca": (4, 4), "glaive": (1, 8)}
 
@@ -65,9 +65,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, help="LLaMA-Factory's data folder; without it the data is synthetic")
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
-    parser.add_argument("--rounds", type=int, default=1 if GPU else 2)
+    parser.add_argument("--rounds", type=int, default=1)
     parser.add_argument("--warm-up", type=int, default=6 if GPU else 1, help="steps before the timed ones")
-    parser.add_argument("--timed", type=int, default=12 if GPU else 6, help="steps that are timed")
+    parser.add_argument("--timed", type=int, default=12 if GPU else 4, help="steps that are timed")
     args = parser.parse_args()
     if args.data:
         pairs, chats = preference_pairs(args.data), {name: conversations(args.data, name) for name in SETS}
@@ -75,7 +75,8 @@ def main() -> None:
         pairs = data.preferences(300, scale=80)
         chats = {"alpaca": [as_conversation(row) for row in data.instructions(999, scale=80)]}
     texts = [text for each in chats.values() for chat in each for _, text in chat]
-    tokenizer = models.build_tokenizer(texts + [text for row in pairs for text in row.values()], TOKENIZER_SIZE)
+    texts += [text for row in pairs for text in row.values()]
+    tokenizer = models.build_tokenizer(texts, min(TOKENIZER_SIZE, SHAPE["vocab_size"]))
     chats["system-prompt"] = with_system_prompt(chats["alpaca"], tokenizer)
     sets = {"dpo": pairs} | {case: as_messages(each) for case, each in chats.items()}
 
