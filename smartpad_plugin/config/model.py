@@ -21,6 +21,19 @@ _POSITIONS = ("n_positions", "max_position_embeddings", "max_seq_len")
 # Where composite models keep their language model. Vision and audio towers have head counts too.
 _TEXT_SECTIONS = ("text_config", "llm_config", "language_config", "thinker_config", "decoder")
 _RECURRENT = ("linear_attention", "mamba", "conv")
+# A built-in family restarts those layers at each sample.
+RESTARTED = (
+    "qwen3_next",
+    "qwen3_5",
+    "lfm2",
+    "granite",
+    "jamba",
+    "bamba",
+    "nemotron_h",
+    "falcon_h1",
+    "mamba",
+    "falcon_mamba",
+)
 # These look positions up in a table of fixed size. Rotary models have no such limit.
 _POSITION_TABLES = frozenset(
     {"bart", "bert", "biogpt", "codegen", "ctrl", "distilbert", "electra", "gpt2", "gpt_bigcode", "gpt_neo", "gptj"}
@@ -38,7 +51,7 @@ class ModelShape:
     source: str = "no model is named"
     vocabulary: int | None = None
     recurrent: str | None = None
-    """The kind of layer, if the config shows one, that carries state along the sequence."""
+    """The kind of layer, if the config shows one, that carries state from one sample of a row into the next."""
 
 
 def shape_from_config(config: Mapping[str, Any], origin: str) -> ModelShape:
@@ -48,13 +61,14 @@ def shape_from_config(config: Mapping[str, Any], origin: str) -> ModelShape:
             kv_heads = _first_count(section, _KV_HEADS)
             has_table = str(section.get("model_type")) in _POSITION_TABLES
             positions = _first_count(section, _POSITIONS) if has_table else None
+            layers = "" if str(section.get("model_type")).startswith(RESTARTED) else str(section.get("layer_types"))
             return ModelShape(
                 heads=heads,
                 kv_heads=kv_heads[1] if kv_heads else heads,
                 learned_positions=positions[1] if positions else None,
                 source=f"{prefix}{key} in {origin}",
                 vocabulary=whole_number(section.get("vocab_size")),
-                recurrent=next((kind for kind in _RECURRENT if kind in str(section.get("layer_types"))), None),
+                recurrent=next((kind for kind in _RECURRENT if kind in layers), None),
             )
     return ModelShape(source=f"{origin} names no head count")
 

@@ -58,7 +58,7 @@ def attending_by_span(configs: Sequence[Any], spans: Spans, varlen: bool) -> Ite
     with ExitStack() as stack:
         stack.callback(_current.reset, _current.set((spans, varlen)))
         for name in {config._attn_implementation for config in configs if spans.forks and uses_flash_attention(config)}:
-            stack.enter_context(_forking_flash(name, spans))
+            stack.enter_context(_forking_flash(name, configs, spans))
         for config in configs:
             if config._attn_implementation in WRAPPED:
                 stack.enter_context(swapped(config, _attn_implementation=_registered(config._attn_implementation)))
@@ -66,12 +66,13 @@ def attending_by_span(configs: Sequence[Any], spans: Spans, varlen: bool) -> Ite
 
 
 @contextmanager
-def _forking_flash(name: str, spans: Spans) -> Iterator[None]:
+def _forking_flash(name: str, configs: Sequence[Any], spans: Spans) -> Iterator[None]:
     """transformers finds FlashAttention's kernel by the name in the config, so that name has to stay."""
     stock = ALL_ATTENTION_FUNCTIONS[name]
 
     def attend(module: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *args: Any, **kw: Any) -> Any:
-        if (len(key), key.shape[2]) == (1, spans.total):
+        of_text = any(module.config is config for config in configs)  # A vision tower may have as many patches.
+        if of_text and (len(key), key.shape[2]) == (1, spans.total):
             key, value, kw = spans.gathered(key), spans.gathered(value), kw | spans.flash_arguments(query.device)
         return stock(module, query, key, value, *args, **kw)
 

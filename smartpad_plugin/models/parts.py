@@ -69,6 +69,17 @@ def is_sharded(model: Any) -> bool:
     return any(hasattr(weight, mark) for weight in model.parameters() for mark in marks)
 
 
+def is_under_zero_3(model: Any) -> bool:
+    return any(hasattr(weight, "ds_id") for weight in model.parameters())
+
+
+def is_recurrent(model: Any) -> bool:
+    """Whether its language model has convolutional or recurrent layers."""
+    return any(
+        isinstance(each, torch.nn.Conv1d | torch.nn.RNNBase) for each in unwrap_model(model).get_decoder().modules()
+    )
+
+
 def is_float32(model: Any, device: torch.device) -> bool:
     tf32 = device.type == "cuda" and _allows_tf32()
     return not tf32 and all(weight.dtype in (torch.float32, torch.float64) for weight in model.parameters())

@@ -6,27 +6,44 @@ from typing import Any
 
 from ..step.passes import Pass, Targets
 from .flatten import Flattener
+from .mixers import find_mixers, in_rows
 from .output import LossRoute, fused_on_labelled, logits_of_answers, loss_from_logits, loss_in_chunks
 from .parts import unwrap_model
 from .support import SupportOf
+from .tower import Tower
 
 
 class Runner:
-    """`models` are the trained one and any reference model. `varlen` allows PyTorch's variable-length kernel."""
+    """`models` are the trained one and any reference model. `varlen` allows PyTorch's variable-length kernel.
 
-    def __init__(self, models: Sequence[Any], support_of: SupportOf, varlen: bool, route: LossRoute = "model") -> None:
+    Rows that are made within the model are padded to `multiple`.
+    """
+
+    def __init__(
+        self, models: Sequence[Any], support_of: SupportOf, varlen: bool, route: LossRoute = "model", multiple: int = 1
+    ) -> None:
         self.route = route
         self._model = unwrap_model(models[0])
         self._flattener = Flattener(models, varlen)
         self._supports = {unwrap_model(model): support_of(model) for model in models}
+        self._mixers = [
+            each for model, support in self._supports.items() for each in find_mixers(model, support.mixers)
+        ]
+        self._towers = [Tower(model) for model, support in self._supports.items() if support.image_fields]
+        self._multiple = multiple
 
     @contextmanager
     def running(self, each: Pass) -> Iterator[dict[str, Any]]:
         """Yield the inputs for the trainer's own code. Stay inside until the backward pass is done."""
         inputs = dict(each.inputs)
         with ExitStack() as stack:
+            if each.blank_image:
+                for tower in self._towers:
+                    stack.enter_context(tower.idling(each.blank_image))
             if each.spans is not None:
                 stack.enter_context(self._flattener.flattened(inputs, each.spans, each.inner))
+                if self._mixers:
+                    stack.enter_context(in_rows(self._mixers, each.spans.lengths, self._multiple))
                 for model, support in self._supports.items():
                     if support.boundaries:
                         stack.enter_context(support.boundaries(model, each.spans.lengths))

@@ -67,6 +67,7 @@ class Exchange:
             extras={name: self._gather(values).ravel() for name, values in samples.extras.items()},
             sizes=samples.sizes,
             denominators=denominators,
+            blank_image=samples.blank_image,
         )
         mine = deal(lengths, trie_of(pool), len(tables))[dist.get_rank(self._group)]
         extras = {name: values[mine.tolist()] for name, values in pool.extras.items()}

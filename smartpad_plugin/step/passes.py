@@ -1,5 +1,6 @@
 """A pass is one run of the model, forward and backward, over some of a step's samples."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -63,6 +64,7 @@ class Pass:
     """What the budget counts."""
     sample_length: float
     """Of the sample that the average token is in."""
+    blank_image: Mapping[str, torch.Tensor] | None
 
 
 def build_pass(samples: Samples, shape: Shape, pad_id: int, target_multiple: int | None = None) -> Pass:
@@ -111,6 +113,7 @@ def build_pass(samples: Samples, shape: Shape, pad_id: int, target_multiple: int
         positions=shape.positions(rows),
         size=shape.size(rows),
         sample_length=float(lengths @ lengths) / tokens,
+        blank_image=samples.blank_image,
     )
 
 

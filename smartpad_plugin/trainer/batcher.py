@@ -98,7 +98,7 @@ class Batcher:
             return None
         layout = replace(self.layout_of(samples), flatten=flatten)
         built = self._build(samples, layout.one_pass(samples.lengths, len(samples.tokens["input_ids"])), weighted=False)
-        return replace(built, inputs={**batch, **built.inputs})
+        return replace(built, inputs={**batch, **built.inputs}) if self.packed or self.sided else built
 
     def nothing_to_flatten(self, samples: Samples) -> bool:
         unpadded = samples.lengths.sum() == len(samples.tokens["input_ids"])

@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 from ..errors import ConfigError
 from ..models.parts import models_of
 from ..models.runner import Runner
+from ..models.support import ModelSupport
 from ..planning.decision import Decision
 from ..step.layout import StepLayout
-from ..step.samples import Samples, Unsuitable, take_packed, take_samples
+from ..step.samples import Samples, Unsuitable, take_packed, take_samples, take_text
 from ..step.sides import has_sides
 from ..verify.checks import Verdict
 from .attachment import Attachment
@@ -52,8 +53,8 @@ class Batchers:
     def _probe_rows(self, model: Any, batches: Sequence[Any], training: bool) -> Batcher | None:
         attachment = self._attachment
         checks = attachment.checks(attachment.plan.rounding, training)
-        rows, fields = 2 if checks.loss.unit == "pair" else 1, checks.support_of(model).token_fields
-        read, decision = partial(take_samples, rows_per_sample=rows, token_fields=fields), checks.by_rule()
+        rows = 2 if checks.loss.unit == "pair" else 1
+        read, decision = _reader(rows, checks.support_of(model)), checks.by_rule()
         sided = has_sides(batches[0])
 
         def batcher_of(verdict: Verdict) -> Batcher:
@@ -63,7 +64,7 @@ class Batchers:
             return Batcher(
                 attachment,
                 StepLayout(checks.rounding, decided.layout == "flatten", attachment.facts.host_multiple),
-                Runner(models, checks.support_of, verdict.varlen, route),
+                Runner(models, checks.support_of, verdict.varlen, route, checks.rounding.base),
                 read,
                 verdict.summed,
                 pairs,
@@ -89,13 +90,20 @@ class Batchers:
         verdict = checks.for_packs(checks.by_rule(), model)
         if attachment.run.settings.packing:
             self._announce(verdict.decision)
-        runner = Runner([model], checks.support_of, verdict.varlen, verdict.route)
+        runner = Runner([model], checks.support_of, verdict.varlen, verdict.route, checks.rounding.base)
         return Batcher(attachment, StepLayout(checks.rounding, True), runner, _read_packs, verdict.summed, packed=True)
 
     def _announce(self, decision: Decision) -> None:
         self._attachment.decision = decision
         for line in decision.explain():
             self._attachment.run.log.info(line)
+
+
+def _reader(rows: int, support: ModelSupport) -> Callable[[Sequence[Any]], Samples]:
+    take = partial(take_samples, rows_per_sample=rows, token_fields=support.token_fields)
+    if not support.media_tokens:
+        return take
+    return partial(take_text, take=take, media_tokens=support.media_tokens, fields=support.image_fields)
 
 
 def _read_packs(batches: Sequence[Any]) -> Samples:

@@ -41,6 +41,7 @@ def rehearsing(
         batcher = batcher_of(verdict)
         taken = batcher.take([batch], [count])
         assert taken is not None
+        taken = replace(taken, blank_image=real.blank_image)
         layout = replace(replace(batcher, shares=bool(batcher.shares)).layout_of(taken), rounding=rounding)
         moves = verdict.decision.moves_samples
         groups = [everyone[1::2], everyone[::2]] if moves else [everyone]

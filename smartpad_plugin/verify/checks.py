@@ -13,7 +13,7 @@ from ..config.facts import RunFacts
 from ..data.collation.formats import BatchFormat
 from ..errors import ConfigError
 from ..models.output import WEIGHING_ROUTES, LossRoute
-from ..models.parts import is_float32, is_sharded, models_of, text_config, unwrap_model
+from ..models.parts import is_float32, is_recurrent, is_sharded, models_of, text_config, unwrap_model
 from ..models.support import ModelSupport
 from ..models.varlen import has_varlen_kernel, kernel_is_right
 from ..planning.decision import Decision, decide_on_config
@@ -38,6 +38,7 @@ from .rules import (
 from .undisturbed import undisturbed
 
 _LARGEST_MULTIPLE = 256
+_READS_PADDING = "the model is not causal, and no mask keeps padding from its recurrent layers"
 _TAKES_NO_WEIGHTS = "the model averages its loss within each micro-batch, in a way that takes no weights"
 
 
@@ -104,7 +105,7 @@ class Checks:
 
     def by_rule(self) -> Decision:
         trainer, facts = self.trainer, self.facts
-        if facts.model.recurrent and self.support_of(trainer.model).boundaries:
+        if facts.model.recurrent and self.support_of(trainer.model).has_state:
             facts = replace(facts, model=replace(facts.model, recurrent=None))
         decision = by_trainer(decide_on_config(facts, self.run.settings), trainer, self.loss)
         if decision.lays_out:
@@ -194,6 +195,7 @@ class Checks:
             # The boundaries of a flat row are causal. Padded rows keep the model's own mask.
             verdict = replace(verdict, decision=verdict.decision.without(both_ways, "flatten"))
             reason = unprobed(text_config(probe.model), self.longest, causal=False)
+            reason = reason or (_READS_PADDING if is_recurrent(probe.model) else None)
         if not reason and self.loss.unit == "token":
             reason = self._agreed(partial(probe.check_loss, self.trainer.model_accepts_loss_kwargs))
         if reason:

@@ -9,7 +9,15 @@ import torch
 from accelerate.utils import compare_versions
 
 from ..models.attention import WRAPPED
-from ..models.parts import engine_recipe, output_layer, text_config, unwrap_model, uses_flash_attention
+from ..models.parts import (
+    engine_recipe,
+    is_recurrent,
+    is_under_zero_3,
+    output_layer,
+    text_config,
+    unwrap_model,
+    uses_flash_attention,
+)
 from ..models.support import ModelSupport
 from ..planning.decision import READS_LOGITS, Decision
 from ..seams import comes_from
@@ -64,7 +72,7 @@ def by_model(decision: Decision, model: Any, support: ModelSupport, longest: int
     if other := other_kind(model):
         return decision.without(other)
     decision = decision.without(batch_effect(model, longest)).without(
-        _CANNOT_FORK if support.boundaries else None, "share"
+        _CANNOT_FORK if support.has_state else None, "share"
     )
     return decision.without(next(_needs_rows(model, support), None) or unprobed(text_config(model), longest), "flatten")
 
@@ -176,12 +184,18 @@ def _layers(model: Any) -> list[Any]:
 
 
 def _needs_rows(model: Any, support: ModelSupport) -> Iterator[str]:
-    config, layers = text_config(model), _layers(model)
+    config = text_config(model)
     kinds = getattr(config, "layer_types", None) or getattr(config, "layers_block_type", None) or ()
     if others := sorted(set(kinds) - support.layer_types):
         yield f"{' and '.join(others)} layers do not restart at a sample's boundary"
-    if not support.boundaries and any(isinstance(layer, torch.nn.Conv1d | torch.nn.RNNBase) for layer in layers):
+    if not support.has_state and is_recurrent(model):
         yield "convolutional or recurrent layers carry state from one sample into the next"
+    if support.mixers and is_under_zero_3(model):
+        yield "ZeRO-3 gathers weights at each call of a recurrent layer, and ranks would differ in their calls"
+    if any(getattr(adapter, "alora_invocation_tokens", None) for adapter in _adapters(model)):
+        yield "the adapter works row by row"
+    if not support.attends:
+        return
     if getattr(config, "attention_chunk_size", None):
         yield "chunked attention counts its chunks from the start of the row"
     if config._attn_implementation not in WRAPPED and not uses_flash_attention(config):
@@ -190,8 +204,6 @@ def _needs_rows(model: Any, support: ModelSupport) -> Iterator[str]:
         yield "the model does not use transformers' attention interface"
     if not _takes_positions(unwrap_model(model).base_model):
         yield "the model takes no position_ids"
-    if any(getattr(adapter, "alora_invocation_tokens", None) for adapter in _adapters(model)):
-        yield "the adapter works row by row"
 
 
 def uses_interface(model: Any) -> bool:

@@ -1,9 +1,9 @@
-"""Granite's models divide their logits."""
+"""Granite's models divide their logits, and Granite 4 has Mamba in place of attention in most layers."""
 
 from typing import Any
 
 from ...hookspecs import hookimpl
-from ..support import ModelSupport
+from ..support import ATTENTION, ModelSupport
 
 
 @hookimpl
@@ -11,4 +11,7 @@ def smartpad_model_support(model: Any) -> ModelSupport | None:
     config = model.config.get_text_config()
     if not config.model_type.startswith("granite"):
         return None
-    return ModelSupport(logit_scale=1 / getattr(config, "logits_scaling", 1.0))
+    scale = 1 / getattr(config, "logits_scaling", 1.0)
+    if recurrent := {"mamba", "linear_attention"}.intersection(getattr(config, "layer_types", None) or ()):
+        return ModelSupport(ATTENTION | recurrent, logit_scale=scale, mixers=("MambaLayer",))
+    return ModelSupport(logit_scale=scale)
