@@ -70,10 +70,10 @@ def job(assets, tmp_path_factory):
 
     @cache
     def vision_assets():
-        from harness import vision
+        from harness import families, vision
 
         folder = tmp_path_factory.mktemp("vision")
-        return {"model": vision.save_vision_model(folder / "model"), "data": vision.save_conversations(folder)}
+        return {"model": families.save_family(folder / "model", "qwen2_vl"), "data": vision.save_conversations(folder)}
 
     def make(stage="sft", **options):
         defaults = {"model": assets.model, "data": assets.data.get(stage), "folder": tmp_path_factory.mktemp("job")}
@@ -82,6 +82,24 @@ def job(assets, tmp_path_factory):
         return Job(stage=stage, **{**defaults, **options})
 
     return make
+
+
+@pytest.fixture
+def reference_kernels(monkeypatch):
+    """Axolotl installs flash-linear-attention, which needs a GPU. transformers' reference code stands in."""
+    monkeypatch.setattr("transformers.integrations.hub_kernels.is_torchdynamo_exporting", lambda: True, raising=False)
+
+
+@pytest.fixture
+def leak_state(monkeypatch, blind):
+    """The control: a recurrent layer takes a flat row for one sample. `unnoticed` also blinds the probe."""
+
+    def leak(unnoticed=False):
+        monkeypatch.setattr("smartpad_plugin.models.runner.find_mixers", lambda *_: [])
+        if unnoticed:
+            blind("check_flat")
+
+    return leak
 
 
 @pytest.fixture

@@ -25,7 +25,7 @@ MOST_USED = {
     "gpt2": "flatten",
     "gpt_oss": "flatten",
     "granite": "flatten",
-    "lfm2": "regroup",
+    "lfm2": "flatten",
     "llama": "flatten",
     "llama4_text": "regroup",
     "mistral": "flatten",
@@ -34,17 +34,12 @@ MOST_USED = {
     "phi3": "flatten",
     "qwen2": "flatten",
     "qwen3": "flatten",
-    "qwen3_5_text": "regroup",
+    "qwen3_5_text": "flatten",
     "qwen3_moe": "flatten",
 }
 
+pytestmark = pytest.mark.usefixtures("reference_kernels")
 outcome_of = cache(try_type)
-
-
-@pytest.fixture(autouse=True)
-def reference_kernels(monkeypatch):
-    """Axolotl installs flash-linear-attention, which needs a GPU. transformers' reference code stands in."""
-    monkeypatch.setattr("transformers.integrations.hub_kernels.is_torchdynamo_exporting", lambda: True, raising=False)
 
 
 @pytest.fixture(autouse=True)

@@ -40,9 +40,9 @@ MODELS = {
     "linear attention": (
         "qwen3_5_text",
         {**HEAD, **LINEAR, "layer_types": ["linear_attention", "full_attention"]},
-        "regroup.*linear_attention layers",
+        "flatten",
     ),
-    "convolutions": ("lfm2", {"layer_types": ["conv", "full_attention"]}, "regroup.*conv layers"),
+    "convolutions": ("lfm2", {"layer_types": ["conv", "full_attention"]}, "flatten"),
     "mamba hybrid": (
         "jamba",
         {
@@ -52,16 +52,19 @@ MODELS = {
             "mamba_d_state": 4,
             "use_mamba_kernels": False,
         },
-        "regroup.*layers do not restart",
+        "flatten",
+    ),
+    "linear attention that no family restarts": (
+        "minimax",
+        {**HEAD, **EXPERTS, "layer_types": ["linear_attention", "full_attention"]},
+        "regroup.*linear_attention layers do not restart",
     ),
     "no attention interface": ("bloom", {}, "regroup.*attention interface"),
 }
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_exact_or_declined(both, name, monkeypatch):
-    # Axolotl installs flash-linear-attention, which needs a GPU. transformers' reference code for exports stands in.
-    monkeypatch.setattr("transformers.integrations.hub_kernels.is_torchdynamo_exporting", lambda: True, raising=False)
+def test_exact_or_declined(both, name, reference_kernels):
     model_type, shape, expected = MODELS[name]
     stock, ours, line = both(partial(build_model, model_type, **shape))
     assert re.search(f"batching = {expected}", line)
@@ -75,7 +78,8 @@ def test_exact_or_declined(both, name, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("name", "reason"), [("linear attention", "do not restart"), ("mixtral, router loss", "balance loss")]
+    ("name", "reason"),
+    [("linear attention that no family restarts", "do not restart"), ("mixtral, router loss", "balance loss")],
 )
 def test_forcing_a_layout_that_is_not_exact_stops(trainer, name, reason):
     with pytest.raises(ConfigError, match=reason):

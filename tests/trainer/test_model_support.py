@@ -1,7 +1,9 @@
 """A plugin teaches smartpad a model family."""
 
+import re
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -9,6 +11,8 @@ import torch
 
 from harness.compare import assert_same_training
 from harness.models import build_model
+from harness.shrink import tiny_model
+from harness.sweep import Outcome, try_type
 from smartpad_plugin import ModelSupport, hookimpl
 from smartpad_plugin.plugins import create_manager
 
@@ -17,7 +21,7 @@ LAYERS = frozenset({"conv", "full_attention"})
 
 
 @pytest.fixture
-def teach(monkeypatch):
+def teach(monkeypatch, reference_kernels):
     def register(support):
         class Family:
             @hookimpl
@@ -28,7 +32,6 @@ def teach(monkeypatch):
         manager.register(Family())
         monkeypatch.setattr("smartpad_plugin.trainer.attach.create_manager", lambda: manager)
 
-    monkeypatch.setattr("transformers.integrations.hub_kernels.is_torchdynamo_exporting", lambda: True, raising=False)
     return register
 
 
@@ -65,3 +68,14 @@ def test_a_token_field_moves_with_its_sample(both, teach, samples, fields):
     stock, ours, _ = both(partial(build_model, "gpt2", resid_pdrop=0, embd_pdrop=0, attn_pdrop=0), data=data)
     assert ours.flattened == bool(fields)
     assert_same_training(ours, stock)
+
+
+def test_the_family_that_the_docs_add_is_flattened(teach):
+    example = re.findall(r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs" / "plugins.md").read_text(), re.S)[
+        -1
+    ]
+    plugin = {"hookimpl": hookimpl, "ModelSupport": ModelSupport}
+    exec(example, plugin)
+    assert try_type("olmo_hybrid").kind == "regroup"
+    teach(plugin["smartpad_model_support"](tiny_model("olmo_hybrid")))
+    assert try_type("olmo_hybrid") == Outcome("flatten")

@@ -104,8 +104,8 @@ def test_evaluation_sees_every_sample_once_and_predictions_keep_their_rows(train
 
 
 def test_a_model_that_would_leak_is_refused(pack_and_train, lose_boundaries):
-    hybrid = build_model("lfm2", layer_types=["conv", "full_attention"], block_ff_dim=96)
-    with pytest.raises(ConfigError, match=r"cannot keep this model's samples apart.*conv"):
+    hybrid = build_model("minimax", layer_types=["linear_attention", "full_attention"], num_local_experts=2)
+    with pytest.raises(ConfigError, match=r"cannot keep this model's samples apart.*linear_attention"):
         pack_and_train(model=hybrid)
     lose_boundaries()
     with pytest.raises(ConfigError, match="changed its neighbour's output"):

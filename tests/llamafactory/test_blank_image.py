@@ -1,0 +1,92 @@
+"""LLaMA-Factory gives every batch of a vision-language model an image, so that the tower runs on each rank."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from harness.compare import assert_same_training
+from harness.families import TEMPLATES, save_family
+from harness.ranks import ROOT, run_on_two_ranks
+from harness.vision import save_conversations
+
+# With weight decay, a gradient of zero moves a weight, and no gradient does not.
+TRAINS_TOWER = {"freeze_vision_tower": False, "freeze_multi_modal_projector": False, "weight_decay": 0.5}
+
+
+@pytest.fixture(scope="module")
+def make(job, tmp_path_factory):
+    """Of 24 rows in their order, only one of the second step has an image."""
+    folder = tmp_path_factory.mktemp("blank")
+    rows = save_conversations(folder, 24, with_image={8})
+    models = {family: save_family(folder / family, family) for family in ("qwen3_5", "qwen3_vl", "gemma3", "llava")}
+
+    def make_pair(family, accumulation=4, **keys):
+        keys |= {"disable_shuffling": True, "adam_epsilon": 1e-2}
+        options = {"micro_batch": 2, "accumulation": accumulation, "optimizer": "adamw_torch", "learning_rate": 0.01}
+        ours = job(
+            "vision",
+            model=models[family],
+            data=rows,
+            keys=keys,
+            llamafactory={"template": TEMPLATES[family]},
+            **options,
+        )
+        return ours, replace(ours, stock=True, folder=ours.folder / "stock")
+
+    return make_pair
+
+
+def steps_with_images(record):
+    return {step for step, batch in zip(record.steps, record.batches, strict=True) if "pixel_values" in batch}
+
+
+@pytest.mark.parametrize("family", ["qwen3_vl", "gemma3", "llava"])
+def test_a_tower_that_trains_gets_the_hosts_updates(make, family):
+    ours, host = (each.run() for each in make(family, **TRAINS_TOWER))
+    assert (steps_with_images(ours), steps_with_images(host)) == ({1}, {0, 1, 2})
+    assert ours.padding < host.padding / 2
+    assert_same_training(ours, host)
+
+
+def test_the_control_whose_tower_does_not_run_fails(make, monkeypatch):
+    monkeypatch.setattr("smartpad_plugin.models.tower.Tower.idling", lambda *_: torch.enable_grad())
+    ours, host = (each.run() for each in make("llava", **TRAINS_TOWER))
+    with pytest.raises(AssertionError):
+        assert_same_training(ours, host)
+
+
+def test_a_frozen_tower_runs_only_for_real_images(make):
+    calls = []
+
+    def watch(trainer):
+        trainer.model.model.visual.register_forward_hook(lambda *_: calls.append(trainer.state.global_step))
+
+    ours, host = make("qwen3_5")
+    assert_same_training(ours.run(watch), host.run())
+    assert calls == [1]
+
+
+@pytest.fixture(scope="module")
+def on_ranks(make, tmp_path_factory):
+    zero_3 = {"deepspeed": str(ROOT / "configs" / "deepspeed" / "zero3.json")}
+    jobs = dict(zip(("ddp", "stock"), make("qwen3_5", 2, ddp_backend="gloo", **TRAINS_TOWER), strict=True))
+    jobs |= {family: make(family, 2, ddp_backend="gloo", **zero_3)[0] for family in ("qwen3_vl", "qwen3_5")}
+    return run_on_two_ranks(jobs, tmp_path_factory.mktemp("blank-ranks"), seconds=600)
+
+
+@pytest.mark.slow
+def test_ddp_when_only_one_rank_draws_an_image(on_ranks):
+    assert [steps_with_images(record) for record in on_ranks["ddp"]] == [{1}, set()]
+    for ours, host in zip(on_ranks["ddp"], on_ranks["stock"], strict=True):
+        assert_same_training(ours, host)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("family", "flat"), [("qwen3_vl", True), ("qwen3_5", False)])
+def test_zero_3_does_not_hang_when_only_one_rank_draws_an_image(on_ranks, family, flat):
+    """No values are compared: on a CPU, ZeRO-3 at times spoils a frozen tower's weights, in the stock host too."""
+    assert [steps_with_images(record) for record in on_ranks[family]] == [{1}, set()]
+    for ours in on_ranks[family]:
+        assert (ours.wrapper, len(ours.logged("loss"))) == ("DeepSpeedEngine", 3)
+        assert ("position_ids" in ours.batches[0]) == flat

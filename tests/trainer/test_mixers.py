@@ -1,0 +1,100 @@
+"""Recurrent and convolutional layers in a flat row."""
+
+from functools import partial
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from harness.compare import assert_same_training
+from harness.fp8 import cuda_shape_rule, to_float8
+from harness.models import build_model
+from harness.shrink import tiny_model
+from smartpad_plugin import RunFacts, Settings, attach
+from smartpad_plugin.config.model import shape_from_config
+from smartpad_plugin.models.mixers import MOST_CALLS, in_rows
+from smartpad_plugin.planning.decision import decide_on_config
+from smartpad_plugin.plugins import create_manager
+
+pytestmark = pytest.mark.usefixtures("reference_kernels")
+HYBRID = partial(build_model, "lfm2", layer_types=["conv", "full_attention"], block_auto_adjust_ff_dim=False)
+
+
+class RunningSum(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.shapes = []
+
+    def forward(self, hidden_states, attention_mask=None):
+        assert attention_mask is None
+        self.shapes.append(hidden_states.shape[:2])
+        return hidden_states.cumsum(1)
+
+
+@given(st.lists(st.integers(1, 20) | st.integers(1, 2000), min_size=1, max_size=24))
+def test_each_sequence_starts_anew_in_few_aligned_calls(lengths):
+    mixer, flat = RunningSum(), torch.arange(2.0 * sum(lengths), dtype=torch.float64).view(1, -1, 2).requires_grad_()
+    with in_rows([mixer], lengths, 16):
+        found = mixer(hidden_states=flat, attention_mask=torch.ones(1))
+    expected = torch.cat([part.cumsum(1) for part in flat.split(lengths, dim=1)], dim=1)
+    assert torch.equal(found, expected)
+    assert torch.equal(*(torch.autograd.grad(each.sum(), flat)[0] for each in (found, expected)))
+    assert len(mixer.shapes) <= MOST_CALLS
+    assert {width % 16 for _, width in mixer.shapes} == {0}
+
+
+def test_short_samples_are_not_padded_to_a_long_one():
+    mixer, lengths = RunningSum(), [50] * 20 + [2000] + [50] * 20
+    with in_rows([mixer], lengths, 1):
+        mixer(torch.zeros(1, sum(lengths), 1))
+    assert mixer.shapes == [(1, 2000), (40, 50)]
+
+
+def test_fp8_layers_within_a_mixer_get_their_multiple(trainer):
+    """`harness.fp8` says what stands in for the GPU."""
+    ours = trainer(HYBRID(hidden_size=64, num_attention_heads=4))
+    to_float8(ours.trainer.model)
+    assert type(ours.trainer.model.model.layers[0].conv.in_proj).__name__ == "Float8Linear"
+    attach(ours.trainer, head_alignment=False)
+    with cuda_shape_rule() as checked:
+        ours.trainer.train()
+    assert checked
+    assert ours.flattened
+
+
+def test_a_hybrid_shares_no_prefix(both, prompted, said):
+    stock, ours, _ = both(HYBRID, data=prompted(), gradient_checkpointing=True)
+    assert ours.flattened
+    assert any("share_prefixes = false: layers other than attention carry a state" in line for line in said)
+    assert_same_training(ours, stock)
+
+
+def test_the_probe_finds_a_state_that_leaks(both, leak_state):
+    leak_state()
+    stock, ours, line = both(HYBRID)
+    assert "changed its neighbour's output" in line
+    assert_same_training(ours, stock)
+
+
+@pytest.mark.parametrize("model_type", ["qwen3_5_text", "lfm2", "granitemoehybrid", "olmo_hybrid", "minimax"])
+def test_the_config_alone_tells_whether_a_family_restarts_the_layers(model_type):
+    model = tiny_model(model_type)
+    facts = RunFacts(model=shape_from_config(model.config.to_dict(), "a config"))
+    known = create_manager().hook.smartpad_model_support(model=model).has_state
+    assert (decide_on_config(facts, Settings()).layout == "flatten") == known
+
+
+def test_a_recurrent_layer_that_looks_ahead_keeps_the_hosts_rows(both):
+    """Without its kernels, Nemotron-H in transformers 5.6 does, by less than the probe's tolerance."""
+
+    def looking_ahead():
+        model = HYBRID()
+        mixer = model.model.layers[0].conv
+        mixer.register_forward_hook(lambda _, __, output: output + 1e-6 * output.mean(1, keepdim=True))
+        return model
+
+    stock, ours, line = both(looking_ahead, {"pad_to_multiple_of": 1})
+    assert "batching = host" in line
+    assert "no mask keeps padding from its recurrent layers" in line
+    assert ours.lengths == stock.lengths
