@@ -15,7 +15,7 @@ export DO_NOT_TRACK := 1
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: test test-fast lint test-core test-older demo gpu bench-collate bench-speed bench-padding bench-overhead clean
-.PHONY: bench-packing bench-commands bench-output bench-hosts bench-sharing test-sweep test-models test-newest
+.PHONY: bench-packing bench-commands bench-output bench-hosts bench-sharing bench-families test-sweep test-models test-newest
 .PRECIOUS: $(VENVS)/%/.ready
 
 $(UV):
@@ -61,7 +61,7 @@ test-trainer-%: $(VENVS)/%/.ready
 # Every loss at every geometry, shared prefixes and a failing probe, under every wrapper on two ranks.
 test-sweep: $(HOSTS:%=$(VENVS)/%/.ready)
 	for host in $(HOSTS); do SMARTPAD_SWEEP=1 $(VENVS)/$$host/bin/pytest -q -m slow \
-		$(addprefix tests/hosts/test_,commands.py passes.py probe_on_ranks.py sharing.py) || exit; done
+		$(addprefix tests/hosts/test_,commands.py families.py passes.py probe_on_ranks.py sharing.py) || exit; done
 
 # Every causal type in transformers, with and without smartpad. The tally becomes docs/models.md.
 test-models: $(VENVS)/axolotl/.ready
@@ -90,7 +90,7 @@ bench-collate: $(VENVS)/axolotl/.ready
 	$(UV) pip install --quiet --python $(VENVS)/axolotl --no-deps fast-axolotl==0.2.0
 	$(VENVS)/axolotl/bin/python -m benchmarks.collate --data "$(DATA)"
 
-bench-speed bench-padding bench-commands: bench-%: $(HOSTS:%=$(VENVS)/%/.ready)
+bench-speed bench-padding bench-commands bench-families: bench-%: $(HOSTS:%=$(VENVS)/%/.ready)
 	for host in $(HOSTS); do $(VENVS)/$$host/bin/python -m benchmarks.$* --data "$(DATA)" || exit; done
 
 bench-packing: $(HOSTS:%=$(VENVS)/%/.ready)

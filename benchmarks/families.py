@@ -1,0 +1,49 @@
+"""Qwen3.5 and Gemma 3 on alpaca in the host of this environment, as models whose layers take the time."""
+
+import argparse
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+from unittest import mock
+
+from harness.families import TEMPLATES, save_family
+from harness.hosts import HOST, Job
+from harness.models import build_tokenizer
+
+from .datasets import conversations, write_chats
+from .meter import tokens_per_second
+from .report import output_to, print_table
+from .speed import LOG, SHAPE, VOCABULARY, measure
+
+SHAPES = {"qwen3_5": SHAPE, "gemma3": {**SHAPE, "sliding_window": 1024}}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", type=Path, required=True, help="LLaMA-Factory's data folder")
+    parser.add_argument("--rounds", type=int, default=1)
+    parser.add_argument("--timed", type=int, default=4, help="steps of 8 × 2 that are timed")
+    args = parser.parse_args()
+    texts, table = [text for chat in conversations(args.data, "alpaca") for _, text in chat], []
+    # Axolotl installs flash-linear-attention, which needs a GPU. transformers' reference code stands in.
+    kernels = mock.patch("transformers.integrations.hub_kernels.is_torchdynamo_exporting", lambda: True, create=True)
+    for family, shape in SHAPES.items():
+        with tempfile.TemporaryDirectory() as name, output_to(LOG), kernels:
+            folder = Path(name)
+            model = save_family(folder / "model", family, build_tokenizer(texts, VOCABULARY), **shape)
+            job = Job(model, write_chats(args.data, "alpaca", folder), folder, "sft", 8, 2, args.timed + 1, 1024, True)
+            job = replace(job, learning_rate=1e-4, keys={"overwrite_output_dir": True})
+            job = replace(job, llamafactory={"template": TEMPLATES[family]}, axolotl={"chat_template": "chatml"})
+            runs = [[measure(replace(job, stock=stock), 1) for stock in (True, False)] for _ in range(args.rounds)]
+        stock, ours = (tokens_per_second(list(meters)) for meters in zip(*runs, strict=True))
+        paddings, limit = (
+            [f"{meter.padding:.1%}" for meter in runs[0]],
+            runs[0][0].positions / runs[0][1].computed_tokens,
+        )
+        table.append([family, *paddings, f"{ours / stock:.2f}×", f"{limit:.2f}×"])
+    print(f"{HOST}, micro-batch 8")
+    print_table(["Model", "Stock padding", "smartpad's", "Speed", "Limit"], table)
+
+
+if __name__ == "__main__":
+    main()
