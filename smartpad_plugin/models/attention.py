@@ -71,7 +71,7 @@ def _forking_flash(name: str, configs: Sequence[Any], spans: Spans) -> Iterator[
     stock = ALL_ATTENTION_FUNCTIONS[name]
 
     def attend(module: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *args: Any, **kw: Any) -> Any:
-        of_text = any(module.config is config for config in configs)  # A vision tower may have as many patches.
+        of_text = type(module.config) in map(type, configs)  # A vision tower may have as many patches.
         if of_text and (len(key), key.shape[2]) == (1, spans.total):
             key, value, kw = spans.gathered(key), spans.gathered(value), kw | spans.flash_arguments(query.device)
         return stock(module, query, key, value, *args, **kw)
