@@ -22,18 +22,7 @@ _POSITIONS = ("n_positions", "max_position_embeddings", "max_seq_len")
 _TEXT_SECTIONS = ("text_config", "llm_config", "language_config", "thinker_config", "decoder")
 _RECURRENT = ("linear_attention", "mamba", "conv")
 # A built-in family restarts those layers at each sample.
-RESTARTED = (
-    "qwen3_next",
-    "qwen3_5",
-    "lfm2",
-    "granite",
-    "jamba",
-    "bamba",
-    "nemotron_h",
-    "falcon_h1",
-    "mamba",
-    "falcon_mamba",
-)
+_RESTARTED = ("qwen3_next", "qwen3_5", "lfm2", "granite", "jamba", "bamba", "nemotron_h", "falcon_", "mamba")
 # These look positions up in a table of fixed size. Rotary models have no such limit.
 _POSITION_TABLES = frozenset(
     {"bart", "bert", "biogpt", "codegen", "ctrl", "distilbert", "electra", "gpt2", "gpt_bigcode", "gpt_neo", "gptj"}
@@ -61,7 +50,7 @@ def shape_from_config(config: Mapping[str, Any], origin: str) -> ModelShape:
             kv_heads = _first_count(section, _KV_HEADS)
             has_table = str(section.get("model_type")) in _POSITION_TABLES
             positions = _first_count(section, _POSITIONS) if has_table else None
-            layers = "" if str(section.get("model_type")).startswith(RESTARTED) else str(section.get("layer_types"))
+            layers = "" if str(section.get("model_type")).startswith(_RESTARTED) else str(section.get("layer_types"))
             return ModelShape(
                 heads=heads,
                 kv_heads=kv_heads[1] if kv_heads else heads,
