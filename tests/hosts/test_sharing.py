@@ -50,7 +50,7 @@ def make(job, tmp_path_factory):
 
     def make_job(loss, **options):
         options = {"micro_batch": 2, "accumulation": 2, "steps": 20, "learning_rate": 0.002, **LOSSES[loss], **options}
-        return job(data=files.get(loss, files[options["stage"]]), **options)
+        return job(data=files["simpo" if loss == "simpo" else options["stage"]], **options)
 
     return make_job
 
