@@ -37,8 +37,7 @@ $(VENVS)/%/.ready: requirements/%.txt requirements/test.txt requirements/torch.t
 # The longest jobs come first, so that both cores stay busy to the end.
 test: $(VENVS)/dev/.ready
 	$(MAKE) --jobs=2 --output-sync=target lint $(HOSTS:%=$(VENVS)/%/.ready)
-	$(MAKE) --jobs=2 --keep-going --output-sync=target test-host-axolotl test-host-llamafactory \
-		test-trainer-axolotl test-trainer-llamafactory test-core
+	$(MAKE) --jobs=2 --keep-going --output-sync=target $(HOSTS:%=test-host-%) test-trainer-axolotl test-core
 
 test-fast: lint test-core $(VENVS)/$(HOST)/.ready
 	$(VENVS)/$(HOST)/bin/pytest -q -m "not slow and not gpu" tests/trainer
@@ -52,16 +51,20 @@ lint: $(VENVS)/dev/.ready
 test-core: $(VENVS)/dev/.ready
 	$(DEV)/pytest -q tests/core
 
+# Long tests that only `make test-sweep` runs in this host. Those under tests/hosts still run in the other.
+SWEEP_ONLY_axolotl := $(addprefix tests/hosts/test_,passes.py::test_on_two_ranks probe_on_ranks.py commands.py::test_compare)
+SWEEP_ONLY_llamafactory := 'tests/llamafactory/test_launchers.py::test_each_rank_gets_smartpads_shapes[deepspeed]'
 test-host-%: $(VENVS)/%/.ready
-	OMP_NUM_THREADS=1 $(VENVS)/$*/bin/pytest -q -m "not gpu" --durations=5 tests/hosts tests/$*
+	OMP_NUM_THREADS=1 $(VENVS)/$*/bin/pytest -q -m "not gpu" --durations=5 \
+		$(addprefix --deselect=,$(SWEEP_ONLY_$*)) tests/hosts tests/$*
 
 test-trainer-%: $(VENVS)/%/.ready
 	OMP_NUM_THREADS=1 $(VENVS)/$*/bin/pytest -q -m "not gpu" --durations=5 tests/trainer tests/models
 
-# Every loss at every geometry, shared prefixes and a failing probe, under every wrapper on two ranks.
+# All tests in both hosts' environments, with every combination of loss, geometry, wrapper and model family.
 test-sweep: $(HOSTS:%=$(VENVS)/%/.ready)
-	for host in $(HOSTS); do SMARTPAD_SWEEP=1 $(VENVS)/$$host/bin/pytest -q -m slow \
-		$(addprefix tests/hosts/test_,commands.py families.py passes.py probe_on_ranks.py sharing.py) || exit; done
+	for host in $(HOSTS); do OMP_NUM_THREADS=1 SMARTPAD_SWEEP=1 $(VENVS)/$$host/bin/pytest -q -m "not gpu" \
+		tests/trainer tests/hosts tests/$$host || exit; done
 
 # Every causal type in transformers, with and without smartpad. The tally becomes docs/models.md.
 test-models: $(VENVS)/axolotl/.ready
