@@ -7,13 +7,16 @@ import torch
 import transformers as tf
 
 from .data import instructions
+from .hosts import HOST
 from .models import TINY, build_tokenizer
 from .shrink import tiny_model
 
 HYBRIDS = ("qwen3_next", "lfm2", "nemotron_h", "granitemoehybrid", "jamba", "falcon_h1", "mamba2")
 TEMPLATES = {"qwen3_5": "qwen3_vl_nothink", "qwen3_vl": "qwen3_vl_nothink", "qwen2_5_vl": "qwen2_vl"}
-TEMPLATES |= {"qwen2_vl": "qwen2_vl", "gemma3": "gemma3", "llava": "llava"}
+TEMPLATES |= {"qwen2_vl": "qwen2_vl", "gemma3": "gemma3", "gemma4": "gemma4n", "llava": "llava"}
 """LLaMA-Factory's, for each model that has a vision tower."""
+CHAT_TEMPLATES = {family: "qwen2_vl" if family.startswith("qwen") else family for family in TEMPLATES}
+"""Axolotl's."""
 
 _TEXT = {**TINY, "hidden_size": 64, "num_attention_heads": 4, "num_key_value_heads": 2}
 _QWEN_MARKS = {
@@ -35,8 +38,12 @@ def save_family(folder: Path, family: str, tokenizer: Any = None, **shape: Any) 
         model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
     else:
         text = {**_TEXT, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, **shape}
-        config, processor = {"gemma3": _gemma3, "llava": _llava}.get(family, _qwen)(family, tokenizer, text)
+        config, processor = {"gemma3": _gemma3, "gemma4": _gemma4, "llava": _llava}.get(family, _qwen)(
+            family, tokenizer, text
+        )
         model = tf.AutoModelForImageTextToText.from_config(config)
+    if family == "gemma3":  # It starts at zero, and no image would matter.
+        torch.nn.init.normal_(model.model.multi_modal_projector.mm_input_projection_weight, std=0.1)
     model.save_pretrained(folder)
     processor.save_pretrained(folder)
     return folder
@@ -80,6 +87,27 @@ def _gemma3(family: str, tokenizer: Any, text: dict[str, Any]) -> tuple[Any, Any
     )
     images = tf.Gemma3ImageProcessor(size={"height": 56, "width": 56})
     return config, tf.Gemma3Processor(images, tokenizer, image_seq_length=4)
+
+
+def _gemma4(family: str, tokenizer: Any, text: dict[str, Any]) -> tuple[Any, Any]:
+    """With the audio tower of the small ones, and the attention of the large ones."""
+    marks = {f"{name}_token": f"<|{name}|>" for name in ("image", "video", "audio")}
+    marks |= {"boi_token": "<|image>", "eoi_token": "<image|>", "boa_token": "<|audio>", "eoa_token": "<audio|>"}
+    tokenizer.add_tokens([*marks.values(), "<|turn>", "<turn|>"], special_tokens=True)
+    tokenizer._set_model_specific_special_tokens(marks)
+    head = text["hidden_size"] // text["num_attention_heads"]
+    text |= {"vocab_size": len(tokenizer), "vocab_size_per_layer_input": len(tokenizer), "sliding_window": 24}
+    text |= {"head_dim": head, "global_head_dim": head, "hidden_size_per_layer_input": 8}
+    text |= {"layer_types": ["sliding_attention", "full_attention"], "use_bidirectional_attention": "vision"}
+    tower = {"num_hidden_layers": 1, "hidden_size": 32, "num_attention_heads": 2}
+    vision = {**tower, "intermediate_size": 64, "num_key_value_heads": 2, "head_dim": 16, "patch_size": 4}
+    vision |= {"pooling_kernel_size": 2, "position_embedding_size": 128}
+    audio = {**tower, "output_proj_dims": 32} if HOST == "llamafactory" else None  # Axolotl's has no SDPA.
+    ids = {f"{name}_id": tokenizer.convert_tokens_to_ids(token) for name, token in marks.items() if name != "eoa_token"}
+    config = tf.Gemma4Config(text_config=text, vision_config=vision, audio_config=audio, **ids)
+    images = tf.Gemma4ImageProcessor(patch_size=4, max_soft_tokens=70, pooling_kernel_size=2)
+    parts = tf.Gemma4AudioFeatureExtractor(), images, tokenizer, tf.Gemma4VideoProcessor()
+    return config, tf.Gemma4Processor(*parts, tokenizer.chat_template)
 
 
 def _llava(family: str, tokenizer: Any, text: dict[str, Any]) -> tuple[Any, Any]:

@@ -37,6 +37,8 @@ class Job:
     max_length: int = 512
     chat: bool = False
     """Whether rows hold `messages` in place of the Alpaca columns."""
+    media: bool = False
+    """Whether rows hold images, as `harness.vision` saves them."""
     lora: bool = False
     checkpointing: bool = False
     evaluate: bool = False
@@ -140,8 +142,8 @@ def _llamafactory(job: Job) -> dict[str, Any]:
         dataset |= {"formatting": "openai", "columns": {"messages": "messages"}, "tags": _OPENAI_TAGS}
     elif job.stage == "pt":
         dataset["columns"] = {"prompt": "output"}
-    elif job.stage == "vision":
-        dataset["columns"] = {**_ALPACA, "images": "images"}
+    if job.media:
+        dataset["columns"] = {**dataset.get("columns", _ALPACA), "images": "images", "videos": "videos"}
     folder = job.folder / f"data{os.environ.get('RANK', '')}"
     folder.mkdir(exist_ok=True)
     (folder / "dataset_info.json").write_text(json.dumps({"data": dataset}))

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from .planning.constraint import Constraint as Constraint
     from .planning.plan import Plan as Plan
     from .planning.planner import make_plan as make_plan
+    from .step.medium import Medium as Medium
     from .toolkit import create_padding_mask as create_padding_mask
     from .toolkit import create_position_ids as create_position_ids
     from .toolkit import length_sorted_batches as length_sorted_batches
@@ -37,6 +38,7 @@ _HOMES = {
     "Constraint": "planning.constraint",
     "Fp8": "config.facts",
     "Loss": "verify.loss",
+    "Medium": "step.medium",
     "ModelShape": "config.model",
     "ModelSupport": "models.support",
     "Packs": "data.packing.bfd",

@@ -9,7 +9,7 @@ import pluggy
 from . import hookspecs
 from .errors import PluginError
 
-_FAMILIES = "decoder cohere falcon_h1 gemma3 granite jamba lfm2 llava mamba qwen3_next qwen_vl"
+_FAMILIES = "decoder cohere falcon_h1 gemma3 gemma4 granite jamba lfm2 llava mamba qwen3_next qwen_vl"
 _BUILT_IN = (
     "smartpad_plugin.planning.rules.heads",
     "smartpad_plugin.planning.rules.tensor_cores",

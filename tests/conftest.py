@@ -73,7 +73,11 @@ def job(assets, tmp_path_factory):
         from harness import families, vision
 
         folder = tmp_path_factory.mktemp("vision")
-        return {"model": families.save_family(folder / "model", "qwen2_vl"), "data": vision.save_conversations(folder)}
+        return {
+            "model": families.save_family(folder / "model", "qwen2_vl"),
+            "data": vision.save_conversations(folder),
+            "media": True,
+        }
 
     def make(stage="sft", **options):
         defaults = {"model": assets.model, "data": assets.data.get(stage), "folder": tmp_path_factory.mktemp("job")}

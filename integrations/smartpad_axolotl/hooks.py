@@ -29,6 +29,7 @@ _KEEP_THE_LOSS = (
     "axolotl.core.trainers.mixins.activation_checkpointing.ActivationOffloadingMixin",
     "axolotl.core.trainers.mixins.layer_offloading.LayerOffloadingMixin",
 )
+_SUM_TOKENS = ("axolotl.monkeypatch.loss.dft", "axolotl.monkeypatch.loss.eaft")
 _NOT_LISTED = f"Axolotl will not use smartpad until the config has `plugins: [{PLUGIN}]`."
 
 
@@ -62,7 +63,8 @@ def smartpad_describe_loss(trainer: Any) -> Loss | None:
         return None
     if getattr(trainer.args, "orpo_alpha", None):
         return Loss(None, "`orpo_alpha` replaces the model's loss")
-    return describe(trainer, known=_KEEP_THE_LOSS)
+    function = getattr(trainer.compute_loss_func, "func", trainer.compute_loss_func)
+    return describe(trainer, _KEEP_THE_LOSS, sums_tokens=getattr(function, "__module__", None) in _SUM_TOKENS)
 
 
 @hookimpl

@@ -39,7 +39,7 @@ def read_facts(config: Mapping[str, Any], environment: Environment) -> RunFacts:
         own_layout=_host_layout(keys, stage),
         packs_attend=keys.flag("packing") and not keys.flag("neat_packing"),
         own_order=grouping_key(keys.text("train_sampling_strategy"), keys.flag("group_by_length")),
-        batch_effect=keys.first_positive("neftune_noise_alpha", "label_smoothing_factor"),
+        batch_effect=keys.first_positive("neftune_noise_alpha"),
         tokenizer=keys.text("model_name_or_path"),
         fixed_buffers=keys.first_set("use_kt"),
         compiled=keys.flag("torch_compile"),

@@ -11,6 +11,7 @@ from smartpad_plugin.data.collation.multiple import Collator
 from smartpad_plugin.hookspecs import hookimpl
 from smartpad_plugin.planning.plan import Plan
 from smartpad_plugin.run import read_run
+from smartpad_plugin.seams import comes_from
 from smartpad_plugin.trial.driver import Driver
 from smartpad_plugin.verify.loss import Loss, custom_loss, describe, pair_loss
 
@@ -46,7 +47,9 @@ def smartpad_build_collator(collator: Any, tokenizer: Any, plan: Plan) -> Collat
 def smartpad_describe_loss(trainer: Any) -> Loss | None:
     stage = next((_STAGES[name] for name in map(class_name, type(trainer).__mro__) if name in _STAGES), None)
     if stage in ("pt", "sft"):
-        return describe(trainer, known=_STAGES)
+        chosen = trainer.finetuning_args
+        weighs_tokens = (chosen.use_dft_loss or chosen.use_eaft_loss) and not chosen.use_asft_loss
+        return describe(trainer, _STAGES, weighs_tokens and comes_from(trainer.compute_loss_func, [HOST]))
     if stage == "ppo":
         return Loss(None, "PPO builds its batches from what the model generates", masks_padding=True)
     if stage is None:

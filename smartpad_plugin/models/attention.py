@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from functools import cache, partial
+from itertools import count
 from typing import Any
 
 import torch
@@ -47,9 +48,30 @@ class SpanMask:
         visible = torch.ones(1, 1, queries, keys, dtype=torch.bool, device=device).tril_(keys - queries)
         if self.window is not None:
             visible.triu_(keys - queries + 1 - self.window)
-        if additive is None:
-            return visible
-        return torch.zeros_like(visible, dtype=additive).masked_fill_(~visible, torch.finfo(additive).min)
+        return _as_mask(visible, additive)
+
+
+class PatternMask:
+    """For a model that lays a pattern over the causal mask, as Gemma does for images. `sees` is its rule."""
+
+    def __init__(self, spans: Spans, sees: Callable[..., torch.Tensor]) -> None:
+        self.spans = spans
+        self._sees = sees
+        self._parts: dict[tuple[Any, ...], list[torch.Tensor]] = {}
+
+    def parts(self, additive: torch.dtype | None, device: torch.device) -> list[torch.Tensor]:
+        """The mask within each span. All layers keep the same tensors for their backward pass."""
+        if (additive, device) not in self._parts:
+            row = torch.arange(self.spans.total, device=self.spans.device)
+            seen = (self._sees(row[0], row[0], own[:, None], own[None]) for own in row.split(self.spans.lengths))
+            self._parts[additive, device] = [_as_mask(each[None, None].to(device), additive) for each in seen]
+        return self._parts[additive, device]
+
+
+def _as_mask(visible: torch.Tensor, additive: torch.dtype | None) -> torch.Tensor:
+    if additive is None:
+        return visible
+    return torch.zeros_like(visible, dtype=additive).masked_fill_(~visible, torch.finfo(additive).min)
 
 
 @contextmanager
@@ -57,8 +79,9 @@ def attending_by_span(configs: Sequence[Any], spans: Spans, varlen: bool) -> Ite
     """Switch these models' attention over, for a forward pass and its backward pass."""
     with ExitStack() as stack:
         stack.callback(_current.reset, _current.set((spans, varlen)))
-        for name in {config._attn_implementation for config in configs if spans.forks and uses_flash_attention(config)}:
-            stack.enter_context(_forking_flash(name, configs, spans))
+        flash = {config._attn_implementation for config in configs if uses_flash_attention(config)}
+        for name in flash if spans.forks or spans.has_media else ():
+            stack.enter_context(_flash_by_span(name, configs, spans))
         for config in configs:
             if config._attn_implementation in WRAPPED:
                 stack.enter_context(swapped(config, _attn_implementation=_registered(config._attn_implementation)))
@@ -66,7 +89,7 @@ def attending_by_span(configs: Sequence[Any], spans: Spans, varlen: bool) -> Ite
 
 
 @contextmanager
-def _forking_flash(name: str, configs: Sequence[Any], spans: Spans) -> Iterator[None]:
+def _flash_by_span(name: str, configs: Sequence[Any], spans: Spans) -> Iterator[None]:
     """transformers finds FlashAttention's kernel by the name in the config, so that name has to stay."""
     stock = ALL_ATTENTION_FUNCTIONS[name]
 
@@ -97,9 +120,12 @@ def _mask(stock: str, **arguments: Any) -> Any:
     current = _current.get()
     if current is None or (arguments["batch_size"], arguments["kv_length"]) != (1, current[0].total):
         return ALL_MASK_ATTENTION_FUNCTIONS[stock](**arguments)
-    if arguments.get("use_vmap"):
+    spans, varlen = current
+    if not (arguments.get("use_vmap") or spans.both_ways):
+        return SpanMask(spans, arguments.get("local_size"), varlen)
+    if spans.forks:
         raise NotImplementedError("the model lays a pattern of its own over the causal mask")
-    return SpanMask(current[0], arguments.get("local_size"), current[1])
+    return PatternMask(spans, arguments["mask_function"])
 
 
 def _attend(
@@ -116,16 +142,19 @@ def _attend(
     attend: Callable[..., tuple[torch.Tensor, Any]] = (
         _eager_function(module) if stock == "eager" else ALL_ATTENTION_FUNCTIONS[stock]
     )
-    if not isinstance(attention_mask, SpanMask):
+    if not isinstance(attention_mask, SpanMask | PatternMask):
         return attend(module, query, key, value, attention_mask, **options)
     mask, spans = attention_mask, attention_mask.spans
-    if mask.varlen and stock == "sdpa" and suits_kernel(query, value, options):
+    if isinstance(mask, SpanMask) and mask.varlen and stock == "sdpa" and suits_kernel(query, value, options):
         return attend_varlen(query, key, value, spans, mask.window, options.get("scaling")), None
 
     spans.attended_in_turn = True
     additive = query.dtype if stock == "eager" else None
 
-    def in_span(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+    def in_span(index: int, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+        if isinstance(mask, PatternMask):
+            visible = mask.parts(additive or compute_dtype(query), query.device)[index]
+            return attend(module, query, key, value, visible, **options)[0]
         own, keys = query.shape[2], key.shape[2]
         if 2 * own <= keys or (additive and own < keys):
             visible = mask.for_fork(own, keys, additive or compute_dtype(query), query.device)
@@ -137,7 +166,7 @@ def _attend(
 
     keys, values = (_split(spans.gathered(states), spans.key_lengths) for states in (key, value))
     with _without_cudnn():
-        return torch.cat(list(map(in_span, _split(query, spans.lengths), keys, values)), dim=1), None
+        return torch.cat(list(map(in_span, count(), _split(query, spans.lengths), keys, values)), dim=1), None
 
 
 def _split(states: torch.Tensor, lengths: list[int]) -> list[torch.Tensor]:

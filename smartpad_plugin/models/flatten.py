@@ -39,7 +39,8 @@ def _add_boundaries(inputs: dict[str, Any], spans: Spans, config: Any) -> None:
     if uses_flash_attention(config):
         # Given a mask, FlashAttention would take the whole row for one sample.
         del inputs["attention_mask"]
-        inputs.update(spans.flash_arguments(spans.device))
+        # A vision tower would get these too, and has its own.
+        inputs.update({} if spans.has_media else spans.flash_arguments(spans.device))
 
 
 def _go_in(

@@ -17,17 +17,21 @@ from .cross_entropy import is_plain_linear, linear_loss, recomputed_loss
 from .parts import compute_dtype, output_layer, text_config, with_hidden_states
 from .support import ModelSupport
 
-LossRoute = Literal["model", "fused", "logits", "chunks", "answers"]
+LossRoute = Literal["model", "fused", "logits", "chunks", "trainer", "labelled", "answers"]
 """Who computes a pass's loss.
 
 - `model`: the model, as without smartpad.
 - `fused`: the model's fused loss, such as Liger's, from the labelled positions.
 - `logits`: smartpad, from the model's full logits.
 - `chunks`: smartpad, inside the output layer, from the labelled positions.
+- `trainer`: a function of the trainer's that sums over tokens, from the model's full logits.
+- `labelled`: the same, from logits of the labelled positions.
 - `answers`: the trainer, over pairs, from rows that hold no prompt.
 """
-WEIGHING_ROUTES = ("logits", "chunks")
+WEIGHING_ROUTES = ("logits", "chunks", "trainer", "labelled")
 """These can give each label a weight of its own."""
+SKIPPING_ROUTES = ("fused", "chunks", "labelled", "answers")
+"""These keep the positions without a label from the output layer."""
 
 
 @contextmanager
@@ -57,12 +61,15 @@ def loss_from_logits(model: Any, targets: Targets) -> Iterator[None]:
 
 
 @contextmanager
+def logits_of_labelled(model: Any, targets: Targets) -> Iterator[None]:
+    with output_layer(model).register_forward_pre_hook(lambda _, args: (_at_targets(args[0], targets),), prepend=True):
+        yield
+
+
+@contextmanager
 def loss_in_chunks(model: Any, targets: Targets, support: ModelSupport) -> Iterator[None]:
     layer = output_layer(model)
     losses: list[torch.Tensor] = []
-
-    def select(layer: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
-        return (_at_targets(args[0], targets),)
 
     def in_chunks(forward: Callable[..., Any], hidden: torch.Tensor) -> torch.Tensor:
         own = targets.to(hidden.device)
@@ -83,7 +90,7 @@ def loss_in_chunks(model: Any, targets: Targets, support: ModelSupport) -> Itera
     with (
         routed(model, "forward", without_labels),
         routed(layer, "forward", in_chunks),
-        layer.register_forward_pre_hook(select, prepend=True),
+        logits_of_labelled(model, targets),
         # A copy, since some models scale their logits in place.
         layer.register_forward_hook(lambda _, __, loss: losses.append(loss.clone())),
     ):

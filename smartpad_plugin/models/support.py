@@ -1,9 +1,11 @@
 """What smartpad needs to know of a model family. The answer to `smartpad_model_support`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
+
+from ..step.medium import Medium
 
 ATTENTION = frozenset({"full_attention", "sliding_attention", "attention"})
 
@@ -23,9 +25,11 @@ class ModelSupport:
         mixers: How the class names of its causal recurrent or convolutional modules end. Each takes the hidden states
             first and returns new ones. In a flat pass it gets the samples as padded rows.
         attends: False for a model that has no attention and takes no positions.
-        media_tokens: The ids that stand for an image or a video. Batches in which no real token is one of them are
-            laid out as plain text.
-        image_fields: The inputs that describe images, which the backbone's `get_image_features` takes by name.
+        media: The kinds of input that go through a tower, in the order in which the model runs their towers.
+        positions: For a model whose positions have several axes. It gets a padded batch, and returns the positions
+            that the model would work out for it as [axes, rows, tokens], or None for those of plain text.
+        both_ways: Whether the tokens of an image attend to each other in both directions. Each sample then gets its
+            part of the model's own mask, and samples with images share no start.
     """
 
     layer_types: frozenset[str] = ATTENTION
@@ -35,8 +39,9 @@ class ModelSupport:
     logit_cap: float | None = None
     mixers: tuple[str, ...] = ()
     attends: bool = True
-    media_tokens: tuple[int, ...] = ()
-    image_fields: tuple[str, ...] = ()
+    media: tuple[Medium, ...] = ()
+    positions: Callable[[Mapping[str, Any]], Any] | None = None
+    both_ways: bool = False
 
     @property
     def has_state(self) -> bool:

@@ -1,16 +1,17 @@
-"""Runs a vision tower on a blank image in a pass of plain text, where the run needs that.
+"""Runs a tower on a blank input in a pass that has nothing for it, where the run needs that.
 
 Under ZeRO-3 and FSDP, all ranks have to gather its weights together. DDP waits for a gradient of each weight that
 trains, and an optimizer decays a weight whose gradient is zero, but skips one that has none.
 """
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch.utils._pytree import tree_leaves
 
+from ..step.media import Blanks
 from .parts import is_sharded
 
 # What the language model gets of the tower's output.
@@ -21,20 +22,34 @@ class Tower:
     """All of a model's backbone that is not its language model."""
 
     def __init__(self, model: Any) -> None:
-        self._backbone = model.base_model
-        of_text = set(model.get_decoder().parameters())
+        self._backbone, self._decoder = model.base_model, model.get_decoder()
+        of_text = set(self._decoder.parameters())
         self._weights = [weight for weight in self._backbone.parameters() if weight not in of_text]
         self._sharded = is_sharded(model)
 
+    def without_types(self) -> AbstractContextManager[Any]:
+        """For a pass of plain text. Axolotl's trainer adds token types for Gemma 4, which then builds dense masks."""
+
+        def drop(backbone: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+            return args, {name: each for name, each in kwargs.items() if name != "mm_token_type_ids"}
+
+        handle: AbstractContextManager[Any] = self._backbone.register_forward_pre_hook(
+            drop, with_kwargs=True, prepend=True
+        )
+        return handle
+
     @contextmanager
-    def idling(self, image: Mapping[str, torch.Tensor]) -> Iterator[None]:
-        """It runs right after the embedding, as on a rank that has a real image."""
+    def idling(self, blanks: Blanks) -> Iterator[None]:
+        """It runs right before the language model, as on a rank that has a real image."""
 
-        def add_nothing(embedding: Any, args: Any, states: torch.Tensor) -> torch.Tensor:
-            output = self._backbone.get_image_features(**image, return_dict=True)
-            features = tree_leaves([output[name] for name in _FEATURES if name in output])
-            return states + torch.cat([each.flatten()[:0].to(states) for each in features]).sum()
+        def add_nothing(decoder: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+            states = kwargs["inputs_embeds"]
+            for medium, inputs in blanks.items():
+                output = getattr(self._backbone, f"get_{medium.name}_features")(**inputs, return_dict=True)
+                features = tree_leaves([output[name] for name in _FEATURES if name in output])
+                states = states + torch.cat([each.flatten()[:0].to(states) for each in features]).sum()
+            return args, {**kwargs, "inputs_embeds": states}
 
-        needed = self._sharded or any(weight.requires_grad for weight in self._weights)
-        with self._backbone.get_input_embeddings().register_forward_hook(add_nothing) if needed else nullcontext():
+        needed, hook = self._sharded or any(each.requires_grad for each in self._weights), self._decoder
+        with hook.register_forward_pre_hook(add_nothing, with_kwargs=True, prepend=True) if needed else nullcontext():
             yield

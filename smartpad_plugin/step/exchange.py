@@ -41,8 +41,8 @@ class Exchange:
     ) -> Samples | None:
         """Return this rank's share of the pool's samples, or `samples` if the step does not allow trading.
 
-        Trading needs micro-batches of one size on every rank. Then each rank keeps its number of samples, and no
-        pass has to be larger than the host's largest micro-batch. A sample takes its weight along. Without
+        Trading needs micro-batches of text, of one size on every rank. Then each rank keeps its number of samples, and
+        no pass has to be larger than the host's largest micro-batch. A sample takes its weight along. Without
         `any_weights` the loss cannot give it one, so all have to weigh alike. `trie_of` tells what samples can share.
         """
         tables = self._gather(torch.from_numpy(self._describe(samples)).to(self._device)).cpu().numpy()
@@ -67,7 +67,7 @@ class Exchange:
             extras={name: self._gather(values).ravel() for name, values in samples.extras.items()},
             sizes=samples.sizes,
             denominators=denominators,
-            blank_image=samples.blank_image,
+            blanks=samples.blanks,
         )
         mine = deal(lengths, trie_of(pool), len(tables))[dist.get_rank(self._group)]
         extras = {name: values[mine.tolist()] for name, values in pool.extras.items()}
@@ -77,7 +77,7 @@ class Exchange:
 
     def _describe(self, samples: Samples | None) -> NDArray[np.int64]:
         table = np.zeros(_HEADER + 3 * self._most_rows, dtype=np.int64)
-        if samples is not None and len(set(samples.sizes)) == 1 and samples.lengths.size <= self._most_rows:
+        if samples and not samples.media and len(set(samples.sizes)) == 1 and samples.lengths.size <= self._most_rows:
             fields = len(samples.tokens) + len(samples.extras)
             header = [len(samples.sizes), samples.sizes[0], fields, len(samples.tokens["input_ids"])]
             content = np.concatenate([header, samples.lengths.ravel(), samples.starts.ravel(), samples.denominators])

@@ -8,7 +8,7 @@ import numpy as np
 from ..arrays import Ints
 from ..planning.rounding import Rounding, round_up
 from . import partition
-from .kin import line_up, rows_of
+from .kin import Line, line_up, rows_of
 from .trie import KEY_COST, Trie
 
 Highest = Callable[[Sequence[int]], Sequence[int]]
@@ -36,7 +36,7 @@ class Shape:
     ends: Ints | None = None
     """How many tokens at the end of each row the trainer gets. None gives it all."""
     load: int = 0
-    """The memory that it takes behind the layers or for gathered keys, as a number of positions."""
+    """The memory that it takes behind the layers, for gathered keys or with a vision tower, in positions."""
 
     @property
     def shared(self) -> int:
@@ -72,6 +72,8 @@ class StepLayout:
     """Like `lengths`: how many tokens at the end of each row of a pair the loss reads. None stands for all."""
     full_logits: bool = True
     """Whether every position that the trainer gets has logits."""
+    patches: Ints | None = None
+    """How many positions a vision tower computes for each sample. They count against the budget as tokens do."""
 
     def one_pass(self, lengths: Ints, cap: int, samples: list[int] | None = None) -> Shape:
         """These samples together, or all. `cap` is the size of the micro-batch that they came in."""
@@ -85,7 +87,9 @@ class StepLayout:
         def area(group: list[int]) -> int:
             return int(rows * len(group) * max(widths[sample] for sample in group))
 
-        if self.trie and len(set(sizes)) == 1:
+        if self.patches is not None:  # No other split is sure to hold neither more tokens nor more patches.
+            groups = partition.as_drawn(sizes)
+        elif self.trie and len(set(sizes)) == 1:
             groups = line_up(lengths, self.trie, np.array(widths)).samples.reshape(len(sizes), -1).tolist()
         elif self.flatten and rows == 1:
             cap = max(map(area, partition.as_drawn(sizes)))
@@ -119,12 +123,19 @@ class StepLayout:
     def _capacity(self, budget: int) -> int:
         return max(budget - budget % self.rounding.base, 1)
 
+    def _patches(self, lengths: Ints) -> Ints:
+        return np.zeros_like(lengths[:, 0]) if self.patches is None else self.patches
+
+    def _line(self, lengths: Ints, widths: Ints, kinds: Ints | None = None) -> Line:
+        line = line_up(lengths, self.trie, widths, kinds)
+        return replace(line, tokens=line.tokens + self._patches(lengths)[line.samples])
+
     def _flat_groups(self, lengths: Ints, budget: int, highest: Highest) -> partition.Groups:
-        tokens, capacity = lengths[:, 0].tolist(), self._capacity(budget)
+        tokens, capacity = (lengths[:, 0] + self._patches(lengths)).tolist(), self._capacity(budget)
         if self.trie is None:
             filled = partition.fill(tokens, capacity)
             return partition.spread(tokens, filled, highest([len(filled)])[0], capacity)
-        line = line_up(lengths, self.trie, lengths[:, 0])
+        line = self._line(lengths, lengths[:, 0])
         reach = line.reach(capacity, 1 if self.full_logits else KEY_COST)
         counts = partition.cut_into_rows([0] * len(tokens), capacity, _PASS_COST + line.between, reach)
         groups = [line.samples[group].tolist() for group in partition.as_drawn(counts)]
@@ -135,7 +146,7 @@ class StepLayout:
         rows, longest = lengths.shape[1], (lengths if self.ends is None else self.ends).max(axis=1)
         # A pair weighs one over the size of its micro-batch, and the trainer takes a plain mean over a pass.
         kinds = np.repeat(sizes, sizes) if rows == 2 else np.zeros_like(longest)
-        line = line_up(lengths, self.trie, longest, kinds)
+        line = self._line(lengths, longest, kinds)
         kinds = -kinds[line.samples]
         reach = np.minimum(line.reach(self._capacity(budget)), kinds.searchsorted(kinds, "right"))
         own = np.concatenate([longest[line.samples], line.between, -reach])
@@ -146,6 +157,12 @@ class StepLayout:
         return [line.samples[group].tolist() for group in partition.as_drawn(counts)]
 
     def _shape(self, lengths: Ints, group: list[int], rounding: Rounding, cap: int) -> Shape:
+        shape = self._shape_of_text(lengths, group, rounding, cap)
+        if self.patches is None:
+            return shape
+        return replace(shape, load=(shape.load or int(lengths[group].sum())) + int(self.patches[group].sum()))
+
+    def _shape_of_text(self, lengths: Ints, group: list[int], rounding: Rounding, cap: int) -> Shape:
         own, rows = lengths[group], lengths.shape[1]
         if not self.flatten:
             return Shape(group, rounding.length(int(own.max())), None)

@@ -1,33 +1,87 @@
-"""Finds plain text in the batches of a vision-language model.
+"""The images and videos of a step. Each is tied to the tokens that stand for it, and goes wherever they go."""
 
-LLaMA-Factory gives a batch without an image a blank one, whose tokens are masked, so that the vision tower runs on
-every rank. Such batches also hold token types and positions of several axes, which say nothing about plain text.
-"""
+from collections.abc import Mapping
+from dataclasses import dataclass
 
-from collections.abc import Collection, Mapping, Sequence
-from typing import Any
-
+import numpy as np
 import torch
 
-_TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")
-_ABOUT_MEDIA = (*_TOKEN_TYPES, "position_ids", "rope_deltas")
+from ..arrays import Ints
+from .medium import Medium
+
+Blanks = Mapping[Medium, Mapping[str, torch.Tensor]]
+"""What a tower can run on in a pass that has nothing for it."""
+
+_COMPARED_AT_FIRST = 64
 
 
-def is_plain_text(batches: Sequence[Mapping[str, Any]], media_tokens: Sequence[int]) -> bool:
-    """Whether no real token stands for media, has a type, or has a position of its own. Waits for the device once."""
-    return not bool(torch.stack([_differs_from_text(batch, media_tokens) for batch in batches]).any())
+@dataclass(frozen=True, eq=False)
+class Item:
+    """One image or video."""
+
+    medium: Medium
+    inputs: dict[str, torch.Tensor]
+    places: Ints
+    """Of its tokens, among the step's."""
 
 
-def without_media(batch: Mapping[str, Any], image_fields: Collection[str]) -> dict[str, Any]:
-    return {name: value for name, value in batch.items() if name not in (*_ABOUT_MEDIA, *image_fields)}
+@dataclass(frozen=True)
+class Media:
+    items: list[Item]
+    owners: Ints
+    """For each of the step's tokens, the item that it stands for, or -1."""
+    types: dict[str, torch.Tensor]
+    """The fields that tell a model which tokens are media, each as one long vector."""
+    positions: torch.Tensor | None
+    """[axes, tokens], for a model that counts an image's positions by its rows and columns."""
+    both_ways: bool
+    """Whether the tokens of an image attend to each other in both directions."""
+
+    def patches(self, starts: Ints, lengths: Ints) -> Ints:
+        """How many positions the tower computes for each of these rows."""
+        per_token = np.array([*(item.medium.patches_per_token for item in self.items), 0])
+        before = np.append(0, per_token[self.owners].cumsum())
+        counts: Ints = before[starts + lengths] - before[starts]
+        return counts
+
+    def contents(self, ids: Ints) -> Ints:
+        """For each token, a number that is the same only for equal items. So rows never fork within an item."""
+        firsts: list[int] = []
+        alike: dict[tuple[Medium, bytes, bytes], list[int]] = {}
+        for index, (item, glimpse) in enumerate(zip(self.items, self._glimpses(), strict=True)):
+            around = ids[item.places[0] : item.places[-1] + 1]  # A video has time stamps between its frames.
+            known = alike.setdefault((item.medium, around.tobytes(), glimpse.tobytes()), [])
+            firsts.append(next((other for other in known if _are_equal(self.items[other], item)), index))
+            known += [index] * (firsts[-1] == index)
+        found: Ints = np.array([*firsts, -1])[self.owners]
+        return found
+
+    def held_by(self, source: Ints) -> list[Item]:
+        """The items of a pass, in its order. `source` says which token goes to each position, or -1 for padding."""
+        owners = self.owners[source[source >= 0]]
+        return [self.items[owner] for owner in dict.fromkeys(owners[owners >= 0].tolist())]
+
+    def inputs(self, source: Ints, text_positions: torch.Tensor) -> dict[str, torch.Tensor]:
+        """What the model needs besides the ids of such a pass. Nothing if it holds only text."""
+        if not (items := self.held_by(source)):
+            return {}
+        index = torch.from_numpy(source).to(text_positions.device, non_blocking=True)
+        found = {name: each[index].masked_fill_(index < 0, 0) for name, each in self.types.items()}
+        for name in dict.fromkeys(name for item in items for name in item.inputs):
+            found[name] = torch.cat([item.inputs[name] for item in items if name in item.inputs])
+        if self.positions is not None:
+            # The first axis is the one by which attention tells the samples of a row apart.
+            plain = text_positions.expand_as(index)
+            found["position_ids"] = torch.cat([plain[None], self.positions[:, index].where(index >= 0, plain)])
+        return found
+
+    def _glimpses(self) -> np.ndarray:
+        """A few pixels of each item, which tell most of them apart. Waits for the device once."""
+        pixels = [next(iter(item.inputs.values())).flatten() for item in self.items]
+        spread = [each[np.linspace(0, len(each) - 1, _COMPARED_AT_FIRST, dtype=np.int64)].float() for each in pixels]
+        glimpses: np.ndarray = torch.stack(spread).cpu().numpy()
+        return glimpses
 
 
-def _differs_from_text(batch: Mapping[str, Any], media_tokens: Sequence[int]) -> torch.Tensor:
-    ids = batch["input_ids"]
-    found = torch.isin(ids, ids.new_tensor(media_tokens))
-    plain = {"position_ids": torch.arange(ids.shape[1], device=ids.device), **dict.fromkeys(_TOKEN_TYPES, 0)}
-    for name in plain.keys() & batch.keys():
-        if getattr(batch[name], "shape", ())[-2:] != ids.shape:
-            return found.new_ones(())
-        found |= (batch[name] != plain[name]).reshape(-1, *ids.shape).any(0)
-    return (found & (batch["attention_mask"] != 0)).any()
+def _are_equal(first: Item, second: Item) -> bool:
+    return all(torch.equal(each, second.inputs[name]) for name, each in first.inputs.items())

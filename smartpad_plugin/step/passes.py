@@ -1,6 +1,5 @@
 """A pass is one run of the model, forward and backward, over some of a step's samples."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +12,7 @@ from ..data.collation.fields import IGNORE_INDEX, fill_value
 from ..data.packing.bfd import ranges
 from ..planning.rounding import round_up
 from .layout import Shape
+from .media import Blanks
 from .samples import Samples
 from .spans import Spans
 
@@ -64,7 +64,7 @@ class Pass:
     """What the budget counts."""
     sample_length: float
     """Of the sample that the average token is in."""
-    blank_image: Mapping[str, torch.Tensor] | None
+    blanks: Blanks
 
 
 def build_pass(samples: Samples, shape: Shape, pad_id: int, target_multiple: int | None = None) -> Pass:
@@ -83,15 +83,21 @@ def build_pass(samples: Samples, shape: Shape, pad_id: int, target_multiple: int
         padding = (shape.unshared_length or shape.positions(rows)) - tokens
         source = np.pad(whole, (0, padding), constant_values=-1)[None]
         positions = ranges(np.zeros(len(lengths) + 1, dtype=np.int64), np.append(lengths, padding))
-        inputs = _flat(samples.tokens, source, torch.from_numpy(positions[None]).to(device, non_blocking=True), pad_id)
+        inputs = _flat(
+            samples, samples.tokens, source, torch.from_numpy(positions[None]).to(device, non_blocking=True), pad_id
+        )
         # Otherwise the last token of each sample would be trained to predict the first of the next.
         inputs["labels"].masked_fill_(inputs["position_ids"] == 0, IGNORE_INDEX)
 
     spans = inner = None
+    media = samples.media if samples.media and samples.media.held_by(whole) else None
     if shape.flat_length is not None:
         spans = Spans(lengths.tolist(), shape.flat_length - tokens + shape.shared, device, shape.trie)
+        spans.has_media, spans.both_ways = media is not None, media is not None and media.both_ways
         if shape.width is not None or spans.forks:
             inner = _inner(samples, spans, whole, source >= 0, given, pad_id)
+    if media and inner is None:
+        inputs |= media.inputs(source, inputs.get("position_ids", torch.arange(source.shape[1], device=device)))
 
     # A position predicts the token after it. A sample's first token is never labelled, so no target crosses samples.
     labelled = samples.labelled[source] & (source >= 0)
@@ -113,7 +119,7 @@ def build_pass(samples: Samples, shape: Shape, pad_id: int, target_multiple: int
         positions=shape.positions(rows),
         size=shape.size(rows),
         sample_length=float(lengths @ lengths) / tokens,
-        blank_image=samples.blank_image,
+        blanks={medium: each for medium, each in samples.blanks.items() if not (media and medium.moves)},
     )
 
 
@@ -122,15 +128,19 @@ def _inner(samples: Samples, spans: Spans, whole: Ints, real: NDArray[np.bool_],
     source, places = np.full((1, spans.total), -1), np.zeros(real.shape, dtype=np.int64)
     source[0, np.concatenate(spans.places)] = whole
     places[real] = np.concatenate([own[-count:] for own, count in zip(spans.places, given.tolist(), strict=True)])
-    inputs = _flat(samples.for_layers, source, spans.position_ids, pad_id)
+    inputs = _flat(samples, samples.for_layers, source, spans.position_ids, pad_id)
+    inputs |= samples.media.inputs(source, spans.position_ids) if samples.media else {}
     return Inner(inputs, torch.from_numpy(places).to(spans.device, non_blocking=True))
 
 
-def _flat(tokens: dict[str, torch.Tensor], source: Ints, positions: torch.Tensor, pad_id: int) -> dict[str, Any]:
+def _flat(
+    samples: Samples, tokens: dict[str, torch.Tensor], source: Ints, positions: torch.Tensor, pad_id: int
+) -> dict[str, Any]:
     inputs = {**_gather(tokens, source, pad_id), "position_ids": positions}
     # The tail attends only to itself. A pad token whose embedding is zero would stay zero through every layer,
     # where some models' gradients are NaN.
-    inputs["input_ids"][0, int((source >= 0).sum()) :] = inputs["input_ids"][0, 0]
+    first_of_text = int((samples.media.owners[source[0]] < 0).argmax()) if samples.media else 0
+    inputs["input_ids"][0, int((source >= 0).sum()) :] = inputs["input_ids"][0, first_of_text]
     return inputs
 
 

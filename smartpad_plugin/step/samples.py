@@ -1,7 +1,7 @@
 """Takes a step's samples out of the host's padded micro-batches."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from ..arrays import Ints
 from ..data.collation.fields import IGNORE_INDEX, fill_value
-from .media import is_plain_text, without_media
+from .media import Blanks, Media
 from .sides import joined
 from .trie import Trie, build_trie
 
@@ -39,8 +39,8 @@ class Samples:
     """How many samples each of the host's micro-batches held."""
     denominators: NDArray[np.int64]
     """What the host's loss divides each label of a sample by, or each pair. Its weight is one over this."""
-    blank_image: Mapping[str, torch.Tensor] | None = None
-    """What the host gave a vision tower in place of an image."""
+    media: Media | None = None
+    blanks: Blanks = field(default_factory=dict)
 
     def over_labels(self, counts: Sequence[int | None]) -> "Samples":
         """Weigh by a count of labels for each micro-batch. Where that is None, by the micro-batch's own labels."""
@@ -73,8 +73,15 @@ class Samples:
     def trie(self) -> Trie:
         """Of the rows, sample by sample. Labels do not reach the layers. Waits for the device once."""
         content = torch.stack(list(self.for_layers.values()), dim=1).cpu().numpy()
+        if self.media:
+            content = np.column_stack([content, self.media.contents(content[:, 0])])
         bounds = zip(self.starts.ravel().tolist(), self.lengths.ravel().tolist(), strict=True)
         return build_trie([content[start : start + length] for start, length in bounds])
+
+    @property
+    def patches(self) -> Ints | None:
+        """How many positions a vision tower computes for each sample."""
+        return self.media.patches(self.starts, self.lengths).sum(axis=1) if self.media else None
 
     @property
     def for_layers(self) -> dict[str, torch.Tensor]:
@@ -110,18 +117,6 @@ def take_samples(batches: Sequence[Any], rows_per_sample: int, token_fields: Seq
     sizes = [len(part) for part in lengths]
     tokens, per_pair = end_to_end((*_PER_TOKEN, *token_fields)), np.repeat(sizes, sizes)
     return Samples(tokens, np.concatenate(starts), np.concatenate(lengths), end_to_end(_PER_PAIR), sizes, per_pair)
-
-
-def take_text(
-    batches: Sequence[Any], take: Callable[[Sequence[Any]], Samples], media_tokens: Sequence[int], fields: Sequence[str]
-) -> Samples:
-    """For a vision-language model, whose images come in `fields`. Raises Unsuitable if a sample has media."""
-    if not all(isinstance(batch, Mapping) and "input_ids" in batch for batch in batches):
-        return take(batches)
-    samples = take([without_media(batch, fields) for batch in batches])
-    if not is_plain_text(batches, media_tokens):
-        raise Unsuitable("the batches hold images or video")
-    return replace(samples, blank_image={name: batches[0][name] for name in fields if name in batches[0]})
 
 
 def take_packed(batch: Mapping[str, torch.Tensor]) -> Samples:

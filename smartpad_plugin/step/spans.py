@@ -31,6 +31,8 @@ class Spans:
         self.device = device
         self.attended_in_turn = False
         """Set once attention has run sample by sample. Its memory may then grow with the square of a length."""
+        self.has_media = self.both_ways = False
+        """Whether the row holds images or video, and whether their tokens attend to each other in both directions."""
         bounds = np.cumsum([0, *self.lengths])
         self.positions = np.arange(self.total) - np.repeat(bounds[:-1] - shared[has_span], self.lengths)
         keys = [self.places[sample] for sample in trie.order[has_span[:-1]]]

@@ -1,13 +1,15 @@
 """Turns a trainer's micro-batches into passes, once the probe has shown how that can be done on its model."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal
 
-from ..models.output import WEIGHING_ROUTES
+from ..models.output import SKIPPING_ROUTES, WEIGHING_ROUTES
 from ..models.runner import Runner
+from ..models.token_loss import weighted
+from ..seams import swapped
 from ..step.exchange import highest
 from ..step.layout import Drawn, Shape, StepLayout
 from ..step.passes import Pass, build_pass
@@ -39,16 +41,21 @@ class Batcher:
 
     @property
     def skips_unlabelled(self) -> bool:
-        return self.runner.route in ("fused", "chunks", "answers")
+        return self.runner.route in SKIPPING_ROUTES
 
     def trie_of(self, samples: Samples) -> Trie | None:
-        return samples.trie.worthwhile(int(samples.lengths.sum()), self.shares is True) if self.shares else None
+        if not self.shares or (samples.media and samples.media.both_ways):
+            return None
+        return samples.trie.worthwhile(int(samples.lengths.sum()), self.shares is True)
 
     def layout_of(self, samples: Samples) -> StepLayout:
         ends = None
         if self.reads != "row":  # A model that is given labels needs one of them, and the token before it.
             ends = samples.answers if self.reads == "answer" else samples.lengths.clip(max=2)
-        return replace(self.layout, trie=self.trie_of(samples), ends=ends, full_logits=not self.skips_unlabelled)
+        full_logits = not self.skips_unlabelled or self.runner.route == "labelled"  # Which makes no chunks.
+        return replace(
+            self.layout, trie=self.trie_of(samples), ends=ends, full_logits=full_logits, patches=samples.patches
+        )
 
     def take(self, batches: Sequence[Any], counts: Sequence[Any]) -> Samples | None:
         """`counts` holds the trainer's count of labels for each micro-batch, or None."""
@@ -87,17 +94,17 @@ class Batcher:
         A pass that holds exactly one micro-batch need not be `weighed`.
         """
         model_can = self.summed and count is not None and bool((samples.denominators == int(count)).all())
-        return [self._build(samples, shape, weighted=weighed and not model_can) for shape in shapes]
+        return [self._build(samples, shape, weighs=weighed and not model_can) for shape in shapes]
 
-    def in_place(self, batch: Any, count: Any) -> Pass | None:
-        """One micro-batch as one pass, or None if it is to run as it is."""
+    def in_place(self, batch: Any, count: Any, insist: bool = False) -> Pass | None:
+        """One micro-batch as one pass, or None if it is to run as it is. `insist` makes one that gains nothing too."""
         if (samples := self.take([batch], [count])) is None:
             return None
-        flatten = self.packed or (self.layout.flatten and not self.nothing_to_flatten(samples))
-        if not (flatten or self.skips_unlabelled):
+        flatten = self.packed or (self.layout.flatten and (insist or not self.nothing_to_flatten(samples)))
+        if not (flatten or self.skips_unlabelled or insist):
             return None
         layout = replace(self.layout_of(samples), flatten=flatten)
-        built = self._build(samples, layout.one_pass(samples.lengths, len(samples.tokens["input_ids"])), weighted=False)
+        built = self._build(samples, layout.one_pass(samples.lengths, len(samples.tokens["input_ids"])), weighs=False)
         return replace(built, inputs={**batch, **built.inputs}) if self.packed or self.sided else built
 
     def nothing_to_flatten(self, samples: Samples) -> bool:
@@ -110,11 +117,18 @@ class Batcher:
         """Yield the inputs for the trainer's own code. Stay inside until the backward pass is done."""
         self.attachment.running = each
         try:
-            with self.runner.running(each) as inputs:
+            with self.runner.running(each) as inputs, self._weighing(each):
                 yield by_side(inputs) if self.sided else inputs
         finally:
             self.attachment.running = None
 
-    def _build(self, samples: Samples, shape: Shape, weighted: bool) -> Pass:
-        targets = self.skips_unlabelled or (self.weighs_labels and weighted)
+    def _weighing(self, each: Pass) -> AbstractContextManager[None]:
+        trainer, route = self.attachment.trainer, self.runner.route
+        if each.targets is None or route not in ("trainer", "labelled"):
+            return nullcontext()
+        name = "compute_loss_func" if trainer.compute_loss_func else "label_smoother"
+        return swapped(trainer, **{name: partial(weighted, getattr(trainer, name), each.targets, route == "labelled")})
+
+    def _build(self, samples: Samples, shape: Shape, weighs: bool) -> Pass:
+        targets = self.skips_unlabelled or (self.weighs_labels and weighs)
         return build_pass(samples, shape, self.attachment.pad_id, self.layout.rounding.base if targets else None)

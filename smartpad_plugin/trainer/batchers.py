@@ -6,23 +6,26 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from ..errors import ConfigError
-from ..models.parts import models_of
+from ..models.parts import is_sharded, models_of
 from ..models.runner import Runner
 from ..models.support import ModelSupport
 from ..planning.decision import Decision
+from ..step.exchange import highest
 from ..step.layout import StepLayout
-from ..step.samples import Samples, Unsuitable, take_packed, take_samples, take_text
+from ..step.multimodal import MultimodalReader
+from ..step.samples import Samples, Unsuitable, take_packed, take_samples
 from ..step.sides import has_sides
 from ..verify.checks import Verdict
 from .attachment import Attachment
 from .batcher import Batcher
-from .rehearsal import rehearsing
+from .rehearsal import rehearse_batch, rehearsing
 
 
 class _Made(NamedTuple):
     model: Any
     training: bool
     batcher: Batcher | None
+    has_met_media: bool = False
 
 
 class Batchers:
@@ -33,10 +36,13 @@ class Batchers:
         self._made: dict[str, _Made] = {}
 
     def for_rows(self, model: Any, batches: Sequence[Any], training: bool = False) -> Batcher | None:
-        """None if the batches keep the host's layout. Collective the first time."""
+        """None if the batches keep the host's layout. Collective the first time, and until it has met an image."""
         if self._attachment.isolates_packs:
             return None
-        return self._once("rows", partial(self._probe_rows, model, batches), training)
+        batcher = self._once("rows", partial(self._probe_rows, model, batches), training)
+        if batcher and isinstance(batcher.read, MultimodalReader) and not self._made["rows"].has_met_media:
+            return self._probe_media(model, batches, batcher, batcher.read)
+        return batcher
 
     def for_packs(self, model: Any) -> Batcher | None:
         """Collective the first time."""
@@ -54,7 +60,7 @@ class Batchers:
         attachment = self._attachment
         checks = attachment.checks(attachment.plan.rounding, training)
         rows = 2 if checks.loss.unit == "pair" else 1
-        read, decision = _reader(rows, checks.support_of(model)), checks.by_rule()
+        read, decision = _reader(rows, checks.support_of(model), is_sharded(model)), checks.by_rule()
         sided = has_sides(batches[0])
 
         def batcher_of(verdict: Verdict) -> Batcher:
@@ -64,7 +70,7 @@ class Batchers:
             return Batcher(
                 attachment,
                 StepLayout(checks.rounding, decided.layout == "flatten", attachment.facts.host_multiple),
-                Runner(models, checks.support_of, verdict.varlen, route, checks.rounding.base),
+                Runner(models, checks.support_of, verdict.varlen, route, checks.rounding.base, verdict.restarts),
                 read,
                 verdict.summed,
                 pairs,
@@ -74,7 +80,7 @@ class Batchers:
             )
 
         try:
-            real = read(batches)
+            real = read.as_text(batches) if isinstance(read, MultimodalReader) else read(batches)
         except Unsuitable as reason:
             decision = decision.without(str(reason))
         verdict = checks.by_probe(decision, model)
@@ -84,13 +90,29 @@ class Batchers:
         self._announce(verdict.decision)
         return batcher_of(verdict) if verdict.decision.lays_out else None
 
+    def _probe_media(self, model: Any, batches: Sequence[Any], batcher: Batcher, reader: MultimodalReader) -> Batcher:
+        """Made-up samples have no images, so the first real ones are tried. Until then only text is taken."""
+        attachment, made = self._attachment, self._made["rows"]
+        last = max((turn for turn, holds in enumerate(reader.holding_media(batches)) if holds), default=-1)
+        # Ranks that share weights run the batches of one turn together, as they would without smartpad.
+        (turn,) = highest(attachment.trainer.args.device, [last])
+        if turn < 0:
+            return replace(batcher, read=replace(reader, refusal="the probe has not seen an image yet"))
+        checks = attachment.checks(attachment.plan.rounding, made.training)
+        if reason := rehearse_batch(checks, model, batcher, batches[min(turn, len(batches) - 1)]):
+            batcher = replace(batcher, read=replace(reader, refusal=f"with images or video, {reason}"))
+        self._made["rows"] = made._replace(batcher=batcher, has_met_media=True)
+        return batcher
+
     def _probe_packs(self, model: Any, training: bool) -> Batcher:
         attachment = self._attachment
         checks = attachment.checks(replace(attachment.plan.rounding, fixed=None), training)
         verdict = checks.for_packs(checks.by_rule(), model)
         if attachment.run.settings.packing:
             self._announce(verdict.decision)
-        runner = Runner([model], checks.support_of, verdict.varlen, verdict.route, checks.rounding.base)
+        runner = Runner(
+            [model], checks.support_of, verdict.varlen, verdict.route, checks.rounding.base, verdict.restarts
+        )
         return Batcher(attachment, StepLayout(checks.rounding, True), runner, _read_packs, verdict.summed, packed=True)
 
     def _announce(self, decision: Decision) -> None:
@@ -99,11 +121,11 @@ class Batchers:
             self._attachment.run.log.info(line)
 
 
-def _reader(rows: int, support: ModelSupport) -> Callable[[Sequence[Any]], Samples]:
+def _reader(rows: int, support: ModelSupport, sharded: bool) -> Callable[[Sequence[Any]], Samples]:
     take = partial(take_samples, rows_per_sample=rows, token_fields=support.token_fields)
-    if not support.media_tokens:
-        return take
-    return partial(take_text, take=take, media_tokens=support.media_tokens, fields=support.image_fields)
+    return (
+        MultimodalReader(take, support.media, support.positions, support.both_ways, sharded) if support.media else take
+    )
 
 
 def _read_packs(batches: Sequence[Any]) -> Samples:

@@ -1,7 +1,7 @@
 """Has the probe train on made-up samples by the very code that a step takes."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -27,21 +27,19 @@ def rehearsing(
     checks: Checks, model: Any, real: Samples, sided: bool, batcher_of: Callable[[Verdict], Batcher]
 ) -> Iterator[Callable[[Verdict], str | None]]:
     """Yields what tells why a verdict's passes would not train as the host's micro-batch does."""
-    trainer, rounding = checks.trainer, checks.probe_rounding
+    rounding = checks.probe_rounding
     samples = made_up_like(real, checks.probe_length(model), text_config(model).vocab_size)
     # A tiled MLP's gradient may be right for one row only. No sample then leaves its micro-batch.
     drawn = [1] if checks.facts.tiles() > 1 else list(range(len(samples.lengths)))
     everyone = list(range(len(drawn)))
     width = rounding.without_soft_rules().length(int(samples.lengths.max()))
     batch = build_pass(samples, Shape(drawn, width, None), checks.pad_id).inputs
-    counts = trainer.model_accepts_loss_kwargs and checks.loss.unit == "token"
-    count = torch.tensor(_COUNT, device=trainer.args.device) if counts else None
+    count = _count(checks)
 
     def check(rehearsal: Rehearsal, verdict: Verdict) -> str | None:
         batcher = batcher_of(verdict)
         taken = batcher.take([batch], [count])
         assert taken is not None
-        taken = replace(taken, blank_image=real.blank_image)
         layout = replace(replace(batcher, shares=bool(batcher.shares)).layout_of(taken), rounding=rounding)
         moves = verdict.decision.moves_samples
         groups = [everyone[1::2], everyone[::2]] if moves else [everyone]
@@ -49,9 +47,31 @@ def rehearsing(
         passes = batcher.build(taken, shapes, count, weighed=moves)
         return rehearsal.check([(batcher.running(each), each.weight if batcher.pairs else 1.0) for each in passes])
 
-    with ExitStack() as stack:
-        runnable = stack.enter_context(checks.running(model))
-        loss_of = partial(bridge.loss_of, trainer, runnable, count=count)
-        pairs, precise = checks.loss.unit == "pair", checks.is_precise(model)
-        ids, given = samples.tokens["input_ids"], by_side(batch) if sided else batch
-        yield partial(check, Rehearsal(runnable, loss_of, given, ids, precise, pairs, checks.compares_gradients))
+    with checks.running(model) as runnable:
+        yield partial(
+            check, _rehearsal(checks, runnable, by_side(batch) if sided else batch, samples.tokens["input_ids"])
+        )
+
+
+def rehearse_batch(checks: Checks, model: Any, batcher: Batcher, batch: Any) -> str | None:
+    """Why one of the host's own micro-batches would train otherwise as a pass, or None. Collective."""
+
+    def check() -> str | None:
+        only = batcher.in_place(batch, _count(checks), insist=True)
+        rehearsal = _rehearsal(checks, runnable, batch, batch["input_ids"][batch["attention_mask"] != 0])
+        return rehearsal.check([(batcher.running(only) if only else nullcontext(dict(batch)), 1.0)])
+
+    with checks.running(model) as runnable:
+        return checks.agreed(check)
+
+
+def _count(checks: Checks) -> torch.Tensor | None:
+    trainer = checks.trainer
+    counts = checks.loss.unit == "token" and (trainer.model_accepts_loss_kwargs or trainer.compute_loss_func)
+    return torch.tensor(_COUNT, device=trainer.args.device) if counts else None
+
+
+def _rehearsal(checks: Checks, model: Any, batch: Any, ids: torch.Tensor) -> Rehearsal:
+    loss_of = partial(bridge.loss_of, checks.trainer, model, count=_count(checks))
+    pairs, precise = checks.loss.unit == "pair", checks.is_precise(model)
+    return Rehearsal(model, loss_of, batch, ids, precise, pairs, checks.compares_gradients)

@@ -1,5 +1,6 @@
 """Decides on a live trainer: first by rule, then by probe, and the same on every rank."""
 
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
@@ -14,6 +15,7 @@ from ..data.collation.formats import BatchFormat
 from ..errors import ConfigError
 from ..models.output import WEIGHING_ROUTES, LossRoute
 from ..models.parts import is_float32, is_recurrent, is_sharded, models_of, text_config, unwrap_model
+from ..models.state_kernels import has_state_kernels
 from ..models.support import ModelSupport
 from ..models.varlen import has_varlen_kernel, kernel_is_right
 from ..planning.decision import Decision, decide_on_config
@@ -52,6 +54,8 @@ class Verdict:
     summed: bool = False
     """Whether the model divides its loss by the trainer's count of labels, and not by the micro-batch's own."""
     route: LossRoute = "model"
+    restarts: bool = False
+    """Whether the kernels of recurrent layers take the boundaries of a flat row."""
 
 
 @dataclass(frozen=True)
@@ -126,18 +130,20 @@ class Checks:
         """Collective."""
         with self.running(model) as runnable:
             check = self._probe(runnable).check_padding
-            return self._agreed(partial(check, self.loss.unit == "token", self.compares_gradients))
+            return self.agreed(partial(check, self.loss.unit == "token", self.compares_gradients))
 
     def left_padding_by_probe(self, model: Any, framing: BatchFormat) -> str | None:
         """Collective."""
         with self.running(model) as runnable:
-            return self._agreed(partial(self._probe(runnable).check_left, framing))
+            return self.agreed(partial(self._probe(runnable).check_left, framing))
 
     def by_probe(self, decision: Decision, model: Any) -> Verdict:
         """Collective. `model` is ready to run."""
         if self.training and not self.compares_gradients:
             decision = decision.without(unprobed_backward(self.trainer.model))
-        verdict = Verdict(reduce(or_, from_every_rank(decision)), self._has_varlen_kernel())
+        restarts = bool(self.support_of(model).mixers) and has_state_kernels(self.trainer.args.device)
+        agreed = reduce(or_, from_every_rank(decision))
+        verdict = Verdict(agreed, self._has_varlen_kernel(), restarts=all(from_every_rank(restarts)))
         if verdict.decision.checked().lays_out:
             with self.running(model) as trained:
                 for each in models_of(self.trainer, trained):
@@ -148,10 +154,10 @@ class Checks:
 
     def by_rehearsal(self, verdict: Verdict, check: Callable[[Verdict], str | None]) -> Verdict:
         """Collective. The most of `verdict` that trains as the host does, by `check`."""
-        if not (reason := self._agreed(partial(check, verdict))):
+        if not (reason := self.agreed(partial(check, verdict))):
             return verdict
         for narrower in _narrowed(verdict, reason):
-            if not self._agreed(partial(check, narrower)):
+            if not self.agreed(partial(check, narrower)):
                 return replace(narrower, decision=narrower.decision.checked())
         return replace(verdict, decision=verdict.decision.without(reason).checked())
 
@@ -161,12 +167,11 @@ class Checks:
         _require_isolation(isolation_obstacle(self.trainer, _for_probe(model), self.support_of(model)))
         with self.running(model) as runnable:
             probe = self._probe(runnable)
-            _require_isolation(self._agreed(probe.check_rows) or self._agreed(probe.check_causal))
-            reason, varlen = self._check_flat(probe, verdict.varlen)
+            _require_isolation(self.agreed(probe.check_rows) or self.agreed(probe.check_causal))
+            reason, verdict = self._check_flat(probe, verdict)
             _require_isolation(reason)
-            verdict = replace(verdict, varlen=varlen)
             if decision.skips_unlabelled:
-                reason = self._agreed(partial(probe.check_loss, self.trainer.model_accepts_loss_kwargs))
+                reason = self.agreed(partial(probe.check_loss, self.trainer.model_accepts_loss_kwargs))
                 verdict = replace(verdict, decision=decision.without(reason, "skip"))
                 verdict = verdict if reason else self._choose_route(verdict, probe)
         verdict.decision.checked()
@@ -177,7 +182,7 @@ class Checks:
         """accelerate runs Transformer Engine in FP8 in training mode, which would change its scales."""
         return self.training and not (self.facts.fp8 and self.facts.fp8.backend == "te")
 
-    def _agreed(self, check: Callable[[], str | None]) -> str | None:
+    def agreed(self, check: Callable[[], str | None]) -> str | None:
         shared = self.trainer.is_fsdp_enabled or is_sharded(self.trainer.model)
         return Ranks(self.run.log, shared).agreed(check)
 
@@ -190,14 +195,14 @@ class Checks:
         return Probe(model, support, self.probe_rounding, self.pad_id, pairs, self.is_precise(model), samples)
 
     def _lay_out(self, verdict: Verdict, probe: Probe, trained: bool) -> Verdict:
-        reason = self._agreed(probe.check_rows)
-        if not reason and (both_ways := self._agreed(probe.check_causal)):
+        reason = self.agreed(probe.check_rows)
+        if not reason and (both_ways := self.agreed(probe.check_causal)):
             # The boundaries of a flat row are causal. Padded rows keep the model's own mask.
             verdict = replace(verdict, decision=verdict.decision.without(both_ways, "flatten"))
             reason = unprobed(text_config(probe.model), self.longest, causal=False)
             reason = reason or (_READS_PADDING if is_recurrent(probe.model) else None)
-        if not reason and self.loss.unit == "token":
-            reason = self._agreed(partial(probe.check_loss, self.trainer.model_accepts_loss_kwargs))
+        if not reason and self.loss.unit == "token" and not self.loss.by_function:
+            reason = self.agreed(partial(probe.check_loss, self.trainer.model_accepts_loss_kwargs))
         if reason:
             return replace(verdict, decision=verdict.decision.without(reason))
         if self.loss.unit == "token" and trained:
@@ -206,33 +211,42 @@ class Checks:
                 verdict = replace(verdict, decision=verdict.decision.without(_TAKES_NO_WEIGHTS, "regroup"))
         elif self.loss.unit == "pair" and verdict.decision.skips_unlabelled:
             model = self.trainer.model if trained else probe.model
-            reason = self._agreed(partial(output_obstacle, self.trainer, model, self.facts.host))
+            reason = self.agreed(partial(output_obstacle, self.trainer, model, self.facts.host))
             verdict = replace(verdict, decision=verdict.decision.without(reason, "skip"))
         if verdict.decision.checked().layout != "flatten":
             return verdict
-        reason, varlen = self._check_flat(probe, verdict.varlen)
+        reason, verdict = self._check_flat(probe, verdict)
         decision = verdict.decision.without(reason, "flatten")
         if decision.shares:
-            decision = decision.without(self._agreed(partial(self._check_shared, probe, varlen)), "share")
-        return replace(verdict, decision=decision, varlen=varlen)
+            decision = decision.without(self.agreed(partial(self._check_shared, probe, verdict.varlen)), "share")
+        return replace(verdict, decision=decision)
 
     def _check_shared(self, probe: Probe, varlen: bool) -> str | None:
         kernel_forks = not varlen or kernel_is_right(self.trainer.args.device, forks=True)
         reason = probe.check_shared(varlen)  # Ranks that share weights run it together, whatever their kernel does.
         return reason if kernel_forks else "the variable-length kernel is wrong for more keys than queries"
 
-    def _check_flat(self, probe: Probe, varlen: bool) -> tuple[str | None, bool]:
-        """Why the model cannot be flattened, and whether the variable-length kernel may still be used."""
-        reason = self._agreed(partial(probe.check_flat, varlen))
-        return self._check_flat(probe, False) if reason and varlen else (reason, varlen)  # The kernel may be at fault.
+    def _check_flat(self, probe: Probe, verdict: Verdict) -> tuple[str | None, Verdict]:
+        """Why the model cannot be flattened, and the verdict without the kernels that were at fault."""
+        reason = self.agreed(partial(probe.check_flat, verdict.varlen, verdict.restarts))
+        if not (reason and (verdict.restarts or verdict.varlen)):
+            return reason, verdict
+        return self._check_flat(probe, replace(verdict, restarts=False, varlen=verdict.varlen and verdict.restarts))
 
     def _choose_route(self, verdict: Verdict, probe: Probe) -> Verdict:
         """A fused loss is the user's choice and stays. So does any loss where the trainer reads the outputs."""
         decision, verdict = verdict.decision, replace(verdict, summed=probe.reduction == "sum")
+        obstacle = partial(output_obstacle, self.trainer, self.trainer.model, self.facts.host)
+        if self.loss.by_function:  # The rehearsal checks these routes, since they pass through the trainer.
+            decision = decision.without(self.agreed(obstacle) if decision.skips_unlabelled else None, "skip")
+            function = self.trainer.compute_loss_func or self.trainer.label_smoother
+            summed = "num_items_in_batch" in inspect.signature(function).parameters
+            return replace(
+                verdict, decision=decision, summed=summed, route="labelled" if decision.skips_unlabelled else "trainer"
+            )
         if decision.skips_unlabelled:
             route: LossRoute = "fused" if probe.fused else "chunks"
-            obstacle = partial(output_obstacle, self.trainer, self.trainer.model, self.facts.host)
-            reason = self._agreed(obstacle) or self._agreed(partial(probe.check_route, route))
+            reason = self.agreed(obstacle) or self.agreed(partial(probe.check_route, route))
             if not reason:
                 return replace(verdict, route=route)
             verdict = replace(verdict, decision=decision.without(reason, "skip"))
@@ -242,7 +256,7 @@ class Checks:
             not stock
             or self.loss.reads_logits
             or self.facts.compiled
-            or self._agreed(partial(probe.check_route, "logits"))
+            or self.agreed(partial(probe.check_route, "logits"))
         ):
             return verdict
         return replace(verdict, route="logits")
@@ -250,6 +264,9 @@ class Checks:
 
 def _narrowed(verdict: Verdict, reason: str) -> Iterator[Verdict]:
     """What is left to try when a verdict fails, since the failure does not tell which part is at fault."""
+    if verdict.restarts:
+        verdict = replace(verdict, restarts=False)
+        yield verdict
     if verdict.decision.shares:
         verdict = replace(verdict, decision=verdict.decision.without(reason, "share"))
         yield verdict

@@ -49,6 +49,9 @@ class Loss:
         masks_padding: True vouches that a loss without a `unit` ignores padded positions too, so soft rules may pad.
         reads: What a loss over pairs needs of each row. `answer` vouches that it reads the output only where a label
             follows, and `end` only at the last token. The trainer then gets the rows without their start.
+        by_function: True vouches that the trainer's `compute_loss_func` or label smoother takes the place of the
+            model's loss, and is a sum over the labelled tokens, each from its own logits. It is divided by
+            `num_items_in_batch` where it gets that, and by its own labels otherwise.
     """
 
     unit: Literal["token", "pair"] | None
@@ -56,6 +59,7 @@ class Loss:
     reads_logits: bool = True
     masks_padding: bool = False
     reads: Literal["row", "answer", "end"] = "row"
+    by_function: bool = False
 
 
 @hookimpl(trylast=True)
@@ -63,11 +67,16 @@ def smartpad_describe_loss(trainer: Any) -> Loss:
     return describe(trainer)
 
 
-def describe(trainer: Any, known: Collection[str] = ()) -> Loss:
-    """Describe a transformers or TRL trainer. `known` vouches for classes that override methods but not the loss."""
+def describe(trainer: Any, known: Collection[str] = (), sums_tokens: bool = False) -> Loss:
+    """Describe a transformers or TRL trainer.
+
+    `known` vouches for classes that override methods but not the loss, and `sums_tokens` for its `compute_loss_func`.
+    """
+    classes = {class_name(cls) for cls in type(trainer).__mro__}
+    if (sums_tokens or _smooths_next_tokens(trainer)) and classes.isdisjoint({_DPO, _REWARD, *_ORPO, *_CPO}):
+        return _custom_trainer(trainer, known) or Loss("token", reads_logits=_SFT in classes, by_function=True)
     if custom := custom_loss(trainer, known):
         return custom
-    classes = {class_name(cls) for cls in type(trainer).__mro__}
     if _DPO in classes:
         return pair_loss(getattr(trainer, "loss_types", None) or trainer.loss_type)
     if _REWARD in classes:
@@ -87,6 +96,28 @@ def pair_loss(kinds: str | Collection[str]) -> Loss:
 
 
 def custom_loss(trainer: Any, known: Collection[str]) -> Loss | None:
+    if custom := _custom_trainer(trainer, known):
+        return custom
+    if getattr(trainer, "compute_loss_func", None) is not None:
+        return Loss(None, "the trainer has a custom loss function")
+    if trainer.label_smoother is not None:
+        return Loss(None, "label smoothing replaces the model's loss, and not by one over the next tokens")
+    return None
+
+
+def _smooths_next_tokens(trainer: Any) -> bool:
+    """The trainer shifts the labels for its smoother only if it knows the model's class as a causal one."""
+    if getattr(trainer, "compute_loss_func", None) or not comes_from(
+        getattr(trainer, "label_smoother", None), ["transformers"]
+    ):
+        return False
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+    model = trainer.model.get_base_model() if hasattr(trainer.model, "get_base_model") else trainer.model
+    return type(model).__name__ in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()
+
+
+def _custom_trainer(trainer: Any, known: Collection[str]) -> Loss | None:
     vouched = {_TRAINER, _SFT, _DPO, _REWARD, *_ORPO, *_CPO, *known}
     if replaced := next((method for method in _LOSS_METHODS if is_replaced(trainer, method)), None):
         return Loss(None, f"the trainer's `{replaced}` was replaced, so its loss is not known")
@@ -95,8 +126,4 @@ def custom_loss(trainer: Any, known: Collection[str]) -> Loss | None:
         (first, method), *_ = own
         masks = all(comes_from(cls, ["trl"]) and cls.__name__ in _MASK_PADDING for cls, _ in own)
         return Loss(None, f"{first.__name__} has its own `{method}`, so its loss is not known", masks_padding=masks)
-    if getattr(trainer, "compute_loss_func", None) is not None:
-        return Loss(None, "the trainer has a custom loss function")
-    if trainer.label_smoother is not None:
-        return Loss(None, "label smoothing replaces the model's loss")
     return None

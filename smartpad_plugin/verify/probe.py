@@ -150,9 +150,9 @@ class Probe:
         self.reduction = self._reduction(self._rows_batch(_PLAIN), self._rows)
         return None if self.reduction else "in the probe, the model's loss was not the plain next-token loss"
 
-    def check_flat(self, varlen: bool) -> str | None:
+    def check_flat(self, varlen: bool, restarts: bool) -> str | None:
         """Why flattening changes a sample's output or the loss, or None."""
-        runner = Runner([self.model], lambda _: self._support, varlen)
+        runner = Runner([self.model], lambda _: self._support, varlen, restarts=restarts)
         outputs = []
         for group in (_PLAIN, _REPLACED, _SWAPPED):
             with runner.running(self._pass(group, flatten=True)) as inputs:

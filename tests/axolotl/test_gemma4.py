@@ -23,13 +23,8 @@ def run(job, tmp_path_factory):
     return lambda **options: job(model=folder, steps=2, learning_rate=0.005, **options).run()
 
 
-def test_attention_that_is_bidirectional_for_images_trains_as_in_the_host(run):
+def test_text_is_flattened_and_shares_its_starts(run):
     ours, stock = run(), run(stock=True)
-    assert ours.padding < stock.padding
+    assert ours.flattened
+    assert ours.real_tokens < stock.real_tokens
     assert_same_training(ours, stock)
-
-
-def test_the_control_whose_probe_goes_past_the_trainer_crashes(run, blind):
-    blind()
-    with pytest.raises(NotImplementedError, match="a pattern of its own"):
-        run()

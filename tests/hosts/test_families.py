@@ -16,6 +16,7 @@ pytestmark = pytest.mark.usefixtures("reference_kernels")
 # For these, a host's choice of all linear layers includes some that PEFT refuses.
 TARGETS = {family: ["in_proj", "q_proj"] for family in ("nemotron_h", "granitemoehybrid", "falcon_h1", "mamba2")}
 TARGETS |= {family: ["q_proj", "up_proj"] for family in ("qwen2_vl", "qwen2_5_vl")}
+TARGETS["gemma4"] = ["per_layer_projection", "per_layer_input_gate"]
 DAILY = [("qwen3_5", "full", 4), ("qwen3_5", "lora", 1), ("gemma3", "lora", 4)]
 CASES = list(product([*TEMPLATES, *HYBRIDS], ["full", "lora"], [1, 4])) if os.environ.get("SMARTPAD_SWEEP") else DAILY
 

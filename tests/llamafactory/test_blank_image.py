@@ -18,7 +18,7 @@ TRAINS_TOWER = {"freeze_vision_tower": False, "freeze_multi_modal_projector": Fa
 def make(job, tmp_path_factory):
     """Of 24 rows in their order, only one of the second step has an image."""
     folder = tmp_path_factory.mktemp("blank")
-    rows = save_conversations(folder, 24, with_image={8})
+    rows = save_conversations(folder, [row == 8 for row in range(24)])
     models = {family: save_family(folder / family, family) for family in ("qwen3_5", "qwen3_vl", "gemma3", "llava")}
 
     def make_pair(family, accumulation=4, **keys):
@@ -45,7 +45,7 @@ def steps_with_images(record):
 def test_a_tower_that_trains_gets_the_hosts_updates(make, family):
     ours, host = (each.run() for each in make(family, **TRAINS_TOWER))
     assert (steps_with_images(ours), steps_with_images(host)) == ({1}, {0, 1, 2})
-    assert ours.padding < host.padding / 2
+    assert ours.padding < host.padding / 4
     assert_same_training(ours, host)
 
 
@@ -64,7 +64,7 @@ def test_a_frozen_tower_runs_only_for_real_images(make):
 
     ours, host = make("qwen3_5")
     assert_same_training(ours.run(watch), host.run())
-    assert calls == [1]
+    assert set(calls) == {1}
 
 
 @pytest.fixture(scope="module")
@@ -89,4 +89,4 @@ def test_zero_3_does_not_hang_when_only_one_rank_draws_an_image(on_ranks, family
     assert [steps_with_images(record) for record in on_ranks[family]] == [{1}, set()]
     for ours in on_ranks[family]:
         assert (ours.wrapper, len(ours.logged("loss"))) == ("DeepSpeedEngine", 3)
-        assert ("position_ids" in ours.batches[0]) == flat
+        assert {len(batch["input_ids"]) for batch in ours.layer_batches} == {1} or not flat

@@ -132,7 +132,6 @@ class OwnLoss(Trainer):
     [
         ({"cls": OwnLoss}, "OwnLoss has its own `compute_loss`"),
         ({"options": {"compute_loss_func": lambda output, labels, **_: output.logits.mean()}}, "custom loss"),
-        ({"label_smoothing_factor": 0.1}, "label smoothing"),
         ({"neftune_noise_alpha": 5}, "NEFTune"),
     ],
 )

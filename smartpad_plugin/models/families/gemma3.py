@@ -1,8 +1,9 @@
-"""Gemma 3 with its vision tower."""
+"""Gemma 3 with its vision tower. The tokens of an image attend to each other both ways."""
 
 from typing import Any
 
 from ...hookspecs import hookimpl
+from ...step.medium import Medium
 from ..support import ModelSupport
 
 
@@ -11,4 +12,6 @@ def smartpad_model_support(model: Any) -> ModelSupport | None:
     config = model.config
     if config.model_type != "gemma3":
         return None
-    return ModelSupport(media_tokens=(config.image_token_id,), image_fields=("pixel_values",))
+    patches = (config.vision_config.image_size // config.vision_config.patch_size) ** 2
+    image = Medium("image", config.image_token_id, ("pixel_values",), patches // config.mm_tokens_per_image)
+    return ModelSupport(media=(image,), both_ways=True)

@@ -13,4 +13,4 @@ def smartpad_model_support(model: Any) -> ModelSupport | None:
     if not config.model_type.startswith(("qwen3_next", "qwen3_5")):
         return None
     support = ModelSupport(ATTENTION | {"linear_attention"}, mixers=("GatedDeltaNet",))
-    return support if config is model.config else with_tower(support, model.config)
+    return support if config is model.config else with_tower(support, model)

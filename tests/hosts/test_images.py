@@ -1,0 +1,124 @@
+"""Images and video in the real host, through real processors. `make test-sweep` runs every combination."""
+
+import os
+from dataclasses import replace
+from functools import cache
+from itertools import product
+
+import pytest
+
+from harness.compare import assert_same_rewards, assert_same_training
+from harness.families import CHAT_TEMPLATES, TEMPLATES, save_family
+from harness.hosts import HOST
+from harness.vision import save_conversations
+from smartpad_plugin.step.media import Media
+
+pytestmark = pytest.mark.usefixtures("reference_kernels")
+
+IMAGES = [0, 1, 3, 1, 0, 0, 0, 0, 2, 1, 0, 1, 1, 0, 2, 1]
+SWEEP = os.environ.get("SMARTPAD_SWEEP")
+DAILY = [("qwen3_vl", "full", 4), ("gemma3", "lora", 1)]
+CASES = list(product(TEMPLATES, ["full", "lora"], [1, 4])) if SWEEP else DAILY
+TRAINS_TOWER = {"freeze_vision_tower": False, "freeze_multi_modal_projector": False}
+
+
+@pytest.fixture(scope="module")
+def make(job, tmp_path_factory):
+    model = cache(lambda family: save_family(tmp_path_factory.mktemp("family"), family))
+    rows = cache(lambda videos: save_conversations(tmp_path_factory.mktemp("images"), IMAGES, videos))
+
+    def make_job(family, tuning, size, stage="vision", videos=(), budget=4096, **options):
+        targets = ["per_layer_projection"] if family == "gemma4" else ["q_proj", "up_proj"]
+        own = {"template": TEMPLATES[family], "lora_target": ",".join(targets), "disable_shuffling": True}
+        other = {"chat_template": CHAT_TEMPLATES[family], "lora_target_linear": False, "lora_target_modules": targets}
+        options |= {"llamafactory": own | (TRAINS_TOWER if tuning == "full" else {}), "axolotl": other}
+        options |= {"micro_batch": size, "accumulation": 8 // size, "steps": 2, "learning_rate": 0.01}
+        options |= {"lora": tuning == "lora", "checkpointing": tuning == "lora", "media": True, "max_length": 1024}
+        keys = {"smartpad": {"tokens_per_pass": budget, "share_prefixes": "auto" if "3_5" in family else True}}
+        return job(stage, model=model(family), data=rows(videos), keys=keys if budget else {}, **options)
+
+    return make_job
+
+
+@pytest.fixture(scope="module")
+def stock(make):
+    return cache(lambda *case, **options: make(*case, budget=None, stock=True, **options).run())
+
+
+def assert_flat_with_images(record):
+    assert [len(batch["input_ids"]) for batch in record.layer_batches] == [1] * len(record.batches)
+    assert any("pixel_values" in batch for batch in record.layer_batches)
+    assert record.padding < 0.03
+
+
+@pytest.mark.parametrize(("family", "tuning", "size"), CASES)
+def test_the_training_is_the_stock_hosts(make, stock, family, tuning, size):
+    ours = make(family, tuning, size).run()
+    assert len(ours.batches) == 2
+    assert_flat_with_images(ours)
+    assert_same_training(ours, stock(family, tuning, size))
+
+
+def test_the_budget_counts_the_towers_patches(make, stock):
+    ours = make(*DAILY[0], budget=400).run()
+    patches = [len(batch.get("pixel_values", ())) for batch in ours.layer_batches]
+    held = [int(batch["attention_mask"].sum()) for batch in ours.layer_batches]
+    assert max(map(sum, zip(held, patches, strict=True))) <= 400
+    assert sum(patches) > 256
+    assert_same_training(ours, stock(*DAILY[0]))
+
+
+@pytest.fixture
+def swap_images(monkeypatch):
+    held_by = Media.held_by
+    monkeypatch.setattr(Media, "held_by", lambda *args: held_by(*args)[::-1])
+
+
+def test_the_control_with_swapped_images_fails(make, stock, swap_images, blind):
+    blind()
+    with pytest.raises(AssertionError, match="loss"):
+        assert_same_training(make(*DAILY[0]).run(), stock(*DAILY[0]))
+
+
+def test_the_probe_finds_swapped_images_and_leaves_them_to_the_host(make, stock, swap_images, said):
+    ours = make(*DAILY[0]).run()
+    assert any("with images or video, in the probe" in line for line in said)
+    assert_same_training(ours, stock(*DAILY[0]))
+
+
+def test_the_control_whose_images_attend_one_way_fails(make, stock, monkeypatch, blind):
+    blind()
+    monkeypatch.setattr(Media, "both_ways", property(lambda _: False, lambda *_: None), raising=False)
+    monkeypatch.setattr(Media, "inputs", without_types(Media.inputs))
+    with pytest.raises(AssertionError):
+        assert_same_training(make(*DAILY[1]).run(), stock(*DAILY[1]))
+
+
+def without_types(inputs):
+    return lambda media, *args: inputs(replace(media, types={}), *args)
+
+
+if HOST == "llamafactory":  # Axolotl's preference data is text, and it reads video only through a decoder of its own.
+
+    @pytest.mark.parametrize("family", TEMPLATES if SWEEP else ["llava"])
+    def test_dpo_runs_the_tower_once_for_a_pair(make, stock, family):
+        ours, host = make(family, "full", 4, "dpo").run(), stock(family, "full", 4, "dpo")
+        images = [sum(len(batch.get("pixel_values", ())) for batch in each.layer_batches) for each in (ours, host)]
+        assert images[0] < 0.6 * images[1] or family in ("gemma3", "gemma4", "qwen3_5")
+        assert_flat_with_images(ours)
+        assert_same_training(ours, host)
+        assert_same_rewards(ours, host)
+
+    def test_the_control_that_shares_different_images_fails(make, stock, monkeypatch, blind):
+        blind()
+        monkeypatch.setattr(Media, "contents", lambda media, ids: 0 * ids)
+        with pytest.raises(AssertionError):
+            assert_same_training(make("llava", "full", 4, "dpo").run(), stock("llava", "full", 4, "dpo"))
+
+    @pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_vl", "qwen3_5"] if SWEEP else ["qwen2_5_vl"])
+    def test_video_beside_images_with_evaluation(make, stock, family):
+        options = {"videos": range(0, 16, 2), "evaluate": True}
+        ours = make(family, "lora", 1, **options).run()
+        assert any({"pixel_values", "pixel_values_videos"} <= batch.keys() for batch in ours.layer_batches)
+        assert_flat_with_images(ours)
+        assert_same_training(ours, stock(family, "lora", 1, **options))
