@@ -1,6 +1,7 @@
 """Recurrent and convolutional layers in a flat row."""
 
 from functools import partial
+from importlib import import_module
 
 import pytest
 import torch
@@ -98,3 +99,41 @@ def test_a_recurrent_layer_that_looks_ahead_keeps_the_hosts_rows(both):
     assert "batching = host" in line
     assert "no mask keeps padding from its recurrent layers" in line
     assert ours.lengths == stock.lengths
+
+
+@pytest.fixture
+def delta_net(monkeypatch):
+    """Makes Qwen3-Next. fla and causal-conv1d need a GPU: functions with their arguments stand in for them."""
+    code, rows = import_module("transformers.models.qwen3_next.modeling_qwen3_next"), []
+    rule = code.torch_chunk_gated_delta_rule
+    monkeypatch.setattr("smartpad_plugin.verify.checks.has_state_kernels", lambda _: True)
+
+    def build(heeds):
+        def convolve(x, weight, bias=None, activation=None, seq_idx=None, **_):
+            rows.append(len(x))
+            lengths = seq_idx[0].bincount().tolist() if heeds and seq_idx is not None else [x.shape[2]]
+            padded = [torch.nn.functional.pad(part, (weight.shape[-1] - 1, 0)) for part in x.split(lengths, 2)]
+            parts = [torch.conv1d(part, weight[:, None], bias, groups=len(weight)) for part in padded]
+            return torch.nn.functional.silu(torch.cat(parts, 2))
+
+        def delta_rule(query, key, value, g, beta, cu_seqlens=None, **_):
+            lengths = [query.shape[1]] if cu_seqlens is None else cu_seqlens.diff().tolist()
+            parts = zip(*(each.split(lengths, 1) for each in (query, key, value, g, beta)), strict=True)
+            return torch.cat([rule(*part, use_qk_l2norm_in_kernel=True)[0] for part in parts], 1), None
+
+        monkeypatch.setattr(code, "causal_conv1d_fn", convolve)
+        monkeypatch.setattr(code, "torch_chunk_gated_delta_rule", delta_rule)
+        heads = {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "head_dim": 8}
+        heads |= {"linear_key_head_dim": 8, "linear_value_head_dim": 8, "mlp_only_layers": [0, 1]}
+        return build_model("qwen3_next", layer_types=["linear_attention", "full_attention"], **heads)
+
+    return build, rows
+
+
+@pytest.mark.parametrize("heeds", [True, False])
+def test_kernels_get_the_boundaries_if_the_probe_finds_that_they_heed_them(both, delta_net, heeds):
+    build, rows = delta_net
+    stock, ours, _ = both(partial(build, heeds))
+    assert ours.flattened
+    assert (set(rows[-len(ours.batches) :]) == {1}) == heeds
+    assert_same_training(ours, stock)
