@@ -57,6 +57,7 @@ def test_the_settings_page_has_every_key_with_its_default():
 def test_the_plugin_page_shows_the_tested_example_and_every_hook():
     for name in ("smartpad_block_sparse.py", "pyproject.toml"):
         assert (ROOT / "docs" / "example_plugin" / name).read_text() in text("plugins.md")
+    assert (ROOT / "docs" / "example_family" / "smartpad_olmo_hybrid.py").read_text() in text("plugins.md")
     assert all(f"`{name}(" in text("plugins.md") for name in dir(hookspecs) if name.startswith("smartpad_"))
 
 

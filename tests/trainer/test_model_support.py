@@ -1,6 +1,7 @@
 """A plugin teaches smartpad a model family."""
 
-import re
+import subprocess
+import venv
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
@@ -11,7 +12,6 @@ import torch
 
 from harness.compare import assert_same_training
 from harness.models import build_model
-from harness.shrink import tiny_model
 from harness.sweep import Outcome, try_type
 from smartpad_plugin import ModelSupport, hookimpl
 from smartpad_plugin.plugins import create_manager
@@ -70,12 +70,11 @@ def test_a_token_field_moves_with_its_sample(both, teach, samples, fields):
     assert_same_training(ours, stock)
 
 
-def test_the_family_that_the_docs_add_is_flattened(teach):
-    example = re.findall(r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs" / "plugins.md").read_text(), re.S)[
-        -1
-    ]
-    plugin = {"hookimpl": hookimpl, "ModelSupport": ModelSupport}
-    exec(example, plugin)
+@pytest.mark.slow
+def test_the_family_that_the_docs_add_is_flattened_once_it_is_installed(tmp_path, monkeypatch, reference_kernels):
     assert try_type("olmo_hybrid").kind == "regroup"
-    teach(plugin["smartpad_model_support"](tiny_model("olmo_hybrid")))
+    venv.create(tmp_path / "pip", with_pip=True, symlinks=True)
+    package = Path(__file__).parents[2] / "docs" / "example_family"
+    subprocess.run([tmp_path / "pip" / "bin" / "pip", "install", "--target", tmp_path / "site", package], check=True)
+    monkeypatch.syspath_prepend(tmp_path / "site")
     assert try_type("olmo_hybrid") == Outcome("flatten")
