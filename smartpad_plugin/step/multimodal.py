@@ -19,7 +19,7 @@ from .samples import Samples, Unsuitable
 Batch = Mapping[str, Any]
 
 _TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")
-_ABOUT_MEDIA = (*_TOKEN_TYPES, "position_ids", "rope_deltas")
+_ABOUT_MEDIA = (*_TOKEN_TYPES, "position_ids", "rope_deltas", "video_metadata")
 
 
 @dataclass(frozen=True)

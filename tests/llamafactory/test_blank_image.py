@@ -38,7 +38,7 @@ def make(job, tmp_path_factory):
 
 
 def steps_with_images(record):
-    return {step for step, batch in zip(record.steps, record.batches, strict=True) if "pixel_values" in batch}
+    return {step for step, batch in zip(record.steps, record.layer_batches, strict=True) if "pixel_values" in batch}
 
 
 @pytest.mark.parametrize("family", ["qwen3_vl", "gemma3", "llava"])
