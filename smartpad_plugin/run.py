@@ -60,6 +60,8 @@ class Run:
         self.log = log
         self.pad_token_reason: str | None = None
         """Set by an adapter that has chosen the pad token before the data was tokenised."""
+        self.fp8_warning: str | None = None
+        """Set by an adapter that knows why FP8 cannot take effect."""
 
     # A trainer is copied and pickled with all that it holds, and a manager holds modules.
     def __getstate__(self) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 - `hparams.parser._parse_args` rejects unknown keys, and every parser calls it as a module global.
 - `data.loader._get_preprocessed_dataset` is the last place before tokenising that has the tokenizer and the limit.
 - Workflows import their collators by name, so each trainer's `__init__` is the first place that sees one.
+- `Trainer._build_accelerator_args`, within that `__init__`, is the last place at which FP8 can be turned on.
 - `train.tuner` calls `load_model` only to export, and then saves that model and the tokenizer that it passed.
 - The v1 engine has its own parser, which is patched only to say that smartpad does not work there.
 
@@ -13,7 +14,7 @@ import dataclasses
 import inspect
 import sys
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import partial, wraps
 from importlib import import_module
 from pathlib import Path
@@ -24,14 +25,17 @@ from smartpad_plugin.config.files import load_config, with_overrides
 from smartpad_plugin.config.settings import disabled_by_environment, is_configured
 from smartpad_plugin.errors import ConfigError
 from smartpad_plugin.run import Run, stand_aside
+from smartpad_plugin.seams import routed
 
 from . import export, runs
 from .arguments import FORK_KEYS, Arguments, split
 from .facts import HOST
+from .fp8 import with_fp8
 from .modules import HPARAMS, LOADER, TRAINERS, TUNER, V1_PARSER
 
 _PATCHED = "_smartpad_patched"
 _PREPROCESS = "_get_preprocessed_dataset"
+_ACCELERATOR_ARGUMENTS = "_build_accelerator_args"
 
 
 def patch(module: ModuleType) -> None:
@@ -57,11 +61,11 @@ def _route(owner: Any, name: str, wrapper: Callable[..., Any], needs: tuple[str,
         return True
 
     @wraps(original)
-    def routed(*args: Any, **kwargs: Any) -> Any:
+    def patched(*args: Any, **kwargs: Any) -> Any:
         return wrapper(original, *args, **kwargs)
 
-    setattr(routed, _PATCHED, True)
-    setattr(owner, name, routed)
+    setattr(patched, _PATCHED, True)
+    setattr(owner, name, patched)
     return True
 
 
@@ -134,7 +138,10 @@ def _load_for_export(original: Callable[..., Any], *args: Any, **kwargs: Any) ->
 
 
 def _init(original: Callable[..., None], trainer: Any, *args: Any, **kwargs: Any) -> None:
-    original(trainer, *args, **kwargs)
+    run = runs.run_of(kwargs.get("args"))
+    mends = run and run.facts.training and kwargs["args"].fp8 and hasattr(trainer, _ACCELERATOR_ARGUMENTS)
+    with routed(trainer, _ACCELERATOR_ARGUMENTS, partial(with_fp8, run, trainer)) if run and mends else nullcontext():
+        original(trainer, *args, **kwargs)
     if run := runs.run_of(trainer.args):
         runs.after_building(run, trainer)
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from ..verify.agreement import Agreement
 from .attachment import Attachment
-from .precision import fp8_warnings
+from .precision import fp8_layers, fp8_warnings
 
 
 class StartupChecks:
@@ -28,6 +28,12 @@ class StartupChecks:
             attachment.started = True
             self._publish()
             self._agreement.check(attachment.trainer)
-            for warning in fp8_warnings(attachment.trainer, attachment.facts.fp8):
-                attachment.run.log.warning(warning)
+            self._tell_of_fp8()
         return original(*args, **kwargs)
+
+    def _tell_of_fp8(self) -> None:
+        trainer, run = self._attachment.trainer, self._attachment.run
+        if count := sum(1 for _ in fp8_layers(trainer.model)):
+            run.log.info(f"{count} layers are FP8")
+        for warning in [run.fp8_warning] if run.fp8_warning else fp8_warnings(trainer, self._attachment.facts.fp8):
+            run.log.warning(warning)

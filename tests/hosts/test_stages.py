@@ -116,8 +116,7 @@ def test_fp8_that_is_not_in_effect_is_warned_of(job, said):
     def drop_fp8(trainer):
         assert not trainer.accelerator.fp8_enabled
 
-    if HOST == "llamafactory":
-        job(steps=1, keys={"fp8": True}).run(drop_fp8)
-    else:
-        job(steps=1, variables={"ACCELERATE_MIXED_PRECISION": "fp8"}).run(drop_fp8)
+    wanted = {"llamafactory": {"fp8": True, "fp8_backend": "msamp"}}
+    launcher = {"ACCELERATE_MIXED_PRECISION": "fp8"} if HOST == "axolotl" else {}
+    job(steps=1, variables=launcher, **wanted).run(drop_fp8)
     assert any(line.startswith("WARNING") and "FP8" in line and "in effect" in line for line in said)
