@@ -25,7 +25,7 @@ def with_fp8(run: Run, trainer: Any, original: Callable[..., dict[str, Any]], *a
     from llamafactory.train.fp8_utils import create_fp8_kwargs
 
     backend, chosen = run.facts.fp8.backend, copy.copy(trainer.args)
-    chosen.fp8_backend = backend
+    chosen.fp8, chosen.fp8_backend = True, backend
     obstacle = next(_obstacles(trainer, backend, given.get("fsdp_plugin")), None)
     if obstacle or not (recipes := create_fp8_kwargs(chosen)):
         _give_up(run, obstacle or f"the library for `fp8_backend: {backend}` is missing. Run {_INSTALL[backend]}")

@@ -14,9 +14,10 @@ import dataclasses
 import inspect
 import sys
 from collections.abc import Callable
-from contextlib import nullcontext, suppress
+from contextlib import ExitStack, suppress
 from functools import partial, wraps
 from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -25,7 +26,7 @@ from smartpad_plugin.config.files import load_config, with_overrides
 from smartpad_plugin.config.settings import disabled_by_environment, is_configured
 from smartpad_plugin.errors import ConfigError
 from smartpad_plugin.run import Run, stand_aside
-from smartpad_plugin.seams import routed
+from smartpad_plugin.seams import routed, swapped
 
 from . import export, runs
 from .arguments import FORK_KEYS, Arguments, split
@@ -139,8 +140,11 @@ def _load_for_export(original: Callable[..., Any], *args: Any, **kwargs: Any) ->
 
 def _init(original: Callable[..., None], trainer: Any, *args: Any, **kwargs: Any) -> None:
     run = runs.run_of(kwargs.get("args"))
-    mends = run and run.facts.training and kwargs["args"].fp8 and hasattr(trainer, _ACCELERATOR_ARGUMENTS)
-    with routed(trainer, _ACCELERATOR_ARGUMENTS, partial(with_fp8, run, trainer)) if run and mends else nullcontext():
+    with ExitStack() as stack:
+        if run and run.facts.training and kwargs["args"].fp8 and hasattr(trainer, _ACCELERATOR_ARGUMENTS):
+            stack.enter_context(routed(trainer, _ACCELERATOR_ARGUMENTS, partial(with_fp8, run, trainer)))
+            if kwargs["args"].fp8_backend == "te" and not find_spec("transformer_engine"):  # The host would import it.
+                stack.enter_context(swapped(kwargs["args"], fp8=False))
         original(trainer, *args, **kwargs)
     if run := runs.run_of(trainer.args):
         runs.after_building(run, trainer)
