@@ -1,4 +1,4 @@
-"""Runs jobs on two gloo ranks over loopback. A host takes long to start, so one launch runs many jobs."""
+"""Runs jobs on gloo ranks over loopback. A host takes long to start, so one launch runs many jobs."""
 
 import os
 import pickle
@@ -24,8 +24,13 @@ ROOT = Path(__file__).parents[1]
 _FATAL_STARTS = "The fatal job starts."
 
 
-def run_on_two_ranks(
-    jobs: dict[Any, Any], folder: Path, launcher: str = "torchrun", fatal: Any = None, seconds: int = 1800
+def run_on_ranks(
+    jobs: dict[Any, Any],
+    folder: Path,
+    launcher: str = "torchrun",
+    fatal: Any = None,
+    seconds: int = 1800,
+    ranks: int = 2,
 ) -> dict[Any, Any]:
     """Return each job's record on each rank, or the message of the error that stopped it there.
 
@@ -40,7 +45,7 @@ def run_on_two_ranks(
     environment["PYTHONPATH"] = os.pathsep.join(map(str, (ROOT, ROOT / "integrations")))
     log = folder / "ranks.log"
     with log.open("w") as output:
-        command = [sys.executable, "-m", *_launch(launcher, port), "harness.ranks", str(folder)]
+        command = [sys.executable, "-m", *_launch(launcher, port, ranks), "harness.ranks", str(folder)]
         process = subprocess.Popen(command, env=environment, cwd=folder, stdout=output, stderr=output)
         try:
             process.wait(timeout=seconds)
@@ -49,19 +54,19 @@ def run_on_two_ranks(
     _, reached, ending = log.read_text().partition(_FATAL_STARTS)
     if process.returncode and not reached:
         raise RuntimeError(f"The ranks failed; see {log}:\n{log.read_text()[-20_000:]}")
-    results = [pickle.loads((folder / f"rank{rank}.pickle").read_bytes()) for rank in range(2)]
+    results = [pickle.loads((folder / f"rank{rank}.pickle").read_bytes()) for rank in range(ranks)]
     by_job = {name: [result[name] for result in results] for name in jobs}
     return {**by_job, "fatal": (process.returncode, ending)} if fatal else by_job
 
 
-def _launch(launcher: str, port: str) -> list[str]:
+def _launch(launcher: str, port: str, ranks: int) -> list[str]:
     address = ["--master_addr=127.0.0.1", f"--master_port={port}"]
     if launcher == "torchrun":
-        return ["torch.distributed.run", "--nproc_per_node=2", *address, "-m"]
+        return ["torch.distributed.run", f"--nproc_per_node={ranks}", *address, "-m"]
     if launcher == "deepspeed":
-        return ["deepspeed.launcher.runner", "--num_gpus=2", *address, "--no_local_rank", "--module"]
+        return ["deepspeed.launcher.runner", f"--num_gpus={ranks}", *address, "--no_local_rank", "--module"]
     config = f"--config_file={ROOT / 'configs' / 'accelerate' / 'ddp.yaml'}"
-    return ["accelerate.commands.launch", config, "--num_processes=2", f"--main_process_port={port}", "-m"]
+    return ["accelerate.commands.launch", config, f"--num_processes={ranks}", f"--main_process_port={port}", "-m"]
 
 
 @contextmanager

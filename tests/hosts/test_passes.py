@@ -14,7 +14,7 @@ from harness import data
 from harness.compare import assert_same_rewards, assert_same_training
 from harness.hosts import HOST
 from harness.models import no_dropout
-from harness.ranks import ROOT, run_on_two_ranks
+from harness.ranks import ROOT, run_on_ranks
 from harness.vision import with_processor
 from tests.hosts.rank_jobs import Fsdp2, WithoutWeights
 
@@ -129,7 +129,7 @@ def on_ranks(make, tmp_path_factory):
         jobs[case] = make_job(*case, keys=SAVING if case in RESUMED else {}, evaluate=evaluate)
         if case in RESUMED:
             jobs["resumed", case] = resuming(jobs[case])
-    return run_on_two_ranks(jobs, tmp_path_factory.mktemp(f"{HOST}-passes"))
+    return run_on_ranks(jobs, tmp_path_factory.mktemp(f"{HOST}-passes"))
 
 
 @pytest.mark.slow

@@ -11,7 +11,7 @@ import pytest
 
 from harness.compare import assert_same_training
 from harness.hosts import HOST
-from harness.ranks import ROOT, run_on_two_ranks
+from harness.ranks import ROOT, run_on_ranks
 from tests.hosts.rank_jobs import CAUSE, FailsAtTheEnd, FailsInProbe, Float8AllGather, Fsdp2, swallowing
 
 pytestmark = pytest.mark.slow
@@ -51,7 +51,7 @@ def runs(make, tmp_path_factory):
         jobs["stock", wrapper] = make(wrapper, stock=True)
         jobs["on all", wrapper] = FailsInProbe(make(wrapper), (0, 1))
     fatal = FailsInProbe(make(STOPPED), (1,))
-    return run_on_two_ranks(jobs, tmp_path_factory.mktemp(f"{HOST}-probe"), fatal=fatal, seconds=400)
+    return run_on_ranks(jobs, tmp_path_factory.mktemp(f"{HOST}-probe"), fatal=fatal, seconds=400)
 
 
 def assert_in_the_hosts_layout(records, stock):
@@ -104,13 +104,13 @@ def test_float8_all_gather_gets_a_layout(runs):
 if os.environ.get("SMARTPAD_SWEEP"):
 
     def test_the_other_wrapper_ends_the_run_too(make, tmp_path):
-        ended = run_on_two_ranks({}, tmp_path, fatal=FailsInProbe(make(OTHER), (1,)), seconds=200)
+        ended = run_on_ranks({}, tmp_path, fatal=FailsInProbe(make(OTHER), (1,)), seconds=200)
         assert_stopped_with_the_cause(*ended["fatal"])
 
     def test_the_control_that_swallows_the_error_aborts_or_hangs_without_the_cause(make, tmp_path):
         patches = (("smartpad_plugin.verify.ranks.Ranks.agreed", swallowing),)
         try:
-            ended = run_on_two_ranks({}, tmp_path, fatal=FailsInProbe(make(OTHER), (1,), patches=patches), seconds=90)
+            ended = run_on_ranks({}, tmp_path, fatal=FailsInProbe(make(OTHER), (1,), patches=patches), seconds=90)
         except subprocess.TimeoutExpired:
             ended = {"fatal": (1, (tmp_path / "ranks.log").read_text())}
         status, printed = ended["fatal"]

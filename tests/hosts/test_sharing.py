@@ -13,7 +13,7 @@ import pytest
 from harness import data
 from harness.compare import assert_same_rewards, assert_same_training
 from harness.hosts import HOST
-from harness.ranks import ROOT, run_on_two_ranks
+from harness.ranks import ROOT, run_on_ranks
 from tests.hosts.rank_jobs import WithoutDropout
 
 LOSSES = {
@@ -112,7 +112,7 @@ def on_ranks(make, tmp_path_factory):
         job = replace(job, keys={**job.keys, **sharding, "ddp_backend": "gloo"})
         for stock in (True, False):
             jobs[loss, wrapper, stock] = WithoutDropout(replace(job, stock=stock, folder=job.folder / str(stock)))
-    return run_on_two_ranks(jobs, tmp_path_factory.mktemp(f"{HOST}-sharing"))
+    return run_on_ranks(jobs, tmp_path_factory.mktemp(f"{HOST}-sharing"))
 
 
 @pytest.mark.slow

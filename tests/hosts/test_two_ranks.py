@@ -10,7 +10,7 @@ import pytest
 from harness.compare import assert_same_training, counted, samples_in
 from harness.fp8 import MISALIGNED
 from harness.hosts import HOST
-from harness.ranks import ROOT, run_on_two_ranks
+from harness.ranks import ROOT, run_on_ranks
 from tests.hosts.rank_jobs import DiffersOnRankOne, Fsdp2, LeakOnRankOne, MeshOnCpu
 from tests.hosts.ulysses import Ulysses
 
@@ -61,7 +61,7 @@ def runs(job, assets, tmp_path_factory):
         keys = {"context_parallel": {"size": 2, "backend": "ulysses"}, "max_steps": 3, "micro_batch_size": 1}
         jobs["context", None] = MeshOnCpu(make("sft", None, False, **keys))
         jobs["context", "auto"] = MeshOnCpu(make("sft", "auto", False, **keys, pad_to_multiple_of=80))
-    results = run_on_two_ranks(jobs, tmp_path_factory.mktemp(f"{HOST}-ranks"))
+    results = run_on_ranks(jobs, tmp_path_factory.mktemp(f"{HOST}-ranks"))
     for name in ("unbroken", "resumed"):
         results["report", name] = json.loads((jobs[name].folder / "out" / "smartpad_report.json").read_text())
     return results

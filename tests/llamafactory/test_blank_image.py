@@ -7,7 +7,7 @@ import torch
 
 from harness.compare import assert_same_training
 from harness.families import TEMPLATES, save_family
-from harness.ranks import ROOT, run_on_two_ranks
+from harness.ranks import ROOT, run_on_ranks
 from harness.vision import save_conversations
 
 # With weight decay, a gradient of zero moves a weight, and no gradient does not.
@@ -72,7 +72,7 @@ def on_ranks(make, tmp_path_factory):
     zero_3 = {"deepspeed": str(ROOT / "configs" / "deepspeed" / "zero3.json")}
     jobs = dict(zip(("ddp", "stock"), make("qwen3_5", 2, ddp_backend="gloo", **TRAINS_TOWER), strict=True))
     jobs |= {family: make(family, 2, ddp_backend="gloo", **zero_3)[0] for family in ("qwen3_vl", "qwen3_5")}
-    return run_on_two_ranks(jobs, tmp_path_factory.mktemp("blank-ranks"), seconds=600)
+    return run_on_ranks(jobs, tmp_path_factory.mktemp("blank-ranks"), seconds=600)
 
 
 @pytest.mark.slow

@@ -2,7 +2,7 @@
 
 import pytest
 
-from harness.ranks import ROOT, run_on_two_ranks
+from harness.ranks import ROOT, run_on_ranks
 from tests.hosts.rank_jobs import DisabledOnRankOne
 
 pytestmark = pytest.mark.slow
@@ -15,7 +15,7 @@ def test_each_rank_gets_smartpads_shapes(job, tmp_path, launcher):
         name: job(keys={"ddp_backend": "gloo", "pad_to_multiple_of": 40, **keys})
         for name, keys in {"ddp": {}, **engines}.items()
     }
-    for name, records in run_on_two_ranks(jobs, tmp_path, launcher).items():
+    for name, records in run_on_ranks(jobs, tmp_path, launcher).items():
         for record in records:
             assert record.wrapper == ("DistributedDataParallel" if name == "ddp" else "DeepSpeedEngine")
             assert len(record.logged("loss")) == 3
@@ -25,4 +25,4 @@ def test_each_rank_gets_smartpads_shapes(job, tmp_path, launcher):
 
 def test_a_rank_without_smartpad_ends_the_run_and_nothing_hangs(job, tmp_path):
     with pytest.raises(RuntimeError, match="rank 1 has made none"):
-        run_on_two_ranks({"job": DisabledOnRankOne(job(keys={"ddp_backend": "gloo"}))}, tmp_path)
+        run_on_ranks({"job": DisabledOnRankOne(job(keys={"ddp_backend": "gloo"}))}, tmp_path)
