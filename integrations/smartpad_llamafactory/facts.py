@@ -87,9 +87,10 @@ def _fp8(keys: Keys, environment: Environment) -> Fp8 | None:
 
 
 def _sharding(keys: Keys) -> Sharding:
+    """For the stock host. Only the running one can tell whether it is a fork that shards by itself."""
     mode = keys.choice("sequence_parallel_mode", ("ulysses", "deepspeed-alst", "zigzag-ring", "llama3"))
     size = keys.count("sequence_parallel_size") or 1
     degree = keys.count("alst_ulysses_degree") or 1
     if mode in ("zigzag-ring", "llama3"):
-        return Sharding(ring=size, balanced_ring=mode == "zigzag-ring")
-    return Sharding(ulysses=lcm(size, degree))
+        return Sharding(ring=size, balanced_ring=mode == "zigzag-ring", engine="none")
+    return Sharding(ulysses=lcm(size, degree), engine="none")

@@ -21,10 +21,6 @@ from .arguments import FORK_KEYS
 from .facts import HOST, holds_data
 
 SUPPORTED = "LLaMA-Factory 0.9.5"
-_DOES_NOT_SHARD = (
-    "this LLaMA-Factory does not shard sequences. Batches are aligned for sequence parallelism, but every rank still "
-    "computes whole sequences. Use a fork that knows `sequence_parallel_size`, or remove it."
-)
 
 # Trainers get `training_args` but no `data_args`, so what parsing saw waits here, under that object's id. An
 # attribute would be pickled into checkpoints, which must load without smartpad.
@@ -50,10 +46,9 @@ def after_parsing(
         return
 
     def on_this_host(facts: RunFacts) -> RunFacts:
-        if facts.sharding.shards == 1 or not host_keys.isdisjoint(FORK_KEYS) or config.keys().isdisjoint(FORK_KEYS):
-            return facts
-        sharding = replace(facts.sharding, engine="none")
-        return replace(facts, sharding=sharding, warnings=(*facts.warnings, _DOES_NOT_SHARD))
+        engine = facts.sharding.engine if host_keys.isdisjoint(FORK_KEYS) else "deepspeed"
+        world_size = facts.world_size or getattr(training_args, "world_size", None)
+        return replace(facts, sharding=replace(facts.sharding, engine=engine), world_size=world_size)
 
     run = Run.start(config, HOST, new_log(), on_this_host)
     if not run.settings.enabled:

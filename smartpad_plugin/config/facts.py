@@ -29,7 +29,7 @@ class Sharding:
     tensor_parallel: int = 1
     """The tensor-parallel size, where it also shards the sequence."""
     engine: Literal["deepspeed", "ringmaster", "none"] = "deepspeed"
-    """Whose Ulysses runs. `none` is a host that accepts the sizes and does not shard."""
+    """Whose Ulysses runs. `none` is a host that has none, in which smartpad shards its own passes if it can."""
 
     @property
     def shards(self) -> int:
@@ -37,6 +37,7 @@ class Sharding:
 
     @property
     def in_effect(self) -> bool:
+        """Whether the host shards its batches."""
         return self.shards > 1 and self.engine != "none"
 
 

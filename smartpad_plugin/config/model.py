@@ -22,7 +22,18 @@ _POSITIONS = ("n_positions", "max_position_embeddings", "max_seq_len")
 _TEXT_SECTIONS = ("text_config", "llm_config", "language_config", "thinker_config", "decoder")
 _RECURRENT = ("linear_attention", "mamba", "conv")
 # A built-in family restarts those layers at each sample.
-_RESTARTED = ("qwen3_next", "qwen3_5", "lfm2", "granite", "jamba", "bamba", "nemotron_h", "falcon_", "mamba")
+_RESTARTED = (
+    "qwen3_next",
+    "qwen3_5",
+    "lfm2",
+    "granitemoehybrid",
+    "jamba",
+    "bamba",
+    "nemotron_h",
+    "falcon_h1",
+    "falcon_mamba",
+    "mamba",
+)
 # These look positions up in a table of fixed size. Rotary models have no such limit.
 _POSITION_TABLES = frozenset(
     {"bart", "bert", "biogpt", "codegen", "ctrl", "distilbert", "electra", "gpt2", "gpt_bigcode", "gpt_neo", "gptj"}
@@ -41,6 +52,8 @@ class ModelShape:
     vocabulary: int | None = None
     recurrent: str | None = None
     """The kind of layer, if the config shows one, that carries state from one sample of a row into the next."""
+    has_state: bool = False
+    """Whether it has such layers at all. `recurrent` leaves out those that a built-in family restarts."""
 
 
 def shape_from_config(config: Mapping[str, Any], origin: str) -> ModelShape:
@@ -50,14 +63,16 @@ def shape_from_config(config: Mapping[str, Any], origin: str) -> ModelShape:
             kv_heads = _first_count(section, _KV_HEADS)
             has_table = str(section.get("model_type")) in _POSITION_TABLES
             positions = _first_count(section, _POSITIONS) if has_table else None
-            layers = "" if str(section.get("model_type")).startswith(_RESTARTED) else str(section.get("layer_types"))
+            restarted, layers = str(section.get("model_type")).startswith(_RESTARTED), section.get("layer_types")
+            recurrent = next((kind for kind in _RECURRENT if kind in str(layers)), None)
             return ModelShape(
                 heads=heads,
                 kv_heads=kv_heads[1] if kv_heads else heads,
                 learned_positions=positions[1] if positions else None,
                 source=f"{prefix}{key} in {origin}",
                 vocabulary=whole_number(section.get("vocab_size")),
-                recurrent=next((kind for kind in _RECURRENT if kind in layers), None),
+                recurrent=None if restarted else recurrent,
+                has_state=bool(recurrent) or (restarted and not (layers and set(layers) == {"attention"})),
             )
     return ModelShape(source=f"{origin} names no head count")
 

@@ -19,6 +19,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS, AttentionInterf
 from ..seams import swapped
 from ..step.spans import Spans
 from .parts import compute_dtype, uses_flash_attention
+from .ulysses import Attend, attend_across
 from .varlen import attend_varlen, suits_kernel
 
 WRAPPED = ("sdpa", "eager")
@@ -80,7 +81,7 @@ def attending_by_span(configs: Sequence[Any], spans: Spans, varlen: bool) -> Ite
     with ExitStack() as stack:
         stack.callback(_current.reset, _current.set((spans, varlen)))
         flash = {config._attn_implementation for config in configs if uses_flash_attention(config)}
-        for name in flash if spans.forks or spans.has_media else ():
+        for name in flash if spans.forks or spans.has_media or spans.group else ():
             stack.enter_context(_flash_by_span(name, configs, spans))
         for config in configs:
             if config._attn_implementation in WRAPPED:
@@ -95,9 +96,14 @@ def _flash_by_span(name: str, configs: Sequence[Any], spans: Spans) -> Iterator[
 
     def attend(module: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *args: Any, **kw: Any) -> Any:
         of_text = type(module.config) in map(type, configs)  # A vision tower may have as many patches.
-        if of_text and (len(key), key.shape[2]) == (1, spans.total):
-            key, value, kw = spans.gathered(key), spans.gathered(value), kw | spans.flash_arguments(query.device)
-        return stock(module, query, key, value, *args, **kw)
+        if not of_text or not spans.is_row(len(key), key.shape[2]):
+            return stock(module, query, key, value, *args, **kw)
+        kw |= spans.flash_arguments(query.device) | ({"position_ids": None} if spans.group else {})
+
+        def on_row(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+            return stock(module, query, spans.gathered(key), spans.gathered(value), *args, **kw)[0]
+
+        return _across_ranks(spans, module, on_row, query, key, value), None
 
     ALL_ATTENTION_FUNCTIONS[name] = attend
     try:
@@ -118,12 +124,12 @@ def _registered(stock: str) -> str:
 
 def _mask(stock: str, **arguments: Any) -> Any:
     current = _current.get()
-    if current is None or (arguments["batch_size"], arguments["kv_length"]) != (1, current[0].total):
+    if current is None or not current[0].is_row(arguments["batch_size"], arguments["kv_length"]):
         return ALL_MASK_ATTENTION_FUNCTIONS[stock](**arguments)
     spans, varlen = current
     if not (arguments.get("use_vmap") or spans.both_ways):
         return SpanMask(spans, arguments.get("local_size"), varlen)
-    if spans.forks:
+    if spans.forks or spans.group:
         raise NotImplementedError("the model lays a pattern of its own over the causal mask")
     return PatternMask(spans, arguments["mask_function"])
 
@@ -144,9 +150,26 @@ def _attend(
     )
     if not isinstance(attention_mask, SpanMask | PatternMask):
         return attend(module, query, key, value, attention_mask, **options)
-    mask, spans = attention_mask, attention_mask.spans
+    on_row = partial(_attend_row, stock, partial(attend, module, **options), attention_mask, options)
+    return _across_ranks(attention_mask.spans, module, on_row, query, key, value), None
+
+
+def _across_ranks(spans: Spans, module: Any, on_row: Attend, *states: torch.Tensor) -> torch.Tensor:
+    return attend_across(spans.group, module, on_row, *states) if spans.group else on_row(*states)
+
+
+def _attend_row(
+    stock: str,
+    attend: Callable[..., Any],
+    mask: SpanMask | PatternMask,
+    options: dict[str, Any],
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+) -> torch.Tensor:
+    spans = mask.spans
     if isinstance(mask, SpanMask) and mask.varlen and stock == "sdpa" and suits_kernel(query, value, options):
-        return attend_varlen(query, key, value, spans, mask.window, options.get("scaling")), None
+        return attend_varlen(query, key, value, spans, mask.window, options.get("scaling"))
 
     spans.attended_in_turn = True
     additive = query.dtype if stock == "eager" else None
@@ -154,19 +177,19 @@ def _attend(
     def in_span(index: int, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
         if isinstance(mask, PatternMask):
             visible = mask.parts(additive or compute_dtype(query), query.device)[index]
-            return attend(module, query, key, value, visible, **options)[0]
+            return attend(query, key, value, visible)[0]
         own, keys = query.shape[2], key.shape[2]
         if 2 * own <= keys or (additive and own < keys):
             visible = mask.for_fork(own, keys, additive or compute_dtype(query), query.device)
-            return attend(module, query, key, value, visible, **options)[0]
+            return attend(query, key, value, visible)[0]
         # A mask makes SDPA compute every score. After a short start, its causal kernel is cheaper even on idle queries.
         query = torch.nn.functional.pad(query, (0, 0, keys - own, 0)) if own < keys else query
-        output = attend(module, query, key, value, mask.for_span(keys, additive, query.device), **options)[0]
+        output = attend(query, key, value, mask.for_span(keys, additive, query.device))[0]
         return output[:, keys - own :] if own < keys else output
 
     keys, values = (_split(spans.gathered(states), spans.key_lengths) for states in (key, value))
     with _without_cudnn():
-        return torch.cat(list(map(in_span, count(), _split(query, spans.lengths), keys, values)), dim=1), None
+        return torch.cat(list(map(in_span, count(), _split(query, spans.lengths), keys, values)), dim=1)
 
 
 def _split(states: torch.Tensor, lengths: list[int]) -> list[torch.Tensor]:

@@ -9,6 +9,7 @@ from ..step.passes import Inner
 from ..step.spans import Spans, pick
 from .attention import attending_by_span
 from .parts import text_config, unwrap_model, uses_flash_attention, with_hidden_states
+from .ulysses import whole_row
 
 
 class Flattener:
@@ -29,7 +30,7 @@ class Flattener:
                 _add_boundaries(inputs, spans, self._configs[0])
             else:
                 for backbone in self._backbones:
-                    before, after = partial(_go_in, inner, spans), partial(_come_out, inner)
+                    before, after = partial(_go_in, inner, spans), partial(_come_out, inner, spans)
                     stack.enter_context(backbone.register_forward_pre_hook(before, with_kwargs=True, prepend=True))
                     stack.enter_context(backbone.register_forward_hook(after, prepend=True))
             yield
@@ -54,6 +55,6 @@ def _go_in(
     return (), inputs
 
 
-def _come_out(inner: Inner, backbone: Any, args: Any, output: Any) -> Any:
-    flat = output[0].squeeze(0)
+def _come_out(inner: Inner, spans: Spans, backbone: Any, args: Any, output: Any) -> Any:
+    flat = whole_row(spans.group, output[0].squeeze(0)) if spans.group else output[0].squeeze(0)
     return with_hidden_states(output, pick(flat, inner.places.to(flat.device)))

@@ -7,12 +7,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Literal, get_args
 
-from ..config.facts import RunFacts
+from ..config.facts import HostLayout, RunFacts
 from ..config.settings import Settings
 from ..errors import ConfigError
 
 Layout = Literal["flatten", "regroup", "host", "group_by_length"]
-Transform = Literal["flatten", "regroup", "merge", "skip", "share"]
+Transform = Literal["flatten", "regroup", "merge", "skip", "share", "shard"]
 """What smartpad can do to a step.
 
 - `flatten` lays samples end to end.
@@ -20,6 +20,7 @@ Transform = Literal["flatten", "regroup", "merge", "skip", "share"]
 - `merge` sizes passes by a budget of tokens, whatever the number of micro-batches. It needs `regroup`.
 - `skip` keeps positions without a label from the output layer. For pairs it needs `flatten`.
 - `share` computes a start that samples have in common once. It needs `flatten`.
+- `shard` gives each rank of a Ulysses group a stretch of every pass. It needs `flatten` and `regroup`.
 """
 
 EXACT_LAYOUTS: tuple[Literal["flatten", "regroup"], ...] = ("flatten", "regroup")
@@ -28,6 +29,7 @@ GROUPING_WARNING = (
     "rises and falls with the samples' length. `auto` keeps the curve."
 )
 READS_LOGITS = "the trainer reads the model's outputs itself, for its loss or its metrics"
+NEEDS_WHOLE_ROW = "recurrent layers need the whole sequence on one rank"
 
 _PAIR_STAGES = ("dpo", "ipo", "orpo", "simpo", "rm")
 _GAINS = {
@@ -44,6 +46,8 @@ class Decision:
     left_alone: str | None = None
     """Why `batching: auto` keeps the host's layout, although one that the user forces would be exact."""
     pairs: bool = False
+    degree: int = 1
+    """Of the Ulysses that the user asks for, where the host has none of its own."""
 
     def without(self, reason: str | None, *transforms: Transform) -> "Decision":
         """Decline these transforms, or all if none is named. Without a reason nothing changes. The first one stays."""
@@ -81,8 +85,22 @@ class Decision:
     def shares(self) -> bool:
         return self.settings.share_prefixes is not False and not self._why_not("share")
 
+    @property
+    def shards(self) -> bool:
+        return self.degree > 1 and not self._why_not("shard")
+
+    def warnings(self) -> list[str]:
+        if self.degree == 1 or self.shards:
+            return []
+        return [
+            f"this run does not shard sequences, so every rank computes whole ones: {self._why_not('shard')}. Change "
+            "that, or remove `sequence_parallel_size` and `alst_ulysses_degree`."
+        ]
+
     def checked(self) -> "Decision":
         """Raises if the settings insist on something that is declined."""
+        for warning in self.warnings() if self.settings.strict else ():
+            raise ConfigError(f"{warning} (`smartpad.strict` makes this an error.)")
         for layout in EXACT_LAYOUTS:
             if self.settings.batching == layout and layout in self.declined:
                 raise _not_exact(f"batching: {layout}", self.declined[layout], "auto or host")
@@ -97,7 +115,9 @@ class Decision:
         return self
 
     def explain(self) -> list[str]:
+        sharded = f"Ulysses = {self.degree}: the ranks of a group pool their samples, and each computes part of a pass"
         return [
+            *([sharded] if self.shards else []),
             f"tokens_per_pass = {self._why_merge()}",
             f"skip_unlabelled = {self._why_skip()}",
             f"share_prefixes = {self._why_share()}",
@@ -108,8 +128,10 @@ class Decision:
         """It needs passes of smartpad's making."""
         if self.settings.batching in ("host", "group_by_length"):
             return f"`batching: {self.settings.batching}` keeps the host's micro-batches"
-        reason = self.declined.get(transform) or (self.declined.get("regroup") if transform == "merge" else None)
-        if self.layout != "flatten" and (transform == "share" or (transform == "skip" and self.pairs)):
+        reason = self.declined.get(transform) or (
+            self.declined.get("regroup") if transform in ("merge", "shard") else None
+        )
+        if self.layout != "flatten" and (transform in ("share", "shard") or (transform == "skip" and self.pairs)):
             reason = reason or self.declined.get("flatten") or self.left_alone or "`batching: regroup` keeps rows"
         return (
             reason if self.lays_out or self.settings.packing else reason or self.left_alone or self.declined["flatten"]
@@ -151,25 +173,47 @@ class Decision:
 def decide_on_config(facts: RunFacts, settings: Settings) -> Decision:
     if settings.batching == "group_by_length":
         _check_grouping(facts, settings)
-    decision = Decision(settings, pairs=facts.stage in _PAIR_STAGES)
+    decision = _sharding(Decision(settings, pairs=facts.stage in _PAIR_STAGES), facts)
     if facts.stage == "orpo" or (facts.stage == "rm" and not facts.scores_by_position):
         decision = decision.without(READS_LOGITS, "skip")
     if settings.packing:
         shared_rows = settings.packing_strategy == "wrapped" or facts.packs_attend
         reason = "`smartpad.packing` lays out the batches"
-        return decision.without(reason) if shared_rows else decision.without(reason, *EXACT_LAYOUTS)
-    if keeps := _keeps_host_layout(facts, settings):
-        return Decision(settings).without(keeps)
+        return decision.without(reason) if shared_rows else decision.without(reason, *EXACT_LAYOUTS, "shard")
+    if keeps := _keeps_host_layout(facts, settings, decision.shards):
+        return Decision(settings, degree=decision.degree).without(keeps)
     compiled = "a compiled model would recompile for new shapes" if facts.compiled else None
     few_shapes = "`length_buckets` asks for few shapes" if settings.length_buckets else None
     recurrent = facts.model.recurrent and f"{facts.model.recurrent} layers do not restart at a sample's boundary"
-    decision = replace(decision, left_alone=f"{facts.own_order} orders the samples" if facts.own_order else compiled)
+    decision = replace(
+        decision,
+        left_alone=f"{facts.own_order} orders the samples" if facts.own_order and not decision.shards else compiled,
+    )
     decision = decision.without(few_shapes or recurrent, "flatten").without(
-        compiled or few_shapes, "merge", "skip", "share"
+        compiled or few_shapes, "merge", "skip", "share", "shard"
     )
     return _under_tiling(decision, facts).without(
         facts.fixed_buffers and f"{facts.fixed_buffers} sizes its buffers for a micro-batch", "merge"
     )
+
+
+def uneven_world(world_size: int | None, degree: int) -> str | None:
+    uneven = world_size and world_size % degree
+    return f"a world size of {world_size} does not split into groups of {degree}" if uneven else None
+
+
+def _sharding(decision: Decision, facts: RunFacts) -> Decision:
+    sharding = facts.sharding
+    if sharding.in_effect or sharding.shards == 1:
+        return decision
+    ring = (
+        "smartpad has Ulysses, and no ring of the kind that `sequence_parallel_mode` names"
+        if sharding.ring > 1
+        else None
+    )
+    state = NEEDS_WHOLE_ROW if facts.model.has_state else None
+    reason = ring or state or uneven_world(facts.world_size, sharding.shards)
+    return replace(decision, degree=sharding.shards).without(reason, "shard")
 
 
 def _under_tiling(decision: Decision, facts: RunFacts) -> Decision:
@@ -184,11 +228,12 @@ def _under_tiling(decision: Decision, facts: RunFacts) -> Decision:
     return decision.without(reason if facts.fp8 and longer else None, "flatten")
 
 
-def _keeps_host_layout(facts: RunFacts, settings: Settings) -> str | None:
-    if facts.host_layout:
+def _keeps_host_layout(facts: RunFacts, settings: Settings, shards: bool) -> str | None:
+    # Pretraining's blocks are plain rows of text, each of which can stand as one sample.
+    if facts.host_layout and not (shards and facts.stage == "pt" and facts.host_layout == HostLayout.PACKING):
         return f"{facts.host_layout} lays out the batches"
-    if facts.sharding.shards > 1:
-        return "other layouts are not shown to be exact under sequence parallelism"
+    if facts.sharding.in_effect:
+        return "other layouts are not shown to be exact under the host's sequence parallelism"
     if facts.stage == "kto":
         return "KTO estimates its KL term within each micro-batch"
     if facts.batch_effect:

@@ -47,7 +47,9 @@ def make_plan(facts: RunFacts, settings: Settings, manager: pluggy.PluginManager
     rounding = _within_limits(rounding, facts)
     reasons.extend(explain.limits(rounding))
     side = choose_side(facts, settings)
-    batching = decide_on_config(facts, settings).checked().layout
+    decision = decide_on_config(facts, settings).checked()
+    batching = decision.layout
+    warnings.extend(decision.warnings())
     if batching == "group_by_length":
         warnings.append(GROUPING_WARNING)
     packing = choose_packing(facts, settings, rounding)

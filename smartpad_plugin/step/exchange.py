@@ -1,7 +1,7 @@
 """Moves samples between data-parallel ranks, so that none waits for another."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -45,46 +45,52 @@ class Exchange:
         no pass has to be larger than the host's largest micro-batch. A sample takes its weight along. Without
         `any_weights` the loss cannot give it one, so all have to weigh alike. `trie_of` tells what samples can share.
         """
-        tables = self._gather(torch.from_numpy(self._describe(samples)).to(self._device)).cpu().numpy()
-        shapes, buffer_sizes = tables[:, : _HEADER - 1], tables[:, _HEADER - 1]
-        if samples is None or not shapes.all() or (shapes != shapes[0]).any():
+        pool = gather_samples(samples, self._most_rows, any_weights, self._group, self._device)
+        if samples is None or pool is None:
             return samples
+        mine = deal(pool.lengths, trie_of(pool), dist.get_world_size(self._group))[dist.get_rank(self._group)]
+        return pool.chosen(mine, samples.sizes)
 
-        stride, rows = int(buffer_sizes.max()), samples.lengths.size
-        per_sample = samples.lengths.shape[1]
-        denominators = tables[:, _HEADER + 2 * rows : _HEADER + 2 * rows + len(samples.lengths)].ravel()
-        if not any_weights and (denominators != denominators[0]).any():
-            return samples
-        lengths = tables[:, _HEADER : _HEADER + rows].reshape(-1, per_sample)
-        starts = tables[:, _HEADER + rows : _HEADER + 2 * rows] + stride * np.arange(len(tables))[:, None]
-        pool = Samples(
-            tokens={
-                name: self._gather(torch.nn.functional.pad(values, (0, stride - len(values)))).ravel()
-                for name, values in samples.tokens.items()
-            },
-            starts=starts.reshape(-1, per_sample),
-            lengths=lengths,
-            extras={name: self._gather(values).ravel() for name, values in samples.extras.items()},
-            sizes=samples.sizes,
-            denominators=denominators,
-            blanks=samples.blanks,
-        )
-        mine = deal(lengths, trie_of(pool), len(tables))[dist.get_rank(self._group)]
-        extras = {name: values[mine.tolist()] for name, values in pool.extras.items()}
-        return replace(
-            pool, starts=pool.starts[mine], lengths=lengths[mine], extras=extras, denominators=denominators[mine]
-        )
 
-    def _describe(self, samples: Samples | None) -> NDArray[np.int64]:
-        table = np.zeros(_HEADER + 3 * self._most_rows, dtype=np.int64)
-        if samples and not samples.media and len(set(samples.sizes)) == 1 and samples.lengths.size <= self._most_rows:
-            fields = len(samples.tokens) + len(samples.extras)
-            header = [len(samples.sizes), samples.sizes[0], fields, len(samples.tokens["input_ids"])]
-            content = np.concatenate([header, samples.lengths.ravel(), samples.starts.ravel(), samples.denominators])
-            table[: len(content)] = content
-        return table
+def gather_samples(
+    samples: Samples | None, most_rows: int, any_weights: bool, group: Any, device: torch.device
+) -> Samples | None:
+    """The samples of all ranks of `group`, or None on all of them if the step does not allow that. Collective."""
 
-    def _gather(self, tensor: torch.Tensor) -> torch.Tensor:
-        gathered = tensor.new_empty(dist.get_world_size(self._group), len(tensor))
-        dist.all_gather(list(gathered), tensor.contiguous(), group=self._group)
+    def gather(tensor: torch.Tensor) -> torch.Tensor:
+        gathered = tensor.new_empty(dist.get_world_size(group), len(tensor))
+        dist.all_gather(list(gathered), tensor.contiguous(), group=group)
         return gathered
+
+    tables = gather(torch.from_numpy(_describe(samples, most_rows)).to(device)).cpu().numpy()
+    shapes, buffer_sizes = tables[:, : _HEADER - 1], tables[:, _HEADER - 1]
+    if samples is None or not shapes.all() or (shapes != shapes[0]).any():
+        return None
+
+    stride, rows, per_sample = int(buffer_sizes.max()), samples.lengths.size, samples.lengths.shape[1]
+    denominators = tables[:, _HEADER + 2 * rows : _HEADER + 2 * rows + len(samples.lengths)].ravel()
+    if not any_weights and (denominators != denominators[0]).any():
+        return None
+    starts = tables[:, _HEADER + rows : _HEADER + 2 * rows] + stride * np.arange(len(tables))[:, None]
+    return Samples(
+        tokens={
+            name: gather(torch.nn.functional.pad(values, (0, stride - len(values)))).ravel()
+            for name, values in samples.tokens.items()
+        },
+        starts=starts.reshape(-1, per_sample),
+        lengths=tables[:, _HEADER : _HEADER + rows].reshape(-1, per_sample),
+        extras={name: gather(values).ravel() for name, values in samples.extras.items()},
+        sizes=samples.sizes * len(tables),
+        denominators=denominators,
+        blanks=samples.blanks,
+    )
+
+
+def _describe(samples: Samples | None, most_rows: int) -> NDArray[np.int64]:
+    table = np.zeros(_HEADER + 3 * most_rows, dtype=np.int64)
+    if samples and not samples.media and len(set(samples.sizes)) == 1 and samples.lengths.size <= most_rows:
+        fields = len(samples.tokens) + len(samples.extras)
+        header = [len(samples.sizes), samples.sizes[0], fields, len(samples.tokens["input_ids"])]
+        content = np.concatenate([header, samples.lengths.ravel(), samples.starts.ravel(), samples.denominators])
+        table[: len(content)] = content
+    return table

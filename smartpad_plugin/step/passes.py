@@ -65,6 +65,13 @@ class Pass:
     sample_length: float
     """Of the sample that the average token is in."""
     blanks: Blanks
+    share: float = 1.0
+    """What the loss is multiplied by, where several ranks compute the same one."""
+
+    @property
+    def group(self) -> Any:
+        """The `SequenceGroup` that shares it, or None."""
+        return self.spans and self.spans.group
 
 
 def build_pass(samples: Samples, shape: Shape, pad_id: int, target_multiple: int | None = None) -> Pass:
@@ -94,7 +101,7 @@ def build_pass(samples: Samples, shape: Shape, pad_id: int, target_multiple: int
     if shape.flat_length is not None:
         spans = Spans(lengths.tolist(), shape.flat_length - tokens + shape.shared, device, shape.trie)
         spans.has_media, spans.both_ways = media is not None, media is not None and media.both_ways
-        if shape.width is not None or spans.forks:
+        if shape.width is not None or spans.forks or samples.pooled:
             inner = _inner(samples, spans, whole, source >= 0, given, pad_id)
     if media and inner is None:
         inputs |= media.inputs(source, inputs.get("position_ids", torch.arange(source.shape[1], device=device)))

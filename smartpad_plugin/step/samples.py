@@ -41,6 +41,14 @@ class Samples:
     """What the host's loss divides each label of a sample by, or each pair. Its weight is one over this."""
     media: Media | None = None
     blanks: Blanks = field(default_factory=dict)
+    pooled: bool = False
+    """Whether every rank of a Ulysses group has these same samples, and computes a stretch of each pass."""
+
+    def chosen(self, samples: Ints, sizes: list[int]) -> "Samples":
+        """Some of them, which stand for micro-batches of these `sizes`."""
+        extras = {name: values[samples.tolist()] for name, values in self.extras.items()}
+        tables = {name: getattr(self, name)[samples] for name in ("starts", "lengths", "denominators")}
+        return replace(self, **tables, extras=extras, sizes=sizes)
 
     def over_labels(self, counts: Sequence[int | None]) -> "Samples":
         """Weigh by a count of labels for each micro-batch. Where that is None, by the micro-batch's own labels."""

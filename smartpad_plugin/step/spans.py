@@ -33,6 +33,8 @@ class Spans:
         """Set once attention has run sample by sample. Its memory may then grow with the square of a length."""
         self.has_media = self.both_ways = False
         """Whether the row holds images or video, and whether their tokens attend to each other in both directions."""
+        self.group: Any = None
+        """The `SequenceGroup` whose ranks each hold a stretch of the row, under smartpad's Ulysses."""
         bounds = np.cumsum([0, *self.lengths])
         self.positions = np.arange(self.total) - np.repeat(bounds[:-1] - shared[has_span], self.lengths)
         keys = [self.places[sample] for sample in trie.order[has_span[:-1]]]
@@ -42,6 +44,13 @@ class Spans:
             "gather": np.concatenate([*keys, np.arange(self.total - padding, self.total)]),
         }
         self._placed: dict[tuple[str, torch.device], torch.Tensor] = {}
+
+    def is_row(self, rows: int, length: int) -> bool:
+        """Whether states of this shape are the flat row, or this rank's stretch of it."""
+        found = (rows, length) == (1, self.total // self.group.degree if self.group else self.total)
+        if self.group and not found:  # Attention would take the stretch for a whole sequence.
+            raise NotImplementedError("something changes the length of a rank's stretch within the model")
+        return found
 
     @cached_property
     def position_ids(self) -> torch.Tensor:

@@ -37,6 +37,8 @@ def aligning_layer(attachment: Attachment) -> Layer | None:
 
 def _aligned(attachment: Attachment, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     rounding = attachment.plan.rounding
+    if attachment.running and attachment.running.group:  # It was aligned before it was cut.
+        return original(*args, **kwargs)
     if attachment.running:  # A pass has met the soft rules as far as they were worth it.
         rounding = replace(rounding, multiple=rounding.base)
     elif attachment.sees_padding:

@@ -14,6 +14,7 @@ from ..step.exchange import highest
 from ..step.layout import Drawn, Shape, StepLayout
 from ..step.passes import Pass, build_pass
 from ..step.samples import Samples, Unsuitable
+from ..step.shards import SequenceGroup
 from ..step.sides import by_side
 from ..step.trie import Trie
 from .attachment import Attachment
@@ -34,6 +35,7 @@ class Batcher:
     shares: bool | Literal["auto"] = False
     sided: bool = False
     """Whether the trainer takes the chosen and the rejected rows in fields of their own."""
+    group: SequenceGroup | None = None
 
     @property
     def weighs_labels(self) -> bool:
@@ -67,6 +69,15 @@ class Batcher:
         if self.pairs:
             return samples
         return samples.over_labels([int(count) if self.summed and count is not None else None for count in counts])
+
+    def pool(self, samples: Samples | None) -> Samples | None:
+        """The samples of this rank's Ulysses group, or None if they run unsharded. Collective."""
+        pooled = self.group.pool(samples, self.weighs_labels) if self.group else None
+        if self.group and pooled is None:
+            self.attachment.run.log.warning(
+                "some steps are not sharded, because they hold images, or micro-batches that differ in size or weight."
+            )
+        return pooled
 
     def merge(
         self, drawn: Samples | None, samples: Samples | None, allow: Callable[[int, int], int]
@@ -107,6 +118,10 @@ class Batcher:
         built = self._build(samples, layout.one_pass(samples.lengths, len(samples.tokens["input_ids"])), weighs=False)
         return replace(built, inputs={**batch, **built.inputs}) if self.packed or self.sided else built
 
+    def scale(self, each: Pass) -> float:
+        """What the trainer's loss is multiplied by, for a pass that need not hold exactly one micro-batch."""
+        return each.share * (each.weight if self.pairs else 1.0)
+
     def nothing_to_flatten(self, samples: Samples) -> bool:
         unpadded = samples.lengths.sum() == len(samples.tokens["input_ids"])
         gains = not unpadded or self.reads != "row" or self.trie_of(samples)
@@ -131,4 +146,6 @@ class Batcher:
 
     def _build(self, samples: Samples, shape: Shape, weighs: bool) -> Pass:
         targets = self.skips_unlabelled or (self.weighs_labels and weighs)
-        return build_pass(samples, shape, self.attachment.pad_id, self.layout.rounding.base if targets else None)
+        multiple = self.layout.rounding.base
+        whole = build_pass(samples, shape, self.attachment.pad_id, multiple if targets else None)
+        return self.group.shard(whole, not self.pairs, multiple) if self.group and samples.pooled else whole

@@ -9,11 +9,13 @@ from ..errors import ConfigError
 from ..models.parts import is_sharded, models_of
 from ..models.runner import Runner
 from ..models.support import ModelSupport
+from ..models.ulysses import start_deepspeed
 from ..planning.decision import Decision
 from ..step.exchange import highest
 from ..step.layout import StepLayout
 from ..step.multimodal import MultimodalReader
 from ..step.samples import Samples, Unsuitable, take_packed, take_samples
+from ..step.shards import SequenceGroup
 from ..step.sides import has_sides
 from ..verify.checks import Verdict
 from .attachment import Attachment
@@ -34,6 +36,7 @@ class Batchers:
     def __init__(self, attachment: Attachment) -> None:
         self._attachment = attachment
         self._made: dict[str, _Made] = {}
+        self._group: SequenceGroup | None = None
 
     def for_rows(self, model: Any, batches: Sequence[Any], training: bool = False) -> Batcher | None:
         """None if the batches keep the host's layout. Collective the first time, and until it has met an image."""
@@ -77,6 +80,7 @@ class Batchers:
                 reads=checks.loss.reads if cuts else "row",
                 shares=decided.shares and decided.settings.share_prefixes,
                 sided=sided,
+                group=self._group if decided.shards else None,
             )
 
         try:
@@ -87,6 +91,10 @@ class Batchers:
         if verdict.decision.lays_out:
             with rehearsing(checks, model, real, sided, batcher_of) as check:
                 verdict = checks.by_rehearsal(verdict, check)
+                if verdict.decision.shards:
+                    start_deepspeed()
+                    self._group = self._group or SequenceGroup(verdict.decision.degree, attachment.trainer.args.device)
+                    verdict = checks.when_sharded(verdict, partial(check, sharded=True))
         self._announce(verdict.decision)
         return batcher_of(verdict) if verdict.decision.lays_out else None
 
@@ -119,6 +127,8 @@ class Batchers:
         self._attachment.decision = decision
         for line in decision.explain():
             self._attachment.run.log.info(line)
+        for line in decision.warnings():
+            self._attachment.run.log.warning(line)
 
 
 def _reader(rows: int, support: ModelSupport, sharded: bool) -> Callable[[Sequence[Any]], Samples]:

@@ -159,7 +159,7 @@ class Collators:
         if not training and getattr(args, "predict_with_generate", False):
             has_encoder = getattr(getattr(self._trainer.model, "config", None), "is_encoder_decoder", False)
             return BatchFormat(None if has_encoder or opaque else "left")
-        if sharding.shards > 1:
+        if sharding.in_effect:
             # DeepSpeed's Ulysses rejects a batch whose rows are not as many as it was told.
             fills = training and sharding.engine == "deepspeed" and sharding.ulysses > 1
             return BatchFormat("right", positions=True, rows=args.per_device_train_batch_size if fills else None)

@@ -7,11 +7,13 @@ then reports the window's mean. Packs differ too much in their labels for that m
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
 
 from ..data.collation.fields import IGNORE_INDEX
 from ..data.packing.datasets import gives_packs
 from ..seams import comes_from, swapped
+from ..step.samples import Samples
 from . import bridge
 from .attachment import Attachment
 from .batcher import Batcher
@@ -77,7 +79,7 @@ class Evaluation:
             return evaluate(inputs)
         if windows and self._merges(batcher):
             windows.size = WINDOW
-            if len(windows.batches) > 1 and inputs is windows.batches[0]:
+            if (len(windows.batches) > 1 or batcher.group) and inputs is windows.batches[0]:
                 windows.loss = self._mean_loss(evaluate, batcher, windows.batches)
             if windows.loss is not None:
                 return windows.loss, None, None
@@ -111,15 +113,27 @@ class Evaluation:
         trainer = self._trainer
         counts = [bridge.count_labels(trainer, [batch]) if batcher.summed else None for batch in batches]
         samples = batcher.take(batches, counts)
+        if (pooled := batcher.pool(samples)) is None or (group := batcher.group) is None:
+            loss = self._summed_loss(evaluate, batcher, samples, len(batches))
+            return None if loss is None else loss / len(batches)
+        # Rank by rank, because the trainer weighs each rank's last batch by the samples that are not repeats.
+        owned = np.arange(len(pooled.lengths)).reshape(group.degree, -1)
+        parts = [pooled.chosen(each, pooled.sizes[: len(batches)]) for each in owned]
+        losses = [self._summed_loss(evaluate, batcher, part, len(batches)) for part in parts]
+        return None if losses[0] is None else group.total(torch.stack(losses))[group.rank] / len(batches)
+
+    def _summed_loss(
+        self, evaluate: Callable[[Any], Any], batcher: Batcher, samples: Samples | None, batches: int
+    ) -> torch.Tensor | None:
         shapes = batcher.merge(samples, samples, self._attachment.budgeting.for_evaluation)
         if samples is None or shapes is None:
             return None
         passes, losses = batcher.build(samples, shapes, count=None), []
-        with bridge.averaging_metrics(trainer, "eval", [each.weight for each in passes], len(batches)):
+        with bridge.averaging_metrics(self._trainer, "eval", [each.weight for each in passes], batches):
             for each in passes:
                 with batcher.running(each) as inputs:
-                    losses.append(evaluate(inputs)[0].float() * (each.weight if batcher.pairs else 1))
-        return torch.stack(losses).sum() / len(batches)
+                    losses.append(evaluate(inputs)[0].float() * batcher.scale(each))
+        return torch.stack(losses).sum()
 
 
 class _Windows:

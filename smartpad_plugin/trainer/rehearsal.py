@@ -25,7 +25,7 @@ _COUNT = 101
 @contextmanager
 def rehearsing(
     checks: Checks, model: Any, real: Samples, sided: bool, batcher_of: Callable[[Verdict], Batcher]
-) -> Iterator[Callable[[Verdict], str | None]]:
+) -> Iterator[Callable[..., str | None]]:
     """Yields what tells why a verdict's passes would not train as the host's micro-batch does."""
     rounding = checks.probe_rounding
     samples = made_up_like(real, checks.probe_length(model), text_config(model).vocab_size)
@@ -36,16 +36,18 @@ def rehearsing(
     batch = build_pass(samples, Shape(drawn, width, None), checks.pad_id).inputs
     count = _count(checks)
 
-    def check(rehearsal: Rehearsal, verdict: Verdict) -> str | None:
+    def check(rehearsal: Rehearsal, verdict: Verdict, sharded: bool = False) -> str | None:
         batcher = batcher_of(verdict)
         taken = batcher.take([batch], [count])
         assert taken is not None
+        taken = replace(taken, pooled=sharded)  # They are the same on every rank.
         layout = replace(replace(batcher, shares=bool(batcher.shares)).layout_of(taken), rounding=rounding)
         moves = verdict.decision.moves_samples
         groups = [everyone[1::2], everyone[::2]] if moves else [everyone]
         shapes = [layout.one_pass(taken.lengths, width * len(group), group) for group in groups]
         passes = batcher.build(taken, shapes, count, weighed=moves)
-        return rehearsal.check([(batcher.running(each), each.weight if batcher.pairs else 1.0) for each in passes])
+        total = batcher.group.total if batcher.group and sharded else None
+        return rehearsal.check([(batcher.running(each), batcher.scale(each)) for each in passes], total)
 
     with checks.running(model) as runnable:
         yield partial(

@@ -88,7 +88,10 @@ class Steps:
         if self._exchange is None and bridge.is_data_parallel(trainer):
             self._exchange = Exchange(2 * args.gradient_accumulation_steps * args.train_batch_size, args.device)
         drawn = batcher.take(batches, [self._count] * len(batches))
-        samples = self._exchange.share(drawn, batcher.weighs_labels, batcher.trie_of) if self._exchange else drawn
+        if samples := batcher.pool(drawn):
+            drawn = samples
+        else:
+            samples = self._exchange.share(drawn, batcher.weighs_labels, batcher.trie_of) if self._exchange else drawn
         alone = bridge.can_redo_step(trainer)
         # A stream that ends within a step leaves its gradients to the next one, where a redo would drop them.
         merges = self._attachment.decision.merges and (trainer.accelerator.sync_gradients or not alone)
@@ -96,7 +99,7 @@ class Steps:
         if samples is not None:
             shapes = shapes or batcher.layout_of(samples).as_many_as_drawn(samples.lengths, samples.sizes)
             unchanged = samples is drawn and [len(shape.samples) for shape in shapes] == samples.sizes
-            shapes = None if unchanged and batcher.nothing_to_flatten(samples) else shapes
+            shapes = None if unchanged and not samples.pooled and batcher.nothing_to_flatten(samples) else shapes
         return _Step(batcher, batches, samples, shapes, can_redo=merges and alone)
 
     def _train_in_place(self, train: Train, model: Any, batch: Any) -> torch.Tensor:
@@ -134,13 +137,14 @@ class Steps:
 
     def _train_passes(self, train: Train, model: Any, step: _Step, passes: list[Pass]) -> torch.Tensor:
         def train_pass(each: Pass) -> torch.Tensor:
-            with swapped(self, _scale=each.weight if step.batcher.pairs else 1.0), step.batcher.running(each) as inputs:
+            with swapped(self, _scale=step.batcher.scale(each)), step.batcher.running(each) as inputs:
                 return train(inputs)
 
         metrics = bridge.averaging_metrics(self._trainer, "train", [each.weight for each in passes], len(step.batches))
         with metrics, self._budgeting.measuring(passes, step.batcher.reads == "answer"):
             loss = self._in_turn(model, passes, train_pass)
-        self._attachment.counter.add_passes(passes)
+        if not (passes[0].group and passes[0].group.rank):  # One counts for a group.
+            self._attachment.counter.add_passes(passes)
         return loss
 
     def _in_turn(self, model: Any, parts: Sequence[Any], train: Train) -> torch.Tensor:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial, reduce
+from math import lcm
 from operator import or_
 from typing import Any
 
@@ -79,6 +80,7 @@ class Checks:
         own = self.rounding
         multiple = own.multiple if own.multiple <= _LARGEST_MULTIPLE else 8
         base, hard = min(own.base, multiple), min(own.least, multiple)
+        multiple, base = (lcm(each, self.facts.sharding.shards) for each in (multiple, base))
         return Rounding(multiple, base, learned_positions=own.learned_positions, hard=hard)
 
     @property
@@ -112,6 +114,8 @@ class Checks:
         if facts.model.recurrent and self.support_of(trainer.model).has_state:
             facts = replace(facts, model=replace(facts.model, recurrent=None))
         decision = by_trainer(decide_on_config(facts, self.run.settings), trainer, self.loss)
+        if self.rounding.base % decision.degree:
+            decision = decision.without(f"`pad_to_multiple_of` is no multiple of {decision.degree}", "shard")
         if decision.lays_out:
             for model in models_of(trainer, trainer.model):
                 decision = by_model(decision, model, self.support_of(model), self.longest)
@@ -160,6 +164,11 @@ class Checks:
             if not self.agreed(partial(check, narrower)):
                 return replace(narrower, decision=narrower.decision.checked())
         return replace(verdict, decision=verdict.decision.without(reason).checked())
+
+    def when_sharded(self, verdict: Verdict, check: Callable[[Verdict], str | None]) -> Verdict:
+        """Collective. The ranks run this check in step, whether or not they share weights."""
+        reason = Ranks(self.run.log, share_weights=True).agreed(partial(check, verdict))
+        return replace(verdict, decision=verdict.decision.without(reason, "shard").checked())
 
     def for_packs(self, decision: Decision, model: Any) -> Verdict:
         """Collective. Stops unless packed samples stay apart, which it allows under any loss."""

@@ -57,11 +57,14 @@ class Rehearsal:
         self._weights = _smallest(model.parameters())
         self._expected: _Outcome | None = None
 
-    def check(self, parts: Sequence[Part]) -> str | None:
-        """Why these passes do not train as the micro-batch does, or None."""
+    def check(self, parts: Sequence[Part], total: Callable[[torch.Tensor], torch.Tensor] | None = None) -> str | None:
+        """Why these passes do not train as the micro-batch does, or None. `total` adds up the ranks that share them."""
         if self._expected is None:
             self._expected = self._as_micro_batch()
         found, expected = self._run(parts), self._expected
+        if total:
+            gradients = (each if each is None else total(each) for each in (found.by_token, found.by_weight))
+            found = _Outcome(float(total(torch.tensor(found.loss, device=self._ids.device))), *gradients)
         if self._loss_differs(found.loss, expected.loss):
             return "in the probe, the trainer's loss changed with the layout"
         return "in the probe, the gradient changed with the layout" if self._gradient_differs(found, expected) else None

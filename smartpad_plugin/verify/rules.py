@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -19,7 +20,7 @@ from ..models.parts import (
     uses_flash_attention,
 )
 from ..models.support import ModelSupport
-from ..planning.decision import READS_LOGITS, Decision
+from ..planning.decision import NEEDS_WHOLE_ROW, READS_LOGITS, Decision, uneven_world
 from ..seams import comes_from
 from .loss import Loss
 from .reach import chooses_keys, unprobed
@@ -45,7 +46,9 @@ def by_trainer(decision: Decision, trainer: Any, loss: Loss) -> Decision:
     if effect := _unknown(loss) or padding_effect(trainer) or probe_obstacle(trainer):
         return decision.without(effect)
     decision = decision.without(loss.caveat or updates_in_backward(trainer), "regroup")
-    decision = decision.without(_counts_passes(trainer), "merge")
+    decision = decision.without(_counts_passes(trainer), "merge", "shard")
+    if decision.degree > 1:
+        decision = decision.without(_shard_obstacle(trainer, decision.degree), "shard")
     reads_all = loss.reads == "row" if loss.unit == "pair" else loss.reads_logits
     return replace(decision, pairs=loss.unit == "pair").without(READS_LOGITS if reads_all else None, "skip")
 
@@ -71,9 +74,9 @@ def by_model(decision: Decision, model: Any, support: ModelSupport, longest: int
     """`longest` is the longest padded row that the run can make, if that is known."""
     if other := other_kind(model):
         return decision.without(other)
-    decision = decision.without(batch_effect(model, longest)).without(
-        _CANNOT_FORK if support.has_state else None, "share"
-    )
+    decision = decision.without(batch_effect(model, longest))
+    if support.has_state:
+        decision = decision.without(_CANNOT_FORK, "share").without(NEEDS_WHOLE_ROW, "shard")
     return decision.without(next(_needs_rows(model, support), None) or unprobed(text_config(model), longest), "flatten")
 
 
@@ -120,11 +123,23 @@ def _unknown(loss: Loss) -> str | None:
     return None if loss.unit else loss.caveat or "the loss is not known"
 
 
+def _shard_obstacle(trainer: Any, degree: int) -> str | None:
+    parallelism = getattr(trainer.accelerator, "parallelism_config", None)
+    if getattr(parallelism, "non_data_parallel_size", 1) > 1 or trainer.get_tp_size() > 1:
+        return "the ranks already split the model or the sequence in another way"
+    if not find_spec("deepspeed"):
+        return "the exchange between ranks is DeepSpeed's, which is not installed"
+    return uneven_world(trainer.args.world_size, degree)
+
+
 def _counts_passes(trainer: Any) -> str | None:
     if not trainer.is_deepspeed_enabled:
         return None
-    if trainer.args.gradient_accumulation_steps == 1:
-        return "without gradient accumulation, DeepSpeed expects one pass in a step"
+    plugin = trainer.accelerator.state.deepspeed_plugin
+    offloads = plugin.get_value("zero_optimization.offload_optimizer.device", "none") != "none"
+    offloads |= bool(plugin.get_value("zero_optimization.cpu_offload"))
+    if trainer.args.gradient_accumulation_steps == 1 and offloads and not plugin.is_zero3():
+        return "without gradient accumulation, ZeRO-2's offloading expects one pass in a step"
     if compare_versions("accelerate", "<", "1.8.0"):
         return "before accelerate 1.8, DeepSpeed finds a step's end by counting its passes"
     return None

@@ -224,3 +224,34 @@ class WithoutWeights:
             mock.patch.object(Steps, "weigh_pairs", lambda _, original, *args, **kwargs: original(*args, **kwargs)),
         ):
             return self.job.run()
+
+
+@dataclass
+class WithoutExchange:
+    """The control: attention gets this rank's stretch again in place of the others'. `unnoticed` blinds the probe."""
+
+    job: Job
+    unnoticed: bool
+
+    def run(self):
+        def alone(group, module, attend, *states):
+            return attend(*(each.repeat(1, 1, group.degree, 1) for each in states)).chunk(group.degree, 1)[group.rank]
+
+        with (
+            mock.patch("smartpad_plugin.models.attention.attend_across", alone),
+            mock.patch.object(Rehearsal, "check", return_value=None) if self.unnoticed else nullcontext(),
+        ):
+            return self.job.run()
+
+
+@dataclass
+class UnderCudasRule:
+    """`harness.fp8` says what stands in for the GPU."""
+
+    job: Job
+
+    def run(self):
+        with cuda_shape_rule() as checked:
+            record = self.job.run()
+        assert checked
+        return record

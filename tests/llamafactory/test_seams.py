@@ -44,10 +44,10 @@ def test_installing_by_hand_patches_once():
     assert (parser._parse_args, sft_trainer.CustomSeq2SeqTrainer.__init__) == before
 
 
-def test_the_stock_host_is_aligned_for_ulysses_and_warned(job, said):
+def test_one_process_is_aligned_for_ulysses_and_warned(job, said):
     ours = job(keys={"sequence_parallel_size": 4}).run()
-    assert {length % 32 for length in ours.lengths} == {0}
-    assert any(line.startswith("WARNING") and "does not shard sequences" in line for line in said)
+    assert {length % 32 for length in ours.layer_lengths} == {0}
+    assert any(line.startswith("WARNING") and "world size of 1 does not split" in line for line in said)
 
 
 def test_a_host_without_the_trainer_seam(job, said, monkeypatch):

@@ -1,16 +1,17 @@
-"""Refuses degrees of sequence parallelism that no padding can mend."""
+"""Refuses degrees of a host's sequence parallelism that no padding can mend."""
 
 from collections.abc import Iterator
 
 from ...config.facts import RunFacts
 from ...errors import ConfigError
 from ...hookspecs import hookimpl
+from ..decision import uneven_world
 
 
 @hookimpl
 def smartpad_constraints(facts: RunFacts) -> None:
     degree = facts.sharding.ulysses
-    if facts.sharding.shards == 1 or not (problem := next(_problems(facts, degree), None)):
+    if not facts.sharding.in_effect or not (problem := next(_problems(facts, degree), None)):
         return
     candidates = range(1, (facts.model.heads or facts.world_size or degree) + 1)
     valid = [str(other) for other in candidates if not any(_problems(facts, other))]
@@ -29,8 +30,8 @@ def _problems(facts: RunFacts, degree: int) -> Iterator[str]:
         elif degree % model.kv_heads:
             yield f"neither of {degree} and the {model.kv_heads} KV heads divides the other"
     group = degree * sharding.ring * sharding.tensor_parallel
-    if facts.world_size and sharding.engine != "none" and facts.world_size % group:
-        yield f"a world size of {facts.world_size} does not split into groups of {group}"
+    if uneven := uneven_world(facts.world_size, group):
+        yield uneven
 
 
 def _keys(facts: RunFacts) -> str:
