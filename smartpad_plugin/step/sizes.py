@@ -1,0 +1,82 @@
+"""Passes of a few fixed sizes, for a compiled model. Pure functions over lengths."""
+
+from collections.abc import Sequence
+from itertools import combinations_with_replacement
+
+import numpy as np
+
+from ..arrays import Ints
+from ..planning.rounding import round_up
+from .partition import Groups, fill, spread
+
+MOST_SIZES = 4
+_CANDIDATES = 16
+_SIMULATED_STEPS = 32
+# The host draws this many micro-batches within a run's first steps, so their largest is known to fit.
+_SURELY_DRAWN = 100
+# Larger steps choose sizes for their last few passes only.
+_MOST_CHOSEN = 4
+
+
+def choose_sizes(lengths: Ints, micro_batch: int, accumulation: int, multiple: int, budget: int | None) -> list[int]:
+    """The sizes that leave the least padding on samples of these `lengths`, the largest first.
+
+    The first is the budget, or else the host's own largest micro-batch. Longer samples add one more at the end.
+    """
+    rng = np.random.default_rng(0)  # Every rank has to reach the same sizes, also after a resume.
+    steps = rng.choice(lengths, (_SIMULATED_STEPS, micro_batch * accumulation)).tolist()
+    drawn = micro_batch * round_up(int(rng.choice(lengths, _SURELY_DRAWN * micro_batch).max()), multiple)
+    longest = round_up(int(lengths.max()), multiple)
+    top = min(max((budget or drawn) // multiple, 1) * multiple, round_up(max(map(sum, steps)), multiple))
+    sizes, overflow = [top], [longest] * (longest > top)
+
+    def positions(more: int) -> int:
+        return sum(size for step in steps for size, _ in into_sizes(step, [*sizes, more, *overflow], top, multiple))
+
+    candidates = sorted({round_up(top * part // _CANDIDATES, multiple) for part in range(1, _CANDIDATES)} - {0, top})
+    while candidates and len(sizes + overflow) < MOST_SIZES:
+        sizes.append(min(candidates, key=positions))
+        candidates.remove(sizes[-1])
+    return sorted(sizes, reverse=True) + overflow
+
+
+def into_sizes(
+    lengths: Sequence[int], sizes: Sequence[int], budget: int, multiple: int, count: int | None = None
+) -> list[tuple[int, list[int]]]:
+    """The size and the samples of each pass, with the fewest positions that were found for `count` passes.
+
+    Without a `count` there are as few as the budget allows. Only a sample that is longer than the budget passes it.
+    """
+    usable = usable_sizes(sizes, budget)
+    filled = fill(lengths, usable[0])
+    groups = spread(lengths, filled, count or len(filled), usable[0])
+    fallback = [(size_for(sum(lengths[each] for each in group), sizes, multiple), group) for group in groups]
+    given = [size for size, _ in fallback if size > usable[0]]
+    given += [usable[0]] * (len(groups) - len(given) - _MOST_CHOSEN)
+    for chosen in sorted(combinations_with_replacement(usable, len(groups) - len(given)), key=sum):
+        rooms = [*given, *chosen]
+        if sum(lengths) <= sum(rooms) < sum(size for size, _ in fallback) and (found := _best_fit(lengths, rooms)):
+            return list(zip(rooms, found, strict=True))
+    return fallback
+
+
+def usable_sizes(sizes: Sequence[int], budget: int) -> list[int]:
+    """The largest first."""
+    return sorted((size for size in sizes if size <= budget), reverse=True) or [min(sizes)]
+
+
+def size_for(tokens: int, sizes: Sequence[int], multiple: int) -> int:
+    return min((size for size in sizes if size >= tokens), default=round_up(tokens, multiple))
+
+
+def _best_fit(lengths: Sequence[int], rooms: list[int]) -> Groups | None:
+    """None if a sample is left over, or a pass stays empty."""
+    left = list(rooms)
+    groups: Groups = [[] for _ in rooms]
+    for sample in sorted(range(len(lengths)), key=lambda sample: -lengths[sample]):
+        if not (fitting := [(room, index) for index, room in enumerate(left) if room >= lengths[sample]]):
+            return None
+        index = min(fitting)[1]
+        groups[index].append(sample)
+        left[index] -= lengths[sample]
+    return groups if all(groups) else None
