@@ -4,12 +4,14 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import torch
 from transformers import PreTrainedModel, Trainer, TrainerCallback
 
 from smartpad_plugin.models.parts import output_layer
+from smartpad_plugin.seams import around
 
 
 @dataclass
@@ -103,11 +105,21 @@ class Record:
         self.trainer = trainer
         if hasattr(trainer, "callback_handler"):
             trainer.add_callback(_Stepping(self))
+        if getattr(trainer.args, "torch_compile", False):  # Hooks would become part of the graph.
+            around(trainer, "compute_loss", partial(self._note_inputs, trainer))
+            return
         inner = next(module for module in trainer.model.modules() if isinstance(module, PreTrainedModel))
         inner.base_model.register_forward_pre_hook(note_layers, with_kwargs=True)
         if inner.get_output_embeddings() is not None:
             output_layer(inner).register_forward_pre_hook(note_output)
         trainer.model.register_forward_pre_hook(note, with_kwargs=True)
+
+    def _note_inputs(self, trainer: Any, original: Callable[..., Any], model: Any, inputs: Any, **options: Any) -> Any:
+        if self.trains:
+            self.batches.append(dict(inputs))
+            self.layer_batches.append(dict(inputs))
+            self.steps.append(trainer.state.global_step)
+        return original(model, inputs, **options)
 
 
 class _Stepping(TrainerCallback):

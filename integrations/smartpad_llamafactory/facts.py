@@ -91,6 +91,8 @@ def _sharding(keys: Keys) -> Sharding:
     mode = keys.choice("sequence_parallel_mode", ("ulysses", "deepspeed-alst", "zigzag-ring", "llama3"))
     size = keys.count("sequence_parallel_size") or 1
     degree = keys.count("alst_ulysses_degree") or 1
+    if size * degree == 1:
+        return Sharding()
     if mode in ("zigzag-ring", "llama3"):
         return Sharding(ring=size, balanced_ring=mode == "zigzag-ring", engine="none")
     return Sharding(ulysses=lcm(size, degree), engine="none")

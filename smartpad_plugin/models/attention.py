@@ -188,7 +188,7 @@ def _attend_row(
         return output[:, keys - own :] if own < keys else output
 
     keys, values = (_split(spans.gathered(states), spans.key_lengths) for states in (key, value))
-    with _without_cudnn():
+    with without_cudnn():
         return torch.cat(list(map(in_span, count(), _split(query, spans.lengths), keys, values)), dim=1)
 
 
@@ -206,7 +206,7 @@ def _eager_function(module: Any) -> Any:
 
 
 @contextmanager
-def _without_cudnn() -> Iterator[None]:
+def without_cudnn() -> Iterator[None]:
     """cuDNN plans anew for each length, and nearly every sample has another."""
     before = torch.backends.cuda.cudnn_sdp_enabled()
     torch.backends.cuda.enable_cudnn_sdp(False)

@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from typing import Any
 
 from ..step.passes import Pass, Targets
+from .compiled import CompiledFlattener
 from .flatten import Flattener
 from .mixers import find_mixers, in_rows
 from .output import (
@@ -25,7 +26,7 @@ class Runner:
     """`models` are the trained one and any reference model. `varlen` allows PyTorch's variable-length kernel.
 
     With `restarts`, the kernels of recurrent layers get the boundaries. Otherwise those layers get rows, which are
-    padded to `multiple`.
+    padded to `multiple`. `compiled_for` is a step's number of samples, for a compiled model.
     """
 
     def __init__(
@@ -36,10 +37,13 @@ class Runner:
         route: LossRoute = "model",
         multiple: int = 1,
         restarts: bool = False,
+        compiled_for: int | None = None,
     ) -> None:
         self.route = route
         self._model = unwrap_model(models[0])
-        self._flattener = Flattener(models, varlen)
+        self._flattener: Any = (
+            CompiledFlattener(models[0], varlen, compiled_for) if compiled_for else Flattener(models, varlen)
+        )
         self._supports = {unwrap_model(model): support_of(model) for model in models}
         self._mixers = [
             each for model, support in self._supports.items() for each in find_mixers(model, support.mixers)

@@ -39,11 +39,23 @@ def attend_varlen(
     query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, spans: Spans, window: int | None, scale: float | None
 ) -> torch.Tensor:
     """Takes [1, heads, tokens, size], and returns [1, tokens, heads, size]. A `window` includes the token itself."""
-    dtype = compute_dtype(query)
-    given = query.to(dtype), spans.gathered(key.to(dtype)), spans.gathered(value.to(dtype))
-    states = (each[0].transpose(0, 1).contiguous() for each in given)
+    dtype, longest = compute_dtype(query), (max(spans.lengths), spans.longest)
+    key, value = spans.gathered(key.to(dtype)), spans.gathered(value.to(dtype))
+    return attend_within(query, key, value, spans.cu_seq_lens(query.device), longest, window, scale)
+
+
+def attend_within(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    bounds: tuple[torch.Tensor, torch.Tensor],
+    longest: tuple[int, ...],
+    window: int | None,
+    scale: float | None,
+) -> torch.Tensor:
+    """`bounds` and `longest` are of the queries and of the keys."""
+    states = (each.to(compute_dtype(query))[0].transpose(0, 1).contiguous() for each in (query, key, value))
     reach = {} if window is None else {"window_size_left": window - 1, "window_size_right": 0}
-    bounds, longest = spans.cu_seq_lens(query.device), (max(spans.lengths), spans.longest)
     return _kernel(*states, *bounds, *longest, 0.0, True, False, scale=scale, **reach)[0][None]
 
 

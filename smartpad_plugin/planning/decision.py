@@ -29,6 +29,7 @@ GROUPING_WARNING = (
     "rises and falls with the samples' length. `auto` keeps the curve."
 )
 READS_LOGITS = "the trainer reads the model's outputs itself, for its loss or its metrics"
+NEEDS_HOOKS = "a compiled model would miss the hooks that pairs, towers, recurrent layers and other losses need"
 NEEDS_WHOLE_ROW = "recurrent layers need the whole sequence on one rank"
 
 _PAIR_STAGES = ("dpo", "ipo", "orpo", "simpo", "rm")
@@ -48,6 +49,7 @@ class Decision:
     pairs: bool = False
     degree: int = 1
     """Of the Ulysses that the user asks for, where the host has none of its own."""
+    compiled: bool = False
 
     def without(self, reason: str | None, *transforms: Transform) -> "Decision":
         """Decline these transforms, or all if none is named. Without a reason nothing changes. The first one stays."""
@@ -62,8 +64,21 @@ class Decision:
     def layout(self) -> Layout:
         if self.settings.batching != "auto":
             return self.settings.batching
-        allowed = [layout for layout in EXACT_LAYOUTS if layout not in self.declined and not self.left_alone]
+        allowed = [layout for layout in EXACT_LAYOUTS if layout not in self.declined and not self._stays_host]
         return allowed[0] if allowed else "host"
+
+    @property
+    def _stays_host(self) -> str | None:
+        """A compiled model gains only from passes of a few sizes. Any other layout would have it compile again."""
+        if self.left_alone or not self.compiled:
+            return self.left_alone
+        unmerged = "a compiled model needs passes of a few sizes, which `tokens_per_pass: null` rules out"
+        reasons = (self.declined.get(each) for each in ("flatten", "regroup", "merge"))
+        return next(filter(None, reasons), unmerged if self.settings.tokens_per_pass is None else None)
+
+    @property
+    def fixes_sizes(self) -> bool:
+        return self.compiled and self.merges
 
     @property
     def lays_out(self) -> bool:
@@ -131,10 +146,11 @@ class Decision:
         reason = self.declined.get(transform) or (
             self.declined.get("regroup") if transform in ("merge", "shard") else None
         )
-        if self.layout != "flatten" and (transform in ("share", "shard") or (transform == "skip" and self.pairs)):
-            reason = reason or self.declined.get("flatten") or self.left_alone or "`batching: regroup` keeps rows"
+        needs_flat: dict[Transform, bool] = {"skip": self.pairs, "merge": self.compiled}
+        if self.layout != "flatten" and (transform in ("share", "shard") or needs_flat.get(transform)):
+            reason = reason or self.declined.get("flatten") or self._stays_host or "`batching: regroup` keeps rows"
         return (
-            reason if self.lays_out or self.settings.packing else reason or self.left_alone or self.declined["flatten"]
+            reason if self.lays_out or self.settings.packing else reason or self._stays_host or self.declined["flatten"]
         )
 
     def _why_merge(self) -> str:
@@ -165,7 +181,7 @@ class Decision:
             return f"batching = {layout}, as set" + (f": {gain}" if gain else "")
         if layout == "host":
             reasons = dict.fromkeys(self.declined.get(each, "") for each in EXACT_LAYOUTS)
-            return f"batching = host: {self.left_alone or '; '.join(reasons)}"
+            return f"batching = host: {self._stays_host or '; '.join(reasons)}"
         why_not_flat = f" (no flattening: {self.declined['flatten']})" if layout == "regroup" else ""
         return f"batching = {layout}: {_GAINS[layout]}{why_not_flat}"
 
@@ -182,16 +198,16 @@ def decide_on_config(facts: RunFacts, settings: Settings) -> Decision:
         return decision.without(reason) if shared_rows else decision.without(reason, *EXACT_LAYOUTS, "shard")
     if keeps := _keeps_host_layout(facts, settings, decision.shards):
         return Decision(settings, degree=decision.degree).without(keeps)
-    compiled = "a compiled model would recompile for new shapes" if facts.compiled else None
+    compiled = "a compiled model would compile again for each new shape" if facts.compiled else None
     few_shapes = "`length_buckets` asks for few shapes" if settings.length_buckets else None
     recurrent = facts.model.recurrent and f"{facts.model.recurrent} layers do not restart at a sample's boundary"
-    decision = replace(
-        decision,
-        left_alone=f"{facts.own_order} orders the samples" if facts.own_order and not decision.shards else compiled,
+    decision = decision.without(few_shapes or recurrent, "flatten").without(few_shapes, "merge")
+    decision = replace(decision.without(compiled or few_shapes, "skip", "share", "shard"), compiled=facts.compiled)
+    decision = decision.without(
+        NEEDS_HOOKS if compiled and (decision.pairs or facts.model.has_state) else None, "merge"
     )
-    decision = decision.without(few_shapes or recurrent, "flatten").without(
-        compiled or few_shapes, "merge", "skip", "share", "shard"
-    )
+    if facts.own_order and not decision.shards:
+        decision = replace(decision, left_alone=f"{facts.own_order} orders the samples")
     return _under_tiling(decision, facts).without(
         facts.fixed_buffers and f"{facts.fixed_buffers} sizes its buffers for a micro-batch", "merge"
     )

@@ -9,6 +9,7 @@ from ..arrays import Ints
 from ..planning.rounding import Rounding, round_up
 from . import partition
 from .kin import Line, line_up, rows_of
+from .sizes import into_sizes, size_for, usable_sizes
 from .trie import KEY_COST, Trie
 
 Highest = Callable[[Sequence[int]], Sequence[int]]
@@ -74,6 +75,8 @@ class StepLayout:
     """Whether every position that the trainer gets has logits."""
     patches: Ints | None = None
     """How many positions a vision tower computes for each sample. They count against the budget as tokens do."""
+    fixed_sizes: Sequence[int] = ()
+    """If there are any, the only lengths for a flat row."""
 
     def one_pass(self, lengths: Ints, cap: int, samples: list[int] | None = None) -> Shape:
         """These samples together, or all. `cap` is the size of the micro-batch that they came in."""
@@ -108,6 +111,11 @@ class StepLayout:
 
     def merged(self, lengths: Ints, sizes: Sequence[int], budget: int, drawn: Drawn, highest: Highest) -> list[Shape]:
         """Few passes within `budget`. Ranks that have equal `sizes`, budgets and `drawn.largest` get equally many."""
+        if self.fixed_sizes:
+            tokens = lengths[:, 0].tolist()
+            (count,) = highest([len(partition.fill(tokens, usable_sizes(self.fixed_sizes, budget)[0]))])
+            sized = into_sizes(tokens, self.fixed_sizes, budget, self.rounding.base, count)
+            return [Shape(group, None, size) for size, group in sized]
         flat = self.flatten and lengths.shape[1] == 1
         groups = self._flat_groups(lengths, budget, highest) if flat else self._rows(lengths, sizes, budget, highest)
         if len(groups) > len(sizes) and budget >= drawn.largest:
@@ -167,6 +175,8 @@ class StepLayout:
         if not self.flatten:
             return Shape(group, rounding.length(int(own.max())), None)
         tokens, trie = int(own.sum()), self.trie and self.trie.of(rows_of(group, rows))
+        if self.fixed_sizes:
+            return Shape(group, None, size_for(tokens, self.fixed_sizes, rounding.base))
         shape = Shape(group, None, rounding.flat_length(tokens - (trie.saved if trie else 0), cap))
         if trie and trie.saved:
             shape = replace(shape, trie=trie, load=tokens - int(trie.saved * (1 - KEY_COST)))

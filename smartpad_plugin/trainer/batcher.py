@@ -124,7 +124,7 @@ class Batcher:
 
     def nothing_to_flatten(self, samples: Samples) -> bool:
         unpadded = samples.lengths.sum() == len(samples.tokens["input_ids"])
-        gains = not unpadded or self.reads != "row" or self.trie_of(samples)
+        gains = not unpadded or self.layout.fixed_sizes or self.reads != "row" or self.trie_of(samples)
         return self.attachment.run.settings.batching == "auto" and not gains
 
     @contextmanager

@@ -20,6 +20,7 @@ from ..step.sides import has_sides
 from ..verify.checks import Verdict
 from .attachment import Attachment
 from .batcher import Batcher
+from .lengths import sizes_for_compiler
 from .rehearsal import rehearse_batch, rehearsing
 
 
@@ -64,16 +65,23 @@ class Batchers:
         checks = attachment.checks(attachment.plan.rounding, training)
         rows = 2 if checks.loss.unit == "pair" else 1
         read, decision = _reader(rows, checks.support_of(model), is_sharded(model)), checks.by_rule()
-        sided = has_sides(batches[0])
+        sided, args = has_sides(batches[0]), attachment.trainer.args
+        sizes = (
+            sizes_for_compiler(attachment.trainer, checks.rounding, decision.settings) if decision.fixes_sizes else []
+        )
+        if decision.fixes_sizes and not sizes:
+            decision = decision.without("a compiled model needs sizes, and the data's lengths are not known", "merge")
 
         def batcher_of(verdict: Verdict) -> Batcher:
             decided, pairs = verdict.decision, rows == 2
             cuts = pairs and decided.skips_unlabelled
             models, route = models_of(attachment.trainer, model), "answers" if cuts else verdict.route
+            layout = StepLayout(checks.rounding, decided.layout == "flatten", attachment.facts.host_multiple)
+            step = args.train_batch_size * args.gradient_accumulation_steps if decided.fixes_sizes else None
             return Batcher(
                 attachment,
-                StepLayout(checks.rounding, decided.layout == "flatten", attachment.facts.host_multiple),
-                Runner(models, checks.support_of, verdict.varlen, route, checks.rounding.base, verdict.restarts),
+                replace(layout, fixed_sizes=sizes if decided.fixes_sizes else ()),
+                Runner(models, checks.support_of, verdict.varlen, route, checks.rounding.base, verdict.restarts, step),
                 read,
                 verdict.summed,
                 pairs,
@@ -96,6 +104,9 @@ class Batchers:
                     self._group = self._group or SequenceGroup(verdict.decision.degree, attachment.trainer.args.device)
                     verdict = checks.when_sharded(verdict, partial(check, sharded=True))
         self._announce(verdict.decision)
+        if verdict.decision.fixes_sizes:
+            attachment.budgeting.fix(sizes[0])
+            attachment.run.log.info(f"the model is compiled, so passes have these sizes: {', '.join(map(str, sizes))}")
         return batcher_of(verdict) if verdict.decision.lays_out else None
 
     def _probe_media(self, model: Any, batches: Sequence[Any], batcher: Batcher, reader: MultimodalReader) -> Batcher:

@@ -22,6 +22,10 @@ class Budgeting:
         """`saved` is from a checkpoint, or empty. A number that the user sets outranks it."""
         self.budget = Budget() if self._fixed else Budget(**saved)
 
+    def fix(self, size: int) -> None:
+        """For a compiled model, which would compile again if the budget grew."""
+        self._fixed = size
+
     def for_training(self, largest: int, longest: int) -> int:
         self.budget = after_drawing(self.budget, largest)
         size = self.for_evaluation(largest, longest)

@@ -3,13 +3,16 @@
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from ..config.facts import RunFacts
 from ..config.settings import Settings
-from ..data.lengths import row_lengths
+from ..data.lengths import is_indexed, row_lengths
 from ..errors import ConfigError
 from ..planning.buckets import batch_widths, choose_buckets
 from ..planning.plan import Plan
 from ..planning.rounding import Rounding, round_up
+from ..step.sizes import choose_sizes
 
 _MOST_READ = 20_000
 
@@ -39,6 +42,15 @@ def fit_to_data(plan: Plan, trainer: Any, facts: RunFacts, settings: Settings) -
     buckets = choose_buckets(widths, longest, settings.length_buckets, rounding)
     reason = f"length_buckets: {', '.join(map(str, buckets))} waste least on this data"
     return replace(plan, rounding=replace(rounding, buckets=buckets), reasons=(*plan.reasons, reason))
+
+
+def sizes_for_compiler(trainer: Any, rounding: Rounding, settings: Settings) -> list[int]:
+    """Empty if the lengths of the training data are not known."""
+    data, args, budget = trainer.train_dataset, trainer.args, settings.tokens_per_pass
+    lengths = row_lengths(data, trainer.data_collator, _MOST_READ)[0] if is_indexed(data) else np.zeros((0, 1), int)
+    step = args.train_batch_size, args.gradient_accumulation_steps
+    budget = budget if isinstance(budget, int) else None
+    return choose_sizes(lengths[:, 0], *step, rounding.base, budget) if lengths.any() else []
 
 
 def longest_row(trainer: Any, facts: RunFacts, rounding: Rounding) -> int | None:

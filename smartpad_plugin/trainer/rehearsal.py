@@ -41,7 +41,9 @@ def rehearsing(
         taken = batcher.take([batch], [count])
         assert taken is not None
         taken = replace(taken, pooled=sharded)  # They are the same on every rank.
-        layout = replace(replace(batcher, shares=bool(batcher.shares)).layout_of(taken), rounding=rounding)
+        layout = replace(
+            replace(batcher, shares=bool(batcher.shares)).layout_of(taken), rounding=rounding, fixed_sizes=()
+        )
         moves = verdict.decision.moves_samples
         groups = [everyone[1::2], everyone[::2]] if moves else [everyone]
         shapes = [layout.one_pass(taken.lengths, width * len(group), group) for group in groups]

@@ -9,6 +9,7 @@ from math import lcm
 from operator import or_
 from typing import Any
 
+import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from ..config.facts import RunFacts
@@ -19,7 +20,7 @@ from ..models.parts import is_float32, is_recurrent, is_sharded, models_of, text
 from ..models.state_kernels import has_state_kernels
 from ..models.support import ModelSupport
 from ..models.varlen import has_varlen_kernel, kernel_is_right
-from ..planning.decision import Decision, decide_on_config
+from ..planning.decision import NEEDS_HOOKS, Decision, decide_on_config
 from ..planning.rounding import Rounding
 from ..run import Run
 from ..seams import comes_from
@@ -104,6 +105,8 @@ class Checks:
     def running(self, model: Any) -> Iterator[Any]:
         """Sets the trained model and any reference model up for the probe, and yields the first."""
         with ExitStack() as stack:
+            if self.facts.compiled:  # It would compile for the probe's shapes, and miss its hooks.
+                stack.enter_context(torch.compiler.set_stance("force_eager"))
             for each in models_of(self.trainer, _for_probe(model)):
                 training = self._training_mode and each is _for_probe(model)
                 stack.enter_context(undisturbed(each, self.trainer.args.device, training))
@@ -126,9 +129,9 @@ class Checks:
         return sees_padding(self.trainer, models_of(self.trainer, self.trainer.model), self.loss, self.longest)
 
     def can_probe(self) -> bool:
-        """A compiled model would compile for the probe's shapes, and a sharded sequence needs its own batches."""
+        """A sequence that the host shards needs the host's own batches."""
         facts, trainer = self.facts, self.trainer
-        return not (facts.compiled or facts.sharding.in_effect or probe_obstacle(trainer) or other_kind(trainer.model))
+        return not (facts.sharding.in_effect or probe_obstacle(trainer) or other_kind(trainer.model))
 
     def padding_by_probe(self, model: Any) -> str | None:
         """Collective."""
@@ -246,6 +249,8 @@ class Checks:
         """A fused loss is the user's choice and stays. So does any loss where the trainer reads the outputs."""
         decision, verdict = verdict.decision, replace(verdict, summed=probe.reduction == "sum")
         obstacle = partial(output_obstacle, self.trainer, self.trainer.model, self.facts.host)
+        if self.loss.by_function and self.facts.compiled:
+            return replace(verdict, decision=decision.without(NEEDS_HOOKS, "merge"))
         if self.loss.by_function:  # The rehearsal checks these routes, since they pass through the trainer.
             decision = decision.without(self.agreed(obstacle) if decision.skips_unlabelled else None, "skip")
             function = self.trainer.compute_loss_func or self.trainer.label_smoother
@@ -301,5 +306,6 @@ def _require_isolation(obstacle: str | None) -> None:
 
 
 def _for_probe(model: Any) -> Any:
-    """DDP would broadcast buffers, and has nothing to gather."""
+    """DDP would broadcast buffers, and has nothing to gather. A compiler's wrapper may be around it."""
+    model = getattr(model, "_modules", {}).get("_orig_mod", model)
     return model.module if isinstance(model, DistributedDataParallel) else model

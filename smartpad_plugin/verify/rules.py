@@ -20,7 +20,7 @@ from ..models.parts import (
     uses_flash_attention,
 )
 from ..models.support import ModelSupport
-from ..planning.decision import NEEDS_WHOLE_ROW, READS_LOGITS, Decision, uneven_world
+from ..planning.decision import NEEDS_HOOKS, NEEDS_WHOLE_ROW, READS_LOGITS, Decision, uneven_world
 from ..seams import comes_from
 from .loss import Loss
 from .reach import chooses_keys, unprobed
@@ -39,6 +39,7 @@ _KERNELS = (
 _DATA_PARALLEL = "DataParallel splits each micro-batch by rows; launch one process per GPU"
 _BALANCE_LOSS = "the router's balance loss is computed over each micro-batch"
 _CANNOT_FORK = "layers other than attention carry a state, which cannot fork"
+_ATTENTION_DROPOUT = ("attention_dropout", "attn_pdrop", "attention_probs_dropout_prob")
 _EXPERT_CAPACITY = ("expert_capacity", "capacity_factor", "moe_capacity_factor")
 
 
@@ -49,6 +50,7 @@ def by_trainer(decision: Decision, trainer: Any, loss: Loss) -> Decision:
     decision = decision.without(_counts_passes(trainer), "merge", "shard")
     if decision.degree > 1:
         decision = decision.without(_shard_obstacle(trainer, decision.degree), "shard")
+    decision = decision.without(NEEDS_HOOKS if decision.compiled and loss.unit == "pair" else None, "merge")
     reads_all = loss.reads == "row" if loss.unit == "pair" else loss.reads_logits
     return replace(decision, pairs=loss.unit == "pair").without(READS_LOGITS if reads_all else None, "skip")
 
@@ -75,9 +77,23 @@ def by_model(decision: Decision, model: Any, support: ModelSupport, longest: int
     if other := other_kind(model):
         return decision.without(other)
     decision = decision.without(batch_effect(model, longest))
+    if decision.compiled:
+        decision = decision.without(_needs_hooks(model, support), "merge")
     if support.has_state:
         decision = decision.without(_CANNOT_FORK, "share").without(NEEDS_WHOLE_ROW, "shard")
     return decision.without(next(_needs_rows(model, support), None) or unprobed(text_config(model), longest), "flatten")
+
+
+def _needs_hooks(model: Any, support: ModelSupport) -> str | None:
+    config = text_config(model)
+    if support.has_state or support.media:
+        return NEEDS_HOOKS
+    plain = config._attn_implementation == "sdpa" and not any(getattr(config, name, 0) for name in _ATTENTION_DROPOUT)
+    return (
+        None
+        if plain or uses_flash_attention(config)
+        else "a compiled model needs FlashAttention, or SDPA without dropout"
+    )
 
 
 def batch_effect(model: Any, longest: int | None) -> str | None:

@@ -45,7 +45,9 @@ def decide(facts=None, **settings):
         ({"stage": "rm"}, {}, True, False),
         ({"stage": "rm", "scores_by_position": True}, {}, True, True),
         ({"fixed_buffers": "`use_kt`"}, {}, False, True),
-        ({"compiled": True}, {"batching": "flatten"}, False, False),
+        ({"compiled": True}, {}, True, False),
+        ({"compiled": True}, {"batching": "regroup"}, False, False),
+        ({"compiled": True, "stage": "dpo"}, {"batching": "flatten"}, False, False),
         ({"own_order": "`group_by_length`"}, {}, False, False),
     ],
 )

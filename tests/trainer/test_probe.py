@@ -152,11 +152,3 @@ def test_a_loss_replaced_after_attaching_is_noticed(trainer, said):
     ours.trainer.train()
     assert not ours.flattened
     assert any("`compute_loss` was replaced" in line for line in said)
-
-
-def test_a_compiled_model_keeps_the_hosts_layout(trainer):
-    assert attach(trainer().trainer).batching == "flatten"
-    assert attach(trainer(torch_compile=True).trainer).batching == "host"
-    model = build_model()
-    model.model.layers[0].compile()
-    assert attach(trainer(model).trainer).batching == "host"

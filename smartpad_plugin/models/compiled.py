@@ -1,0 +1,128 @@
+"""Attention over a flat row inside a compiled model.
+
+A compiler would specialise on a list of lengths, and does not notice hooks. So the boundaries arrive among the model's
+inputs, as a tensor whose shape never changes, and only a kernel or an operator that is opaque to the compiler reads it.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from functools import cache
+from itertools import pairwise
+from typing import Any
+
+import torch
+from transformers.masking_utils import AttentionMaskInterface
+from transformers.modeling_utils import AttentionInterface
+
+from ..planning.rounding import round_up
+from ..seams import swapped
+from ..step.spans import Spans
+from .attention import SpanMask, without_cudnn
+from .parts import compute_dtype, text_config, uses_flash_attention
+from .varlen import attend_within, suits_kernel
+
+
+class CompiledFlattener:
+    """`most_samples` is how many a step has. `varlen` allows PyTorch's variable-length kernel."""
+
+    def __init__(self, model: Any, varlen: bool, most_samples: int) -> None:
+        self._config = text_config(model)
+        self._varlen = varlen
+        self._slots = most_samples + 2
+
+    @contextmanager
+    def flattened(self, inputs: dict[str, Any], spans: Spans, inner: None) -> Iterator[None]:
+        """The bounds end in empty sequences, and the longest sample is given as the whole row."""
+        own = spans.cu_seq_lens(spans.device)[0]
+        bounds = torch.nn.functional.pad(own, (0, round_up(len(own), self._slots) - len(own)), value=spans.total)
+        inputs.update(cu_seq_lens_q=bounds, cu_seq_lens_k=bounds, max_length_q=spans.total, max_length_k=spans.total)
+        flash, spans.attended_in_turn = uses_flash_attention(self._config), not self._varlen
+        if flash:
+            del inputs["attention_mask"]
+        with nullcontext() if flash else swapped(self._config, _attn_implementation=_registered(self._varlen)):
+            yield
+
+
+@cache
+def _registered(varlen: bool) -> str:
+    name = f"smartpad_compiled_{'varlen' if varlen else 'in_turn'}"
+    AttentionInterface.register(name, _attend_by_kernel if varlen else _attend_in_turn)
+    AttentionMaskInterface.register(name, _window)
+    return name
+
+
+def _window(local_size: int | None = None, use_vmap: bool = False, **_: Any) -> torch.Tensor:
+    """In place of a mask, each layer gets an empty tensor that is as long as its window."""
+    if use_vmap:
+        raise NotImplementedError("the model lays a pattern of its own over the causal mask")
+    return torch.empty(local_size or 0, 0)
+
+
+def _attend_by_kernel(
+    module: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, attention_mask: torch.Tensor, **kw: Any
+) -> tuple[torch.Tensor, None]:
+    if not suits_kernel(query, value, kw):
+        return _attend_in_turn(module, query, key, value, attention_mask, **kw)
+    bounds, window = kw["cu_seq_lens_q"].to(query.device), attention_mask.shape[0] or None
+    return attend_within(query, key, value, (bounds, bounds), (query.shape[2],) * 2, window, kw.get("scaling")), None
+
+
+def _attend_in_turn(
+    module: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, attention_mask: torch.Tensor, **kw: Any
+) -> tuple[torch.Tensor, None]:
+    states = (each.to(compute_dtype(query)) for each in (query, key, value))
+    return _in_turn(*states, kw["cu_seq_lens_q"], attention_mask.shape[0], kw.get("scaling")), None
+
+
+def _samples(bounds: torch.Tensor) -> list[slice]:
+    return [slice(start, end) for start, end in pairwise(bounds.tolist()) if end > start]
+
+
+def _in_sample(window: int, scale: float | None, *states: torch.Tensor) -> torch.Tensor:
+    length, device = states[0].shape[2], states[0].device
+    mask = SpanMask(Spans([length], 0, device), window, False).for_span(length, None, device) if window else None
+    with without_cudnn(), torch.autocast(device.type, enabled=False):
+        attend = torch.nn.functional.scaled_dot_product_attention
+        return attend(*states, mask, is_causal=mask is None, scale=scale, enable_gqa=True).transpose(1, 2)
+
+
+@torch.library.custom_op("smartpad::attend", mutates_args=())
+def _in_turn(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, bounds: torch.Tensor, window: int, scale: float | None
+) -> torch.Tensor:
+    parts = [_in_sample(window, scale, *(each[:, :, own] for each in (query, key, value))) for own in _samples(bounds)]
+    return torch.cat(parts, dim=1).contiguous()
+
+
+@torch.library.custom_op("smartpad::attend_backward", mutates_args=())
+def _in_turn_backward(
+    gradient: torch.Tensor,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    bounds: torch.Tensor,
+    window: int,
+    scale: float | None,
+) -> list[torch.Tensor]:
+    """Computes each sample's attention again, since an opaque operator keeps no graph."""
+    parts = []
+    for own in _samples(bounds):
+        states = (each[:, :, own] for each in (query, key, value))
+        parts.append(torch.func.vjp(lambda *given: _in_sample(window, scale, *given), *states)[1](gradient[:, own]))
+    return [torch.cat(each, dim=2).contiguous() for each in zip(*parts, strict=True)]
+
+
+def _keep(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
+    ctx.save_for_backward(*inputs[:4])
+    ctx.options = inputs[4:]
+
+
+def _backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    return *_in_turn_backward(gradient, *ctx.saved_tensors, *ctx.options), None, None, None
+
+
+_in_turn.register_fake(
+    lambda query, _, value, *rest: query.new_empty(1, query.shape[2], query.shape[1], value.shape[3])
+)
+_in_turn_backward.register_fake(lambda _, *given: [each.new_empty(each.shape) for each in given[:3]])
+_in_turn.register_autograd(_backward, setup_context=_keep)

@@ -1,0 +1,73 @@
+"""Compiled models. The `aot_eager` backend traces forward and backward as Inductor does, and builds no kernels."""
+
+from functools import partial
+
+import pytest
+import torch
+
+from harness.compare import assert_same_training
+from harness.graphs import counting_graphs
+from harness.models import build_model
+from smartpad_plugin import attach
+from smartpad_plugin.models import compiled
+from smartpad_plugin.step.spans import Spans
+
+COMPILED = {"torch_compile": True, "torch_compile_backend": "aot_eager"}
+WINDOWED = partial(build_model, "mistral", sliding_window=9, num_hidden_layers=1)
+
+
+def train(trainer, model, active, **options):
+    record = trainer(model(), max_steps=12, **options, **COMPILED if active else {})
+    if active:
+        attach(record.trainer)
+    record.trainer.train()
+    return record
+
+
+@pytest.mark.parametrize(("model", "static"), [(WINDOWED, True), (build_model, False)])
+def test_few_graphs_and_no_break(trainer, model, static):
+    options = {"gradient_checkpointing": not static, "per_device_train_batch_size": 2, "gradient_accumulation_steps": 6}
+    stock = train(trainer, model, False, **options)
+    with counting_graphs(static) as counted:
+        ours = train(trainer, model, True, **options)
+    assert 1 < len(set(ours.lengths)) <= 4
+    assert counted == {"graphs": len(set(ours.lengths)) if static else 2, "breaks": 0}
+    assert len(ours.batches) < len(stock.batches)
+    assert ours.padding < 0.12
+    assert_same_training(ours, stock)
+
+
+def test_the_probe_finds_lost_boundaries_and_the_control_fails(trainer, monkeypatch, said, blind):
+    monkeypatch.setattr(compiled, "_samples", lambda bounds: [slice(0, int(bounds[-1]))])
+    stock = train(trainer, WINDOWED, False)
+    with torch.compiler.set_stance("default"), torch._dynamo.config.patch(disable=True):
+        assert_same_training(train(trainer, WINDOWED, True), stock)
+        assert any("batching = host: in the probe" in line for line in said)
+        blind()
+        with pytest.raises(AssertionError, match="loss"):
+            assert_same_training(train(trainer, WINDOWED, True), stock)
+
+
+def test_the_kernels_call_is_traced_whole_with_bounds_of_one_shape(monkeypatch):
+    """The kernel needs a card. Meta tensors stand in, on which torch checks its arguments."""
+    monkeypatch.setattr("smartpad_plugin.models.varlen.compute_dtype", lambda states: states.dtype)
+    model, shapes = build_model(hidden_size=96), set()
+    flattener, attend = (
+        compiled.CompiledFlattener(model, True, 6),
+        torch.compile(compiled._attend_by_kernel, fullgraph=True, backend="aot_eager"),
+    )
+    with counting_graphs(static=True) as counted:
+        for lengths in ([30, 20], [5, 6, 7, 8, 9]):
+            inputs = {}
+            with flattener.flattened(inputs, Spans(lengths, 64 - sum(lengths), torch.device("cpu")), None):
+                states = [torch.empty(1, heads, 64, 8, dtype=torch.bfloat16, device="meta") for heads in (12, 4, 4)]
+                shapes.add(attend(None, *states, compiled._window(16), **inputs)[0].shape)
+    assert (shapes, counted) == ({(1, 64, 12, 8)}, {"graphs": 1, "breaks": 0})
+
+
+def test_what_needs_hooks_or_has_no_lengths_keeps_the_hosts_layout(trainer):
+    assert attach(trainer(**COMPILED).trainer).batching == "flatten"
+    assert attach(trainer(**COMPILED).trainer, tokens_per_pass=None).batching == "host"
+    for model in (build_model(attention="eager"), build_model("lfm2", layer_types=["conv", "full_attention"])):
+        model.model.layers[0].compile()
+        assert attach(trainer(model).trainer).batching == "host"
