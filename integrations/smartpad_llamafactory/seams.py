@@ -22,11 +22,14 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from torch.utils.checkpoint import checkpoint
+
 from smartpad_plugin.config.files import load_config, with_overrides
 from smartpad_plugin.config.settings import disabled_by_environment, is_configured
 from smartpad_plugin.errors import ConfigError
 from smartpad_plugin.run import Run, stand_aside
 from smartpad_plugin.seams import routed, swapped
+from smartpad_plugin.trainer.attach import attachment_of
 
 from . import export, runs
 from .arguments import FORK_KEYS, Arguments, split
@@ -148,6 +151,20 @@ def _init(original: Callable[..., None], trainer: Any, *args: Any, **kwargs: Any
         original(trainer, *args, **kwargs)
     if run := runs.run_of(trainer.args):
         runs.after_building(run, trainer)
+        if (
+            (attachment := attachment_of(trainer))
+            and attachment.decision.fixes_sizes
+            and not trainer.is_deepspeed_enabled
+        ):
+            _checkpoint_plainly(trainer.model)
+
+
+def _checkpoint_plainly(model: Any) -> None:
+    """The host's wrapper breaks a compiled graph at every layer. It helps the reentrant kind, which this replaces."""
+    for module in model.modules():
+        wrapped = getattr(vars(module).get("_gradient_checkpointing_func"), "__wrapped__", None)
+        if isinstance(wrapped, partial) and wrapped.func == checkpoint:
+            module._gradient_checkpointing_func = partial(checkpoint, use_reentrant=False)
 
 
 def _get_v1_args(original: Callable[..., Any], args: Any = None) -> Any:
