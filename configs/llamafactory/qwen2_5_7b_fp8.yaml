@@ -6,6 +6,7 @@ template: qwen
 pad_to_multiple_of: auto
 fp8: true
 fp8_backend: torchao
+torch_compile: true  # FP8 is fast only in a compiled model.
 
 stage: sft
 do_train: true

@@ -4,7 +4,6 @@ model_name_or_path: Qwen/Qwen2.5-7B-Instruct
 template: qwen
 
 pad_to_multiple_of: auto
-# Only forks shard sequences. On the stock host smartpad aligns for these keys and warns.
 sequence_parallel_size: 4
 sequence_parallel_mode: ulysses
 

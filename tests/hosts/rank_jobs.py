@@ -9,11 +9,13 @@ from unittest import mock
 import numpy as np
 import torch
 import torch.distributed as dist
+import yaml
 from transformers import TrainerCallback
 
 from harness.fp8 import cuda_shape_rule, to_float8
 from harness.hosts import HOST, Job
 from harness.models import no_dropout
+from harness.ranks import ROOT
 from smartpad_plugin import ConfigError
 from smartpad_plugin.trainer.batcher import Batcher
 from smartpad_plugin.trainer.steps import Steps
@@ -255,3 +257,29 @@ class UnderCudasRule:
             record = self.job.run()
         assert checked
         return record
+
+
+@dataclass(frozen=True)
+class FromFile(Job):
+    """Trains the host's file of this `name` in configs/ for two steps, with the job's model and keys, on a CPU."""
+
+    name: str = ""
+
+    def write_config(self):
+        path = super().write_config()
+        ours, config = (yaml.safe_load(each.read_text()) for each in (path, ROOT / "configs" / HOST / self.name))
+        for key, value in ours.items():
+            if key in _FOR_A_CPU or key.endswith("_kernel") or key in self.keys:
+                config[key] = value
+        data = ROOT / "configs" / "data"
+        if HOST == "llamafactory":
+            config["dataset_dir"] = str(data)
+        else:
+            config["datasets"][0]["path"] = str(data / "sample.json")
+        config |= {"torch_compile_backend": "aot_eager"} if config.get("torch_compile") else {}
+        path.write_text(yaml.safe_dump(config | {"max_steps": 2, "gradient_accumulation_steps": 2}))
+        return path
+
+
+_FOR_A_CPU = {"model_name_or_path", "base_model", "template", "output_dir", "use_cpu", "bf16", "attn_implementation"}
+_FOR_A_CPU |= {"dataset_prepared_path", "dataset_num_proc", "dataloader_num_workers", "dataloader_pin_memory"}

@@ -15,7 +15,7 @@ from harness.compare import assert_same_rewards, assert_same_training
 from harness.models import save_model
 from harness.ranks import ROOT, run_on_ranks
 from harness.vision import with_processor
-from tests.hosts.rank_jobs import UnderCudasRule, WithoutExchange
+from tests.hosts.rank_jobs import FromFile, UnderCudasRule, WithoutExchange
 
 pytestmark = pytest.mark.slow
 
@@ -69,6 +69,8 @@ def launch(job, assets, tmp_path_factory):
             keys = {"ddp_backend": "gloo", "fp8": True, "alst_ulysses_degree": 2}
             jobs["fp8"] = UnderCudasRule(job(micro_batch=1, steps=2, keys=keys))
             jobs["fp8 zero3"] = UnderCudasRule(job(micro_batch=1, steps=2, keys=keys | ZERO["zero3"]))
+            keys = {"ddp_backend": "gloo", "sequence_parallel_size": 2}
+            jobs["file"] = FromFile(**vars(job(keys=keys)), name="qwen2_5_7b_ulysses4.yaml")
         records = run_on_ranks(jobs, tmp_path_factory.mktemp("ulysses"), launcher, seconds=900, ranks=ranks)
         return records | {"report": json.loads((unbroken.folder / "out" / "smartpad_report.json").read_text())}
 
@@ -114,9 +116,9 @@ def test_the_control_without_the_exchange_fails_and_the_probe_finds_it(launch):
     assert_same_training(runs["no exchange", False][0], runs["sft", 1][0])
 
 
-@pytest.mark.parametrize("name", ["fp8", "fp8 zero3"])
-def test_each_ranks_stretch_suits_fp8(launch, name):
+@pytest.mark.parametrize("name", ["fp8", "fp8 zero3", "file"])
+def test_each_ranks_stretch_is_aligned(launch, name):
     for ours in launch("torchrun", 2)[name]:
         assert_sharded(ours, 2)
-        assert {length % 16 for length in ours.layer_lengths} == {0}
+        assert {length % (8 if name == "file" else 16) for length in ours.layer_lengths} == {0}
         assert all(0 < loss < 10 for loss in ours.logged("loss"))
