@@ -16,6 +16,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: test test-fast lint test-core test-older demo gpu bench-collate bench-speed bench-padding bench-overhead clean
 .PHONY: bench-packing bench-commands bench-output bench-hosts bench-sharing bench-families test-sweep test-models test-newest
+.PHONY: bench-compiled bench-ulysses
 .PRECIOUS: $(VENVS)/%/.ready
 
 $(UV):
@@ -103,8 +104,11 @@ bench-packing: $(HOSTS:%=$(VENVS)/%/.ready)
 bench-output: $(VENVS)/llamafactory/.ready
 	$(VENVS)/llamafactory/bin/python -m benchmarks.output --data "$(DATA)"
 
+bench-ulysses: $(VENVS)/llamafactory/.ready
+	DS_ACCELERATOR=cpu $(VENVS)/llamafactory/bin/python -m benchmarks.ulysses
+
 # On a card these take Llama's shapes, and otherwise a small one.
-bench-hosts bench-sharing: bench-%: $(HOSTS:%=$(VENVS)/%/.ready)
+bench-hosts bench-sharing bench-compiled: bench-%: $(HOSTS:%=$(VENVS)/%/.ready)
 	for host in $(HOSTS); do CUDA_VISIBLE_DEVICES=$${CUDA_VISIBLE_DEVICES:-0} \
 		$(VENVS)/$$host/bin/python -m benchmarks.$* $(if $(DATA),--data "$(DATA)") || exit; done
 
@@ -124,7 +128,7 @@ gpu-run: $(if $(filter $(VENVS)/gpu/%,$(GPU_PYTHON)),$(VENVS)/gpu/.ready)
 	CUDA_VISIBLE_DEVICES=$${CUDA_VISIBLE_DEVICES:-0} $(GPU_PYTHON) -m pytest -q -m gpu tests/trainer/test_gpu.py
 	CUDA_VISIBLE_DEVICES=$${CUDA_VISIBLE_DEVICES:-0} $(GPU_PYTHON) -m benchmarks.attached $(if $(DATA),--data "$(DATA)")
 	CUDA_VISIBLE_DEVICES=$${CUDA_VISIBLE_DEVICES:-0} $(GPU_PYTHON) -m benchmarks.multiples $(if $(DATA),--data "$(DATA)")
-	$(MAKE) bench-hosts bench-sharing
+	$(MAKE) bench-hosts bench-sharing bench-compiled
 
 clean:
 	rm -rf $(VENVS) outputs

@@ -26,6 +26,8 @@ class Meter(TrainerCallback):
     stride: int = 1
     warm_up: int = 1
     """Steps that are left out. The first holds smartpad's probe, and on a card the next few grow its budget."""
+    hooks: bool = True
+    """False leaves a compiled model alone, and counts no passes or positions."""
     seconds: list[float] = field(default_factory=list)
     rows: list[list[Ints]] = field(default_factory=list)
     """The tokens of each row that the host drew, by timed step."""
@@ -52,7 +54,8 @@ class Meter(TrainerCallback):
 
         around(trainer, "get_batch_samples", fetch)
         model = next(module for module in trainer.model.modules() if isinstance(module, PreTrainedModel))
-        model.base_model.register_forward_pre_hook(note, with_kwargs=True)
+        if self.hooks:
+            model.base_model.register_forward_pre_hook(note, with_kwargs=True)
         trainer.add_callback(self)
 
     def on_step_begin(self, *args: Any, **kwargs: Any) -> None:

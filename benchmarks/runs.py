@@ -1,6 +1,8 @@
 """Measured runs of the real host, on models with random weights, so that nothing is downloaded."""
 
+from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
 from dataclasses import replace
 from multiprocessing import get_context
 from pathlib import Path
@@ -40,10 +42,16 @@ def _with_random_weights(cls: Any, path: str, *args: Any, config: Any = None, **
         )
 
 
+@contextmanager
+def on_random_weights() -> Iterator[None]:
+    with output_to(LOG), mock.patch.object(PreTrainedModel, "from_pretrained", classmethod(_with_random_weights)):
+        yield
+
+
 def measure(job: Job, warm_up: int, memory: bool = True) -> tuple[Meter, int]:
     """Also returns the peak memory in bytes: the card's, or on a CPU that of the tensors in a second, short run."""
     meter = Meter(warm_up=warm_up)
-    with output_to(LOG), mock.patch.object(PreTrainedModel, "from_pretrained", classmethod(_with_random_weights)):
+    with on_random_weights():
         job.run(meter.follow)
         if GPU or not memory:
             return meter, meter.card_peak
