@@ -90,10 +90,10 @@ def assert_sharded(record, degree):
 def test_the_training_is_the_unsharded_stock_hosts(launch, launcher, ranks, name, degree):
     runs = launch(launcher, ranks)
     assert any(batch["position_ids"][0, 0] > 0 for batch in runs[name, degree][1].layer_batches)
+    largest = max(batch["input_ids"].numel() for stock in runs[name, 1] for batch in stock.layer_batches)
     for ours, stock in zip(runs[name, degree], runs[name, 1], strict=True):
         assert_sharded(ours, degree)
-        largest = [max(batch["input_ids"].numel() for batch in each.layer_batches) for each in (ours, stock)]
-        assert degree * largest[0] < 1.5 * largest[1]
+        assert degree * max(ours.layer_lengths) < 1.2 * largest + 8 * degree
         assert_same_training(ours, stock)
         if CASES.get(name, {}).get("stage") == "dpo":
             assert_same_rewards(ours, stock)
