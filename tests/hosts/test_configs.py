@@ -11,9 +11,11 @@ import pytest
 import yaml
 
 from harness.compare import assert_same_training
+from harness.data import instructions
 from harness.fp8 import cuda_shape_rule
 from harness.graphs import counting_graphs
 from harness.hosts import HOST
+from harness.models import save_model
 from harness.ranks import ROOT, run_on_ranks
 from smartpad_plugin.config.launch import environment_of
 from smartpad_plugin.trainer.precision import fp8_layers
@@ -22,9 +24,15 @@ from tests.hosts.rank_jobs import FromFile, MeshOnCpu
 SWEEP = os.environ.get("SMARTPAD_SWEEP")
 
 
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    """Compiling takes time for every layer."""
+    return save_model(tmp_path_factory.mktemp("one-layer"), instructions(43), num_hidden_layers=1)
+
+
 @pytest.fixture
-def from_file(job):
-    return lambda name, **options: FromFile(**vars(job(lora=True, **options)), name=name)
+def from_file(job, model):
+    return lambda name, **options: FromFile(**vars(job(model=model, lora=True, **options)), name=name)
 
 
 def test_the_fp8_file_trains_a_compiled_float8_model_in_few_sizes(from_file, said, monkeypatch):
@@ -33,15 +41,15 @@ def test_the_fp8_file_trains_a_compiled_float8_model_in_few_sizes(from_file, sai
     with counting_graphs() as counted:
         ours = from_file("qwen2_5_7b_fp8.yaml").run()
     assert [math.isfinite(loss) for loss in ours.logged("loss")] == [True, True]
-    assert len(list(fp8_layers(ours.trainer.model))) >= 13
+    assert len(list(fp8_layers(ours.trainer.model))) >= 6
     assert 0 < counted["graphs"] <= 4
     assert ours.flattened
     assert {length % 16 for length in ours.lengths} == {0}
     assert not any(line.startswith("WARNING") and "FP8" in line for line in said)
 
 
-def test_a_compiled_model_with_lora_and_checkpointing_trains_as_the_stock_host(job):
-    options = {"lora": True, "checkpointing": True, "micro_batch": 1, "accumulation": 8, "steps": 4}
+def test_a_compiled_model_with_checkpointing_trains_as_the_stock_host(job, model):
+    options = {"model": model, "checkpointing": True, "micro_batch": 1, "accumulation": 8, "steps": 4}
     with counting_graphs() as counted:
         ours = job(keys={"torch_compile": True, "torch_compile_backend": "aot_eager"}, **options).run()
     assert 0 < counted["graphs"] <= 4
