@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 from enum import Enum
-from typing import Literal
+from typing import Any, Literal
 
 from .hub import Hub
 from .model import ModelShape
@@ -114,6 +114,11 @@ class RunFacts:
     """The host's setting, such as KTransformers, under which memory is set aside for one micro-batch."""
     hub: Hub = field(default_factory=Hub)
     tiling: Tiling | None = None
+    foreseen: tuple[tuple[str, tuple[Any, ...]], ...] = ()
+    """What the rules on the live trainer will decline, as far as the host's keys show: a reason, and the transforms
+    that it rules out, or none for all. Only `smartpad plan` reads it."""
+    gets_media: bool = False
+    """Whether the host's collator has a processor, and so makes the inputs of a tower where the model has one."""
 
     def tiles(self, samples: int = 1, tokens: int = 0) -> int:
         """The most tiles of a row that holds this many samples, or this many tokens."""

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from .hub import Hub
@@ -21,8 +21,8 @@ _POSITIONS = ("n_positions", "max_position_embeddings", "max_seq_len")
 # Where composite models keep their language model. Vision and audio towers have head counts too.
 _TEXT_SECTIONS = ("text_config", "llm_config", "language_config", "thinker_config", "decoder")
 _RECURRENT = ("linear_attention", "mamba", "conv")
-# A built-in family restarts those layers at each sample.
-_RESTARTED = (
+# What the built-in families cover, for a reader that has no model to ask them about. A test holds both to their hooks.
+RESTARTED = (
     "qwen3_next",
     "qwen3_5",
     "lfm2",
@@ -30,10 +30,22 @@ _RESTARTED = (
     "jamba",
     "bamba",
     "nemotron_h",
+    "mamba",
     "falcon_h1",
     "falcon_mamba",
-    "mamba",
 )
+WITH_MEDIA = (
+    "qwen2_vl",
+    "qwen2_5_vl",
+    "qwen3_vl",
+    "qwen3_vl_moe",
+    "qwen3_5",
+    "qwen3_5_moe",
+    "gemma3",
+    "gemma4",
+    "llava",
+)
+_TOWERS = ("vision_config", "audio_config", "thinker_config")
 # These look positions up in a table of fixed size. Rotary models have no such limit.
 _POSITION_TABLES = frozenset(
     {"bart", "bert", "biogpt", "codegen", "ctrl", "distilbert", "electra", "gpt2", "gpt_bigcode", "gpt_neo", "gptj"}
@@ -54,6 +66,10 @@ class ModelShape:
     """The kind of layer, if the config shows one, that carries state from one sample of a row into the next."""
     has_state: bool = False
     """Whether it has such layers at all. `recurrent` leaves out those that a built-in family restarts."""
+    with_towers: str | None = None
+    """The model's type, if it has a tower for images or audio."""
+    text: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)
+    """The language model's part of the config."""
 
 
 def shape_from_config(config: Mapping[str, Any], origin: str) -> ModelShape:
@@ -63,7 +79,7 @@ def shape_from_config(config: Mapping[str, Any], origin: str) -> ModelShape:
             kv_heads = _first_count(section, _KV_HEADS)
             has_table = str(section.get("model_type")) in _POSITION_TABLES
             positions = _first_count(section, _POSITIONS) if has_table else None
-            restarted, layers = str(section.get("model_type")).startswith(_RESTARTED), section.get("layer_types")
+            restarted, layers = str(section.get("model_type")).startswith(RESTARTED), section.get("layer_types")
             recurrent = next((kind for kind in _RECURRENT if kind in str(layers)), None)
             return ModelShape(
                 heads=heads,
@@ -72,7 +88,10 @@ def shape_from_config(config: Mapping[str, Any], origin: str) -> ModelShape:
                 source=f"{prefix}{key} in {origin}",
                 vocabulary=whole_number(section.get("vocab_size")),
                 recurrent=None if restarted else recurrent,
-                has_state=bool(recurrent) or (restarted and not (layers and set(layers) == {"attention"})),
+                has_state=bool(recurrent)
+                or (restarted and not (isinstance(layers, list) and all(each == "attention" for each in layers))),
+                with_towers=str(config.get("model_type")) if any(map(config.get, _TOWERS)) else None,
+                text=section,
             )
     return ModelShape(source=f"{origin} names no head count")
 

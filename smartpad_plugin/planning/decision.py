@@ -30,9 +30,12 @@ GROUPING_WARNING = (
 )
 READS_LOGITS = "the trainer reads the model's outputs itself, for its loss or its metrics"
 NEEDS_HOOKS = "a compiled model would miss the hooks that pairs, towers, recurrent layers and other losses need"
+CANNOT_FORK = "layers other than attention carry a state, which cannot fork"
+IN_BACKWARD = "the optimizer updates the weights within each backward pass"
 NEEDS_WHOLE_ROW = "recurrent layers need the whole sequence on one rank"
 
 _PAIR_STAGES = ("dpo", "ipo", "orpo", "simpo", "rm")
+_KEYS: dict[Transform, str] = {"merge": "tokens_per_pass", "skip": "skip_unlabelled", "share": "share_prefixes"}
 _GAINS = {
     "flatten": "each step keeps its samples, laid end to end",
     "regroup": "each step keeps its samples, and similar lengths share a micro-batch",
@@ -103,6 +106,18 @@ class Decision:
     @property
     def shards(self) -> bool:
         return self.degree > 1 and not self._why_not("shard")
+
+    def transforms(self) -> dict[Transform, str | None]:
+        """For each transform, why the run does without it, or None. `shard` is there only if it was asked for."""
+        forced = self.settings.batching != "auto" and f"`batching: {self.settings.batching}` is set"
+        flat = None if self.layout == "flatten" else forced or self._stays_host or self.declined["flatten"]
+        moving = None if self.moves_samples else self.declined.get("regroup") or flat
+        found: dict[Transform, str | None] = {"flatten": flat, "regroup": moving}
+        for transform, key in _KEYS.items():
+            value = getattr(self.settings, key)
+            off = f"`{key}: {'null' if value is None else 'false'}` is set" if value is None or value is False else None
+            found[transform] = off or self._why_not(transform)
+        return found | ({"shard": self._why_not("shard")} if self.degree > 1 else {})
 
     def warnings(self) -> list[str]:
         if self.degree == 1 or self.shards:
@@ -206,11 +221,16 @@ def decide_on_config(facts: RunFacts, settings: Settings) -> Decision:
     decision = decision.without(
         NEEDS_HOOKS if compiled and (decision.pairs or facts.model.has_state) else None, "merge"
     )
+    decision = decision.without(CANNOT_FORK if facts.model.has_state and not recurrent else None, "share")
     if facts.own_order and not decision.shards:
         decision = replace(decision, left_alone=f"{facts.own_order} orders the samples")
     return _under_tiling(decision, facts).without(
         facts.fixed_buffers and f"{facts.fixed_buffers} sizes its buffers for a micro-batch", "merge"
     )
+
+
+def takes_no_boundaries(attention: str) -> str:
+    return f"attention by {attention} cannot be given boundaries"
 
 
 def uneven_world(world_size: int | None, degree: int) -> str | None:

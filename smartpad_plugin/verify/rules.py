@@ -1,7 +1,7 @@
 """What the probe cannot see: effects of long samples, of the optimizer, and of the whole micro-batch."""
 
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import replace
 from importlib.util import find_spec
 from typing import Any
@@ -20,10 +20,19 @@ from ..models.parts import (
     uses_flash_attention,
 )
 from ..models.support import ModelSupport
-from ..planning.decision import NEEDS_HOOKS, NEEDS_WHOLE_ROW, READS_LOGITS, Decision, uneven_world
+from ..planning.decision import (
+    CANNOT_FORK,
+    IN_BACKWARD,
+    NEEDS_HOOKS,
+    NEEDS_WHOLE_ROW,
+    READS_LOGITS,
+    Decision,
+    takes_no_boundaries,
+    uneven_world,
+)
 from ..seams import comes_from
 from .loss import Loss
-from .reach import chooses_keys, unprobed
+from .model_config import BALANCE_LOSS, batch_effect_in, needs_rows_in
 
 _LIBRARIES = ("torch", "transformers", "accelerate", "deepspeed", "peft", "trl")
 _KERNELS = (
@@ -37,10 +46,7 @@ _KERNELS = (
     "transformer_engine",
 )
 _DATA_PARALLEL = "DataParallel splits each micro-batch by rows; launch one process per GPU"
-_BALANCE_LOSS = "the router's balance loss is computed over each micro-batch"
-_CANNOT_FORK = "layers other than attention carry a state, which cannot fork"
 _ATTENTION_DROPOUT = ("attention_dropout", "attn_pdrop", "attention_probs_dropout_prob")
-_EXPERT_CAPACITY = ("expert_capacity", "capacity_factor", "moe_capacity_factor")
 
 
 def by_trainer(decision: Decision, trainer: Any, loss: Loss) -> Decision:
@@ -80,8 +86,9 @@ def by_model(decision: Decision, model: Any, support: ModelSupport, longest: int
     if decision.compiled:
         decision = decision.without(_needs_hooks(model, support), "merge")
     if support.has_state:
-        decision = decision.without(_CANNOT_FORK, "share").without(NEEDS_WHOLE_ROW, "shard")
-    return decision.without(next(_needs_rows(model, support), None) or unprobed(text_config(model), longest), "flatten")
+        decision = decision.without(CANNOT_FORK, "share").without(NEEDS_WHOLE_ROW, "shard")
+    decision = decision.without(next(_needs_rows(model, support), None), "flatten")
+    return decision.without(needs_rows_in(text_config(model).to_dict(), longest), "flatten")
 
 
 def _needs_hooks(model: Any, support: ModelSupport) -> str | None:
@@ -98,13 +105,15 @@ def _needs_hooks(model: Any, support: ModelSupport) -> str | None:
 
 def batch_effect(model: Any, longest: int | None) -> str | None:
     """Why a sample's loss depends on the other samples of its micro-batch, or on their padding."""
-    return next(_batch_effects(text_config(model), _layers(model), longest), None)
+    if any(isinstance(layer, torch.nn.BatchNorm1d | torch.nn.SyncBatchNorm) for layer in _layers(model)):
+        return "batch normalisation mixes the samples of a micro-batch"
+    return batch_effect_in(text_config(model).to_dict(), longest)
 
 
 def padding_effect(trainer: Any) -> str | None:
     if getattr(trainer, "neftune_noise_alpha", None):
         return "NEFTune scales its noise by the padded length"
-    return _BALANCE_LOSS if getattr(trainer, "aux_loss_enabled", False) else None
+    return BALANCE_LOSS if getattr(trainer, "aux_loss_enabled", False) else None
 
 
 def probe_obstacle(trainer: Any) -> str | None:
@@ -132,7 +141,7 @@ def isolation_obstacle(trainer: Any, model: Any, support: ModelSupport) -> str |
         return "the loss uses a reference model, which gets no boundaries"
     if other := other_kind(model):
         return other
-    return next(_needs_rows(model, support), None)
+    return next(_needs_rows(model, support), None) or needs_rows_in(text_config(model).to_dict(), longest=1)
 
 
 def _unknown(loss: Loss) -> str | None:
@@ -166,7 +175,7 @@ def updates_in_backward(trainer: Any) -> str | None:
     optimizer = type(getattr(trainer.optimizer, "optimizer", trainer.optimizer)).__name__
     named = str(getattr(trainer.args.optim, "value", trainer.args.optim))  # An evaluation may come before it exists.
     if optimizer.endswith(("Lomo", "DummyOptimizer")) or named.endswith(("lomo", "layerwise")):
-        return "the optimizer updates the weights within each backward pass"
+        return IN_BACKWARD
     return None
 
 
@@ -182,32 +191,6 @@ def _adapters(model: Any) -> list[Any]:
     """PEFT keeps the configs of prompt learning under the second name."""
     held = (vars(module).get(name) or {} for module in model.modules() for name in ("peft_config", "_peft_config"))
     return [adapter for configs in held for adapter in configs.values()]
-
-
-def _batch_effects(config: Any, layers: list[Any], longest: int | None) -> Iterator[str]:
-    routed = getattr(config, "output_router_logits", False) and getattr(config, "router_aux_loss_coef", 1)
-    if routed or getattr(config, "aux_loss_alpha", 0):
-        yield _BALANCE_LOSS
-    if any(getattr(config, name, None) for name in _EXPERT_CAPACITY):
-        yield "the experts' capacity depends on the micro-batch"
-    if any(isinstance(layer, torch.nn.BatchNorm1d | torch.nn.SyncBatchNorm) for layer in layers):
-        yield "batch normalisation mixes the samples of a micro-batch"
-    if chooses := chooses_keys(config, longest):
-        yield chooses
-    for rope in _rope_settings(config):
-        kind = rope.get("rope_type", rope.get("type"))
-        if kind in ("dynamic", "longrope", "su"):
-            original = rope.get("original_max_position_embeddings") or getattr(
-                config, "original_max_position_embeddings", None
-            )
-            threshold = config.max_position_embeddings if kind == "dynamic" else original
-            if longest is None or threshold is None or longest > threshold:
-                yield f"{kind} RoPE scales with the longest row of a micro-batch"
-
-
-def _rope_settings(config: Any) -> list[Mapping[str, Any]]:
-    settings = getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None) or {}
-    return [settings, *(part for part in settings.values() if isinstance(part, Mapping))]
 
 
 def _layers(model: Any) -> list[Any]:
@@ -227,10 +210,8 @@ def _needs_rows(model: Any, support: ModelSupport) -> Iterator[str]:
         yield "the adapter works row by row"
     if not support.attends:
         return
-    if getattr(config, "attention_chunk_size", None):
-        yield "chunked attention counts its chunks from the start of the row"
     if config._attn_implementation not in WRAPPED and not uses_flash_attention(config):
-        yield f"attention by {config._attn_implementation} cannot be given boundaries"
+        yield takes_no_boundaries(config._attn_implementation)
     if not uses_interface(model):
         yield "the model does not use transformers' attention interface"
     if not _takes_positions(unwrap_model(model).base_model):
