@@ -1,8 +1,12 @@
-"""Names the setting that would cut a run's padding."""
+"""Says what a run has saved, and names the setting that would cut its padding."""
+
+from collections.abc import Mapping
 
 from ..config.facts import RunFacts
 from ..config.settings import Settings
+from ..planning.decision import Transform
 from ..planning.plan import Plan
+from .counts import Counts
 
 _LARGE_MULTIPLE = 64
 
@@ -23,3 +27,13 @@ def padding_advice(plan: Plan, layout: str, facts: RunFacts, settings: Settings)
     if layout in ("flatten", "group_by_length"):
         return "The samples are short beside the multiple: set `smartpad.head_alignment: false`, or a larger batch."
     return "`smartpad.batching: group_by_length` would help, but it changes the loss curve."
+
+
+def savings(counts: Counts, declined: Mapping[Transform, str]) -> str:
+    """The last line of a run's log."""
+    line = (
+        f"this run took {counts.passes:,} passes in place of the stock host's {counts.stock_passes:,}, and "
+        f"{counts.positions:,} positions in place of {counts.stock_positions:,}."
+    )
+    by_reason = {why: [name for name in declined if declined[name] == why] for why in declined.values()}
+    return " ".join([line, *(f"No {', '.join(names)}: {why}." for why, names in by_reason.items())])

@@ -11,6 +11,11 @@ class Counts:
     cut_tokens: int = 0
     shared_tokens: int = 0
     """Those of the real ones that were not computed again."""
+    passes: int = 0
+    positions: int = 0
+    stock_passes: int = 0
+    stock_positions: int = 0
+    """What the host would have computed without smartpad."""
 
     def __add__(self, other: "Counts") -> "Counts":
         return Counts(*(ours + theirs for ours, theirs in zip(astuple(self), astuple(other), strict=True)))

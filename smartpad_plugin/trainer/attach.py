@@ -2,6 +2,7 @@
 
 import logging
 import os
+from functools import partial
 from typing import Any
 
 from ..config.facts import RunConfig, RunFacts
@@ -78,6 +79,8 @@ def _connect(attachment: Attachment) -> None:
     check_labels = Supervision(attachment).check_labels if Supervision.applies(facts) else None
     pack_training = packer.for_training if packing and packing.training else None
     pack_evaluation = packer.for_evaluation if packing and packing.evaluation else None
+    as_given = facts.host_layout or packing or facts.sharding.in_effect
+    count_stock = partial(attachment.counter.count_stock, None if as_given else facts.host_multiple)
     routes: dict[str, list[bridge.Layer | None]] = {
         # The collators may change the plan, so it is published after them. The packer wraps the collator in use.
         "get_train_dataloader": [startup.publish_plan, collators.for_training, pack_training],
@@ -99,7 +102,7 @@ def _connect(attachment: Attachment) -> None:
             check_labels,
             PadIdCheck(trainer).check_once,
         ],
-        "training_step": [attachment.counter.count_cuts if packing else None, steps.train, align],
+        "training_step": [count_stock, attachment.counter.count_cuts if packing else None, steps.train, align],
         "evaluation_loop": [collators.before_evaluating, attachment.budgeting.make_room, evaluation.loop],
         "prediction_step": [startup.check_once, evaluation.step, align],
         "compute_loss": [steps.weigh_pairs, evaluation.keep_denominator],

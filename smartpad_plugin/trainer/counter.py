@@ -10,8 +10,12 @@ import torch.distributed as dist
 from ..data.collation.fields import IGNORE_INDEX
 from ..data.packing.collator import CUT_TOKENS
 from ..models.parts import unwrap_model
+from ..planning.rounding import round_up
 from ..report.counts import Counts
 from ..step.passes import Pass
+from ..step.sides import joined
+
+_SUMS = ("real", "supervised", "positions", "cut", "shared", "passes", "stock_passes", "stock_positions")
 
 
 class TokenCounter:
@@ -29,20 +33,34 @@ class TokenCounter:
     def total(self) -> Counts:
         """Return what all ranks have counted so far. Collective, and waits for the device."""
         sums, self._sums = self._sums, {}
-        own = [int(sums.get(name, 0)) for name in ("real", "supervised", "positions", "cut", "shared")]
+        own = [int(sums.get(name, 0)) for name in _SUMS]
         total = torch.tensor(own, device=self._trainer.args.device)
         if dist.is_available() and dist.is_initialized():
             dist.all_reduce(total)
             total //= self._trainer.get_tp_size()  # Tensor-parallel ranks all get the same batch.
-        real, supervised, positions, cut, shared = total.tolist()
-        self._total += Counts(real, supervised, positions - real + shared, cut, shared)
+        real, supervised, positions, cut, shared, passes, *stock = total.tolist()
+        self._total += Counts(real, supervised, positions - real + shared, cut, shared, passes, positions, *stock)
         return self._total
 
     def add_passes(self, passes: Sequence[Pass]) -> None:
-        for each in passes:
+        self._add(passes=len(passes))
+        for each in (each for each in passes if not (each.group and each.group.rank)):  # One rank counts for a group.
             self._add(
                 real=each.real_tokens, supervised=each.labels, positions=each.positions, shared=each.shared_tokens
             )
+
+    def count_stock(
+        self, multiple: int | None, original: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        """The stock host pads each micro-batch to its longest row and to `multiple`. None takes it as it is."""
+        mask: Any = joined(inputs).get("attention_mask") if multiple and isinstance(inputs, Mapping) else None
+        before, loss = self._sums.get("positions", 0), original(model, inputs, *args, **kwargs)
+        if multiple and getattr(mask, "ndim", 0) == 2:
+            positions = len(mask) * round_up(mask.count_nonzero(1).max(), multiple)
+        else:
+            positions = self._sums.get("positions", 0) - before
+        self._add(stock_passes=1, stock_positions=positions)
+        return loss
 
     def count_cuts(self, original: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         if isinstance(inputs, dict) and CUT_TOKENS in inputs:
@@ -63,7 +81,7 @@ class TokenCounter:
             loss = original(model, inputs, *args, **kwargs)
         for each in passes or [given]:
             self._count(each, given)
-        self._add(supervised=_supervised(given))
+        self._add(supervised=_supervised(given), passes=1)
         return loss
 
     def _count(self, seen: Mapping[str, Any], given: Mapping[str, Any]) -> None:

@@ -8,8 +8,9 @@ from typing import Any
 
 from transformers import TrainerCallback
 
+from ..planning.decision import Transform
 from ..plugins import each_plugin
-from ..report.advice import padding_advice
+from ..report.advice import padding_advice, savings
 from ..report.counts import Counts
 from ..report.file import SCHEMA_VERSION, versions
 from .attachment import Attachment
@@ -48,9 +49,11 @@ class Reporter(TrainerCallback):
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._collect(state, last=True)
+        run = self._attachment.run
+        if self._total.stock_passes and not run.settings.packing:  # Its steps are not the stock host's.
+            run.log.info(savings(self._total, self._declined()))
         if not args.should_save:
             return
-        run = self._attachment.run
         for name, hook in each_plugin(run.manager, "smartpad_report"):
             try:
                 hook(report=self._report(args, state), output_dir=Path(args.output_dir))
@@ -96,6 +99,9 @@ class Reporter(TrainerCallback):
         }
         return original(*args, **kwargs)
 
+    def _declined(self) -> dict[Transform, str]:
+        return {name: why for name, why in self._attachment.decision.transforms().items() if why}
+
     def _report(self, args: Any, state: Any) -> dict[str, Any]:
         attachment = self._attachment
         return {
@@ -104,6 +110,7 @@ class Reporter(TrainerCallback):
             "stage": attachment.facts.stage,
             "pad_to_multiple_of": attachment.plan.pad_to_multiple_of,
             "batching": "packing" if attachment.run.settings.packing else attachment.decision.layout,
+            "declined": self._declined(),
             **asdict(self._total),
             "padding_share": self._total.padding_share,
             "seconds": self._seconds,

@@ -143,8 +143,7 @@ class Steps:
         metrics = bridge.averaging_metrics(self._trainer, "train", [each.weight for each in passes], len(step.batches))
         with metrics, self._budgeting.measuring(passes, step.batcher.reads == "answer"):
             loss = self._in_turn(model, passes, train_pass)
-        if not (passes[0].group and passes[0].group.rank):  # One counts for a group.
-            self._attachment.counter.add_passes(passes)
+        self._attachment.counter.add_passes(passes)
         return loss
 
     def _in_turn(self, model: Any, parts: Sequence[Any], train: Train) -> torch.Tensor:
