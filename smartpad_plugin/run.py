@@ -104,6 +104,8 @@ def parse_config(
         return supported(replace(parsed, facts=facts), configured=is_configured(config))
     if host is not None:
         raise ConfigError(f"the adapter for {host} is not registered. Install smartpad with pip.")
+    if "compute_environment" in config:
+        raise ConfigError("this is accelerate's config, not a host's. Pass it by --accelerate-config.")
     raise ConfigError(
         "this is a config of neither host. LLaMA-Factory's has `model_name_or_path`; Axolotl's has `base_model`."
     )

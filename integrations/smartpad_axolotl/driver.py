@@ -9,11 +9,11 @@ import yaml
 
 from smartpad_plugin.arrays import Ints
 from smartpad_plugin.config.values import Keys
-from smartpad_plugin.data.lengths import row_ids, row_lengths
+from smartpad_plugin.data.lengths import label_counts, row_ids, row_lengths
 from smartpad_plugin.errors import ConfigError
-from smartpad_plugin.trial.driver import MOST_STREAMED, Tokenised, without_keys
+from smartpad_plugin.trial.driver import MOST_STREAMED, Packed, Tokenised, shuffled, without_keys
 
-from .facts import PLUGIN, host_packing_off, is_listed
+from .facts import PLUGIN, host_packing_off, is_listed, sequence_len
 
 _SERVICES = ("wandb", "mlflow", "hf_mlflow", "comet", "trackio", "swanlab", "otel", "tensorboard", "ray")
 _OUTSIDE = (*_SERVICES, *(f"use_{name}" for name in _SERVICES), "hub_", "push_", "resume_", "auto_resume", "profiler")
@@ -24,6 +24,9 @@ _HARDWARE = (
     *("deepspeed", "fsdp", "dp_", "tensor_parallel", "context_parallel", "sequence_parallel", "expert_parallel"),
     *("balance_labels", "quantize_", "pad_to_", "smartpad", "activation_offloading", "layer_offloading"),
 )
+_ATTENTION_FLAGS = ("flash_attention", "flex_attention", "xformers_attention", "sage_attention")
+_IN_ONE_ROW = ("flash", "flex", "xformers", "sage")
+_PACKING_DEFAULTS = {"bin_size": 200, "group_size": 100_000}
 
 
 class Axolotl:
@@ -54,7 +57,31 @@ class Axolotl:
             held_out_tokens=0 if held_out is None else int(_rows(held_out, tokenizer)[0].sum()),
             seed=None if in_order else next(seed for seed in (cfg.data_seed, cfg.seed, 42) if seed is not None),
             ids=ids,
+            labels=_labels(loaded.train_dataset, tokenizer, lengths),
         )
+
+    def packed(self, config: Mapping[str, Any], samples: Tokenised, folder: Path) -> Packed:
+        from axolotl.utils.samplers import MultipackBatchSampler
+
+        keys, lengths = Keys(config), samples.lengths[:, 0]
+        size, order = keys.count("micro_batch_size") or 1, shuffled(len(lengths), samples.seed).tolist()
+        if not keys.flag("sample_packing"):  # `batch_flattening` joins the rows of each micro-batch.
+            batches = [[order[start : start + size]] for start in range(0, len(order), size)]
+        else:
+            # Where attention takes boundaries, a micro-batch is one long row.
+            attention = f"{keys.text('attn_implementation')} {keys.first_set(*_ATTENTION_FLAGS)}"
+            in_rows = keys.flag("multipack_real_batches", default=not any(kind in attention for kind in _IN_ONE_ROW))
+            rows, capacity = size if in_rows else 1, sequence_len(keys) * (1 if in_rows else size)
+            options = {name: keys.count(f"sample_packing_{name}") or usual for name, usual in _PACKING_DEFAULTS.items()}
+            sequential = keys.flag("sample_packing_sequentially")
+            sampler = MultipackBatchSampler(order, rows, capacity, lengths, sequential=sequential, **options)
+            batches = sampler.generate_batches()
+            steps = keys.count("gradient_accumulation_steps") or 1
+            batches = batches[: len(batches) // steps * steps or None]  # The host leaves a short last step out.
+        if not batches:
+            raise ConfigError("the data does not fill one micro-batch of the host's packs. Lower `sequence_len`.")
+        filled = [[int(lengths[row].sum()) for row in batch] for batch in batches]
+        return Packed(*(np.array(list(map(each, filled))) for each in (sum, len, max)))
 
     def trial_config(self, config: Mapping[str, Any], steps: int, folder: Path) -> dict[str, Any]:
         plugins = list(config.get("plugins") or ())
@@ -87,6 +114,14 @@ def _rows(data: Any, tokenizer: Any) -> tuple[Ints, Iterable[Sequence[int]]]:
     if not ({"chosen_ids", "rejected_ids"} <= names or {"prompt", "chosen", "rejected"} <= names):
         raise ConfigError("Axolotl tokenises this kind of data only while it trains. Use `smartpad compare` for it.")
     return np.fromiter(map(len, _pair_ids(data, tokenizer)), np.int64).reshape(-1, 2), _pair_ids(data, tokenizer)
+
+
+def _labels(data: Any, tokenizer: Any, lengths: Ints) -> Ints | None:
+    if lengths.shape[1] == 1 or "prompt" not in next(iter(data), ()):
+        return label_counts(data, len(lengths))
+    prompts = np.fromiter((len(tokenizer(row["prompt"])["input_ids"]) for row in data), np.int64)
+    answers: Ints = (lengths - prompts[:, None]).clip(0).sum(axis=1)
+    return answers
 
 
 def _pair_ids(data: Any, tokenizer: Any) -> Iterator[Sequence[int]]:

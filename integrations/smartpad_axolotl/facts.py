@@ -11,6 +11,8 @@ from smartpad_plugin.config.launch import RAY_WARNING, Environment, requested_fp
 from smartpad_plugin.config.model import ModelShape, read_shape
 from smartpad_plugin.config.values import Keys, whole_number
 from smartpad_plugin.errors import bad_value
+from smartpad_plugin.planning.decision import IN_BACKWARD, Transform, takes_no_boundaries
+from smartpad_plugin.planning.rounding import round_up
 
 HOST = "axolotl"
 PLUGIN = "smartpad_axolotl.SmartPadPlugin"
@@ -18,6 +20,9 @@ PLUGIN = "smartpad_axolotl.SmartPadPlugin"
 _DEFAULT_SEQUENCE_LEN = 512
 _DEFAULT_MULTIPLE = 64
 _PACKERS = ("sample_packing", "eval_sample_packing", "pretraining_sample_concatenation", "batch_flattening")
+_KNOWN_STAGES = ("sft", "pt", "rm", "dpo", "ipo", "orpo", "simpo", "kto")
+_OWN_LOSSES = ("diffusion", "kd")
+_OTHER_ATTENTION = ("flex_attention", "xformers_attention", "sage_attention")
 _SPECIAL = ("pad_token", "eos_token", "unk_token")
 _TOKENS_IN_A_TILE = 32_768
 _WRONG_GRADIENTS = (
@@ -32,7 +37,7 @@ _UNKNOWN_TILES = (
 
 def read_facts(config: Mapping[str, Any], environment: Environment) -> RunFacts:
     keys = Keys(config)
-    fp8 = _fp8(keys)
+    fp8, micro_batch = _fp8(keys), keys.count("micro_batch_size") or 1
     hub = Hub(keys.text("revision_of_model"))
     model = read_shape(keys.text("base_model_config") or keys.text("base_model"), **vars(hub))
     facts = RunFacts(
@@ -41,10 +46,11 @@ def read_facts(config: Mapping[str, Any], environment: Environment) -> RunFacts:
         model=replace(model, vocabulary=None) if keys.given("tokens") or keys.given("special_tokens") else model,
         fp8=fp8,
         sharding=_sharding(keys, model),
-        micro_batch=keys.count("micro_batch_size") or 1,
-        accumulation=keys.count("gradient_accumulation_steps") or 1,
+        micro_batch=micro_batch,
+        accumulation=keys.count("gradient_accumulation_steps")
+        or max((keys.count("batch_size") or 1) // micro_batch, 1),
         host_multiple=_host_multiple(keys, config),
-        max_length=keys.count("sequence_len") or _DEFAULT_SEQUENCE_LEN,
+        max_length=sequence_len(keys),
         pad_to_max_length=_pads_to_sequence_len(keys),
         own_layout=_host_layout(keys),
         own_order=keys.first_set("group_by_length", "curriculum_sampling"),
@@ -55,6 +61,8 @@ def read_facts(config: Mapping[str, Any], environment: Environment) -> RunFacts:
         wants_predictions=keys.flag("do_causal_lm_eval"),
         warnings=tuple(_warnings(keys, environment)),
         hub=hub,
+        foreseen=tuple(_foreseen(keys, config.get("plugins"))),
+        gets_media=keys.given("processor_type"),
     )
     return _with_tiling(facts, keys) if keys.flag("tiled_mlp") else facts
 
@@ -74,6 +82,40 @@ def _with_tiling(facts: RunFacts, keys: Keys) -> RunFacts:
     return facts
 
 
+def _foreseen(keys: Keys, plugins: object) -> Iterator[tuple[str, tuple[Transform, ...]]]:
+    stage = _stage(keys)
+    if stage not in _KNOWN_STAGES:
+        yield f"`rl: {stage}` builds its batches from what the model generates", ()
+    own_loss = next((f"the {name} plugin" for name in _OWN_LOSSES if f"integrations.{name}." in str(plugins)), None)
+    if own_loss := own_loss or keys.first_set("process_reward_model"):
+        yield f"{own_loss} has a loss that smartpad does not know", ()
+    if keys.block("model_config").flag("output_router_logits"):
+        yield "`output_router_logits` adds a loss over each micro-batch", ()
+    if stage == "orpo" or (stage == "simpo" and (keys.first_positive("cpo_alpha") or not keys.given("cpo_alpha"))):
+        yield "the loss adds a mean over the chosen tokens of each micro-batch", ("regroup",)
+    if (keys.text("optimizer") or "").endswith(("lomo", "layerwise")):
+        yield IN_BACKWARD, ("regroup",)
+    if (keys.count("tensor_parallel_size") or 1) > 1:
+        yield "tensor parallelism splits the output layer", ("skip",)
+    attention = keys.text("attn_implementation") or next((name for name in _OTHER_ATTENTION if keys.flag(name)), "sdpa")
+    if attention not in ("sdpa", "eager") and "flash" not in attention:
+        yield takes_no_boundaries(attention), ("flatten",)
+
+
+def pads_only_by_default(config: Mapping[str, Any]) -> bool:
+    """The host pads a reward model's rows to `sequence_len` unless it is told not to. smartpad tells it."""
+    keys = Keys(config)
+    return (
+        keys.flag("reward_model")
+        and not (keys.given("pad_to_sequence_len") or keys.flag("sample_packing"))
+        and not _keeps_batches(keys)
+    )
+
+
+def _keeps_batches(keys: Keys) -> bool:
+    return (keys.block("smartpad").text("batching") or "").lower() == "host"
+
+
 def host_packing_off(config: Mapping[str, Any]) -> dict[str, bool]:
     return {key: False for key in _PACKERS if config.get(key)}
 
@@ -85,9 +127,15 @@ def is_listed(plugins: object) -> bool:
 
 
 def _host_multiple(keys: Keys, config: Mapping[str, Any]) -> int:
-    if keys.given("rl") or not keys.flag("pad_to_sequence_len", default=True):
+    by_processor = keys.given("processor_type") and not keys.flag("sample_packing")
+    if keys.given("rl") or by_processor or not keys.flag("pad_to_sequence_len", default=True):
         return 1
-    return whole_number(config.get("pad_to_multiple_of")) or _DEFAULT_MULTIPLE
+    multiple = whole_number(config.get("pad_to_multiple_of")) or _DEFAULT_MULTIPLE
+    return round_up(sequence_len(keys), multiple) if pads_only_by_default(config) else multiple
+
+
+def sequence_len(keys: Keys) -> int:
+    return keys.count("sequence_len") or _DEFAULT_SEQUENCE_LEN
 
 
 def _warnings(keys: Keys, environment: Environment) -> Iterator[str]:
@@ -108,7 +156,9 @@ def _stage(keys: Keys) -> str:
 def _pads_to_sequence_len(keys: Keys) -> bool:
     packing = keys.flag("sample_packing")
     ignored = keys.given("rl") or (not packing and (keys.given("processor_type") or _flattens(keys)))
-    return not ignored and keys.flag("pad_to_sequence_len", default=packing or keys.flag("reward_model"))
+    return not ignored and keys.flag(
+        "pad_to_sequence_len", default=packing or (keys.flag("reward_model") and _keeps_batches(keys))
+    )
 
 
 def _host_layout(keys: Keys) -> HostLayout | None:

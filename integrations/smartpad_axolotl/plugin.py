@@ -13,8 +13,8 @@ from smartpad_plugin.seams import around
 from smartpad_plugin.trainer.attach import attach_run, attachment_of
 
 from . import packing
-from .args import CARRIED_MULTIPLE
-from .facts import HOST, host_packing_off
+from .args import CARRIED_MULTIPLE, CARRIED_PADDING
+from .facts import HOST, host_packing_off, pads_only_by_default
 from .seams import show_host_collator_to_sampler
 from .tokens import declare_pad_token
 
@@ -43,6 +43,8 @@ class SmartPadPlugin(BasePlugin):
             cfg.pop(MULTIPLE_KEY, None)
             cfg[CARRIED_MULTIPLE] = run.settings.pad_to_multiple_of
             self._pad_token_reason = declare_pad_token(cfg, run.settings.pad_token)
+            if pads_only_by_default(cfg):
+                cfg[CARRIED_PADDING], cfg["pad_to_sequence_len"] = True, False
             if run.settings.packing:
                 cfg.update(host_packing_off(cfg))
             return
@@ -87,4 +89,6 @@ class SmartPadPlugin(BasePlugin):
         config = dict(cfg)
         if MULTIPLE_KEY not in config and config.get(CARRIED_MULTIPLE):
             config[MULTIPLE_KEY] = config[CARRIED_MULTIPLE]
+        if config.get(CARRIED_PADDING):
+            del config["pad_to_sequence_len"]
         return Run.start(config, HOST, self._log)

@@ -2,15 +2,21 @@
 
 import sys
 from collections.abc import Mapping
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from smartpad_plugin.config.values import Keys
-from smartpad_plugin.data.lengths import row_ids, row_lengths
-from smartpad_plugin.trial.driver import MOST_STREAMED, Tokenised, without_keys
+from smartpad_plugin.data.collation.fields import IGNORE_INDEX
+from smartpad_plugin.data.lengths import label_counts, row_ids, row_lengths
+from smartpad_plugin.errors import ConfigError
+from smartpad_plugin.trial.driver import MOST_STREAMED, Packed, Tokenised, shuffled, without_keys
 
-from .facts import holds_data
+from .facts import DEFAULT_MICRO_BATCH, holds_data
 
+_DEFAULT_SEED = 42
 _SERVICES = ("hub_", "push_to_hub", "swanlab_", "use_swanlab", "trackio_", "ray_")
 _SCHEDULES = (
     "resume_from",
@@ -33,26 +39,21 @@ class LlamaFactory:
         return {**config, "packing": False, "neat_packing": False}
 
     def tokenise(self, config: Mapping[str, Any], limit: int, folder: Path) -> Tokenised:
-        from llamafactory.data import get_dataset, get_template_and_fix_tokenizer
-        from llamafactory.hparams import DataArguments, ModelArguments
-        from llamafactory.model import load_tokenizer
-        from transformers import HfArgumentParser, Seq2SeqTrainingArguments
-
-        keys = Keys(config)
-        given = {**_reading_only(config), "cutoff_len": limit}
-        # The training arguments are left out, since they may ask for a GPU.
-        parser = HfArgumentParser((ModelArguments, DataArguments))
-        model_args, data_args = parser.parse_dict(given, allow_extra_keys=True)
-        seed = int(keys.text("seed") or 42)
-        training_args = Seq2SeqTrainingArguments(str(folder), seed=seed, use_cpu=True, report_to="none")
-        loaded = load_tokenizer(model_args)
-        template = get_template_and_fix_tokenizer(loaded["tokenizer"], data_args)
-        stage = (keys.text("stage") or "sft").lower().replace("dpo", "rm")
-        data = get_dataset(template, model_args, data_args, training_args, stage, **loaded)["train_dataset"]
-        in_order = data_args.streaming or keys.flag("disable_shuffling")
+        data, _ = _load({**config, "cutoff_len": limit}, folder)
         lengths = row_lengths(data, None, MOST_STREAMED)[0]
-        shuffle = None if in_order else int(keys.text("data_seed") or seed)
-        return Tokenised(lengths, seed=shuffle, ids=row_ids(data, len(lengths)))
+        labels, first = label_counts(data, len(lengths)), islice(data, len(lengths))
+        media = any(sample.get(name) for sample in first for name in ("images", "videos", "audios"))
+        return Tokenised(lengths, 0, _seed(config), row_ids(data, len(lengths)), labels, media)
+
+    def packed(self, config: Mapping[str, Any], samples: Tokenised, folder: Path) -> Packed:
+        data, tokenizer = _load(config, folder)
+        rows = np.array([_real_and_whole(row, tokenizer.pad_token_id) for row in islice(data, MOST_STREAMED)])
+        if not len(rows):
+            raise ConfigError("the data does not fill one of the host's packs. Lower `cutoff_len`.")
+        rows = rows[shuffled(len(rows), samples.seed)]
+        starts = np.arange(0, len(rows), Keys(config).count("per_device_train_batch_size") or DEFAULT_MICRO_BATCH)
+        counts = np.diff(starts, append=len(rows))
+        return Packed(np.add.reduceat(rows[:, 0], starts), counts, np.maximum.reduceat(rows[:, 1], starts))
 
     def trial_config(self, config: Mapping[str, Any], steps: int, folder: Path) -> dict[str, Any]:
         return {
@@ -73,6 +74,42 @@ class LlamaFactory:
 
         sys.argv = [sys.argv[0], str(config)]
         run_exp()
+
+
+def _load(config: Mapping[str, Any], folder: Path) -> tuple[Any, Any]:
+    """The training data, and the tokenizer."""
+    from llamafactory.data import get_dataset, get_template_and_fix_tokenizer
+    from llamafactory.hparams import DataArguments, ModelArguments
+    from llamafactory.model import load_tokenizer
+    from transformers import HfArgumentParser, Seq2SeqTrainingArguments
+
+    keys = Keys(config)
+    stage = (keys.text("stage") or "sft").lower().replace("dpo", "rm")
+    given = {**_reading_only(config), "packing": keys.flag("packing", default=stage == "pt")}
+    # The training arguments are left out, since they may ask for a GPU.
+    model_args, data_args = HfArgumentParser((ModelArguments, DataArguments)).parse_dict(given, allow_extra_keys=True)
+    if stage == "pt" and not keys.given("packing"):  # The host takes 1 off only where the key is set.
+        data_args.cutoff_len += 1
+    seed = int(keys.text("seed") or _DEFAULT_SEED)
+    training_args = Seq2SeqTrainingArguments(str(folder), seed=seed, use_cpu=True, report_to="none")
+    loaded = load_tokenizer(model_args)
+    template = get_template_and_fix_tokenizer(loaded["tokenizer"], data_args)
+    return get_dataset(template, model_args, data_args, training_args, stage, **loaded)["train_dataset"], loaded[
+        "tokenizer"
+    ]
+
+
+def _seed(config: Mapping[str, Any]) -> int | None:
+    keys = Keys(config)
+    in_order = keys.first_set("streaming", "disable_shuffling")
+    return None if in_order else int(keys.text("data_seed") or keys.text("seed") or _DEFAULT_SEED)
+
+
+def _real_and_whole(row: Mapping[str, Any], pad_id: int) -> tuple[int, int]:
+    """The host fills a pack with unlabelled pad ids, which it does not always mask."""
+    ids = np.asarray(row["input_ids"])
+    real = (ids != pad_id) | (np.asarray(row.get("labels", ids)) != IGNORE_INDEX)
+    return len(ids) - int(real[::-1].argmax()), len(ids)
 
 
 def _reading_only(config: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """Reads LLaMA-Factory's keys. Imports nothing from the host."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from math import lcm
 from pathlib import Path
@@ -11,8 +11,11 @@ from smartpad_plugin.config.hub import Hub
 from smartpad_plugin.config.launch import RAY_WARNING, Environment, accelerate_recipe, named_backend
 from smartpad_plugin.config.model import read_shape
 from smartpad_plugin.config.values import Keys
+from smartpad_plugin.planning.decision import IN_BACKWARD, Transform
 
 HOST = "llamafactory"
+GENERATES = "PPO builds its batches from what the model generates"
+DEFAULT_MICRO_BATCH = 8
 
 _DEFAULT_CUTOFF = 2048
 _OTHER_HUBS = ("USE_MODELSCOPE_HUB", "USE_OPENMIND_HUB")
@@ -32,7 +35,7 @@ def read_facts(config: Mapping[str, Any], environment: Environment) -> RunFacts:
         fp8=fp8,
         sharding=sharding,
         training=keys.flag("do_train"),
-        micro_batch=keys.count("per_device_train_batch_size") or 8,
+        micro_batch=keys.count("per_device_train_batch_size") or DEFAULT_MICRO_BATCH,
         accumulation=keys.count("gradient_accumulation_steps") or 1,
         host_multiple=1 if stage in ("pt", "ppo") else 8,
         max_length=keys.count("cutoff_len") or _DEFAULT_CUTOFF,
@@ -45,7 +48,9 @@ def read_facts(config: Mapping[str, Any], environment: Environment) -> RunFacts:
         compiled=keys.flag("torch_compile"),
         scores_by_position=True,
         wants_predictions=keys.first_set("predict_with_generate", "compute_accuracy", "do_predict") is not None,
-        unsupported=_unsupported(keys, environment),
+        unsupported=_unsupported(config, environment),
+        foreseen=tuple(_foreseen(keys, stage)),
+        gets_media=True,
         warnings=(RAY_WARNING,) if _is_on(environment, "USE_RAY") else (),
         model=replace(model, vocabulary=None) if resizes else model,
         hub=hub,
@@ -66,11 +71,31 @@ def _is_on(environment: Environment, name: str) -> bool:
     return environment.get(name, "").lower() in ("true", "y", "1")
 
 
-def _unsupported(keys: Keys, environment: Environment) -> str | None:
+def is_for_v1(config: Mapping[str, Any]) -> bool:
+    """The v1 engine has keys of its own."""
+    return "model" in config and any(key in config for key in ("train_dataset", "peft_config", "model_class"))
+
+
+def _foreseen(keys: Keys, stage: str) -> Iterator[tuple[str, tuple[Transform, ...]]]:
+    if stage == "ppo":
+        yield GENERATES, ()
+    if setting := keys.first_set("use_asft_loss") or keys.first_positive("moe_aux_loss_coef"):
+        yield f"{setting} adds a loss over each micro-batch", ()
+    if keys.given("mixture_of_depths"):
+        yield "`mixture_of_depths` chooses tokens within each row", ()
+    if keys.first_set("galore_layerwise", "apollo_layerwise") or (keys.text("optim") or "").endswith(("lomo", "wise")):
+        yield IN_BACKWARD, ("regroup",)
+    if stage == "dpo" and (keys.first_positive("pref_bco_weight") or keys.text("pref_loss") == "kto_pair"):
+        yield "the loss depends on the other pairs of a micro-batch", ("regroup",)
+
+
+def _unsupported(config: Mapping[str, Any], environment: Environment) -> str | None:
+    keys, megatron = Keys(config), "tensor_model_parallel_size" in config
     modes = {
-        "LLaMA-Factory's v1 engine (USE_V1)": _is_on(environment, "USE_V1"),
+        "LLaMA-Factory's v1 engine (USE_V1)": _is_on(environment, "USE_V1") or is_for_v1(config),
         "LLaMA-Factory's Megatron path (USE_MCA)": _is_on(environment, "USE_MCA"),
         "LLaMA-Factory's Megatron Bridge path (USE_MEGATRON_BRIDGE)": _is_on(environment, "USE_MEGATRON_BRIDGE"),
+        "LLaMA-Factory's Megatron path": megatron,
         "`use_hyper_parallel`": keys.flag("use_hyper_parallel"),
     }
     return next((name for name, chosen in modes.items() if chosen), None)

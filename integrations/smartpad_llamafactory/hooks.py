@@ -16,7 +16,7 @@ from smartpad_plugin.trial.driver import Driver
 from smartpad_plugin.verify.loss import Loss, custom_loss, describe, pair_loss
 
 from .driver import LlamaFactory
-from .facts import HOST, read_facts
+from .facts import GENERATES, HOST, is_for_v1, read_facts
 from .modules import TRAINERS
 
 _COLLATORS = "llamafactory.data.collator"
@@ -26,7 +26,7 @@ _MEDIA = frozenset({"images", "videos", "audios"})
 
 @hookimpl
 def smartpad_parse_config(config: Mapping[str, Any], host: str | None, environment: Environment) -> RunConfig | None:
-    if host != HOST and (host is not None or "model_name_or_path" not in config):
+    if host != HOST and (host is not None or not ("model_name_or_path" in config or is_for_v1(config))):
         return None
     return read_run(config, HOST, lambda: read_facts(config, environment))
 
@@ -51,7 +51,7 @@ def smartpad_describe_loss(trainer: Any) -> Loss | None:
         weighs_tokens = (chosen.use_dft_loss or chosen.use_eaft_loss) and not chosen.use_asft_loss
         return describe(trainer, _STAGES, weighs_tokens and comes_from(trainer.compute_loss_func, [HOST]))
     if stage == "ppo":
-        return Loss(None, "PPO builds its batches from what the model generates", masks_padding=True)
+        return Loss(None, GENERATES, masks_padding=True)
     if stage is None:
         return None
     if (custom := custom_loss(trainer, known=_STAGES)) or stage == "kto":

@@ -9,9 +9,8 @@ import click
 from ..errors import SmartPadError
 from .compare import compare
 from .plan import plan
-from .terminal import printable
+from .terminal import BAD_INPUT, printable
 
-BAD_INPUT = 2
 INTERRUPTED = 130
 
 

@@ -3,8 +3,9 @@
 import json
 import os
 import tempfile
-from collections.abc import Mapping
-from dataclasses import asdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,25 +14,26 @@ import pluggy
 
 from ..config.facts import RunFacts
 from ..config.files import load_config, with_overrides
-from ..config.launch import environment_of
-from ..config.settings import Settings
-from ..errors import ConfigError
-from ..planning.plan import Plan
+from ..config.launch import Environment, environment_of
+from ..errors import ConfigError, SmartPadError
 from ..planning.planner import make_plan
+from ..planning.verdict import gains, verdict
 from ..plugins import create_manager
 from ..run import parse_config
 from ..trial.data import Data, load_data
 from ..trial.driver import driver_for
-from ..trial.expect import with_expectations
+from ..trial.expect import doubts, expected_decision, with_expectations
+from ..trial.forecast import forecast, loss_at_limit
 from ..trial.process import run_task
-from ..trial.simulate import histogram, simulate
-from .render import print_data, print_plan
-from .terminal import FILE, progress_bars
+from .render import print_line, print_plan, print_tally
+from .terminal import BAD_INPUT, FILE, progress_bars
+
+_SUFFIXES = (".yaml", ".yml")
 
 
 @click.command()
 @click.argument("config", type=FILE)
-@click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]...")
+@click.argument("overrides", nargs=-1, metavar="[CONFIG]... [KEY=VALUE]...")
 @click.option("--data", "with_data", is_flag=True, help="Have the host tokenise the data, and compare the layouts.")
 @click.option("--world-size", type=click.IntRange(1), help="Plan for this many processes.")
 @click.option("--strict", is_flag=True, help="Exit with status 2 if a hard rule is broken.")
@@ -46,49 +48,82 @@ def plan(
     accelerate_config: Path | None,
     as_json: bool,
 ) -> None:
-    """Show how smartpad will pad the run in CONFIG, and why.
+    """Say what smartpad will do for the run in CONFIG, what that saves, and why.
 
-    CONFIG is a LLaMA-Factory or Axolotl file. No GPU or weights are needed, and only --data needs the host.
+    CONFIG is a LLaMA-Factory or Axolotl file. Several files, or a folder, get one line each. No GPU or weights are
+    needed, and only --data needs the host.
     """
-    manager, keys = create_manager(), with_overrides(load_config(config), overrides)
     environment = {**os.environ, **(environment_of(load_config(accelerate_config)) if accelerate_config else {})}
     if world_size:
         environment["WORLD_SIZE"] = str(world_size)
-    parsed = parse_config(manager, keys, None, environment)
-    facts, settings = parsed.facts, parsed.settings.model_copy(update={"strict": True} if strict else {})
-    result = make_plan(facts, settings, manager)
-    if result.enabled:
-        result = with_expectations(result, facts, settings)
-    data = _on_data(manager, keys, facts, settings, result) if with_data else None
-    if as_json:
-        click.echo(json.dumps({"host": facts.host, **result.to_dict(), **({"data": data} if data else {})}, indent=2))
+    manager, more = create_manager(), [word for word in overrides if _names_a_file(word)]
+    words = [word for word in overrides if word not in more]
+    with_overrides({}, words)  # A bad one is an error of the command, and not of each file.
+
+    def plan_file(path: Path) -> dict[str, Any]:
+        return _planned(manager, with_overrides(load_config(path), words), environment, strict, with_data)
+
+    if not (more or config.is_dir()):
+        result = plan_file(config)
+        click.echo(json.dumps(result, indent=2)) if as_json else print_plan(result)
         return
-    print_plan(result, facts)
-    if data:
-        print_data(data, facts)
+    results = []
+    for path in _files([config, *map(Path, more)]):
+        try:
+            results.append({"config": str(path), **plan_file(path)})
+        except SmartPadError as error:
+            results.append({"config": str(path), "error": str(error.args[0])})
+        if not as_json:
+            print_line(results[-1])
+    click.echo(json.dumps(results, indent=2)) if as_json else print_tally(results)
+    if any("error" in each for each in results):
+        raise SystemExit(BAD_INPUT)
 
 
-def _on_data(
-    manager: pluggy.PluginManager, config: Mapping[str, Any], facts: RunFacts, settings: Settings, plan: Plan
+def _names_a_file(word: str) -> bool:
+    return os.path.exists(word) or ("=" not in word and word.lower().endswith((*_SUFFIXES, ".json")))  # noqa: PTH110
+
+
+def _files(paths: Sequence[Path]) -> list[Path]:
+    within = [[each for each in sorted(path.rglob("*")) if each.suffix.lower() in _SUFFIXES] for path in paths]
+    if empty := next((path for path, found in zip(paths, within, strict=True) if path.is_dir() and not found), None):
+        raise ConfigError(f"{empty} holds no YAML file. Pass a config, or a folder of them.")
+    return [each for path, found in zip(paths, within, strict=True) for each in found or [path]]
+
+
+def _planned(
+    manager: pluggy.PluginManager, config: Mapping[str, Any], environment: Environment, strict: bool, with_data: bool
 ) -> dict[str, Any]:
-    if not plan.enabled:
+    parsed = parse_config(manager, config, None, environment)
+    facts, settings = parsed.facts, parsed.settings.model_copy(update={"strict": True} if strict else {})
+    made, decision = make_plan(facts, settings, manager), expected_decision(facts, settings)
+    if made.enabled:
+        made = with_expectations(made, facts, decision.checked())
+    elif with_data:
         raise ConfigError("--data compares smartpad's layouts, but smartpad is switched off for this run.")
+    found = {}
+    if with_data:
+        with _tokenised(manager, config, facts) as data:
+            found = {"data": forecast(data, facts, decision, made)}
+        made = replace(made, warnings=(*made.warnings, *loss_at_limit(data, facts, decision)))
+    acts = made.enabled and facts.training
+    return {
+        "host": facts.host,
+        "stage": facts.stage if acts else None,
+        "verdict": verdict(decision, facts, made),
+        "doubt": doubts(decision, facts) if acts else "",
+        "gains": list(gains(decision, facts)) if acts else [],
+        "declined": {name: why for name, why in decision.transforms().items() if why} if acts else {},
+        **made.to_dict(),
+        **found,
+    }
+
+
+@contextmanager
+def _tokenised(manager: pluggy.PluginManager, config: Mapping[str, Any], facts: RunFacts) -> Iterator[Data]:
     driver_for(manager, facts.host)
     task = {"name": "tokenise", "host": facts.host, "config": config, "limit": facts.max_length}
     with tempfile.TemporaryDirectory(prefix="smartpad-") as name, progress_bars() as add_bar:
-        result = run_task(task, Path(name), {"SMARTPAD_DISABLE": "1"}, add_bar(f"tokenising in {facts.host}"))
-        return _predicted(load_data(Path(name), result["cut_tokens"]), facts, settings, plan)
-
-
-def _predicted(data: Data, facts: RunFacts, settings: Settings, plan: Plan) -> dict[str, Any]:
-    if not data.lengths.any():
-        raise ConfigError("no sample is left after tokenising. Check the data set's format and the length limit.")
-    outcomes = simulate(data, facts, settings, plan)
-    return {
-        "samples": len(data.lengths),
-        "real_tokens": int(data.lengths.sum()),
-        "cut_tokens": data.cut_tokens,
-        "histogram": [{"from": low, "to": high, "samples": count} for low, high, count in histogram(data.lengths)],
-        "expected": "packing" if settings.packing else None if facts.host_packs else plan.batching,
-        "layouts": [asdict(outcome) for outcome in outcomes],
-    }
+        bar = add_bar(f"tokenising in {facts.host}")
+        result = run_task({**task, "packs": facts.host_packs}, Path(name), {"SMARTPAD_DISABLE": "1"}, bar)
+        yield load_data(Path(name), result["cut_tokens"])

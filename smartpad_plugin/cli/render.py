@@ -1,53 +1,118 @@
-"""Prints a plan for people."""
+"""Prints a plan for people. It gets what `--json` prints."""
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from ..config.facts import RunFacts
-from ..planning.decision import EXACT_LAYOUTS
-from ..planning.plan import Plan
 from .terminal import columns, literal
 
+Result = Mapping[str, Any]
+
 _BAR = 48
-_HEADER = (
-    "layout",
-    "padding",
-    "shared",
-    "samples\nper step",
-    "largest\npass",
-    "tokens\ncut",
-    "speed-up\nlimit",
-    "same\ncurve",
-)
+_HEADER = ("for each step", "passes", "positions", "padding", "shared", "logits", "speed-up\nlimit", "same\ncurve")
+_NAMES = {"stock": "today", "host": "aligned only"}
+_GAINS = {
+    "padding": "less padding",
+    "passes": "fewer passes",
+    "prompts": "shared prompts",
+    "logits": "fewer logits",
+    "sharding": "sharded passes",
+    "packing": "packing",
+    "grouping": "length grouping",
+}
 
 
-def print_plan(plan: Plan, facts: RunFacts) -> None:
-    console = Console()
-    summary = _grid()
-    summary.add_row("run", literal(f"{facts.host}, {facts.stage}"))
-    if plan.enabled:
-        summary.add_row("pad_to_multiple_of", Text(str(plan.pad_to_multiple_of), style="bold green"))
-        summary.add_row("pad token", literal(plan.pad_token or "not known yet"))
-        summary.add_row("padding side", f"{plan.padding_side}, and left for generation")
-        probed = ", if the probe on the model agrees" if plan.batching in EXACT_LAYOUTS else ""
-        summary.add_row("batching", "packing" if plan.packing and plan.packing.training else plan.batching + probed)
-    console.print(summary)
-    for title, lines, style in (("why", plan.reasons, "bold"), ("warnings", plan.warnings, "bold yellow")):
-        if lines:
-            console.print(f"\n{title}", style=style)
-            items = _grid(gap=1)
-            for line in lines:
-                items.add_row("-", literal(line))
-            console.print(items)
+def print_plan(result: Result) -> None:
+    console, data = Console(highlight=False), result.get("data")
+    console.print(literal(f"{result['verdict']} {data['saving'] if data else ''}".strip()), style="bold")
+    if result["doubt"]:
+        console.print(result["doubt"])
+    _print_list(console, "warnings", result["warnings"], "bold yellow")
+    if data:
+        _print_layouts(console, data)
+    if result["stage"] is None:
+        return
+    summary, packing = _grid(), result["packing"]
+    summary.add_row("run", literal(f"{result['host']}, {result['stage']}"))
+    summary.add_row("pad_to_multiple_of", Text(str(result["pad_to_multiple_of"]), style="bold green"))
+    summary.add_row("pad token", literal(result["pad_token"] or "not known yet"))
+    summary.add_row("padding side", f"{result['padding_side']}, and left for generation")
+    summary.add_row("batching", "packing" if packing and packing["training"] else result["batching"])
+    console.print("", summary)
+    _print_list(console, "why", result["reasons"], "bold")
 
 
-def print_data(data: Mapping[str, Any], facts: RunFacts) -> None:
-    console = Console(highlight=False)
-    console.print(f"\n[bold]lengths[/] of {data['samples']:,} samples, with {data['real_tokens']:,} tokens in all")
+def print_line(result: Result) -> None:
+    if "error" in result:
+        said = f"error: {result['error']}"
+    elif result["gains"]:
+        said = f"{', '.join(_GAINS[each] for each in result['gains'])}. {result.get('data', {}).get('saving', '')}"
+    else:
+        said = f"no gain: {result['verdict'].partition(': ')[2].split('. ')[0].removesuffix('.')}."
+    Console(highlight=False).print(literal(f"{result['config']}: {said}".strip()), soft_wrap=True)
+
+
+def print_tally(results: Sequence[Result]) -> None:
+    training = [each for each in results if each.get("stage")]
+    counts = Counter(gain for each in training for gain in each["gains"])
+    parts = ", ".join(f"{count} by {_GAINS[gain]}" for gain, count in counts.most_common())
+    gaining = sum(bool(each["gains"]) for each in training)
+    tally = f"{gaining} of the {len(training)} runs that smartpad supports gain"
+    Console(highlight=False).print(
+        f"\n{tally}: {parts}. Only the probe on each model can confirm that." if parts else f"\n{tally}."
+    )
+
+
+def _print_list(console: Console, title: str, lines: Sequence[str], style: str) -> None:
+    if lines:
+        console.print(f"\n{title}", style=style)
+        items = _grid(gap=1)
+        for line in lines:
+            items.add_row("-", literal(line))
+        console.print(items)
+
+
+def _print_layouts(console: Console, data: Result) -> None:
+    rows = [
+        [
+            _NAMES.get(each["layout"], each["layout"]) + (" *" if each["layout"] == data["expected"] else ""),
+            f"{each['passes_per_step']:,.1f}",
+            f"{each['positions_per_step']:,.0f}",
+            f"{each['padding_share']:.1%}",
+            f"{each['shared_token_share']:.0%}",
+            f"{each['logits_per_step']:,.0f}",
+            f"{each['speedup_limit']:.2f}x",
+            "yes" if each["same_loss_curve"] else "no",
+        ]
+        for each in data["layouts"]
+    ]
+    console.print("", columns(_HEADER, rows))
+    notes = [
+        "* is what this config gets, and `today` is the host without smartpad. Shared tokens are in a common start, "
+        "which is computed once. The limit is the gain if time followed positions. On a GPU, passes may merge further."
+    ]
+    if off := data.get("without_packing"):
+        notes.append(
+            f"The first two rows have the host's own packing. With that off and `gradient_accumulation_steps: "
+            f"{off['gradient_accumulation_steps']}`, a step holds as many tokens, and `auto` gives `{off['layout']}`."
+        )
+    elif data["expected"] is None:
+        notes.append("No row shows the host's own packing: all are for this config without it.")
+    if data["has_media"]:
+        notes.append("With images, only training can tell how far passes merge and what samples share.")
+    console.print("", *map(literal, notes), sep="\n")
+    _print_lengths(console, data)
+
+
+def _print_lengths(console: Console, data: Result) -> None:
+    labelled = f"{data['labelled_tokens'] / data['real_tokens']:.0%}"
+    console.print(
+        f"\n[bold]lengths[/] of {data['samples']:,} samples, with {data['real_tokens']:,} tokens, {labelled} labelled"
+    )
     most = max(each["samples"] for each in data["histogram"])
     bars = Table.grid(padding=(0, 1))
     bars.add_column(justify="right", no_wrap=True)
@@ -56,29 +121,7 @@ def print_data(data: Mapping[str, Any], facts: RunFacts) -> None:
     for each in data["histogram"]:
         bar = Text(block * -(-_BAR * each["samples"] // most), style="cyan")
         bars.add_row(f"{each['from']:,}-{each['to']:,}", f"{each['samples']:,}", bar)
-    console.print(bars, "")
-
-    rows = [
-        [
-            each["layout"] + (" *" if each["layout"] == data["expected"] else ""),
-            f"{each['padding_share']:.1%}",
-            f"{each['shared_token_share']:.0%}",
-            f"{each['samples_per_step']:,.0f}",
-            f"{each['largest_micro_batch']:,}",
-            f"{each['cut_tokens']:,}",
-            f"{each['speedup_limit']:.2f}x",
-            "yes" if each["same_loss_curve"] else "no",
-        ]
-        for each in data["layouts"]
-    ]
-    console.print(columns(_HEADER, rows))
-    console.print(
-        "\n* is what this config gets. `stock` is the host without smartpad, and `host` is its layout at smartpad's "
-        "multiple. Shared tokens are in a start that samples have in common, which is computed once. Passes are "
-        "counted in positions. The limit is the gain over stock if time followed positions."
-    )
-    if facts.host_packs:
-        console.print(literal(f"No row shows the host's own {facts.host_layout}: all are for this config without it."))
+    console.print(bars)
 
 
 def _grid(gap: int = 2) -> Table:

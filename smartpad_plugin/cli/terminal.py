@@ -11,6 +11,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.table import Table
 from rich.text import Text
 
+BAD_INPUT = 2
 # Whether the file can be read is left to the loader, whose messages are one line.
 FILE = click.Path(path_type=Path, readable=False)
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from ..arrays import Ints
+from .collation.fields import IGNORE_INDEX
 
 _ARROW_ROWS = 10_000
 
@@ -63,3 +64,11 @@ def _rows(sample: Any, collator: Any) -> list[int]:
     batch = collator([sample])
     masks = [mask for name, mask in batch.items() if name.endswith("attention_mask") and not name.startswith("kl_")]
     return [int(row.sum()) for mask in masks for row in mask] or [0]
+
+
+def label_counts(data: Any, samples: int) -> Ints | None:
+    """How many tokens of each of the first samples are predicted, or None if the data has no labels."""
+    names = [name for name in next(iter(data), ()) if name in ("labels", "chosen_labels", "rejected_labels")]
+    rows = ([sample[name][1:] for name in names] for sample in islice(data, samples))
+    counts = (sum(int(np.count_nonzero(np.asarray(each) != IGNORE_INDEX)) for each in row) for row in rows)
+    return np.fromiter(counts, np.int64) if names else None

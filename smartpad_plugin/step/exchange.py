@@ -8,12 +8,10 @@ import torch
 import torch.distributed as dist
 from numpy.typing import NDArray
 
-from .kin import deal
+from .kin import POOL_SIZE, deal
 from .samples import Samples
 from .trie import Trie
 
-# Samples move within pools of neighbouring ranks, so a step's traffic and planning do not grow with the cluster.
-POOL_SIZE = 32
 _HEADER = 4
 
 

@@ -12,6 +12,9 @@ from ..arrays import Ints
 from . import partition
 from .trie import KEY_COST, Trie
 
+# Samples move within pools of neighbouring ranks, so a step's traffic and planning do not grow with the cluster.
+POOL_SIZE = 32
+
 
 @dataclass(frozen=True)
 class Line:

@@ -24,6 +24,7 @@ def choose_sizes(lengths: Ints, micro_batch: int, accumulation: int, multiple: i
     The first is the budget, or else the host's own largest micro-batch. Longer samples add one more at the end.
     """
     rng = np.random.default_rng(0)  # Every rank has to reach the same sizes, also after a resume.
+    lengths = np.sort(lengths)
     steps = rng.choice(lengths, (_SIMULATED_STEPS, micro_batch * accumulation)).tolist()
     drawn = micro_batch * round_up(int(rng.choice(lengths, _SURELY_DRAWN * micro_batch).max()), multiple)
     longest = round_up(int(lengths.max()), multiple)

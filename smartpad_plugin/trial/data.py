@@ -2,13 +2,14 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ..arrays import Ints
 from ..step.trie import Trie, build_trie
-from .driver import Tokenised
+from .driver import Packed, Tokenised
 
 _TABLES, _IDS = "lengths.npz", "ids.bin"
 
@@ -23,19 +24,28 @@ class Data:
     ids: NDArray[np.int32] | None = None
     starts: Ints | None = None
     """Like `lengths`: where each row begins in `ids`."""
+    labels: int | None = None
+    """How many tokens have a label. None stands for all."""
+    whole_labels: Ints | None = None
+    """For each of `whole`."""
+    packed: Packed | None = None
+    has_media: bool = False
 
     def trie(self, samples: Ints) -> Trie | None:
-        if self.ids is None or self.starts is None:
+        """None with images, since equal tokens may stand for different ones."""
+        if self.ids is None or self.starts is None or self.has_media:
             return None
         bounds = zip(self.starts[samples].ravel().tolist(), self.lengths[samples].ravel().tolist(), strict=True)
         return build_trie([self.ids[start : start + length].astype(np.int64) for start, length in bounds])
 
 
-def save_data(folder: Path, cut: Tokenised, order: Ints, whole: Ints) -> None:
+def save_data(folder: Path, cut: Tokenised, order: Ints, whole: Tokenised, packed: Packed | None = None) -> None:
     with (folder / _IDS).open("wb") as file:
         file.writelines(np.asarray(row, dtype=np.int32).tobytes() for row in cut.ids)
     starts = cut.lengths.cumsum().reshape(cut.lengths.shape) - cut.lengths
-    np.savez(folder / _TABLES, lengths=cut.lengths[order], starts=starts[order], whole=whole)
+    tables: dict[str, Any] = {"lengths": cut.lengths[order], "starts": starts[order], "whole": whole.lengths}
+    tables |= {"labels": _labels(cut), "whole_labels": _labels(whole), "has_media": np.array(cut.has_media)}
+    np.savez(folder / _TABLES, **(tables | (vars(packed) if packed else {})))
 
 
 def load_data(folder: Path, cut_tokens: int) -> Data:
@@ -43,4 +53,10 @@ def load_data(folder: Path, cut_tokens: int) -> Data:
         lengths, path = tables["lengths"], folder / _IDS
         has_ids = 0 < path.stat().st_size == lengths.sum() * np.int32().nbytes
         ids = np.asarray(np.memmap(path, np.int32, "r")) if has_ids else None
-        return Data(lengths, tables["whole"], cut_tokens, ids, tables["starts"])
+        packed = Packed(tables["tokens"], tables["rows"], tables["widths"]) if "widths" in tables else None
+        labels, media = (int(tables["labels"].sum()), tables["whole_labels"]), bool(tables["has_media"])
+        return Data(lengths, tables["whole"], cut_tokens, ids, tables["starts"], *labels, packed, media)
+
+
+def _labels(samples: Tokenised) -> Ints:
+    return (samples.lengths - 1).clip(0).sum(axis=1) if samples.labels is None else samples.labels

@@ -24,10 +24,27 @@ class Tokenised:
     """The seed of the host's shuffle, or None if the samples come in order."""
     ids: Iterable[Sequence[int]] = ()
     """Of each row, in the order of `lengths`. Read once at most. Without them, no shared tokens are predicted."""
+    labels: Ints | None = None
+    """How many tokens of each sample have a label. None stands for all."""
+    has_media: bool = False
+
+
+@dataclass(frozen=True)
+class Packed:
+    """An epoch of the host's own packing, in its order. Each field has an entry for each micro-batch."""
+
+    tokens: Ints
+    rows: Ints
+    widths: Ints
+    """Of its longest row, before the collator rounds that."""
 
 
 class Driver(Protocol):
-    """`tokenise` and `train` run in a process of their own, and only they may import the host."""
+    """`tokenise` and `train` run in a process of their own, and only they may import the host.
+
+    A driver may also have `packed(config, samples, folder)`, which returns the host's own packing of these `Tokenised`
+    samples as `Packed`. Without it, `plan --data` leaves that packing out.
+    """
 
     package: str
 
@@ -43,6 +60,17 @@ class Driver(Protocol):
         """A config that trains `steps` steps and logs each, writes only to `folder`, and uploads nothing."""
 
     def train(self, config: Path) -> None: ...
+
+
+def shuffled(count: int, seed: int | None) -> Ints:
+    """The order of a trainer's first epoch."""
+    import torch
+
+    order = (
+        torch.arange(count) if seed is None else torch.randperm(count, generator=torch.Generator().manual_seed(seed))
+    )
+    found: Ints = order.numpy()
+    return found
 
 
 def without_keys(config: Mapping[str, Any], *beginnings: str) -> dict[str, Any]:

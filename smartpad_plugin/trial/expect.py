@@ -4,15 +4,42 @@ from dataclasses import replace
 from math import inf
 
 from ..config.facts import RunFacts
+from ..config.model import WITH_MEDIA
 from ..config.settings import Settings
 from ..config.tokenizer import read_special_tokens, read_vocabulary
-from ..planning.decision import decide_on_config
+from ..planning.decision import NEEDS_HOOKS, Decision, decide_on_config
 from ..planning.pad_token import SpecialTokens, choose_pad_token
 from ..planning.plan import Plan
+from ..planning.rounding import round_up
+from ..verify.model_config import batch_effect_in, needs_rows_in
 
 
-def with_expectations(plan: Plan, facts: RunFacts, settings: Settings) -> Plan:
-    layout = decide_on_config(facts, settings).explain()
+def expected_decision(facts: RunFacts, settings: Settings) -> Decision:
+    """The decision that training makes, if the probe finds nothing. It is narrowed in the same order."""
+    decision, model = decide_on_config(facts, settings), facts.model
+    for reason, transforms in facts.foreseen:
+        decision = decision.without(reason, *transforms)
+    longest = facts.max_length and round_up(facts.max_length, facts.host_multiple)
+    decision = decision.without(batch_effect_in(model.text, longest))
+    decision = decision.without(needs_rows_in(model.text, longest), "flatten")
+    if model.with_towers not in (None, *WITH_MEDIA) and facts.gets_media:
+        return decision.without(f"the batches hold inputs for the towers of {model.with_towers}, which is not built in")
+    return decision.without(NEEDS_HOOKS if decision.compiled and model.with_towers else None, "merge")
+
+
+def doubts(decision: Decision, facts: RunFacts) -> str:
+    """What only training can tell."""
+    if not (decision.lays_out and facts.training):
+        return ""
+    if not facts.model.text:
+        return "The model's config could not be read, so its family or the probe may still rule this out."
+    return "Only the probe, which runs on the model before the first step, can confirm this."
+
+
+def with_expectations(plan: Plan, facts: RunFacts, decision: Decision) -> Plan:
+    settings, layout = decision.settings, decision.explain()
+    warnings = tuple(dict.fromkeys([*plan.warnings, *decision.warnings()]))
+    plan = replace(plan, batching=decision.layout, warnings=warnings)
     named = {**read_special_tokens(facts.tokenizer, facts.hub), **dict(facts.special_tokens)}
     special = SpecialTokens(*(named.get(f"{kind}_token") for kind in ("pad", "eos", "unk")))
     by_name = settings.pad_token not in ("auto", "eos", "unk")

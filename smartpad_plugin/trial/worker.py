@@ -13,17 +13,13 @@ from ..config.settings import UNCUT
 from ..plugins import create_manager
 from ..report.file import write_atomically
 from .data import save_data
-from .driver import Driver, driver_for
+from .driver import Driver, driver_for, shuffled
 
 
-def tokenise(driver: Driver, folder: Path, config: dict[str, Any], limit: int) -> dict[str, Any]:
-    import torch
-
+def tokenise(driver: Driver, folder: Path, config: dict[str, Any], limit: int, packs: bool) -> dict[str, Any]:
     cut, whole = (driver.tokenise(driver.without_packing(config), each, folder) for each in (limit, UNCUT))
-    order = torch.arange(len(cut.lengths))
-    if cut.seed is not None:  # The order of the trainer's first epoch.
-        order = torch.randperm(len(order), generator=torch.Generator().manual_seed(cut.seed))
-    save_data(folder, cut, order.numpy(), whole.lengths)
+    pack = getattr(driver, "packed", None) if packs else None
+    save_data(folder, cut, shuffled(len(cut.lengths), cut.seed), whole, pack and pack(config, cut, folder))
     before, after = (int(each.lengths.sum()) + each.held_out_tokens for each in (whole, cut))
     return {"cut_tokens": max(before - after, 0)}
 

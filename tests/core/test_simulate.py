@@ -55,7 +55,10 @@ def test_the_histogram():
 def flattened(rows, folder, settings=None, stage="sft", ids=None):
     lengths = np.array([len(row) for row in rows]).reshape(-1, 1 if stage == "sft" else 2)
     save_data(
-        folder, Tokenised(lengths, ids=iter(rows if ids is None else ids)), np.arange(len(lengths))[::-1], lengths
+        folder,
+        Tokenised(lengths, ids=iter(rows if ids is None else ids)),
+        np.arange(len(lengths))[::-1],
+        Tokenised(lengths),
     )
     facts, settings = RunFacts(stage=stage, micro_batch=2, max_length=512), Settings(**settings or {})
     found = simulate(load_data(folder, 0), facts, settings, make_plan(facts, settings))

@@ -1,0 +1,55 @@
+"""Says in a sentence or two what a decision does for a run, or why it does nothing and what would change that."""
+
+from ..config.facts import HostLayout, RunFacts
+from .decision import Decision
+from .plan import Plan
+
+
+def gains(decision: Decision, facts: RunFacts) -> dict[str, str]:
+    """What the run gains by, and how. A transform that has nothing to work on is left out."""
+    if not facts.training:
+        return {}
+    rows = facts.micro_batch * (2 if decision.pairs else 1)
+    padded = decision.lays_out and (rows > 1 or facts.host_multiple > 64)
+    several = decision.moves_samples and facts.accumulation > 1
+    packing = decision.settings.packing
+    found = {
+        "packing": packing and "packs the samples into full rows, which changes what a step holds",
+        "grouping": decision.layout == "group_by_length" and "batches similar lengths, which changes the loss curve",
+        "padding": (padded and decision.layout == "flatten" and "lays the samples end to end, without padding")
+        or (padded and several and "puts samples of similar length together, with less padding"),
+        "passes": several and decision.merges and f"runs a step's {facts.accumulation} micro-batches in fewer passes",
+        "prompts": decision.shares and decision.pairs and "computes a pair's prompt once",
+        "logits": decision.skips_unlabelled and "makes logits only where there is a label",
+        "sharding": decision.shards and f"splits each pass over {decision.degree} ranks",
+    }
+    return {name: how for name, how in found.items() if how}
+
+
+def verdict(decision: Decision, facts: RunFacts, plan: Plan) -> str:
+    if not plan.enabled:
+        off = f"{facts.unsupported} builds its own batches" if facts.unsupported else "it is switched off"
+        return f"smartpad does nothing here: {off}."
+    if not facts.training:
+        return "There is nothing to speed up: this config does not train."
+    if found := list(gains(decision, facts).values()):
+        return f"smartpad {', '.join(found[:-1])}{' and ' * (len(found) > 1)}{found[-1]}."
+    aligns = f" It still aligns batches to {plan.pad_to_multiple_of}." if plan.rounding.least > 1 else ""
+    if decision.lays_out:
+        return f"smartpad will not make this run faster: its micro-batches have no padding and cannot merge.{aligns}"
+    reason = decision.transforms()["flatten"]
+    return f"smartpad will not make this run faster: {reason}. {_remedy(decision, facts)}{aligns}"
+
+
+def _remedy(decision: Decision, facts: RunFacts) -> str:
+    settings = decision.settings
+    if settings.batching == "host" or settings.padding_side == "left":
+        return f"Set `smartpad.{'batching' if settings.batching == 'host' else 'padding_side'}: auto` to change that."
+    if facts.host_packs:
+        switch = "`packing: false`" if facts.host_layout == HostLayout.PACKING else f"{facts.host_layout} off"
+        return f"They have little padding as they are; with {switch}, smartpad would lay them out."
+    if setting := facts.host_layout or facts.own_order or facts.batch_effect:
+        return f"Without {setting}, smartpad would lay out the batches."
+    if facts.sharding.in_effect or decision.compiled:
+        return f"Only a run without {'`torch_compile`' if decision.compiled else 'it'} can be laid out."
+    return "No setting of smartpad's changes that."

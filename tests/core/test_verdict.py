@@ -1,0 +1,91 @@
+"""What `smartpad plan` says first, for configs like the hosts' own examples."""
+
+import json
+
+import pytest
+import yaml
+from click.testing import CliRunner
+
+from smartpad_plugin.cli.main import main
+
+LLAMAFACTORY = {"do_train": True, "per_device_train_batch_size": 1, "gradient_accumulation_steps": 8}
+AXOLOTL = {"plugins": ["smartpad_axolotl.SmartPadPlugin"], "micro_batch_size": 2, "gradient_accumulation_steps": 4}
+TEXT = {"model_type": "llama", "num_attention_heads": 32}
+V1 = {"model": "Qwen/Qwen3-0.6B", "model_class": "llm", "train_dataset": "data.yaml"}
+
+
+def with_tower(kind, **text):
+    return {"model_type": kind, "text_config": {**TEXT, **text}, "vision_config": {"depth": 1}}
+
+
+@pytest.fixture
+def write(tmp_path, model_folder):
+    def write_config(keys, model=TEXT, name="config.yaml"):
+        key = "base_model" if "plugins" in keys else "model_name_or_path"
+        (tmp_path / name).write_text(yaml.safe_dump(keys if keys is V1 else {key: model_folder(**model), **keys}))
+        return str(tmp_path / name)
+
+    return write_config
+
+
+def plan(*words):
+    return CliRunner().invoke(main, ["plan", *words], env={"COLUMNS": "80"}, catch_exceptions=False)
+
+
+@pytest.mark.parametrize(
+    ("keys", "model", "gains", "said"),
+    [
+        (LLAMAFACTORY, TEXT, "passes logits", "runs a step's 8 micro-batches in fewer passes"),
+        (LLAMAFACTORY | {"stage": "dpo"}, TEXT, "padding passes prompts logits", "a pair's prompt once"),
+        (LLAMAFACTORY | {"sequence_parallel_size": 2}, TEXT, "passes logits sharding", "over 2 ranks"),
+        (
+            LLAMAFACTORY | {"stage": "dpo"},
+            with_tower("qwen3_5", model_type="qwen3_5_text"),
+            "padding passes logits",
+            "",
+        ),
+        (LLAMAFACTORY, with_tower("mllama"), "", "towers of mllama"),
+        (LLAMAFACTORY | {"stage": "pt"}, TEXT, "", "with `packing: false`"),
+        (LLAMAFACTORY | {"use_asft_loss": True}, TEXT, "", "`use_asft_loss`"),
+        (LLAMAFACTORY | {"neftune_noise_alpha": 5}, TEXT, "", "Without `neftune_noise_alpha`"),
+        (LLAMAFACTORY, TEXT | {"output_router_logits": True}, "", "balance loss"),
+        ({"adapter_name_or_path": "lora", "export_dir": "merged"}, TEXT, "", "does not train"),
+        (V1, TEXT, "", "v1 engine"),
+        (AXOLOTL, with_tower("mllama"), "padding passes logits", "end to end"),
+        (AXOLOTL | {"processor_type": "AutoProcessor"}, with_tower("gemma3"), "padding passes logits", "end to end"),
+        (AXOLOTL | {"attn_implementation": "flex_attention"}, TEXT, "padding passes logits", "similar length"),
+        (AXOLOTL | {"sample_packing": True}, TEXT, "", "with `sample_packing` off"),
+        (AXOLOTL | {"rl": "grpo"}, TEXT, "", "what the model generates"),
+        (AXOLOTL | {"rl": "kto", "fp8": True}, TEXT, "", "still aligns batches to 32"),
+    ],
+)
+def test_the_verdict_comes_first(write, keys, model, gains, said):
+    path = write(keys, model)
+    planned, shown = json.loads(plan(path, "--json").stdout), plan(path).stdout
+    assert planned["host"] == ("axolotl" if "plugins" in keys else "llamafactory")
+    assert planned["gains"] == gains.split()
+    assert said in planned["verdict"]
+    assert " ".join(shown.split()).startswith(planned["verdict"])
+    assert ("Only the probe" in shown) == bool(gains)
+    assert max(map(len, shown.splitlines())) <= 80
+
+
+def test_a_model_that_cannot_be_read_is_said_to_leave_doubt(write):
+    assert "could not be read, so" in plan(write(LLAMAFACTORY), "model_name_or_path=/none").stdout
+
+
+def test_several_files_and_folders_get_a_line_each(write, tmp_path):
+    first, second = write(LLAMAFACTORY, name="a=1.yaml"), write(AXOLOTL | {"sample_packing": True}, name="[b].yml")
+    result = plan(first, second, "smartpad.skip_unlabelled=false")
+    assert result.exit_code == 0
+    assert result.stdout.splitlines()[:2] == [
+        f"{first}: fewer passes.",
+        f"{second}: no gain: `sample_packing` lays out the batches.",
+    ]
+    assert "1 of the 2 runs" in result.stdout
+    (tmp_path / "launch.yaml").write_text("compute_environment: LOCAL_MACHINE")
+    result = plan(str(tmp_path), "--json")
+    assert [each.get("host") for each in json.loads(result.stdout)] == ["axolotl", "llamafactory", None]
+    assert (result.exit_code, "--accelerate-config" in result.stdout) == (2, True)
+    assert "holds no YAML file" in plan(str(tmp_path / "model")).stderr
+    assert "missing.yaml: error: cannot read" in plan(first, "missing.yaml").stdout
