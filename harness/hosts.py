@@ -15,6 +15,7 @@ from unittest import mock
 import yaml
 from transformers import set_seed
 
+from .foretold import assert_foretold
 from .watch import Record, watching
 
 HOST = next((name for name in ("llamafactory", "axolotl") if find_spec(name)), None)
@@ -119,6 +120,10 @@ class Job:
                 entry.run_exp()
             else:
                 entry.do_cli(config)
+        if record.trainer is not None and not (prepare or self.arguments or self.averaged):
+            assert_foretold(
+                Path(config), {"WORLD_SIZE": str(record.trainer.args.world_size), **self.variables}, record.trainer
+            )
         return record
 
 

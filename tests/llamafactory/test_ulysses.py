@@ -12,6 +12,8 @@ import pytest
 
 from harness import data
 from harness.compare import assert_same_rewards, assert_same_training
+from harness.foretold import assert_as_forecast, forecast_of
+from harness.hosts import ONE_EPOCH
 from harness.models import save_model
 from harness.ranks import ROOT, run_on_ranks
 from harness.vision import with_processor
@@ -71,10 +73,17 @@ def launch(job, assets, tmp_path_factory):
             jobs["fp8 zero3"] = UnderCudasRule(job(micro_batch=1, steps=2, keys=keys | ZERO["zero3"]))
             keys = {"ddp_backend": "gloo", "sequence_parallel_size": 2}
             jobs["file"] = FromFile(**vars(job(keys=keys)), name="qwen2_5_7b_ulysses4.yaml")
+            for degree in (1, 2):
+                keys = {"ddp_backend": "gloo", "sequence_parallel_size": degree, **ONE_EPOCH["llamafactory"]}
+                jobs["epoch", degree] = job(micro_batch=2, accumulation=3, keys=keys)
         records = run_on_ranks(jobs, tmp_path_factory.mktemp("ulysses"), launcher, seconds=900, ranks=ranks)
-        return records | {"report": json.loads((unbroken.folder / "out" / "smartpad_report.json").read_text())}
+        return records | {"jobs": jobs}
 
     return run
+
+
+def report_of(job):
+    return json.loads((job.folder / "out" / "smartpad_report.json").read_text())
 
 
 def assert_sharded(record, degree):
@@ -106,7 +115,7 @@ def test_a_resume_after_a_short_step_and_the_report(launch, each):
         assert len({stock.steps.count(step) for step in stock.steps}) > 1
         assert 0 < len(resumed.batches) < len(unbroken.batches)
         assert_same_training(resumed, stock, resumed=True)
-    assert runs["report"]["real_tokens"] == sum(stock.real_tokens for stock in runs["sft", 1])
+    assert report_of(runs["jobs"]["sft", 2])["real_tokens"] == sum(stock.real_tokens for stock in runs["sft", 1])
 
 
 def test_the_control_without_the_exchange_fails_and_the_probe_finds_it(launch):
@@ -122,3 +131,9 @@ def test_each_ranks_stretch_is_aligned(launch, name):
         assert_sharded(ours, 2)
         assert {length % (8 if name == "file" else 16) for length in ours.layer_lengths} == {0}
         assert all(0 < loss < 10 for loss in ours.logged("loss"))
+
+
+@pytest.mark.parametrize("degree", [1, 2])
+def test_plan_foretells_an_epoch_on_two_ranks(launch, tmp_path, degree):
+    epoch = launch("torchrun", 2)["jobs"]["epoch", degree]
+    assert_as_forecast(forecast_of(epoch.write_config(), tmp_path, world_size=2), report_of(epoch))

@@ -1,0 +1,52 @@
+"""Holds `smartpad plan` to what training decides."""
+
+import os
+import tempfile
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import numpy as np
+
+from smartpad_plugin.cli.plan import _planned
+from smartpad_plugin.config.files import load_config
+from smartpad_plugin.plugins import create_manager
+from smartpad_plugin.run import parse_config
+from smartpad_plugin.trainer.attach import attachment_of
+from smartpad_plugin.trial.driver import driver_for
+from smartpad_plugin.trial.expect import expected_decision
+from smartpad_plugin.trial.worker import tokenise
+
+
+def forecast_of(config: Path, folder: Path, world_size: int = 1) -> dict[str, Any]:
+    """What `smartpad plan --data --json` prints, with the host in this process."""
+
+    def run_here(task: dict[str, Any], place: Path, variables: dict[str, str], _: Any) -> Any:
+        driver = driver_for(create_manager(), task["host"])
+        with mock.patch.object(os, "environ", os.environ), mock.patch.dict(os.environ, variables):
+            return tokenise(driver, place, task["config"], task["limit"], task["packs"])
+
+    with mock.patch("smartpad_plugin.cli.plan.run_task", run_here), mock.patch.object(tempfile, "tempdir", str(folder)):
+        return _planned(create_manager(), load_config(config), {"WORLD_SIZE": str(world_size)}, False, True)
+
+
+def assert_as_forecast(planned: dict[str, Any], report: dict[str, Any]) -> None:
+    """The passes are within 2%, and the padding within one point, of the report of one epoch."""
+    rows = {each["layout"]: each for each in planned["data"]["layouts"]}
+    ours, turns = rows[planned["data"]["expected"]], report["last_step"] * report["world_size"]
+    assert planned["declined"].keys() == report["declined"].keys()
+    np.testing.assert_allclose(ours["passes_per_step"], report["passes"] / turns, rtol=0.02)
+    np.testing.assert_allclose(ours["padding_share"], report["padding_share"], atol=0.01)
+    np.testing.assert_allclose(rows["stock"]["passes_per_step"], report["stock_passes"] / turns, rtol=0.02)
+    stock = report["stock_positions"] / report["last_step"]
+    np.testing.assert_allclose(rows["stock"]["positions_per_step"], stock, rtol=0.02)
+
+
+def assert_foretold(config: Path, environment: dict[str, str], trainer: Any) -> None:
+    """Every job that a host trains goes through this. The two may differ only in what the probe has found."""
+    if (attachment := attachment_of(trainer)) is None or not attachment.facts.training:
+        return
+    parsed = parse_config(create_manager(), load_config(config), None, {**os.environ, **environment})
+    expected, found = expected_decision(parsed.facts, parsed.settings).transforms(), attachment.decision.transforms()
+    wrong = {name: (expected[name], why) for name, why in found.items() if bool(why) != bool(expected[name])}
+    assert all(why and ("probe" in why or "not causal" in why) for _, why in wrong.values()), f"plan, training: {wrong}"

@@ -1,0 +1,74 @@
+"""`smartpad plan --data` against the report of a real epoch."""
+
+import json
+import re
+from dataclasses import replace
+
+import pytest
+
+from harness import data
+from harness.compare import assert_same_training
+from harness.foretold import assert_as_forecast, forecast_of
+from harness.hosts import HOST, ONE_EPOCH
+
+CASES = {
+    "1 × 8": {"micro_batch": 1, "accumulation": 8},
+    "a set budget": {"keys": {"smartpad": {"tokens_per_pass": 600}}},
+    "dpo": {"stage": "dpo", "micro_batch": 1, "accumulation": 8},
+    "packing": {"llamafactory": {"neat_packing": True}, "axolotl": {"sample_packing": True}, "micro_batch": 2},
+}
+CASES |= {
+    "llamafactory": {"pretraining": {"stage": "pt", "max_length": 128}},
+    "axolotl": {"pad_to_sequence_len": {"axolotl": {"pad_to_sequence_len": True}}},
+}[HOST]
+
+
+@pytest.fixture(scope="module")
+def rows(tmp_path_factory):
+    return data.write(tmp_path_factory.mktemp("forecast") / "rows.json", data.preferences(160))
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_passes_and_padding_are_a_real_epochs(job, rows, tmp_path, name):
+    epoch = job(data=rows, learning_rate=1e-3, **CASES[name])
+    epoch = replace(epoch, keys=epoch.keys | ONE_EPOCH[HOST])
+    planned = forecast_of(epoch.write_config(), tmp_path)
+    epoch.run()
+    assert_as_forecast(planned, json.loads((epoch.folder / "out" / "smartpad_report.json").read_text()))
+    if name == "packing":
+        today, *others = planned["data"]["layouts"]
+        flat = next(each for each in others if each["layout"] == planned["data"]["without_packing"]["layout"])
+        assert today["samples_per_step"] > 2 * 2
+        assert flat["samples_per_step"] == pytest.approx(today["samples_per_step"], rel=0.15)
+        assert (flat["speedup_limit"] < 1.3, planned["gains"]) == (True, [])
+
+
+def test_the_limit_that_the_warning_names_keeps_the_data(job, rows, tmp_path):
+    def warnings(limit):
+        planned = forecast_of(job("dpo", data=rows, max_length=limit).write_config(), tmp_path)
+        return [line for line in planned["warnings"] if "lost at the length limit" in line]
+
+    (warning,) = warnings(32)
+    assert ("samples are dropped" in warning) == (HOST == "axolotl")
+    assert warnings(int(re.search(r"to (\d+) to keep 99%", warning)[1])) == []
+
+
+def test_the_report_and_the_last_line_say_what_the_stock_host_takes(job, said):
+    ours = job(keys={"smartpad": {"share_prefixes": False}})
+    record, stock = ours.run(), job(stock=True).run()
+    report = json.loads((ours.folder / "out" / "smartpad_report.json").read_text())
+    for prefix, each in (("", record), ("stock_", stock)):
+        assert report[f"{prefix}passes"] == len(each.batches)
+        assert report[f"{prefix}positions"] == sum(batch["input_ids"].numel() for batch in each.layer_batches)
+    assert report["declined"] == {"share": "`share_prefixes: false` is set"}
+    assert f"{report['positions']:,} positions in place of {report['stock_positions']:,}. No share:" in said[-1]
+
+
+if HOST == "axolotl":
+
+    def test_a_reward_model_is_laid_out_unless_the_user_asks_for_full_rows(job):
+        options = {"stage": "rm", "learning_rate": 0.005, "steps": 2}
+        ours, stock = job(**options).run(), job(stock=True, **options).run()
+        assert (ours.flattened, set(stock.lengths)) == (True, {512})
+        assert_same_training(ours, stock)
+        assert set(job(axolotl={"pad_to_sequence_len": True}, **options).run().lengths) == {512}
