@@ -119,6 +119,7 @@ class RunFacts:
     that it rules out, or none for all. Only `smartpad plan` reads it."""
     gets_media: bool = False
     """Whether the host's collator has a processor, and so makes the inputs of a tower where the model has one."""
+    zero_3: bool = False
 
     def tiles(self, samples: int = 1, tokens: int = 0) -> int:
         """The most tiles of a row that holds this many samples, or this many tokens."""

@@ -34,6 +34,8 @@ def with_launch(facts: RunFacts, deepspeed: object, environment: Environment) ->
         facts,
         fp8=facts.fp8 or requested_fp8(environment) or msamp,
         sharding=next((sharding for sharding in shardings if sharding.shards > 1), facts.sharding),
+        zero_3=engine.block("zero_optimization").text("stage") == "3"
+        or variables.text("ACCELERATE_DEEPSPEED_ZERO_STAGE") == "3",
         world_size=variables.count("WORLD_SIZE"),
         unsupported=facts.unsupported or megatron,
     )

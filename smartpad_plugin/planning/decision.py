@@ -32,6 +32,7 @@ READS_LOGITS = "the trainer reads the model's outputs itself, for its loss or it
 NEEDS_HOOKS = "a compiled model would miss the hooks that pairs, towers, recurrent layers and other losses need"
 CANNOT_FORK = "layers other than attention carry a state, which cannot fork"
 IN_BACKWARD = "the optimizer updates the weights within each backward pass"
+GATHERS_EACH_CALL = "ZeRO-3 gathers weights at each call of a recurrent layer, and ranks would differ in their calls"
 NEEDS_WHOLE_ROW = "recurrent layers need the whole sequence on one rank"
 
 _PAIR_STAGES = ("dpo", "ipo", "orpo", "simpo", "rm")

@@ -16,8 +16,8 @@ def gains(decision: Decision, facts: RunFacts) -> dict[str, str]:
     found = {
         "packing": packing and "packs the samples into full rows, which changes what a step holds",
         "grouping": decision.layout == "group_by_length" and "batches similar lengths, which changes the loss curve",
-        "padding": (padded and decision.layout == "flatten" and "lays the samples end to end, without padding")
-        or (padded and several and "puts samples of similar length together, with less padding"),
+        "padding": (padded and decision.layout == "flatten" and "removes the padding between samples")
+        or (padded and several and "batches similar lengths within each step"),
         "passes": several and decision.merges and f"runs a step's {facts.accumulation} micro-batches in fewer passes",
         "prompts": decision.shares and decision.pairs and "computes a pair's prompt once",
         "logits": decision.skips_unlabelled and "makes logits only where there is a label",
@@ -33,7 +33,8 @@ def verdict(decision: Decision, facts: RunFacts, plan: Plan) -> str:
     if not facts.training:
         return "There is nothing to speed up: this config does not train."
     if found := list(gains(decision, facts).values()):
-        return f"smartpad {', '.join(found[:-1])}{' and ' * (len(found) > 1)}{found[-1]}."
+        *first, last = found
+        return f"smartpad {', '.join([*first, f'and {last}']) if first else last}."
     aligns = f" It still aligns batches to {plan.pad_to_multiple_of}." if plan.rounding.least > 1 else ""
     if decision.lays_out:
         return f"smartpad will not make this run faster: its micro-batches have no padding and cannot merge.{aligns}"

@@ -7,7 +7,7 @@ from ..config.facts import RunFacts
 from ..config.model import WITH_MEDIA
 from ..config.settings import Settings
 from ..config.tokenizer import read_special_tokens, read_vocabulary
-from ..planning.decision import NEEDS_HOOKS, Decision, decide_on_config
+from ..planning.decision import GATHERS_EACH_CALL, NEEDS_HOOKS, Decision, decide_on_config
 from ..planning.pad_token import SpecialTokens, choose_pad_token
 from ..planning.plan import Plan
 from ..planning.rounding import round_up
@@ -22,6 +22,7 @@ def expected_decision(facts: RunFacts, settings: Settings) -> Decision:
     longest = facts.max_length and round_up(facts.max_length, facts.host_multiple)
     decision = decision.without(batch_effect_in(model.text, longest))
     decision = decision.without(needs_rows_in(model.text, longest), "flatten")
+    decision = decision.without(GATHERS_EACH_CALL if model.has_state and facts.zero_3 else None, "flatten")
     if model.with_towers not in (None, *WITH_MEDIA) and facts.gets_media:
         return decision.without(f"the batches hold inputs for the towers of {model.with_towers}, which is not built in")
     return decision.without(NEEDS_HOOKS if decision.compiled and model.with_towers else None, "merge")

@@ -22,6 +22,7 @@ from ..models.parts import (
 from ..models.support import ModelSupport
 from ..planning.decision import (
     CANNOT_FORK,
+    GATHERS_EACH_CALL,
     IN_BACKWARD,
     NEEDS_HOOKS,
     NEEDS_WHOLE_ROW,
@@ -205,7 +206,7 @@ def _needs_rows(model: Any, support: ModelSupport) -> Iterator[str]:
     if not support.has_state and is_recurrent(model):
         yield "convolutional or recurrent layers carry state from one sample into the next"
     if support.mixers and is_under_zero_3(model):
-        yield "ZeRO-3 gathers weights at each call of a recurrent layer, and ranks would differ in their calls"
+        yield GATHERS_EACH_CALL
     if any(getattr(adapter, "alora_invocation_tokens", None) for adapter in _adapters(model)):
         yield "the adapter works row by row"
     if not support.attends:
