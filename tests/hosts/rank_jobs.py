@@ -12,6 +12,7 @@ import torch.distributed as dist
 import yaml
 from transformers import TrainerCallback
 
+from harness.flash import standing_in_for_flash, use_flash
 from harness.fp8 import cuda_shape_rule, to_float8
 from harness.hosts import HOST, Job
 from harness.models import no_dropout
@@ -283,3 +284,16 @@ class FromFile(Job):
 
 _FOR_A_CPU = {"model_name_or_path", "base_model", "template", "output_dir", "use_cpu", "bf16", "attn_implementation"}
 _FOR_A_CPU |= {"dataset_prepared_path", "dataset_num_proc", "dataloader_num_workers", "dataloader_pin_memory"}
+
+
+@dataclass
+class WithFlash:
+    """`harness.flash` says what stands in for the GPU."""
+
+    job: Job
+
+    def run(self):
+        with standing_in_for_flash() as seen:
+            record = self.job.run(use_flash)
+        assert seen.calls
+        return record

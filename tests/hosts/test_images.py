@@ -12,6 +12,7 @@ from harness.families import CHAT_TEMPLATES, TEMPLATES, save_family
 from harness.hosts import HOST
 from harness.vision import save_conversations
 from smartpad_plugin.step.media import Media
+from tests.hosts.rank_jobs import WithFlash
 
 pytestmark = pytest.mark.usefixtures("reference_kernels")
 
@@ -65,6 +66,13 @@ def test_the_budget_counts_the_towers_patches(make, stock):
     held = [int(batch["attention_mask"].sum()) for batch in ours.layer_batches]
     assert max(map(sum, zip(held, patches, strict=True))) <= 400
     assert sum(patches) > 256
+    assert_same_training(ours, stock(*DAILY[0]))
+
+
+def test_flash_attention_gets_the_boundaries_and_the_tower_does_not(make, stock):
+    ours = WithFlash(make(*DAILY[0])).run()
+    with_images = [batch for batch in ours.layer_batches if "pixel_values" in batch]
+    assert (len(ours.batches), any("cu_seq_lens_q" in batch for batch in with_images)) == (2, False)
     assert_same_training(ours, stock(*DAILY[0]))
 
 

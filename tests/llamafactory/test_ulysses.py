@@ -17,7 +17,7 @@ from harness.hosts import ONE_EPOCH
 from harness.models import save_model
 from harness.ranks import ROOT, run_on_ranks
 from harness.vision import with_processor
-from tests.hosts.rank_jobs import FromFile, UnderCudasRule, WithoutExchange
+from tests.hosts.rank_jobs import FromFile, UnderCudasRule, WithFlash, WithoutExchange
 
 pytestmark = pytest.mark.slow
 
@@ -68,6 +68,7 @@ def launch(job, assets, tmp_path_factory):
         jobs["resumed"] = replace(unbroken, folder=unbroken.folder / "resumed", keys=resuming)
         if (launcher, ranks) == ("torchrun", 2):
             jobs |= {("no exchange", blind): WithoutExchange(make("sft", 2), blind) for blind in (True, False)}
+            jobs["flash"] = WithFlash(make("sft", 2))
             keys = {"ddp_backend": "gloo", "fp8": True, "alst_ulysses_degree": 2}
             jobs["fp8"] = UnderCudasRule(job(micro_batch=1, steps=2, keys=keys))
             jobs["fp8 zero3"] = UnderCudasRule(job(micro_batch=1, steps=2, keys=keys | ZERO["zero3"]))
@@ -116,6 +117,12 @@ def test_a_resume_after_a_short_step_and_the_report(launch, each):
         assert 0 < len(resumed.batches) < len(unbroken.batches)
         assert_same_training(resumed, stock, resumed=True)
     assert report_of(runs["jobs"]["sft", 2])["real_tokens"] == sum(stock.real_tokens for stock in runs["sft", 1])
+
+
+def test_flash_attention_gets_the_whole_row_for_its_heads(launch):
+    runs = launch("torchrun", 2)
+    assert runs["flash"][0].layer_lengths == runs["sft", 2][0].layer_lengths
+    assert_same_training(runs["flash"][0], runs["sft", 1][0])
 
 
 def test_the_control_without_the_exchange_fails_and_the_probe_finds_it(launch):

@@ -1,6 +1,5 @@
 """Attention over a flat row: the loop over samples, and the kernels that take all of them in one call."""
 
-import sys
 from functools import partial
 from types import SimpleNamespace
 
@@ -8,10 +7,10 @@ import numpy as np
 import pytest
 import torch
 from transformers import AttentionInterface
-from transformers import modeling_flash_attention_utils as wrapper
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from harness.compare import assert_same_training
+from harness.flash import FLASH, attend_between, standing_in_for_flash
 from harness.models import build_model
 from smartpad_plugin import attach
 from smartpad_plugin.models import varlen
@@ -38,58 +37,30 @@ def test_attention_costs_the_sum_of_squares_and_avoids_cudnn(trainer, monkeypatc
     assert torch.backends.cuda.cudnn_sdp_enabled()
 
 
-def attend_between(cu_q, cu_k, query, key, value, window=None, scale=None, from_top=False):
-    """For [tokens, heads, size], written from the kernels' documentation: causal from each sequence's bottom right."""
-    outputs = []
-    for own, keys, values in zip(
-        query.split(cu_q.diff().tolist()), *(each.split(cu_k.diff().tolist()) for each in (key, value)), strict=True
-    ):
-        distance = (torch.arange(len(own)) + (0 if from_top else len(keys) - len(own)))[:, None] - torch.arange(
-            len(keys)
-        )
-        visible = (distance >= 0) & (distance <= (window or len(keys)))
-        heads_first = (states.transpose(0, 1)[None] for states in (own, keys, values))
-        output = torch.nn.functional.scaled_dot_product_attention(*heads_first, visible, scale=scale, enable_gqa=True)
-        outputs.append(output[0].transpose(0, 1))
-    return torch.cat(outputs)
-
-
 @pytest.fixture
-def flash(monkeypatch):
-    """FlashAttention needs a GPU. A stand-in for its package goes under transformers' real wrapper."""
-    calls, faults = [], {}
-
-    def varlen_func(
-        q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, causal, softmax_scale, window_size=(None, 0)
-    ):
-        assert (cu_seqlens_q.dtype, causal) == (torch.int32, True)
-        assert (max_seqlen_q, max_seqlen_k) == (cu_seqlens_q.diff().max(), cu_seqlens_k.diff().max())
-        calls.append((len(q), len(k)))
-        return attend_between(cu_seqlens_q, cu_seqlens_k, q, k, v, window_size[0], softmax_scale, **faults)
-
-    def func(q, k, v, softmax_scale, window_size=(None, 0), **_):
-        bounds = torch.arange(len(q) + 1) * q.shape[1]
-        flat = (each.flatten(0, 1) for each in (q, k, v))
-        return attend_between(bounds, bounds, *flat, window_size[0], softmax_scale).view_as(q)
-
-    package = SimpleNamespace(flash_attn_func=func, flash_attn_varlen_func=varlen_func, flash_attn_with_kvcache=None)
-    monkeypatch.setitem(sys.modules, "flash_attn_interface", package)
-    monkeypatch.setattr(wrapper, "_loaded_implementation", None)
-    # The wrapper of transformers 5.6.0 fails without attention sinks. It drops those that a kernel does not take.
-    with_sinks = partial(ALL_ATTENTION_FUNCTIONS["flash_attention_3"], s_aux=torch.zeros(0))
-    monkeypatch.setitem(AttentionInterface._global_mapping, "flash_attention_3", with_sinks)
+def flash():
+    """`harness.flash` says what stands in for the GPU."""
 
     def model(window=None):
         built = build_model("mistral", sliding_window=window)
-        built.config._attn_implementation = "flash_attention_3"
+        built.config._attn_implementation = FLASH
         return built
 
-    return SimpleNamespace(model=model, calls=calls, faults=faults)
+    with standing_in_for_flash() as seen:
+        yield SimpleNamespace(model=model, **vars(seen))
 
 
 def test_flash_attention_gets_the_varlen_arguments(both, flash):
     stock, ours, _ = both(flash.model)
     assert all("cu_seq_lens_k" in batch and "attention_mask" not in batch for batch in ours.batches)
+    assert_same_training(ours, stock)
+
+
+def test_flash_attention_gets_bounds_of_one_shape_for_a_compiled_model(both, flash):
+    with torch._dynamo.config.patch(disable=True):  # The stand-in reads the bounds, which a compiler cannot trace.
+        stock, ours, _ = both(flash.model, torch_compile=True, torch_compile_backend="aot_eager")
+    assert len({batch["cu_seq_lens_q"].shape for batch in ours.batches}) == 1
+    assert len(set(ours.lengths)) <= 4
     assert_same_training(ours, stock)
 
 
