@@ -102,12 +102,7 @@ def peak_memory() -> Iterator[list[int]]:
         yield peak
         peak.append(torch.cuda.max_memory_allocated() - before)
         return
-    # gloo frees the buffers of a collective in a thread of its own.
-    options = {
-        "profile_memory": True,
-        "experimental_config": torch.profiler._ExperimentalConfig(profile_all_threads=True),
-    }
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], **options) as profile:
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
         yield peak
     events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
     peak.append(max(accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns()))))
