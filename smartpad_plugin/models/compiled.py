@@ -103,13 +103,14 @@ def _in_turn_backward(
     bounds: torch.Tensor,
     window: int,
     scale: float | None,
-) -> list[torch.Tensor]:
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """Computes each sample's attention again, since an opaque operator keeps no graph."""
     parts = []
     for own in _samples(bounds):
         states = (each[:, :, own] for each in (query, key, value))
         parts.append(torch.func.vjp(lambda *given: _in_sample(window, scale, *given), *states)[1](gradient[:, own]))
-    return [torch.cat(each, dim=2).contiguous() for each in zip(*parts, strict=True)]
+    to_query, to_key, to_value = (torch.cat(each, dim=2).contiguous() for each in zip(*parts, strict=True))
+    return to_query, to_key, to_value
 
 
 def _keep(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
@@ -124,5 +125,5 @@ def _backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ..
 _in_turn.register_fake(
     lambda query, _, value, *rest: query.new_empty(1, query.shape[2], query.shape[1], value.shape[3])
 )
-_in_turn_backward.register_fake(lambda _, *given: [each.new_empty(each.shape) for each in given[:3]])
+_in_turn_backward.register_fake(lambda _, *given: tuple(each.new_empty(each.shape) for each in given[:3]))
 _in_turn.register_autograd(_backward, setup_context=_keep)
