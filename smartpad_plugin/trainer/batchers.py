@@ -1,6 +1,7 @@
 """Probes a trainer's model, and makes the batcher that the probe allows."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -13,11 +14,13 @@ from ..models.ulysses import start_deepspeed
 from ..planning.decision import Decision
 from ..step.exchange import highest
 from ..step.layout import StepLayout
+from ..step.media import Blanks
 from ..step.multimodal import MultimodalReader
 from ..step.samples import Samples, Unsuitable, take_packed, take_samples
 from ..step.shards import SequenceGroup
 from ..step.sides import has_sides
 from ..verify.checks import Verdict
+from ..verify.ranks import from_every_rank
 from .attachment import Attachment
 from .batcher import Batcher
 from .lengths import sizes_for_compiler
@@ -91,8 +94,11 @@ class Batchers:
                 group=self._group if decided.shards else None,
             )
 
+        blanks = _blanks(read, batches) if isinstance(read, MultimodalReader) else {}
         try:
-            real = read.as_text(batches) if isinstance(read, MultimodalReader) else read(batches)
+            real = (
+                replace(read.as_text(batches), blanks=blanks) if isinstance(read, MultimodalReader) else read(batches)
+            )
         except Unsuitable as reason:
             decision = decision.without(str(reason))
         verdict = checks.by_probe(decision, model)
@@ -147,6 +153,14 @@ def _reader(rows: int, support: ModelSupport, sharded: bool) -> Callable[[Sequen
     return (
         MultimodalReader(take, support.media, support.positions, support.both_ways, sharded) if support.media else take
     )
+
+
+def _blanks(read: MultimodalReader, batches: Sequence[Any]) -> Blanks:
+    """For the probe to run the towers on, if every rank has such inputs. Collective."""
+    blanks: Blanks = {}
+    with suppress(Unsuitable):
+        blanks = read(batches).blanks
+    return blanks if len(set(from_every_rank(len(blanks)))) == 1 else {}
 
 
 def _read_packs(batches: Sequence[Any]) -> Samples:

@@ -40,7 +40,7 @@ def rehearsing(
         batcher = batcher_of(verdict)
         taken = batcher.take([batch], [count])
         assert taken is not None
-        taken = replace(taken, pooled=sharded)  # They are the same on every rank.
+        taken = replace(taken, blanks=real.blanks, pooled=sharded)  # They are the same on every rank.
         layout = replace(
             replace(batcher, shares=bool(batcher.shares)).layout_of(taken), rounding=rounding, fixed_sizes=()
         )
