@@ -79,7 +79,7 @@ def _converting(model: Any) -> Callable[[Any, str], bool]:
         if type(layer) is torch.nn.Linear and not (layer.in_features % _MULTIPLE or layer.out_features % _MULTIPLE)
         if not any(word in name for word in _LEFT_OUT) and "gate" not in name.split(".")
     }
-    return partial(_is_among, {id(layer) for layer in layers})
+    return partial(_is_among, set(map(id, layers - {unwrap_model(model).get_output_embeddings()})))
 
 
 def _is_among(chosen: set[int], layer: Any, name: str) -> bool:

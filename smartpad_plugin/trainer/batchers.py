@@ -106,7 +106,8 @@ class Batchers:
             with rehearsing(checks, model, real, sided, batcher_of) as check:
                 verdict = checks.by_rehearsal(verdict, check)
                 if verdict.decision.shards:
-                    start_deepspeed()
+                    verdict = checks.when_sharded(verdict, lambda _: start_deepspeed())
+                if verdict.decision.shards:
                     self._group = self._group or SequenceGroup(verdict.decision.degree, attachment.trainer.args.device)
                     verdict = checks.when_sharded(verdict, partial(check, sharded=True))
         self._announce(verdict.decision)
