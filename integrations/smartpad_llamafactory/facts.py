@@ -18,6 +18,7 @@ GENERATES = "PPO builds its batches from what the model generates"
 DEFAULT_MICRO_BATCH = 8
 
 _DEFAULT_CUTOFF = 2048
+_V1 = "LLaMA-Factory's v1 engine (USE_V1)"
 _OTHER_HUBS = ("USE_MODELSCOPE_HUB", "USE_OPENMIND_HUB")
 
 
@@ -48,7 +49,7 @@ def read_facts(config: Mapping[str, Any], environment: Environment) -> RunFacts:
         compiled=keys.flag("torch_compile"),
         scores_by_position=True,
         wants_predictions=keys.first_set("predict_with_generate", "compute_accuracy", "do_predict") is not None,
-        unsupported=_unsupported(config, environment),
+        unsupported=_unsupported(keys, environment),
         foreseen=tuple(_foreseen(keys, stage)),
         gets_media=True,
         warnings=(RAY_WARNING,) if _is_on(environment, "USE_RAY") else (),
@@ -71,9 +72,13 @@ def _is_on(environment: Environment, name: str) -> bool:
     return environment.get(name, "").lower() in ("true", "y", "1")
 
 
-def is_for_v1(config: Mapping[str, Any]) -> bool:
-    """The v1 engine has keys of its own."""
-    return "model" in config and any(key in config for key in ("train_dataset", "peft_config", "model_class"))
+def other_engine(config: Mapping[str, Any]) -> str | None:
+    """For `smartpad plan`, which may lack the variable that chooses it. These engines have keys of their own."""
+    if "model" in config and any(key in config for key in ("train_dataset", "peft_config", "model_class")):
+        return _V1
+    return (
+        "LLaMA-Factory's Megatron path" if {"model_name_or_path", "tensor_model_parallel_size"} <= set(config) else None
+    )
 
 
 def _foreseen(keys: Keys, stage: str) -> Iterator[tuple[str, tuple[Transform, ...]]]:
@@ -89,13 +94,11 @@ def _foreseen(keys: Keys, stage: str) -> Iterator[tuple[str, tuple[Transform, ..
         yield "the loss depends on the other pairs of a micro-batch", ("regroup",)
 
 
-def _unsupported(config: Mapping[str, Any], environment: Environment) -> str | None:
-    keys, megatron = Keys(config), "tensor_model_parallel_size" in config
+def _unsupported(keys: Keys, environment: Environment) -> str | None:
     modes = {
-        "LLaMA-Factory's v1 engine (USE_V1)": _is_on(environment, "USE_V1") or is_for_v1(config),
+        _V1: _is_on(environment, "USE_V1"),
         "LLaMA-Factory's Megatron path (USE_MCA)": _is_on(environment, "USE_MCA"),
         "LLaMA-Factory's Megatron Bridge path (USE_MEGATRON_BRIDGE)": _is_on(environment, "USE_MEGATRON_BRIDGE"),
-        "LLaMA-Factory's Megatron path": megatron,
         "`use_hyper_parallel`": keys.flag("use_hyper_parallel"),
     }
     return next((name for name, chosen in modes.items() if chosen), None)

@@ -4,7 +4,7 @@ import copy
 from collections.abc import Mapping
 from typing import Any
 
-from smartpad_plugin.config.facts import RunConfig
+from smartpad_plugin.config.facts import RunConfig, RunFacts
 from smartpad_plugin.config.launch import Environment
 from smartpad_plugin.data.collation.hooks import class_name, wrap
 from smartpad_plugin.data.collation.multiple import Collator
@@ -16,7 +16,7 @@ from smartpad_plugin.trial.driver import Driver
 from smartpad_plugin.verify.loss import Loss, custom_loss, describe, pair_loss
 
 from .driver import LlamaFactory
-from .facts import GENERATES, HOST, is_for_v1, read_facts
+from .facts import GENERATES, HOST, other_engine, read_facts
 from .modules import TRAINERS
 
 _COLLATORS = "llamafactory.data.collator"
@@ -26,7 +26,9 @@ _MEDIA = frozenset({"images", "videos", "audios"})
 
 @hookimpl
 def smartpad_parse_config(config: Mapping[str, Any], host: str | None, environment: Environment) -> RunConfig | None:
-    if host != HOST and (host is not None or not ("model_name_or_path" in config or is_for_v1(config))):
+    if host is None and (engine := other_engine(config)):
+        return read_run(config, HOST, lambda: RunFacts(host=HOST, unsupported=engine))
+    if host != HOST and (host is not None or "model_name_or_path" not in config):
         return None
     return read_run(config, HOST, lambda: read_facts(config, environment))
 

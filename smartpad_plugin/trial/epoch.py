@@ -35,7 +35,7 @@ class Epoch:
 
 def ranks_of(facts: RunFacts) -> int:
     """How many draw batches of their own."""
-    world = facts.world_size or 1
+    world = facts.world_size or facts.sharding.shards
     return max(world // facts.sharding.shards, 1) if facts.sharding.in_effect else world
 
 

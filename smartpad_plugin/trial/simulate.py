@@ -73,9 +73,11 @@ def simulate(data: Data, facts: RunFacts, settings: Settings, plan: Plan) -> lis
         outcomes.append(outcome(layout, laid_out(data, unpacked, decision, dynamic), same, decision.skips_unlabelled))
     order = length_sorted_order(data.lengths.max(axis=1), facts.micro_batch * ranks_of(facts), seed=0)
     outcomes.append(outcome("group_by_length", _padded_rows(data.lengths[order], unpacked, dynamic), False))
-    if data.lengths.shape[1] == 1 and facts.stage in ("sft", "pt") and facts.max_length and not data.has_media:
+    if data.lengths.shape[1] == 1 and facts.stage in ("sft", "pt") and facts.max_length:
         packs = _packed(data, facts, settings, dynamic.length(facts.max_length), dynamic)
-        skips = expected_decision(unpacked, settings.model_copy(update={"packing": True})).skips_unlabelled
+        skips = expected_decision(
+            unpacked, settings.model_copy(update={"packing": True, "batching": "auto"})
+        ).skips_unlabelled
         outcomes.append(outcome("packing", packs, False, skips))
     return outcomes
 

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from smartpad_plugin import RunFacts, Settings, make_plan
+from smartpad_plugin import RunFacts, Settings, Sharding, make_plan
 from smartpad_plugin.trial.data import Data, load_data, save_data
 from smartpad_plugin.trial.driver import Tokenised
 from smartpad_plugin.trial.simulate import histogram, simulate
@@ -79,3 +79,22 @@ def test_shared_tokens_by_hand(tmp_path, stage):
 
 def test_a_driver_that_gives_no_ids_gets_no_shared_tokens(tmp_path):
     assert flattened(PROMPTED, tmp_path, ids=()).shared_token_share == 0
+
+
+@pytest.mark.parametrize(
+    ("facts", "settings"),
+    [
+        ({"sharding": Sharding(4, engine="none")}, {}),
+        ({"sharding": Sharding(2), "world_size": 4}, {}),
+        ({"compiled": True, "world_size": 2}, {}),
+        ({"own_order": "`group_by_length`"}, {}),
+        ({}, {"batching": "group_by_length"}),
+        ({}, {"padding_side": "left"}),
+        ({}, {"length_buckets": 2, "tokens_per_pass": None}),
+        ({"world_size": 3}, {"packing": True}),
+    ],
+)
+def test_every_kind_of_run_gets_its_table(facts, settings):
+    found = outcomes(np.random.default_rng(0).integers(1, 65, 101), settings, **facts)
+    assert found["stock"].speedup_limit == 1 < found["flatten"].speedup_limit
+    assert found["stock"].positions_per_step > found["flatten"].positions_per_step
