@@ -19,7 +19,7 @@ from ..step.multimodal import MultimodalReader
 from ..step.samples import Samples, Unsuitable, take_packed, take_samples
 from ..step.shards import SequenceGroup
 from ..step.sides import has_sides
-from ..verify.checks import Verdict
+from ..verify.checks import Findings
 from ..verify.ranks import from_every_rank
 from .attachment import Attachment
 from .batcher import Batcher
@@ -75,18 +75,20 @@ class Batchers:
         if decision.fixes_sizes and not sizes:
             decision = decision.without("a compiled model needs sizes, and the data's lengths are not known", "merge")
 
-        def batcher_of(verdict: Verdict) -> Batcher:
-            decided, pairs = verdict.decision, rows == 2
+        def batcher_of(findings: Findings) -> Batcher:
+            decided, pairs = findings.decision, rows == 2
             cuts = pairs and decided.skips_unlabelled
-            models, route = models_of(attachment.trainer, model), "answers" if cuts else verdict.route
+            models, route = models_of(attachment.trainer, model), "answers" if cuts else findings.route
             layout = StepLayout(checks.rounding, decided.layout == "flatten", attachment.facts.host_multiple)
             step = args.train_batch_size * args.gradient_accumulation_steps if decided.fixes_sizes else None
             return Batcher(
                 attachment,
                 replace(layout, fixed_sizes=sizes if decided.fixes_sizes else ()),
-                Runner(models, checks.support_of, verdict.varlen, route, checks.rounding.base, verdict.restarts, step),
+                Runner(
+                    models, checks.support_of, findings.varlen, route, checks.rounding.base, findings.restarts, step
+                ),
                 read,
-                verdict.summed,
+                findings.summed,
                 pairs,
                 reads=checks.loss.reads if cuts else "row",
                 shares=decided.shares and decided.settings.share_prefixes,
@@ -101,20 +103,20 @@ class Batchers:
             )
         except Unsuitable as reason:
             decision = decision.without(str(reason))
-        verdict = checks.by_probe(decision, model)
-        if verdict.decision.lays_out:
+        findings = checks.by_probe(decision, model)
+        if findings.decision.lays_out:
             with rehearsing(checks, model, real, sided, batcher_of) as check:
-                verdict = checks.by_rehearsal(verdict, check)
-                if verdict.decision.shards:
-                    verdict = checks.when_sharded(verdict, lambda _: start_deepspeed())
-                if verdict.decision.shards:
-                    self._group = self._group or SequenceGroup(verdict.decision.degree, attachment.trainer.args.device)
-                    verdict = checks.when_sharded(verdict, partial(check, sharded=True))
-        self._announce(verdict.decision)
-        if verdict.decision.fixes_sizes:
+                findings = checks.by_rehearsal(findings, check)
+                if findings.decision.shards:
+                    findings = checks.when_sharded(findings, lambda _: start_deepspeed())
+                if findings.decision.shards:
+                    self._group = self._group or SequenceGroup(findings.decision.degree, attachment.trainer.args.device)
+                    findings = checks.when_sharded(findings, partial(check, sharded=True))
+        self._announce(findings.decision)
+        if findings.decision.fixes_sizes:
             attachment.budgeting.fix(sizes[0])
             attachment.run.log.info(f"the model is compiled, so passes have these sizes: {', '.join(map(str, sizes))}")
-        return batcher_of(verdict) if verdict.decision.lays_out else None
+        return batcher_of(findings) if findings.decision.lays_out else None
 
     def _probe_media(self, model: Any, batches: Sequence[Any], batcher: Batcher, reader: MultimodalReader) -> Batcher:
         """Made-up samples have no images, so the first real ones are tried. Until then only text is taken."""
@@ -133,13 +135,13 @@ class Batchers:
     def _probe_packs(self, model: Any, training: bool) -> Batcher:
         attachment = self._attachment
         checks = attachment.checks(replace(attachment.plan.rounding, fixed=None), training)
-        verdict = checks.for_packs(checks.by_rule(), model)
+        findings = checks.for_packs(checks.by_rule(), model)
         if attachment.run.settings.packing:
-            self._announce(verdict.decision)
+            self._announce(findings.decision)
         runner = Runner(
-            [model], checks.support_of, verdict.varlen, verdict.route, checks.rounding.base, verdict.restarts
+            [model], checks.support_of, findings.varlen, findings.route, checks.rounding.base, findings.restarts
         )
-        return Batcher(attachment, StepLayout(checks.rounding, True), runner, _read_packs, verdict.summed, packed=True)
+        return Batcher(attachment, StepLayout(checks.rounding, True), runner, _read_packs, findings.summed, packed=True)
 
     def _announce(self, decision: Decision) -> None:
         self._attachment.decision = decision

@@ -45,8 +45,8 @@ class Collators:
     def for_evaluation(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self._attachment.confirm()
         self._refresh()
-        framed = {name: self._framed(ours, host, training=False) for name, (host, ours) in self._pairs.items()}
-        with swapped(self._trainer, **framed):
+        formatted = {name: self._formatted(ours, host, training=False) for name, (host, ours) in self._pairs.items()}
+        with swapped(self._trainer, **formatted):
             return original(*args, **kwargs)
 
     def before_training(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -76,7 +76,7 @@ class Collators:
                 self._choose_left_positions(checks, model)
         self._probed = True
         for ours, host, for_training in self._in_loaders:
-            ours.framing = self._format(host, for_training)
+            ours.batch_format = self._format(host, for_training)
         self._in_loaders.clear()
 
     def _choose_left_positions(self, checks: Checks, model: Any) -> None:
@@ -110,16 +110,16 @@ class Collators:
         ours = attachment.run.manager.hook.smartpad_build_collator(
             collator=host, tokenizer=attachment.tokenizer, plan=plan, facts=attachment.facts
         )
-        framed = self._framed(ours, host, training=True)
+        formatted = self._formatted(ours, host, training=True)
         if not isinstance(ours, SmartPadCollator):
-            return framed
+            return formatted
         if ours.relabel:
             attachment.run.log.info(_RELABELLED)
         if not attachment.sees_padding and (reason := unknown_collator(host, attachment.facts.host)):
             attachment.run.log.announce(attachment.plan.leaving_padding(reason, makes_passes=True))
         if wanted.kept and (wanted.kept.multiple > 1 or wanted.side):
-            self._try(framed)
-        return framed
+            self._try(formatted)
+        return formatted
 
     def _try(self, ours: SmartPadCollator) -> None:
         """A field that cannot be padded stops the run now, and not from inside a worker."""
@@ -128,25 +128,25 @@ class Collators:
                 ours.learn_fields(samples)
                 ours.pad(samples)
 
-    def _framed(self, collator: Any, host: Any, training: bool) -> Any:
+    def _formatted(self, collator: Any, host: Any, training: bool) -> Any:
         wanted = self._format(host, training)
         if not isinstance(collator, SmartPadCollator):  # A plugin's collator, which aligns by itself.
             if not (wanted.positions or wanted.side == "left"):
                 return collator
             collator = SmartPadCollator(self._attachment.tokenizer, None, fallback=collator, fast=False)
-        framed = collator.framed(wanted)
+        formatted = collator.with_format(wanted)
         if not self._probed:
-            self._in_loaders.append((framed, host, training))
-        return framed
+            self._in_loaders.append((formatted, host, training))
+        return formatted
 
     def _format(self, host: Any, training: bool) -> BatchFormat:
         attachment = self._attachment
         opaque = unknown_collator(host, attachment.facts.host) is not None
         careful, required = opaque or bool(attachment.sees_padding), attachment.plan.rounding.without_soft_rules()
-        framing = self._side(host, training, opaque)
+        batch_format = self._side(host, training, opaque)
         return replace(
-            framing,
-            at_end=framing.side != "left" and not attachment.sees_padding,
+            batch_format,
+            at_end=batch_format.side != "left" and not attachment.sees_padding,
             opaque=opaque,
             kept=required if careful else None,
             required=required,

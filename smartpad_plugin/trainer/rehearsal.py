@@ -14,7 +14,7 @@ from ..step.made_up import made_up_like
 from ..step.passes import build_pass
 from ..step.samples import Samples
 from ..step.sides import by_side
-from ..verify.checks import Checks, Verdict
+from ..verify.checks import Checks, Findings
 from ..verify.rehearsal import Rehearsal
 from . import bridge
 from .batcher import Batcher
@@ -24,9 +24,9 @@ _COUNT = 101
 
 @contextmanager
 def rehearsing(
-    checks: Checks, model: Any, real: Samples, sided: bool, batcher_of: Callable[[Verdict], Batcher]
+    checks: Checks, model: Any, real: Samples, sided: bool, batcher_of: Callable[[Findings], Batcher]
 ) -> Iterator[Callable[..., str | None]]:
-    """Yields what tells why a verdict's passes would not train as the host's micro-batch does."""
+    """Yields what tells why the passes of some findings would not train as the host's micro-batch does."""
     rounding = checks.probe_rounding
     samples = made_up_like(real, checks.probe_length(model), text_config(model).vocab_size)
     # A tiled MLP's gradient may be right for one row only. No sample then leaves its micro-batch.
@@ -36,15 +36,15 @@ def rehearsing(
     batch = build_pass(samples, Shape(drawn, width, None), checks.pad_id).inputs
     count = _count(checks)
 
-    def check(rehearsal: Rehearsal, verdict: Verdict, sharded: bool = False) -> str | None:
-        batcher = batcher_of(verdict)
+    def check(rehearsal: Rehearsal, findings: Findings, sharded: bool = False) -> str | None:
+        batcher = batcher_of(findings)
         taken = batcher.take([batch], [count])
         assert taken is not None
         taken = replace(taken, blanks=real.blanks, pooled=sharded)  # They are the same on every rank.
         layout = replace(
             replace(batcher, shares=bool(batcher.shares)).layout_of(taken), rounding=rounding, fixed_sizes=()
         )
-        moves = verdict.decision.moves_samples
+        moves = findings.decision.moves_samples
         groups = [everyone[1::2], everyone[::2]] if moves else [everyone]
         shapes = [layout.one_pass(taken.lengths, width * len(group), group) for group in groups]
         passes = batcher.build(taken, shapes, count, weighed=moves)

@@ -47,7 +47,7 @@ _TAKES_NO_WEIGHTS = "the model averages its loss within each micro-batch, in a w
 
 
 @dataclass(frozen=True)
-class Verdict:
+class Findings:
     """The decision, and what the probe has learnt about running a pass."""
 
     decision: Decision
@@ -139,55 +139,55 @@ class Checks:
             check = self._probe(runnable).check_padding
             return self.agreed(partial(check, self.loss.unit == "token", self.compares_gradients))
 
-    def left_padding_by_probe(self, model: Any, framing: BatchFormat) -> str | None:
+    def left_padding_by_probe(self, model: Any, batch_format: BatchFormat) -> str | None:
         """Collective."""
         with self.running(model) as runnable:
-            return self.agreed(partial(self._probe(runnable).check_left, framing))
+            return self.agreed(partial(self._probe(runnable).check_left, batch_format))
 
-    def by_probe(self, decision: Decision, model: Any) -> Verdict:
+    def by_probe(self, decision: Decision, model: Any) -> Findings:
         """Collective. `model` is ready to run."""
         if self.training and not self.compares_gradients:
             decision = decision.without(unprobed_backward(self.trainer.model))
         restarts = bool(self.support_of(model).mixers) and has_state_kernels(self.trainer.args.device)
         agreed = reduce(or_, from_every_rank(decision))
-        verdict = Verdict(agreed, self._has_varlen_kernel(), restarts=all(from_every_rank(restarts)))
-        if verdict.decision.checked().lays_out:
+        findings = Findings(agreed, self._has_varlen_kernel(), restarts=all(from_every_rank(restarts)))
+        if findings.decision.checked().lays_out:
             with self.running(model) as trained:
                 for each in models_of(self.trainer, trained):
-                    if verdict.decision.checked().lays_out:
-                        verdict = self._lay_out(verdict, self._probe(each), trained=each is trained)
-        verdict.decision.checked()
-        return verdict
+                    if findings.decision.checked().lays_out:
+                        findings = self._lay_out(findings, self._probe(each), trained=each is trained)
+        findings.decision.checked()
+        return findings
 
-    def by_rehearsal(self, verdict: Verdict, check: Callable[[Verdict], str | None]) -> Verdict:
-        """Collective. The most of `verdict` that trains as the host does, by `check`."""
-        if not (reason := self.agreed(partial(check, verdict))):
-            return verdict
-        for narrower in _narrowed(verdict, reason):
+    def by_rehearsal(self, findings: Findings, check: Callable[[Findings], str | None]) -> Findings:
+        """Collective. The most of `findings` that trains as the host does, by `check`."""
+        if not (reason := self.agreed(partial(check, findings))):
+            return findings
+        for narrower in _narrowed(findings, reason):
             if not self.agreed(partial(check, narrower)):
                 return replace(narrower, decision=narrower.decision.checked())
-        return replace(verdict, decision=verdict.decision.without(reason).checked())
+        return replace(findings, decision=findings.decision.without(reason).checked())
 
-    def when_sharded(self, verdict: Verdict, check: Callable[[Verdict], str | None]) -> Verdict:
+    def when_sharded(self, findings: Findings, check: Callable[[Findings], str | None]) -> Findings:
         """Collective. The ranks run this check in step, whether or not they share weights."""
-        reason = Ranks(self.run.log, share_weights=True).agreed(partial(check, verdict))
-        return replace(verdict, decision=verdict.decision.without(reason, "shard").checked())
+        reason = Ranks(self.run.log, share_weights=True).agreed(partial(check, findings))
+        return replace(findings, decision=findings.decision.without(reason, "shard").checked())
 
-    def for_packs(self, decision: Decision, model: Any) -> Verdict:
+    def for_packs(self, decision: Decision, model: Any) -> Findings:
         """Collective. Stops unless packed samples stay apart, which it allows under any loss."""
-        verdict = Verdict(decision, self._has_varlen_kernel())
+        findings = Findings(decision, self._has_varlen_kernel())
         _require_isolation(isolation_obstacle(self.trainer, _for_probe(model), self.support_of(model)))
         with self.running(model) as runnable:
             probe = self._probe(runnable)
             _require_isolation(self.agreed(probe.check_rows) or self.agreed(probe.check_causal))
-            reason, verdict = self._check_flat(probe, verdict)
+            reason, findings = self._check_flat(probe, findings)
             _require_isolation(reason)
             if decision.skips_unlabelled:
                 reason = self.agreed(partial(probe.check_loss, self.trainer.model_accepts_loss_kwargs))
-                verdict = replace(verdict, decision=decision.without(reason, "skip"))
-                verdict = verdict if reason else self._choose_route(verdict, probe)
-        verdict.decision.checked()
-        return verdict
+                findings = replace(findings, decision=decision.without(reason, "skip"))
+                findings = findings if reason else self._choose_route(findings, probe)
+        findings.decision.checked()
+        return findings
 
     @property
     def _training_mode(self) -> bool:
@@ -206,64 +206,64 @@ class Checks:
         support, pairs = self.support_of(model), self.loss.unit == "pair"
         return Probe(model, support, self.probe_rounding, self.pad_id, pairs, self.is_precise(model), samples)
 
-    def _lay_out(self, verdict: Verdict, probe: Probe, trained: bool) -> Verdict:
+    def _lay_out(self, findings: Findings, probe: Probe, trained: bool) -> Findings:
         reason = self.agreed(probe.check_rows)
         if not reason and (both_ways := self.agreed(probe.check_causal)):
             # The boundaries of a flat row are causal. Padded rows keep the model's own mask.
-            verdict = replace(verdict, decision=verdict.decision.without(both_ways, "flatten"))
+            findings = replace(findings, decision=findings.decision.without(both_ways, "flatten"))
             reason = unprobed(text_config(probe.model), self.longest, causal=False)
             reason = reason or (_READS_PADDING if is_recurrent(probe.model) else None)
         if not reason and self.loss.unit == "token" and not self.loss.by_function:
             reason = self.agreed(partial(probe.check_loss, self.trainer.model_accepts_loss_kwargs))
         if reason:
-            return replace(verdict, decision=verdict.decision.without(reason))
+            return replace(findings, decision=findings.decision.without(reason))
         if self.loss.unit == "token" and trained:
-            verdict = self._choose_route(verdict, probe)
-            if not verdict.summed and verdict.route not in WEIGHING_ROUTES:
-                verdict = replace(verdict, decision=verdict.decision.without(_TAKES_NO_WEIGHTS, "regroup"))
-        elif self.loss.unit == "pair" and verdict.decision.skips_unlabelled:
+            findings = self._choose_route(findings, probe)
+            if not findings.summed and findings.route not in WEIGHING_ROUTES:
+                findings = replace(findings, decision=findings.decision.without(_TAKES_NO_WEIGHTS, "regroup"))
+        elif self.loss.unit == "pair" and findings.decision.skips_unlabelled:
             model = self.trainer.model if trained else probe.model
             reason = self.agreed(partial(output_obstacle, self.trainer, model, self.facts.host))
-            verdict = replace(verdict, decision=verdict.decision.without(reason, "skip"))
-        if verdict.decision.checked().layout != "flatten":
-            return verdict
-        reason, verdict = self._check_flat(probe, verdict)
-        decision = verdict.decision.without(reason, "flatten")
+            findings = replace(findings, decision=findings.decision.without(reason, "skip"))
+        if findings.decision.checked().layout != "flatten":
+            return findings
+        reason, findings = self._check_flat(probe, findings)
+        decision = findings.decision.without(reason, "flatten")
         if decision.shares:
-            decision = decision.without(self.agreed(partial(self._check_shared, probe, verdict.varlen)), "share")
-        return replace(verdict, decision=decision)
+            decision = decision.without(self.agreed(partial(self._check_shared, probe, findings.varlen)), "share")
+        return replace(findings, decision=decision)
 
     def _check_shared(self, probe: Probe, varlen: bool) -> str | None:
         kernel_forks = not varlen or kernel_is_right(self.trainer.args.device, forks=True)
         reason = probe.check_shared(varlen)  # Ranks that share weights run it together, whatever their kernel does.
         return reason if kernel_forks else "the variable-length kernel is wrong for more keys than queries"
 
-    def _check_flat(self, probe: Probe, verdict: Verdict) -> tuple[str | None, Verdict]:
-        """Why the model cannot be flattened, and the verdict without the kernels that were at fault."""
-        reason = self.agreed(partial(probe.check_flat, verdict.varlen, verdict.restarts))
-        if not (reason and (verdict.restarts or verdict.varlen)):
-            return reason, verdict
-        return self._check_flat(probe, replace(verdict, restarts=False, varlen=verdict.varlen and verdict.restarts))
+    def _check_flat(self, probe: Probe, findings: Findings) -> tuple[str | None, Findings]:
+        """Why the model cannot be flattened, and the findings without the kernels that were at fault."""
+        reason = self.agreed(partial(probe.check_flat, findings.varlen, findings.restarts))
+        if not (reason and (findings.restarts or findings.varlen)):
+            return reason, findings
+        return self._check_flat(probe, replace(findings, restarts=False, varlen=findings.varlen and findings.restarts))
 
-    def _choose_route(self, verdict: Verdict, probe: Probe) -> Verdict:
+    def _choose_route(self, findings: Findings, probe: Probe) -> Findings:
         """A fused loss is the user's choice and stays. So does any loss where the trainer reads the outputs."""
-        decision, verdict = verdict.decision, replace(verdict, summed=probe.reduction == "sum")
+        decision, findings = findings.decision, replace(findings, summed=probe.reduction == "sum")
         obstacle = partial(output_obstacle, self.trainer, self.trainer.model, self.facts.host)
         if self.loss.by_function and self.facts.compiled:
-            return replace(verdict, decision=decision.without(NEEDS_HOOKS, "merge"))
+            return replace(findings, decision=decision.without(NEEDS_HOOKS, "merge"))
         if self.loss.by_function:  # The rehearsal checks these routes, since they pass through the trainer.
             decision = decision.without(self.agreed(obstacle) if decision.skips_unlabelled else None, "skip")
             function = self.trainer.compute_loss_func or self.trainer.label_smoother
             summed = "num_items_in_batch" in inspect.signature(function).parameters
             return replace(
-                verdict, decision=decision, summed=summed, route="labelled" if decision.skips_unlabelled else "trainer"
+                findings, decision=decision, summed=summed, route="labelled" if decision.skips_unlabelled else "trainer"
             )
         if decision.skips_unlabelled:
             route: LossRoute = "fused" if probe.fused else "chunks"
             reason = self.agreed(obstacle) or self.agreed(partial(probe.check_route, route))
             if not reason:
-                return replace(verdict, route=route)
-            verdict = replace(verdict, decision=decision.without(reason, "skip"))
+                return replace(findings, route=route)
+            findings = replace(findings, decision=decision.without(reason, "skip"))
         # Another library's loss function may need less memory than full logits in float32 do.
         stock = comes_from(unwrap_model(probe.model).loss_function, ["transformers"]) and not probe.fused
         if (
@@ -272,23 +272,23 @@ class Checks:
             or self.facts.compiled
             or self.agreed(partial(probe.check_route, "logits"))
         ):
-            return verdict
-        return replace(verdict, route="logits")
+            return findings
+        return replace(findings, route="logits")
 
 
-def _narrowed(verdict: Verdict, reason: str) -> Iterator[Verdict]:
-    """What is left to try when a verdict fails, since the failure does not tell which part is at fault."""
-    if verdict.restarts:
-        verdict = replace(verdict, restarts=False)
-        yield verdict
-    if verdict.decision.shares:
-        verdict = replace(verdict, decision=verdict.decision.without(reason, "share"))
-        yield verdict
-    decision = verdict.decision
-    own_loss = replace(verdict, route="model", decision=decision.without(reason, "skip"))
-    if not (verdict.summed or decision.pairs):
+def _narrowed(findings: Findings, reason: str) -> Iterator[Findings]:
+    """What is left to try when the findings fail, since the failure does not tell which part is at fault."""
+    if findings.restarts:
+        findings = replace(findings, restarts=False)
+        yield findings
+    if findings.decision.shares:
+        findings = replace(findings, decision=findings.decision.without(reason, "share"))
+        yield findings
+    decision = findings.decision
+    own_loss = replace(findings, route="model", decision=decision.without(reason, "skip"))
+    if not (findings.summed or decision.pairs):
         own_loss = replace(own_loss, decision=own_loss.decision.without(reason, "regroup"))
-    choices = [verdict] if verdict.route == "model" and not decision.skips_unlabelled else [verdict, own_loss]
+    choices = [findings] if findings.route == "model" and not decision.skips_unlabelled else [findings, own_loss]
     in_rows = [replace(each, decision=each.decision.without(reason, "flatten")) for each in choices]
     in_place = replace(own_loss, decision=own_loss.decision.without(reason, "regroup"))
     flat = decision.layout == "flatten"

@@ -99,12 +99,12 @@ class Probe:
         differs = backward and rehearsal.check([(nullcontext(batches[1]), 1.0)])
         return "in the probe, the amount of padding changed the gradient" if differs else None
 
-    def check_left(self, framing: BatchFormat) -> str | None:
+    def check_left(self, batch_format: BatchFormat) -> str | None:
         """Why rows in this left-padded format give other outputs than right-padded ones, or None."""
         batch = self._rows_batch(_PLAIN)
         expected = self._outputs(batch, _PLAIN)
-        framing.move_padding(batch)
-        framing.finish(batch, len(_PLAIN))
+        batch_format.move_padding(batch)
+        batch_format.finish(batch, len(_PLAIN))
         differs = self._differ(self._outputs(batch, _PLAIN), expected)
         return "in the probe, padding on the left changed a sample's output" if differs else None
 
