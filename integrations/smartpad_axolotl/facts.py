@@ -11,7 +11,8 @@ from smartpad_plugin.config.launch import RAY_WARNING, Environment, requested_fp
 from smartpad_plugin.config.model import ModelShape, read_shape
 from smartpad_plugin.config.values import Keys, whole_number
 from smartpad_plugin.errors import bad_value
-from smartpad_plugin.planning.decision import IN_BACKWARD, Transform, takes_no_boundaries
+from smartpad_plugin.planning.decision import Transform
+from smartpad_plugin.planning.on_config import IN_BACKWARD, takes_no_boundaries
 from smartpad_plugin.planning.rounding import round_up
 
 HOST = "axolotl"

@@ -11,7 +11,8 @@ from smartpad_plugin.config.hub import Hub
 from smartpad_plugin.config.launch import RAY_WARNING, Environment, accelerate_recipe, named_backend
 from smartpad_plugin.config.model import read_shape
 from smartpad_plugin.config.values import Keys
-from smartpad_plugin.planning.decision import IN_BACKWARD, Transform
+from smartpad_plugin.planning.decision import Transform
+from smartpad_plugin.planning.on_config import IN_BACKWARD
 
 HOST = "llamafactory"
 GENERATES = "PPO builds its batches from what the model generates"

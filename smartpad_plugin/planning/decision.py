@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Literal, get_args
 
-from ..config.facts import HostLayout, RunFacts
 from ..config.settings import Settings
 from ..errors import ConfigError
 
@@ -28,14 +27,7 @@ GROUPING_WARNING = (
     "`batching: group_by_length` changes which samples share a step, so the loss curve will not be the host's: it "
     "rises and falls with the samples' length. `auto` keeps the curve."
 )
-READS_LOGITS = "the trainer reads the model's outputs itself, for its loss or its metrics"
-NEEDS_HOOKS = "a compiled model would miss the hooks that pairs, towers, recurrent layers and other losses need"
-CANNOT_FORK = "layers other than attention carry a state, which cannot fork"
-IN_BACKWARD = "the optimizer updates the weights within each backward pass"
-GATHERS_EACH_CALL = "ZeRO-3 gathers weights at each call of a recurrent layer, and ranks would differ in their calls"
-NEEDS_WHOLE_ROW = "recurrent layers need the whole sequence on one rank"
 
-_PAIR_STAGES = ("dpo", "ipo", "orpo", "simpo", "rm")
 _KEYS: dict[Transform, str] = {"merge": "tokens_per_pass", "skip": "skip_unlabelled", "share": "share_prefixes"}
 _GAINS = {
     "flatten": "each step keeps its samples, laid end to end",
@@ -200,87 +192,6 @@ class Decision:
             return f"batching = host: {self._stays_host or '; '.join(reasons)}"
         why_not_flat = f" (no flattening: {self.declined['flatten']})" if layout == "regroup" else ""
         return f"batching = {layout}: {_GAINS[layout]}{why_not_flat}"
-
-
-def decide_on_config(facts: RunFacts, settings: Settings) -> Decision:
-    if settings.batching == "group_by_length":
-        _check_grouping(facts, settings)
-    decision = _sharding(Decision(settings, pairs=facts.stage in _PAIR_STAGES), facts)
-    if facts.stage == "orpo" or (facts.stage == "rm" and not facts.scores_by_position):
-        decision = decision.without(READS_LOGITS, "skip")
-    if settings.packing:
-        shared_rows = settings.packing_strategy == "wrapped" or facts.packs_attend
-        reason = "`smartpad.packing` lays out the batches"
-        return decision.without(reason) if shared_rows else decision.without(reason, *EXACT_LAYOUTS, "shard")
-    if keeps := _keeps_host_layout(facts, settings, decision.shards):
-        return Decision(settings, degree=decision.degree).without(keeps)
-    compiled = "a compiled model would compile again for each new shape" if facts.compiled else None
-    few_shapes = "`length_buckets` asks for few shapes" if settings.length_buckets else None
-    recurrent = facts.model.recurrent and f"{facts.model.recurrent} layers do not restart at a sample's boundary"
-    decision = decision.without(few_shapes or recurrent, "flatten").without(few_shapes, "merge")
-    decision = replace(decision.without(compiled or few_shapes, "skip", "share", "shard"), compiled=facts.compiled)
-    decision = decision.without(
-        NEEDS_HOOKS if compiled and (decision.pairs or facts.model.has_state) else None, "merge"
-    )
-    decision = decision.without(CANNOT_FORK if facts.model.has_state and not recurrent else None, "share")
-    if facts.own_order and not decision.shards:
-        decision = replace(decision, left_alone=f"{facts.own_order} orders the samples")
-    return _under_tiling(decision, facts).without(
-        facts.fixed_buffers and f"{facts.fixed_buffers} sizes its buffers for a micro-batch", "merge"
-    )
-
-
-def takes_no_boundaries(attention: str) -> str:
-    return f"attention by {attention} cannot be given boundaries"
-
-
-def uneven_world(world_size: int | None, degree: int) -> str | None:
-    uneven = world_size and world_size % degree
-    return f"a world size of {world_size} does not split into groups of {degree}" if uneven else None
-
-
-def _sharding(decision: Decision, facts: RunFacts) -> Decision:
-    sharding = facts.sharding
-    if sharding.in_effect or sharding.shards == 1:
-        return decision
-    ring = (
-        "smartpad has Ulysses, and no ring of the kind that `sequence_parallel_mode` names"
-        if sharding.ring > 1
-        else None
-    )
-    state = NEEDS_WHOLE_ROW if facts.model.has_state else None
-    reason = ring or state or uneven_world(facts.world_size, sharding.shards)
-    return replace(decision, degree=sharding.shards).without(reason, "shard")
-
-
-def _under_tiling(decision: Decision, facts: RunFacts) -> Decision:
-    if (tiling := facts.tiling) is None:
-        return decision
-    if facts.tiles() > 1:
-        decision = decision.without(f"{tiling.key} may give a pass of several rows a wrong gradient", "regroup")
-    budget = decision.settings.tokens_per_pass
-    samples = facts.micro_batch * (2 if facts.stage in _PAIR_STAGES else 1)
-    longer = facts.tiles(samples, budget if isinstance(budget, int) else 0) > facts.tiles()
-    reason = f"{tiling.key} would cut a long flat row into more tiles than are aligned for FP8"
-    return decision.without(reason if facts.fp8 and longer else None, "flatten")
-
-
-def _keeps_host_layout(facts: RunFacts, settings: Settings, shards: bool) -> str | None:
-    # Pretraining's blocks are plain rows of text, each of which can stand as one sample.
-    if facts.host_layout and not (shards and facts.stage == "pt" and facts.host_layout == HostLayout.PACKING):
-        return f"{facts.host_layout} lays out the batches"
-    if facts.sharding.in_effect:
-        return "other layouts are not shown to be exact under the host's sequence parallelism"
-    if facts.stage == "kto":
-        return "KTO estimates its KL term within each micro-batch"
-    if facts.batch_effect:
-        return f"{facts.batch_effect} makes the loss depend on the layout"
-    return "`padding_side: left` asks for padded rows" if settings.padding_side == "left" else None
-
-
-def _check_grouping(facts: RunFacts, settings: Settings) -> None:
-    if other := "`smartpad.packing`" if settings.packing else facts.host_layout or facts.own_order:
-        raise ConfigError(f"`smartpad.batching: group_by_length` cannot work with {other}. Turn one of the two off.")
 
 
 def _not_exact(setting: str, reason: str, instead: str) -> ConfigError:

@@ -12,7 +12,8 @@ from ..errors import ConfigError, PluginError, SmartPadError
 from ..plugins import create_manager, each_plugin
 from . import explain
 from .constraint import Constraint
-from .decision import GROUPING_WARNING, decide_on_config
+from .decision import GROUPING_WARNING
+from .on_config import decide_on_config
 from .packing import choose_packing, explain_packing, packing_warnings
 from .plan import Plan
 from .rounding import Rounding, round_up

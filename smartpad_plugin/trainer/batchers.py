@@ -19,7 +19,7 @@ from ..step.multimodal import MultimodalReader
 from ..step.samples import Samples, Unsuitable, take_packed, take_samples
 from ..step.shards import SequenceGroup
 from ..step.sides import has_sides
-from ..verify.checks import Findings
+from ..verify.findings import Findings
 from ..verify.ranks import from_every_rank
 from .attachment import Attachment
 from .batcher import Batcher

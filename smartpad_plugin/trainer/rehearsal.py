@@ -14,7 +14,8 @@ from ..step.made_up import made_up_like
 from ..step.passes import build_pass
 from ..step.samples import Samples
 from ..step.sides import by_side
-from ..verify.checks import Checks, Findings
+from ..verify.checks import Checks
+from ..verify.findings import Findings
 from ..verify.rehearsal import Rehearsal
 from . import bridge
 from .batcher import Batcher

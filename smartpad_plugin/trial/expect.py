@@ -7,7 +7,8 @@ from ..config.facts import RunFacts
 from ..config.model import WITH_MEDIA
 from ..config.settings import Settings
 from ..config.tokenizer import read_special_tokens, read_vocabulary
-from ..planning.decision import GATHERS_EACH_CALL, NEEDS_HOOKS, Decision, decide_on_config
+from ..planning.decision import Decision
+from ..planning.on_config import GATHERS_EACH_CALL, NEEDS_HOOKS, decide_on_config
 from ..planning.pad_token import SpecialTokens, choose_pad_token
 from ..planning.plan import Plan
 from ..planning.rounding import round_up

@@ -20,10 +20,12 @@ from ..models.parts import is_float32, is_recurrent, is_sharded, models_of, text
 from ..models.state_kernels import has_state_kernels
 from ..models.support import ModelSupport
 from ..models.varlen import has_varlen_kernel, kernel_is_right
-from ..planning.decision import NEEDS_HOOKS, Decision, decide_on_config
+from ..planning.decision import Decision
+from ..planning.on_config import NEEDS_HOOKS, decide_on_config
 from ..planning.rounding import Rounding
 from ..run import Run
 from ..seams import comes_from
+from .findings import Findings, narrowed
 from .loss import Loss
 from .padding import sees_padding
 from .probe import Probe, probe_samples
@@ -44,20 +46,6 @@ from .undisturbed import undisturbed
 _LARGEST_MULTIPLE = 256
 _READS_PADDING = "the model is not causal, and no mask keeps padding from its recurrent layers"
 _TAKES_NO_WEIGHTS = "the model averages its loss within each micro-batch, in a way that takes no weights"
-
-
-@dataclass(frozen=True)
-class Findings:
-    """The decision, and what the probe has learnt about running a pass."""
-
-    decision: Decision
-    varlen: bool
-    """Whether the variable-length kernel may be used."""
-    summed: bool = False
-    """Whether the model divides its loss by the trainer's count of labels, and not by the micro-batch's own."""
-    route: LossRoute = "model"
-    restarts: bool = False
-    """Whether the kernels of recurrent layers take the boundaries of a flat row."""
 
 
 @dataclass(frozen=True)
@@ -163,7 +151,7 @@ class Checks:
         """Collective. The most of `findings` that trains as the host does, by `check`."""
         if not (reason := self.agreed(partial(check, findings))):
             return findings
-        for narrower in _narrowed(findings, reason):
+        for narrower in narrowed(findings, reason):
             if not self.agreed(partial(check, narrower)):
                 return replace(narrower, decision=narrower.decision.checked())
         return replace(findings, decision=findings.decision.without(reason).checked())
@@ -274,27 +262,6 @@ class Checks:
         ):
             return findings
         return replace(findings, route="logits")
-
-
-def _narrowed(findings: Findings, reason: str) -> Iterator[Findings]:
-    """What is left to try when the findings fail, since the failure does not tell which part is at fault."""
-    if findings.restarts:
-        findings = replace(findings, restarts=False)
-        yield findings
-    if findings.decision.shares:
-        findings = replace(findings, decision=findings.decision.without(reason, "share"))
-        yield findings
-    decision = findings.decision
-    own_loss = replace(findings, route="model", decision=decision.without(reason, "skip"))
-    if not (findings.summed or decision.pairs):
-        own_loss = replace(own_loss, decision=own_loss.decision.without(reason, "regroup"))
-    choices = [findings] if findings.route == "model" and not decision.skips_unlabelled else [findings, own_loss]
-    in_rows = [replace(each, decision=each.decision.without(reason, "flatten")) for each in choices]
-    in_place = replace(own_loss, decision=own_loss.decision.without(reason, "regroup"))
-    flat = decision.layout == "flatten"
-    for each in (*choices[1:], *(in_rows if flat else ()), *([in_place] if flat and decision.moves_samples else ())):
-        if each.decision.lays_out and each.decision.layout not in each.decision.declined:
-            yield each
 
 
 def _require_isolation(obstacle: str | None) -> None:

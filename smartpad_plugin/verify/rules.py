@@ -20,14 +20,14 @@ from ..models.parts import (
     uses_flash_attention,
 )
 from ..models.support import ModelSupport
-from ..planning.decision import (
+from ..planning.decision import Decision
+from ..planning.on_config import (
     CANNOT_FORK,
     GATHERS_EACH_CALL,
     IN_BACKWARD,
     NEEDS_HOOKS,
     NEEDS_WHOLE_ROW,
     READS_LOGITS,
-    Decision,
     takes_no_boundaries,
     uneven_world,
 )

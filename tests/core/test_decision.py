@@ -1,7 +1,8 @@
 import pytest
 
 from smartpad_plugin import ConfigError, RunFacts, Settings
-from smartpad_plugin.planning.decision import Decision, decide_on_config
+from smartpad_plugin.planning.decision import Decision
+from smartpad_plugin.planning.on_config import decide_on_config
 
 AUTO = Decision(Settings())
 

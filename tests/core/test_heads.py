@@ -30,7 +30,7 @@ def test_qwens_28_heads_need_one_kv_head_on_each_of_8_ranks():
         ({"model": ModelShape(heads=8, has_state=True)}, "recurrent layers"),
         ({"own_layout": HostLayout.NEAT_PACKING}, "`neat_packing`"),
         ({"compiled": True}, "compiled"),
-        ({"sharding": Sharding(ring=4, engine="none")}, "no ring"),
+        ({"sharding": Sharding(ring=4, engine="none")}, "names a ring"),
     ],
 )
 def test_what_cannot_be_sharded_is_warned_of_or_stops_under_strict(facts, reason):

@@ -3,7 +3,7 @@
 import pytest
 
 from smartpad_plugin import make_plan
-from smartpad_plugin.planning.decision import decide_on_config
+from smartpad_plugin.planning.on_config import decide_on_config
 from smartpad_plugin.plugins import create_manager
 from smartpad_plugin.run import parse_config
 

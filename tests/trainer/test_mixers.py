@@ -15,7 +15,7 @@ from harness.shrink import tiny_model
 from smartpad_plugin import RunFacts, Settings, attach
 from smartpad_plugin.config.model import shape_from_config
 from smartpad_plugin.models.mixers import MOST_CALLS, in_rows
-from smartpad_plugin.planning.decision import decide_on_config
+from smartpad_plugin.planning.on_config import decide_on_config
 from smartpad_plugin.plugins import create_manager
 
 pytestmark = pytest.mark.usefixtures("reference_kernels")

@@ -1,0 +1,42 @@
+"""What the probe has found, and what is left of it to try after a failure."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from ..models.output import LossRoute
+from ..planning.decision import Decision
+
+
+@dataclass(frozen=True)
+class Findings:
+    """The decision, and what the probe has learnt about running a pass."""
+
+    decision: Decision
+    varlen: bool
+    """Whether the variable-length kernel may be used."""
+    summed: bool = False
+    """Whether the model divides its loss by the trainer's count of labels, and not by the micro-batch's own."""
+    route: LossRoute = "model"
+    restarts: bool = False
+    """Whether the kernels of recurrent layers take the boundaries of a flat row."""
+
+
+def narrowed(findings: Findings, reason: str) -> Iterator[Findings]:
+    """What is left to try when the findings fail, since the failure does not tell which part is at fault."""
+    if findings.restarts:
+        findings = replace(findings, restarts=False)
+        yield findings
+    if findings.decision.shares:
+        findings = replace(findings, decision=findings.decision.without(reason, "share"))
+        yield findings
+    decision = findings.decision
+    own_loss = replace(findings, route="model", decision=decision.without(reason, "skip"))
+    if not (findings.summed or decision.pairs):
+        own_loss = replace(own_loss, decision=own_loss.decision.without(reason, "regroup"))
+    choices = [findings] if findings.route == "model" and not decision.skips_unlabelled else [findings, own_loss]
+    in_rows = [replace(each, decision=each.decision.without(reason, "flatten")) for each in choices]
+    in_place = replace(own_loss, decision=own_loss.decision.without(reason, "regroup"))
+    flat = decision.layout == "flatten"
+    for each in (*choices[1:], *(in_rows if flat else ()), *([in_place] if flat and decision.moves_samples else ())):
+        if each.decision.lays_out and each.decision.layout not in each.decision.declined:
+            yield each
