@@ -4,9 +4,8 @@ import argparse
 import tempfile
 from dataclasses import replace
 from pathlib import Path
-from unittest import mock
 
-from harness.families import TEMPLATES, save_family
+from harness.families import TEMPLATES, on_reference_kernels, save_family
 from harness.hosts import HOST, Job
 from harness.models import build_tokenizer
 from harness.vision import save_conversations
@@ -36,10 +35,8 @@ def main() -> None:
     parser.add_argument("--timed", type=int, default=4, help="steps of 8 × 2 that are timed")
     args = parser.parse_args()
     texts, table = [text for chat in conversations(args.data, "alpaca") for _, text in chat], []
-    # Axolotl installs flash-linear-attention, which needs a GPU. transformers' reference code stands in.
-    kernels = mock.patch("transformers.integrations.hub_kernels.is_torchdynamo_exporting", lambda: True, create=True)
     for family, shape, images in CASES:
-        with tempfile.TemporaryDirectory() as name, output_to(LOG), kernels:
+        with tempfile.TemporaryDirectory() as name, output_to(LOG), on_reference_kernels():
             folder = Path(name)
             model = save_family(folder / "model", family, build_tokenizer(texts, VOCABULARY), **shape)
             job = Job(model, write_chats(args.data, "alpaca", folder), folder, "sft", 8, 2, args.timed + 1, 1024, True)

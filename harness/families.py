@@ -1,7 +1,9 @@
 """Small hybrids and vision-language models with random weights, saved as the hosts load them."""
 
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 import transformers as tf
@@ -27,6 +29,11 @@ _QWEN_MARKS = {
 }
 _TOWER = {"num_hidden_layers": 2, "hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2}
 _TOWER |= {"image_size": 56, "patch_size": 14}
+
+
+def on_reference_kernels() -> AbstractContextManager[Any]:
+    """Axolotl installs flash-linear-attention, which needs a GPU. transformers' reference code stands in."""
+    return mock.patch("transformers.integrations.hub_kernels.is_torchdynamo_exporting", lambda: True, create=True)
 
 
 def save_family(folder: Path, family: str, tokenizer: Any = None, **shape: Any) -> Path:

@@ -89,9 +89,11 @@ def job(assets, tmp_path_factory):
 
 
 @pytest.fixture
-def reference_kernels(monkeypatch):
-    """Axolotl installs flash-linear-attention, which needs a GPU. transformers' reference code stands in."""
-    monkeypatch.setattr("transformers.integrations.hub_kernels.is_torchdynamo_exporting", lambda: True, raising=False)
+def reference_kernels():
+    from harness.families import on_reference_kernels
+
+    with on_reference_kernels():
+        yield
 
 
 @pytest.fixture

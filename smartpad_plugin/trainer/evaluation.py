@@ -100,14 +100,11 @@ class Evaluation:
         if packing and packing.evaluation:
             packed = packing.isolated and gives_packs(self._trainer.callback_handler.eval_dataloader)
             return self._batchers.for_packs(model) if packed else None
-        # Single batches would be mostly padding in a compiled model's sizes.
+        if self._attachment.decision.fixes_sizes:  # Single batches would be mostly padding in those sizes.
+            return None
         # A `prediction_step` of the user's may do more with the rows than take their loss.
         known = comes_from(type(self._trainer).prediction_step, ("transformers", "trl", self._attachment.facts.host))
-        return (
-            self._batchers.for_rows(model, [batch])
-            if loss_only and known and not self._attachment.decision.fixes_sizes
-            else None
-        )
+        return self._batchers.for_rows(model, [batch]) if loss_only and known else None
 
     def _merges(self, batcher: Batcher) -> bool:
         """Each batch has a denominator of its own, so a next-token loss needs a weight for each label."""

@@ -15,9 +15,13 @@ def batch_effect_in(config: Mapping[str, Any], longest: int | None) -> str | Non
 
 
 def needs_rows_in(config: Mapping[str, Any], longest: int | None) -> str | None:
-    if config.get("attention_chunk_size"):
-        return "chunked attention counts its chunks from the start of the row"
-    return unprobed(config, longest)
+    return chunks_in(config) or unprobed(config, longest)
+
+
+def chunks_in(config: Mapping[str, Any]) -> str | None:
+    return (
+        "chunked attention counts its chunks from the start of the row" if config.get("attention_chunk_size") else None
+    )
 
 
 def _batch_effects(config: Mapping[str, Any], longest: int | None) -> Iterator[str]:

@@ -33,7 +33,7 @@ from ..planning.on_config import (
 )
 from ..seams import comes_from
 from .loss import Loss
-from .model_config import BALANCE_LOSS, batch_effect_in, needs_rows_in
+from .model_config import BALANCE_LOSS, batch_effect_in, chunks_in, needs_rows_in
 
 _LIBRARIES = ("torch", "transformers", "accelerate", "deepspeed", "peft", "trl")
 _KERNELS = (
@@ -97,11 +97,9 @@ def _needs_hooks(model: Any, support: ModelSupport) -> str | None:
     if support.has_state or support.media:
         return NEEDS_HOOKS
     plain = config._attn_implementation == "sdpa" and not any(getattr(config, name, 0) for name in _ATTENTION_DROPOUT)
-    return (
-        None
-        if plain or uses_flash_attention(config)
-        else "a compiled model needs FlashAttention, or SDPA without dropout"
-    )
+    if plain or uses_flash_attention(config):
+        return None
+    return "a compiled model needs FlashAttention, or SDPA without dropout"
 
 
 def batch_effect(model: Any, longest: int | None) -> str | None:
@@ -142,7 +140,7 @@ def isolation_obstacle(trainer: Any, model: Any, support: ModelSupport) -> str |
         return "the loss uses a reference model, which gets no boundaries"
     if other := other_kind(model):
         return other
-    return next(_needs_rows(model, support), None) or needs_rows_in(text_config(model).to_dict(), longest=1)
+    return next(_needs_rows(model, support), None) or chunks_in(text_config(model).to_dict())
 
 
 def _unknown(loss: Loss) -> str | None:
