@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import combinations_with_replacement
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,17 +12,26 @@ from .partition import Groups, fill, spread
 
 MOST_SIZES = 4
 _CANDIDATES = 16
-_SIMULATED_STEPS = 32
+_SIMULATED_STEPS = 64
 # The host draws this many micro-batches within a run's first steps, so their largest is known to fit.
 _SURELY_DRAWN = 100
 # Larger steps choose sizes for their last few passes only.
 _MOST_CHOSEN = 4
+# Smaller passes add up to a step more closely, so they are tried while the padding is above this share.
+_ENOUGH_PADDING = 0.05
+_PARTS_OF_BUDGET = (0.75, 0.5)
+
+
+class _Choice(NamedTuple):
+    positions: int
+    passes: int
+    sizes: list[int]
 
 
 def choose_sizes(lengths: Ints, micro_batch: int, accumulation: int, multiple: int, budget: int | None) -> list[int]:
     """The sizes that leave the least padding on samples of these `lengths`, the largest first.
 
-    The first is the budget, or else the host's own largest micro-batch. Longer samples add one more at the end.
+    The first is at most the budget, or else the host's largest micro-batch. Longer samples add one more at the end.
     """
     rng = np.random.default_rng(0)  # Every rank has to reach the same sizes, also after a resume.
     lengths = np.sort(lengths)
@@ -29,16 +39,25 @@ def choose_sizes(lengths: Ints, micro_batch: int, accumulation: int, multiple: i
     drawn = micro_batch * round_up(int(rng.choice(lengths, _SURELY_DRAWN * micro_batch).max()), multiple)
     longest = round_up(int(lengths.max()), multiple)
     top = min(max((budget or drawn) // multiple, 1) * multiple, round_up(max(map(sum, steps)), multiple))
+    best = _sizes_up_to(top, longest, steps, multiple)
+    for part in _PARTS_OF_BUDGET:
+        if sum(map(sum, steps)) < (1 - _ENOUGH_PADDING) * best.positions:
+            other = _sizes_up_to(round_up(int(top * part), multiple), longest, steps, multiple)
+            best = min(best, other) if other.passes <= accumulation * len(steps) else best
+    return best.sizes
+
+
+def _sizes_up_to(top: int, longest: int, steps: list[list[int]], multiple: int) -> _Choice:
     sizes, overflow = [top], [longest] * (longest > top)
 
-    def positions(more: int) -> int:
-        return sum(size for step in steps for size, _ in into_sizes(step, [*sizes, more, *overflow], top, multiple))
+    def passes(*more: int) -> list[int]:
+        return [size for step in steps for size, _ in into_sizes(step, [*sizes, *more, *overflow], top, multiple)]
 
     candidates = sorted({round_up(top * part // _CANDIDATES, multiple) for part in range(1, _CANDIDATES)} - {0, top})
     while candidates and len(sizes + overflow) < MOST_SIZES:
-        sizes.append(min(candidates, key=positions))
+        sizes.append(min(candidates, key=lambda size: sum(passes(size))))
         candidates.remove(sizes[-1])
-    return sorted(sizes, reverse=True) + overflow
+    return _Choice(sum(passes()), len(passes()), sorted(sizes, reverse=True) + overflow)
 
 
 def into_sizes(

@@ -22,7 +22,7 @@ def test_every_sample_is_in_one_pass_of_a_given_size(lengths, more):
 
 def test_sizes_hold_the_longest_sample_and_waste_little():
     lengths = np.random.default_rng(1).gamma(2, 100, 5000).astype(int) + 20
-    for step in ((1, 8), (4, 4)):
+    for step in ((1, 8), (4, 4), (8, 2)):
         sizes = choose_sizes(lengths, *step, 16, None)
         assert len(sizes) == MOST_SIZES
         assert max(sizes) >= lengths.max()
