@@ -9,6 +9,7 @@ import subprocess
 
 import pytest
 import yaml
+from transformers import Trainer
 
 from harness.compare import assert_same_training
 from harness.data import instructions
@@ -38,6 +39,8 @@ def from_file(job, model):
 def test_the_fp8_file_trains_a_compiled_float8_model_in_few_sizes(from_file, said, monkeypatch):
     if HOST == "axolotl":  # It asks for a card.
         monkeypatch.setattr("axolotl.cli.config.compute_supports_fp8", lambda: True)
+        patched_for_good = "create_accelerator_and_postprocess"
+        monkeypatch.setattr(Trainer, patched_for_good, getattr(Trainer, patched_for_good))
     with counting_graphs() as counted:
         ours = from_file("qwen2_5_7b_fp8.yaml").run()
     assert [math.isfinite(loss) for loss in ours.logged("loss")] == [True, True]

@@ -40,7 +40,7 @@ def test_passes_and_padding_are_a_real_epochs(job, rows, tmp_path, name):
         flat = next(each for each in others if each["layout"] == planned["data"]["without_packing"]["layout"])
         assert today["samples_per_step"] > 2 * 2
         assert flat["samples_per_step"] == pytest.approx(today["samples_per_step"], rel=0.15)
-        assert (flat["speedup_limit"] < 1.3, planned["gains"]) == (True, [])
+        assert (today["padding_share"] < 0.15, planned["gains"]) == (True, [])
 
 
 def test_the_limit_that_the_warning_names_keeps_the_data(job, rows, tmp_path):
