@@ -12,6 +12,7 @@ from smartpad_plugin.cli.plan import _planned
 from smartpad_plugin.config.files import load_config
 from smartpad_plugin.plugins import create_manager
 from smartpad_plugin.run import parse_config
+from smartpad_plugin.seams import comes_from
 from smartpad_plugin.trainer.attach import attachment_of
 from smartpad_plugin.trial.driver import driver_for
 from smartpad_plugin.trial.expect import expected_decision
@@ -43,8 +44,15 @@ def assert_as_forecast(planned: dict[str, Any], report: dict[str, Any]) -> None:
 
 
 def assert_foretold(config: Path, environment: dict[str, str], trainer: Any) -> None:
-    """Every job that a host trains goes through this. The two may differ only in what the probe has found."""
-    if (attachment := attachment_of(trainer)) is None or not attachment.facts.training:
+    """Every job that a host trains goes through this. The two may differ only in what the probe has found.
+
+    No config shows what a trainer does that comes from a test's own plugin.
+    """
+    if (
+        (attachment := attachment_of(trainer)) is None
+        or not attachment.facts.training
+        or comes_from(trainer, ["tests"])
+    ):
         return
     parsed = parse_config(create_manager(), load_config(config), None, {**os.environ, **environment})
     expected, found = expected_decision(parsed.facts, parsed.settings).transforms(), attachment.decision.transforms()

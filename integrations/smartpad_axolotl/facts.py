@@ -1,5 +1,6 @@
 """Reads Axolotl's keys. Imports nothing from the host."""
 
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from math import gcd
@@ -14,6 +15,7 @@ from smartpad_plugin.errors import bad_value
 from smartpad_plugin.planning.decision import Transform
 from smartpad_plugin.planning.on_config import IN_BACKWARD, takes_no_boundaries
 from smartpad_plugin.planning.rounding import round_up
+from smartpad_plugin.verify.loss import pair_loss
 
 HOST = "axolotl"
 PLUGIN = "smartpad_axolotl.SmartPadPlugin"
@@ -94,6 +96,8 @@ def _foreseen(keys: Keys, plugins: object) -> Iterator[tuple[str, tuple[Transfor
         yield "`output_router_logits` adds a loss over each micro-batch", ()
     if stage == "orpo" or (stage == "simpo" and (keys.first_positive("cpo_alpha") or not keys.given("cpo_alpha"))):
         yield "the loss adds a mean over the chosen tokens of each micro-batch", ("regroup",)
+    if caveat := pair_loss(re.findall(r"\w+", keys.text("dpo_loss_type") or "")).caveat:
+        yield caveat, ("regroup",)
     if (keys.text("optimizer") or "").endswith(("lomo", "layerwise")):
         yield IN_BACKWARD, ("regroup",)
     if (keys.count("tensor_parallel_size") or 1) > 1:
