@@ -1,6 +1,7 @@
 """Runs Axolotl for `smartpad plan --data` and `smartpad compare`."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from smartpad_plugin.data.lengths import label_counts, row_ids, row_lengths
 from smartpad_plugin.errors import ConfigError
 from smartpad_plugin.trial.driver import MOST_STREAMED, Packed, Tokenised, shuffled, without_keys
 
+from .conversations import collated
 from .facts import PLUGIN, host_packing_off, is_listed, sequence_len
 
 _SERVICES = ("wandb", "mlflow", "hf_mlflow", "comet", "trackio", "swanlab", "otel", "tensorboard", "ray")
@@ -51,11 +53,14 @@ class Axolotl:
         tokenizer = load_tokenizer(cfg)
         held_out = loaded.eval_dataset if not cfg.test_datasets else None
         in_order = cfg.streaming or cfg.pretraining_dataset or cfg.curriculum_sampling
+        seed = None if in_order else next(seed for seed in (cfg.data_seed, cfg.seed, 42) if seed is not None)
+        if cfg.processor_type and cfg.skip_prepare_dataset and not cfg.rl:
+            return replace(collated(cfg, loaded.train_dataset, tokenizer), seed=seed)
         lengths, ids = _rows(loaded.train_dataset, tokenizer)
         return Tokenised(
             lengths,
             held_out_tokens=0 if held_out is None else int(_rows(held_out, tokenizer)[0].sum()),
-            seed=None if in_order else next(seed for seed in (cfg.data_seed, cfg.seed, 42) if seed is not None),
+            seed=seed,
             ids=ids,
             labels=_labels(loaded.train_dataset, tokenizer, lengths),
         )

@@ -1,10 +1,12 @@
 """Runs LLaMA-Factory for `smartpad plan --data` and `smartpad compare`."""
 
+import pickle
 import sys
 from collections.abc import Mapping
+from hashlib import sha256
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,7 +14,7 @@ from smartpad_plugin.config.values import Keys
 from smartpad_plugin.data.collation.fields import IGNORE_INDEX
 from smartpad_plugin.data.lengths import label_counts, row_ids, row_lengths
 from smartpad_plugin.errors import ConfigError
-from smartpad_plugin.trial.driver import MOST_STREAMED, Packed, Tokenised, shuffled, without_keys
+from smartpad_plugin.trial.driver import MOST_STREAMED, Packed, Shown, Tokenised, shuffled, without_keys
 
 from .facts import DEFAULT_MICRO_BATCH, holds_data
 
@@ -29,6 +31,14 @@ _SCHEDULES = (
 )
 
 
+class _Loaded(NamedTuple):
+    data: Any
+    tokenizer: Any
+    processor: Any
+    template: Any
+    model_args: Any
+
+
 class LlamaFactory:
     package = "llamafactory"
 
@@ -39,14 +49,14 @@ class LlamaFactory:
         return {**config, "packing": False, "neat_packing": False}
 
     def tokenise(self, config: Mapping[str, Any], limit: int, folder: Path) -> Tokenised:
-        data, _ = _load({**config, "cutoff_len": limit}, folder)
-        lengths = row_lengths(data, None, MOST_STREAMED)[0]
-        labels, first = label_counts(data, len(lengths)), islice(data, len(lengths))
-        media = any(sample.get(name) for sample in first for name in ("images", "videos", "audios"))
-        return Tokenised(lengths, 0, _seed(config), row_ids(data, len(lengths)), labels, media)
+        loaded = _load({**config, "cutoff_len": limit}, folder)
+        lengths = row_lengths(loaded.data, None, MOST_STREAMED)[0]
+        ids, labels = row_ids(loaded.data, len(lengths)), label_counts(loaded.data, len(lengths))
+        shown = _shown(loaded, len(lengths)) if loaded.processor else None
+        return Tokenised(lengths, 0, _seed(config), ids, labels, shown)
 
     def packed(self, config: Mapping[str, Any], samples: Tokenised, folder: Path) -> Packed:
-        data, tokenizer = _load(config, folder)
+        data, tokenizer, *_ = _load(config, folder)
         rows = np.array([_real_and_whole(row, tokenizer.pad_token_id) for row in islice(data, MOST_STREAMED)])
         if not len(rows):
             raise ConfigError("the data does not fill one of the host's packs. Lower `cutoff_len`.")
@@ -76,8 +86,7 @@ class LlamaFactory:
         run_exp()
 
 
-def _load(config: Mapping[str, Any], folder: Path) -> tuple[Any, Any]:
-    """The training data, and the tokenizer."""
+def _load(config: Mapping[str, Any], folder: Path) -> _Loaded:
     from llamafactory.data import get_dataset, get_template_and_fix_tokenizer
     from llamafactory.hparams import DataArguments, ModelArguments
     from llamafactory.model import load_tokenizer
@@ -94,9 +103,28 @@ def _load(config: Mapping[str, Any], folder: Path) -> tuple[Any, Any]:
     training_args = Seq2SeqTrainingArguments(str(folder), seed=seed, use_cpu=True, report_to="none")
     loaded = load_tokenizer(model_args)
     template = get_template_and_fix_tokenizer(loaded["tokenizer"], data_args)
-    return get_dataset(template, model_args, data_args, training_args, stage, **loaded)["train_dataset"], loaded[
-        "tokenizer"
+    data = get_dataset(template, model_args, data_args, training_args, stage, **loaded)["train_dataset"]
+    return _Loaded(data, loaded["tokenizer"], loaded["processor"], template, model_args)
+
+
+def _shown(loaded: _Loaded, samples: int) -> Shown:
+    from llamafactory.data import MultiModalDataCollatorForSeq2Seq
+    from llamafactory.model import load_config
+
+    def media(sample: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: sample[name] for name in ("images", "videos", "audios") if sample.get(name)}
+
+    def blank(given: Mapping[str, Any]) -> int:
+        return (
+            int(collator([{"input_ids": [0], "attention_mask": [1], "labels": [0], **given}])["input_ids"].numel()) - 1
+        )
+
+    collator = MultiModalDataCollatorForSeq2Seq(loaded.tokenizer, template=loaded.template, processor=loaded.processor)
+    contents = [
+        sha256(pickle.dumps(each)).digest() if each else b"" for each in map(media, islice(loaded.data, samples))
     ]
+    first = next(filter(None, map(media, islice(loaded.data, samples))), {})
+    return Shown(load_config(loaded.model_args), contents, (blank({}), blank(first)))
 
 
 def _seed(config: Mapping[str, Any]) -> int | None:

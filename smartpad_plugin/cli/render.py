@@ -102,8 +102,6 @@ def _print_layouts(console: Console, data: Result) -> None:
         )
     elif data["expected"] is None:
         notes.append("No row shows the host's own packing: all are for this config without it.")
-    if data["has_media"]:
-        notes.append("With images, only training can tell how far passes merge and what samples share.")
     console.print("", *map(literal, notes), sep="\n")
     _print_lengths(console, data)
 

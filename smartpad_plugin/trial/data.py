@@ -1,6 +1,6 @@
 """Hands a tokenised data set from the host's process to `smartpad plan --data`. The ids stay on disk."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from ..arrays import Ints
 from ..step.trie import Trie, build_trie
 from .driver import Packed, Tokenised
+from .towers import Towers, towers_for
 
 _TABLES, _IDS = "lengths.npz", "ids.bin"
 
@@ -29,14 +30,21 @@ class Data:
     whole_labels: Ints | None = None
     """For each of `whole`."""
     packed: Packed | None = None
-    has_media: bool = False
+    towers: Towers | None = None
 
     def trie(self, samples: Ints) -> Trie | None:
-        """None with images, since equal tokens may stand for different ones."""
-        if self.ids is None or self.starts is None or self.has_media:
+        if self.ids is None or self.starts is None:
             return None
         bounds = zip(self.starts[samples].ravel().tolist(), self.lengths[samples].ravel().tolist(), strict=True)
-        return build_trie([self.ids[start : start + length].astype(np.int64) for start, length in bounds])
+        rows, media = (
+            [self.ids[start : start + length].astype(np.int64) for start, length in bounds],
+            self.media(samples),
+        )
+        return build_trie(media.with_contents(rows) if media else rows)
+
+    def media(self, samples: Ints) -> Towers | None:
+        """None if these samples are all text."""
+        return self.towers.of(samples) if self.towers and self.towers.contents[samples].any() else None
 
 
 def save_data(folder: Path, cut: Tokenised, order: Ints, whole: Tokenised, packed: Packed | None = None) -> None:
@@ -44,7 +52,9 @@ def save_data(folder: Path, cut: Tokenised, order: Ints, whole: Tokenised, packe
         file.writelines(np.asarray(row, dtype=np.int32).tobytes() for row in cut.ids)
     starts = cut.lengths.cumsum().reshape(cut.lengths.shape) - cut.lengths
     tables: dict[str, Any] = {"lengths": cut.lengths[order], "starts": starts[order], "whole": whole.lengths}
-    tables |= {"labels": _labels(cut), "whole_labels": _labels(whole), "has_media": np.array(cut.has_media)}
+    tables |= {"labels": _labels(cut), "whole_labels": _labels(whole)}
+    if cut.shown and cut.lengths.any():
+        tables |= vars(towers_for(np.memmap(folder / _IDS, np.int32, "r"), cut.lengths, cut.shown).of(order))
     np.savez(folder / _TABLES, **(tables | (vars(packed) if packed else {})))
 
 
@@ -53,9 +63,14 @@ def load_data(folder: Path, cut_tokens: int) -> Data:
         lengths, path = tables["lengths"], folder / _IDS
         has_ids = 0 < path.stat().st_size == lengths.sum() * np.int32().nbytes
         ids = np.asarray(np.memmap(path, np.int32, "r")) if has_ids else None
-        packed = Packed(tables["tokens"], tables["rows"], tables["widths"]) if "widths" in tables else None
-        labels, media = (int(tables["labels"].sum()), tables["whole_labels"]), bool(tables["has_media"])
-        return Data(lengths, tables["whole"], cut_tokens, ids, tables["starts"], *labels, packed, media)
+        packed, towers = (_saved(kind, tables) for kind in (Packed, Towers))
+        labels = int(tables["labels"].sum()), tables["whole_labels"]
+        return Data(lengths, tables["whole"], cut_tokens, ids, tables["starts"], *labels, packed, towers)
+
+
+def _saved(kind: Any, tables: Any) -> Any:
+    names = [each.name for each in fields(kind)]
+    return kind(*(tables[name][()] for name in names)) if names[0] in tables else None
 
 
 def _labels(samples: Tokenised) -> Ints:

@@ -1,6 +1,6 @@
 """What the command line needs of a host in order to run it."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
@@ -15,6 +15,18 @@ MOST_STREAMED = 50_000
 
 
 @dataclass(frozen=True)
+class Shown:
+    """What a model with towers gets besides the ids."""
+
+    model: Any
+    """Its transformers config."""
+    contents: Sequence[Hashable]
+    """For each sample, a value that is equal only for equal media, and empty without any."""
+    blanks: tuple[int, int] = (0, 0)
+    """How many masked tokens the host adds to the first row of a micro-batch without media, and of one with some."""
+
+
+@dataclass(frozen=True)
 class Tokenised:
     lengths: Ints
     """[samples, rows per sample], for the training data in the order of the data set."""
@@ -26,7 +38,7 @@ class Tokenised:
     """Of each row, in the order of `lengths`. Read once at most. Without them, no shared tokens are predicted."""
     labels: Ints | None = None
     """How many tokens of each sample have a label. None stands for all."""
-    has_media: bool = False
+    shown: Shown | None = None
 
 
 @dataclass(frozen=True)

@@ -64,7 +64,7 @@ def laid_out(data: Data, facts: RunFacts, decision: Decision, rounding: Rounding
         shapes = planner.step(hands, sizes, budget or floor)
         steps, real = steps + 1, real + int(data.lengths[hands].sum())
         shared += sum(shape.shared for shape in shapes)
-        degree = decision.degree if decision.shards else 1
+        degree = decision.degree if planner.shards(hands) else 1
         passes += [shape.positions(rows) // degree for shape in shapes for _ in range(degree)]
     return Epoch(steps, np.array(passes), real, shared, step_size(len(data.lengths), facts))
 
@@ -88,15 +88,16 @@ class _Planner:
     scores: bool
     """Whether the loss reads one position of each row."""
 
+    def shards(self, drawn: Ints) -> bool:
+        return self.decision.shards and not self.data.media(drawn)
+
     def step(self, drawn: Ints, sizes: list[int], budget: int) -> list[Shape]:
-        decision, lengths = self.decision, self.data.lengths
-        if self.data.has_media or not decision.moves_samples:  # The tower's patches are not known here.
-            batches = [hand[group] for hand in drawn for group in partition.as_drawn(sizes)]
-            caps = [self.layout.rounding.length(int(lengths[each].max())) * lengths[each].size for each in batches]
-            return [self._for(each).one_pass(lengths[each], cap) for each, cap in zip(batches, caps, strict=True)]
-        if decision.shards:
+        decision, lengths, media = self.decision, self.data.lengths, self.data.media(drawn)
+        if not decision.moves_samples or (media and media.stays.any()):
+            return [self._in_place(hand[group]) for hand in drawn for group in partition.as_drawn(sizes)]
+        if self.shards(drawn):
             drawn, sizes = drawn.reshape(-1, decision.degree * drawn.shape[1]), sizes * decision.degree
-        hands = drawn if decision.shards or len(drawn) == 1 else self._traded(drawn)
+        hands = drawn if media or decision.shards or len(drawn) == 1 else self._traded(drawn)
         layouts = [self._for(hand) for hand in hands]
         if not decision.merges:
             pairs = zip(layouts, hands, strict=True)
@@ -119,6 +120,11 @@ class _Planner:
         highest = np.max(asked, axis=0).tolist()
         return alone[0] if len(plans) == 1 else [shape for plan in plans for shape in plan(lambda _: highest)]
 
+    def _in_place(self, batch: Ints) -> Shape:
+        lengths, media = self.data.lengths[batch], self.data.media(batch)
+        layout = replace(self.layout, flatten=False) if media and media.stays.any() else self._for(batch)
+        return layout.one_pass(lengths, layout.rounding.length(int(lengths.max())) * lengths.size)
+
     def _traded(self, drawn: Ints) -> Ints:
         pools = [drawn[start : start + POOL_SIZE] for start in range(0, len(drawn), POOL_SIZE)]
         flat = [pool.ravel() for pool in pools]
@@ -129,9 +135,11 @@ class _Planner:
         return np.concatenate(dealt)
 
     def _for(self, samples: Ints) -> StepLayout:
-        lengths, layout, decision = self.data.lengths[samples], self.layout, self.decision
+        lengths, decision, media = self.data.lengths[samples], self.decision, self.data.media(samples)
+        layout = replace(self.layout, patches=media.patches if media else None)
+        shares = decision.shares and not (media and media.both_ways)
         cuts = lengths.shape[1] == 2 and decision.skips_unlabelled
-        trie: Trie | None = self.data.trie(samples) if decision.shares or cuts else None
+        trie: Trie | None = self.data.trie(samples) if shares or cuts else None
         if trie is None:
             return layout
         if cuts:  # What a pair has in common is taken for its prompt.
@@ -140,4 +148,4 @@ class _Planner:
                 layout, ends=lengths.clip(max=2) if self.scores else np.minimum(lengths - prompts + 1, lengths)
             )
         insist = decision.settings.share_prefixes is True
-        return replace(layout, trie=trie.worthwhile(int(lengths.sum()), insist) if decision.shares else None)
+        return replace(layout, trie=trie.worthwhile(int(lengths.sum()), insist) if shares else None)

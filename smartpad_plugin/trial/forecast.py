@@ -33,7 +33,6 @@ def forecast(data: Data, facts: RunFacts, decision: Decision, plan: Plan) -> dic
         "real_tokens": int(data.lengths.sum()),
         "labelled_tokens": data.labels,
         "cut_tokens": data.cut_tokens,
-        "has_media": data.has_media,
         "histogram": [{"from": low, "to": high, "samples": count} for low, high, count in histogram(data.lengths)],
         "expected": expected if data.packed or not facts.host_packs else None,
         "saving": "" if expected == "host" else _saving(outcomes[expected], outcomes["stock"]),

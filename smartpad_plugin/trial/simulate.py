@@ -72,7 +72,7 @@ def simulate(data: Data, facts: RunFacts, settings: Settings, plan: Plan) -> lis
         same = layout not in declined and data.packed is None
         outcomes.append(outcome(layout, laid_out(data, unpacked, decision, dynamic), same, decision.skips_unlabelled))
     order = length_sorted_order(data.lengths.max(axis=1), facts.micro_batch * ranks_of(facts), seed=0)
-    outcomes.append(outcome("group_by_length", _padded_rows(data.lengths[order], unpacked, dynamic), False))
+    outcomes.append(outcome("group_by_length", _padded_rows(data, order, unpacked, dynamic), False))
     if data.lengths.shape[1] == 1 and facts.stage in ("sft", "pt") and facts.max_length:
         packs = _packed(data, facts, settings, dynamic.length(facts.max_length), dynamic)
         skips = expected_decision(
@@ -129,16 +129,20 @@ def _with_buckets(plan: Plan, lengths: Ints, facts: RunFacts, settings: Settings
 def _as_the_host(data: Data, facts: RunFacts, rounding: Rounding) -> Epoch:
     if (packed := data.packed) is not None:
         return _epoch(packed.rows * _rounded(packed.widths, rounding), int(packed.tokens.sum()), facts)
-    lengths = data.lengths
+    order = np.arange(len(data.lengths))
     if "group_by_length" in (facts.own_order or ""):
-        lengths = lengths[length_sorted_order(lengths.max(axis=1), facts.micro_batch * facts.accumulation, seed=0)]
-    return _padded_rows(lengths, facts, rounding)
+        order = length_sorted_order(data.lengths.max(axis=1), facts.micro_batch * facts.accumulation, seed=0)
+    return _padded_rows(data, order, facts, rounding)
 
 
-def _padded_rows(lengths: Ints, facts: RunFacts, rounding: Rounding) -> Epoch:
-    lengths = lengths[drawn_order(len(lengths), facts)]
-    starts = np.arange(0, len(lengths), facts.micro_batch)
-    widths = _rounded(np.maximum.reduceat(lengths.max(axis=1), starts), rounding)
+def _padded_rows(data: Data, order: Ints, facts: RunFacts, rounding: Rounding) -> Epoch:
+    order = order[drawn_order(len(order), facts)]
+    lengths, starts = data.lengths[order], np.arange(0, len(order), facts.micro_batch)
+    widths = np.maximum.reduceat(lengths.max(axis=1), starts)
+    if towers := data.towers:
+        blanks = towers.blanks[np.maximum.reduceat(towers.contents[order], starts).clip(max=1)]
+        widths = np.maximum(widths, lengths[starts, 0] + blanks)
+    widths = _rounded(widths, rounding)
     epoch = _epoch(widths * np.diff(starts, append=len(lengths)) * lengths.shape[1], int(lengths.sum()), facts)
     return replace(epoch, samples_per_step=step_size(len(lengths), facts))
 

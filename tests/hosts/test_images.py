@@ -1,5 +1,6 @@
 """Images and video in the real host, through real processors. `make test-sweep` runs every combination."""
 
+import json
 import os
 from dataclasses import replace
 from functools import cache
@@ -9,6 +10,7 @@ import pytest
 
 from harness.compare import assert_same_rewards, assert_same_training
 from harness.families import CHAT_TEMPLATES, TEMPLATES, save_family
+from harness.foretold import assert_as_forecast, forecast_of
 from harness.hosts import HOST
 from harness.vision import save_conversations
 from smartpad_plugin.step.media import Media
@@ -20,6 +22,8 @@ IMAGES = [0, 1, 3, 1, 0, 0, 0, 0, 2, 1, 0, 1, 1, 0, 2, 1]
 SWEEP = os.environ.get("SMARTPAD_SWEEP")
 DAILY = [("qwen3_vl", "full", 4), ("gemma3", "lora", 1)]
 CASES = list(product(TEMPLATES, ["full", "lora"], [1, 4])) if SWEEP else DAILY
+STAGES = ["vision", "dpo"] if HOST == "llamafactory" else ["vision"]
+FORECASTS = list(product(TEMPLATES, [2], STAGES)) if SWEEP else [("qwen3_vl", 2, "vision")]
 TRAINS_TOWER = {"freeze_vision_tower": False, "freeze_multi_modal_projector": False}
 
 
@@ -67,6 +71,16 @@ def test_the_budget_counts_the_towers_patches(make, stock):
     assert max(map(sum, zip(held, patches, strict=True))) <= 400
     assert sum(patches) > 256
     assert_same_training(ours, stock(*DAILY[0]))
+
+
+@pytest.mark.parametrize(("family", "size", "stage"), FORECASTS)
+def test_plan_foretells_the_passes(make, tmp_path, family, size, stage):
+    epoch = make(family, "lora", size, stage, budget=800 if stage == "dpo" else 400)
+    planned = forecast_of(epoch.write_config(), tmp_path)
+    epoch.run()
+    report = json.loads((epoch.folder / "out" / "smartpad_report.json").read_text())
+    assert report["last_step"] < report["passes"] < report["stock_passes"]
+    assert_as_forecast(planned, report)
 
 
 def test_flash_attention_gets_the_boundaries_and_the_tower_does_not(make, stock):
