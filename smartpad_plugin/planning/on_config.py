@@ -81,7 +81,7 @@ def _keeps_host_layout(facts: RunFacts, settings: Settings, shards: bool) -> str
     if facts.host_layout and not (shards and facts.stage == "pt" and facts.host_layout == HostLayout.PACKING):
         return f"{facts.host_layout} lays out the batches"
     if facts.sharding.in_effect:
-        return "other layouts are not shown to be exact under the host's sequence parallelism"
+        return "the host shards the sequences, so the probe cannot check another layout"
     if facts.stage == "kto":
         return "KTO estimates its KL term within each micro-batch"
     if facts.batch_effect:

@@ -66,6 +66,7 @@ def plan(*words):
         ),
         (AXOLOTL | {"attn_implementation": "flex_attention"}, TEXT, "padding passes logits", "similar length"),
         (AXOLOTL | {"sample_packing": True}, TEXT, "", "with `sample_packing` off"),
+        (AXOLOTL | {"context_parallel_size": 2}, TEXT, "", "`batch_flattening: true` removes the padding"),
         (AXOLOTL | {"rl": "grpo"}, TEXT, "", "what the model generates"),
         (AXOLOTL | {"rl": "kto", "fp8": True}, TEXT, "", "still aligns batches to 32"),
     ],

@@ -206,6 +206,17 @@ class MeshOnCpu:
 
 
 @dataclass
+class FlatUnderSdpa:
+    """Axolotl allows `batch_flattening` only with kernels that need a GPU. Ringmaster's SDPA takes boundaries too."""
+
+    job: MeshOnCpu
+
+    def run(self):
+        with mock.patch("axolotl.utils.schemas.config.AxolotlInputConfig.attn_supports_packing", True):
+            return self.job.run()
+
+
+@dataclass
 class WithoutWeights:
     """The control: samples move, but all weigh as the average one does, and a pass of pairs as one micro-batch.
 

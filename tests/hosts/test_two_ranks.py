@@ -11,7 +11,7 @@ from harness.compare import assert_same_training, counted, samples_in
 from harness.fp8 import MISALIGNED
 from harness.hosts import HOST
 from harness.ranks import ROOT, run_on_ranks
-from tests.hosts.rank_jobs import DiffersOnRankOne, Fsdp2, LeakOnRankOne, MeshOnCpu
+from tests.hosts.rank_jobs import DiffersOnRankOne, FlatUnderSdpa, Fsdp2, LeakOnRankOne, MeshOnCpu
 from tests.hosts.ulysses import Ulysses
 
 ZERO_3 = ROOT / "configs" / "deepspeed" / "zero3.json"
@@ -58,9 +58,11 @@ def runs(job, assets, tmp_path_factory):
         else:
             jobs["sharded", name] = Fsdp2(make("sft", layout, True, max_steps=4))
     if HOST == "axolotl":  # Last, because context parallelism patches the process.
-        keys = {"context_parallel": {"size": 2, "backend": "ulysses"}, "max_steps": 3, "micro_batch_size": 1}
+        keys = {"context_parallel": {"size": 2, "backend": "ulysses"}, "max_steps": 3}
         jobs["context", None] = MeshOnCpu(make("sft", None, False, **keys))
         jobs["context", "auto"] = MeshOnCpu(make("sft", "auto", False, **keys, pad_to_multiple_of=80))
+        flat = make("sft", "auto", False, **keys, pad_to_multiple_of=16, batch_flattening=True)
+        jobs["context", "flat"] = FlatUnderSdpa(MeshOnCpu(flat))
     results = run_on_ranks(jobs, tmp_path_factory.mktemp(f"{HOST}-ranks"))
     for name in ("unbroken", "resumed"):
         results["report", name] = json.loads((jobs[name].folder / "out" / "smartpad_report.json").read_text())
@@ -147,6 +149,12 @@ if HOST == "axolotl":
     def test_the_hosts_context_parallelism_gets_aligned_shards(runs):
         for ours, stock in zip(runs["context", "auto"], runs["context", None], strict=True):
             assert {length % 40 for length in ours.layer_lengths} == {0} != {n % 40 for n in stock.layer_lengths}
+            assert_same_training(ours, stock)
+
+    def test_the_hosts_context_parallelism_is_exact_on_aligned_flat_rows(runs):
+        for ours, stock in zip(runs["context", "flat"], runs["context", None], strict=True):
+            assert {(len(each["input_ids"]), each["input_ids"].numel() % 8) for each in ours.layer_batches} == {(1, 0)}
+            assert sum(ours.layer_lengths) < 0.8 * sum(each["input_ids"].numel() for each in stock.layer_batches)
             assert_same_training(ours, stock)
 
 
