@@ -85,6 +85,10 @@ class Job:
             environment["ACCELERATE_USE_CPU"] = "true"
         return environment
 
+    def report(self) -> Any:
+        """What smartpad wrote at the end of the run."""
+        return json.loads((self.folder / "out" / "smartpad_report.json").read_text())
+
     def command(self, python: Path | str = sys.executable) -> list[str]:
         """The host's own command line for this job."""
         config = str(self.write_config())

@@ -41,7 +41,7 @@ def test_the_predicted_padding_is_what_an_epoch_reports(job, assets, tmp_path, s
     epoch = replace(epoch, steps=-(-data["samples"] // 8))
     for layout in ("host", "regroup", "flatten"):
         real = replace(epoch, keys={"smartpad": {"batching": layout}, "overwrite_output_dir": True}).run()
-        report = json.loads((epoch.folder / "out" / "smartpad_report.json").read_text())
+        report = epoch.report()
         assert report["real_tokens"] == data["real_tokens"] == real.real_tokens + report["shared_tokens"]
         shared = report["shared_tokens"] / report["real_tokens"]
         assert shared == pytest.approx(predicted[layout]["shared_token_share"], abs=0.001)

@@ -1,6 +1,5 @@
 """`smartpad plan --data` against the report of a real epoch."""
 
-import json
 import re
 from dataclasses import replace
 
@@ -34,7 +33,7 @@ def test_passes_and_padding_are_a_real_epochs(job, rows, tmp_path, name):
     epoch = replace(epoch, keys=epoch.keys | ONE_EPOCH[HOST])
     planned = forecast_of(epoch.write_config(), tmp_path)
     epoch.run()
-    assert_as_forecast(planned, json.loads((epoch.folder / "out" / "smartpad_report.json").read_text()))
+    assert_as_forecast(planned, epoch.report())
     if name == "packing":
         today, *others = planned["data"]["layouts"]
         flat = next(each for each in others if each["layout"] == planned["data"]["without_packing"]["layout"])
@@ -56,7 +55,7 @@ def test_the_limit_that_the_warning_names_keeps_the_data(job, rows, tmp_path):
 def test_the_report_and_the_last_line_say_what_the_stock_host_takes(job, said):
     ours = job(keys={"smartpad": {"share_prefixes": False}})
     record, stock = ours.run(), job(stock=True).run()
-    report = json.loads((ours.folder / "out" / "smartpad_report.json").read_text())
+    report = ours.report()
     for prefix, each in (("", record), ("stock_", stock)):
         assert report[f"{prefix}passes"] == len(each.batches)
         assert report[f"{prefix}positions"] == sum(batch["input_ids"].numel() for batch in each.layer_batches)

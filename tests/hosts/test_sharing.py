@@ -3,7 +3,6 @@
 On two ranks SFT and DPO run. `make test-sweep` adds the other losses, and ZeRO-3.
 """
 
-import json
 import os
 from dataclasses import replace
 from functools import cache
@@ -73,7 +72,7 @@ def test_the_training_is_the_stock_hosts_on_fewer_tokens(make, stock, loss):
     ours = WithoutDropout(job).run()
     assert ours.real_tokens < 0.75 * host.real_tokens
     assert_same(ours, host, loss)
-    report = json.loads((job.folder / "out" / "smartpad_report.json").read_text())
+    report = job.report()
     assert (report["real_tokens"], report["shared_tokens"]) == (host.real_tokens, host.real_tokens - ours.real_tokens)
 
 

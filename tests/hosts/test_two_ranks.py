@@ -1,6 +1,5 @@
 """The real host on two gloo ranks. `harness.ranks` says which CUDA calls of Axolotl are stood in for."""
 
-import json
 from collections import Counter
 from dataclasses import replace
 
@@ -65,7 +64,7 @@ def runs(job, assets, tmp_path_factory):
         jobs["context", "flat"] = FlatUnderSdpa(MeshOnCpu(flat))
     results = run_on_ranks(jobs, tmp_path_factory.mktemp(f"{HOST}-ranks"))
     for name in ("unbroken", "resumed"):
-        results["report", name] = json.loads((jobs[name].folder / "out" / "smartpad_report.json").read_text())
+        results["report", name] = jobs[name].report()
     return results
 
 

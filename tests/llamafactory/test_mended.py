@@ -1,6 +1,5 @@
 """Wrong results and crashes of the stock host that smartpad mends."""
 
-import json
 import shutil
 
 import pytest
@@ -45,7 +44,7 @@ def test_plain_packing_keeps_its_attention_and_says_so(job, said, smartpad):
 def test_padding_in_the_hosts_plain_packs_is_counted(job):
     run = job(steps=2, micro_batch=2, keys={"packing": True})
     ids = torch.cat([batch["input_ids"].ravel() for batch in run.run().batches])
-    report = json.loads((run.folder / "out" / "smartpad_report.json").read_text())
+    report = run.report()
     assert report["padding_tokens"] == int((ids == 0).sum()) > 0
 
 

@@ -3,7 +3,6 @@
 `make test` starts two ranks under torchrun. `make test-sweep` adds four ranks, and the other launchers.
 """
 
-import json
 import os
 from dataclasses import replace
 from functools import cache
@@ -83,10 +82,6 @@ def launch(job, assets, tmp_path_factory):
     return run
 
 
-def report_of(job):
-    return json.loads((job.folder / "out" / "smartpad_report.json").read_text())
-
-
 def assert_sharded(record, degree):
     """A rank's layers get a stretch of the row, which may start within a sample."""
     assert {len(batch["input_ids"]) for batch in record.layer_batches} == {1}
@@ -116,7 +111,7 @@ def test_a_resume_after_a_short_step_and_the_report(launch, each):
         assert len({stock.steps.count(step) for step in stock.steps}) > 1
         assert 0 < len(resumed.batches) < len(unbroken.batches)
         assert_same_training(resumed, stock, resumed=True)
-    assert report_of(runs["jobs"]["sft", 2])["real_tokens"] == sum(stock.real_tokens for stock in runs["sft", 1])
+    assert runs["jobs"]["sft", 2].report()["real_tokens"] == sum(stock.real_tokens for stock in runs["sft", 1])
 
 
 def test_flash_attention_gets_the_whole_row_for_its_heads(launch):
@@ -143,4 +138,4 @@ def test_each_ranks_stretch_is_aligned(launch, name):
 @pytest.mark.parametrize("degree", [1, 2])
 def test_plan_foretells_an_epoch_on_two_ranks(launch, tmp_path, degree):
     epoch = launch("torchrun", 2)["jobs"]["epoch", degree]
-    assert_as_forecast(forecast_of(epoch.write_config(), tmp_path, world_size=2), report_of(epoch))
+    assert_as_forecast(forecast_of(epoch.write_config(), tmp_path, world_size=2), epoch.report())
