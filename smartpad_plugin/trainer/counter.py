@@ -56,6 +56,8 @@ class TokenCounter:
         mask: Any = joined(inputs).get("attention_mask") if multiple and isinstance(inputs, Mapping) else None
         before, loss = self._sums.get("positions", 0), original(model, inputs, *args, **kwargs)
         if multiple and getattr(mask, "ndim", 0) == 2:
+            if "pixel_values" in inputs or "input_features" in inputs:  # A blank one is masked, and takes room.
+                mask = (mask != 0) | (inputs["input_ids"] != self._pad_id)
             positions = len(mask) * round_up(mask.count_nonzero(1).max(), multiple)
         else:
             positions = self._sums.get("positions", 0) - before

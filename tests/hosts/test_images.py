@@ -1,6 +1,5 @@
 """Images and video in the real host, through real processors. `make test-sweep` runs every combination."""
 
-import json
 import os
 from dataclasses import replace
 from functools import cache
@@ -58,10 +57,12 @@ def assert_flat_with_images(record):
 
 @pytest.mark.parametrize(("family", "tuning", "size"), CASES)
 def test_the_training_is_the_stock_hosts(make, stock, family, tuning, size):
-    ours = make(family, tuning, size).run()
+    job = make(family, tuning, size)
+    ours, host = job.run(), stock(family, tuning, size)
     assert len(ours.batches) == 2
     assert_flat_with_images(ours)
-    assert_same_training(ours, stock(family, tuning, size))
+    assert_same_training(ours, host)
+    assert job.report()["stock_positions"] == sum(batch["input_ids"].numel() for batch in host.batches)
 
 
 def test_the_budget_counts_the_towers_patches(make, stock):
@@ -78,7 +79,7 @@ def test_plan_foretells_the_passes(make, tmp_path, family, size, stage):
     epoch = make(family, "lora", size, stage, budget=800 if stage == "dpo" else 400)
     planned = forecast_of(epoch.write_config(), tmp_path)
     epoch.run()
-    report = json.loads((epoch.folder / "out" / "smartpad_report.json").read_text())
+    report = epoch.report()
     assert report["last_step"] < report["passes"] != report["stock_passes"]
     assert_as_forecast(planned, report)
 
