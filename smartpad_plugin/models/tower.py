@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves
 from ..step.media import Blanks
 from .parts import is_sharded
 
-# What the language model gets of the tower's output.
+# What the language model gets of the tower's output. Gemma 4 has the first as an attribute, and not as a key.
 _FEATURES = ("pooler_output", "deepstack_features")
 
 
@@ -46,8 +46,9 @@ class Tower:
             states = kwargs["inputs_embeds"]
             for medium, inputs in blanks.items():
                 output = getattr(self._backbone, f"get_{medium.name}_features")(**inputs, return_dict=True)
-                features = tree_leaves([output[name] for name in _FEATURES if name in output])
-                states = states + torch.cat([each.flatten()[:0].to(states) for each in features]).sum()
+                features = tree_leaves([getattr(output, name, None) for name in _FEATURES])
+                nothing = [each.flatten()[:0].to(states) for each in features if each is not None]
+                states = states + torch.cat(nothing).sum()
             return args, {**kwargs, "inputs_embeds": states}
 
         needed, hook = self._sharded or any(each.requires_grad for each in self._weights), self._decoder
