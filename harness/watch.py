@@ -70,7 +70,8 @@ class Record:
 
     @property
     def flattened(self) -> bool:
-        return any("position_ids" in batch for batch in self.layer_batches)
+        """Positions alone do not show it: LLaMA-Factory gives them to the padded rows of Qwen's vision models."""
+        return any("position_ids" in batch and len(batch["input_ids"]) == 1 for batch in self.layer_batches)
 
     def detached(self) -> "Record":
         """A copy without the trainer, which another process can load."""
