@@ -143,5 +143,6 @@ if HOST == "llamafactory":  # Axolotl's preference data is text, and it reads vi
         options = {"videos": range(0, 16, 2), "evaluate": True}
         ours = make(family, "lora", 1, **options).run()
         assert any({"pixel_values", "pixel_values_videos"} <= batch.keys() for batch in ours.layer_batches)
+        assert len(ours.batches) == 2
         assert_flat_with_images(ours)
         assert_same_training(ours, stock(family, "lora", 1, **options))
