@@ -49,8 +49,8 @@ def smartpad_build_collator(collator: Any, tokenizer: Any, plan: Plan) -> Collat
 def smartpad_describe_loss(trainer: Any) -> Loss | None:
     stage = next((_STAGES[name] for name in map(class_name, type(trainer).__mro__) if name in _STAGES), None)
     if stage in ("pt", "sft"):
-        chosen = trainer.finetuning_args
-        weighs_tokens = (chosen.use_dft_loss or chosen.use_eaft_loss) and not chosen.use_asft_loss
+        chosen = vars(trainer.finetuning_args).get  # Older hosts lack some of these losses.
+        weighs_tokens = (chosen("use_dft_loss") or chosen("use_eaft_loss")) and not chosen("use_asft_loss")
         return describe(trainer, _STAGES, weighs_tokens and comes_from(trainer.compute_loss_func, [HOST]))
     if stage == "ppo":
         return Loss(None, GENERATES, masks_padding=True)

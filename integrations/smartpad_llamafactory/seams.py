@@ -143,8 +143,9 @@ def _load_for_export(original: Callable[..., Any], *args: Any, **kwargs: Any) ->
 
 def _init(original: Callable[..., None], trainer: Any, *args: Any, **kwargs: Any) -> None:
     run = runs.run_of(kwargs.get("args"))
+    asks_for_fp8 = getattr(kwargs.get("args"), "fp8", False)  # In 0.9.4 it is an argument of the model.
     with ExitStack() as stack:
-        if run and run.facts.training and kwargs["args"].fp8 and hasattr(trainer, _ACCELERATOR_ARGUMENTS):
+        if run and run.facts.training and asks_for_fp8 and hasattr(trainer, _ACCELERATOR_ARGUMENTS):
             stack.enter_context(routed(trainer, _ACCELERATOR_ARGUMENTS, partial(with_fp8, run, trainer)))
             if kwargs["args"].fp8_backend == "te" and not find_spec("transformer_engine"):  # The host would import it.
                 stack.enter_context(swapped(kwargs["args"], fp8=False))
