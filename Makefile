@@ -37,8 +37,9 @@ $(VENVS)/%/.ready: requirements/%.txt requirements/test.txt requirements/torch.t
 
 # The longest jobs come first, so that both cores stay busy to the end.
 test: $(VENVS)/dev/.ready
-	$(MAKE) --jobs=2 --output-sync=target lint $(HOSTS:%=$(VENVS)/%/.ready)
-	$(MAKE) --jobs=2 --keep-going --output-sync=target $(HOSTS:%=test-host-%) test-trainer-axolotl test-core
+	$(MAKE) --jobs=2 --output-sync=target lint $(patsubst %,$(VENVS)/%/.ready,$(HOSTS) llamafactory-0.9.4)
+	$(MAKE) --jobs=2 --keep-going --output-sync=target $(HOSTS:%=test-host-%) test-trainer-axolotl \
+		test-older-llamafactory-0.9.4 test-core
 
 test-fast: lint test-core $(VENVS)/$(HOST)/.ready
 	$(VENVS)/$(HOST)/bin/pytest -q -m "not slow and not gpu" tests/trainer
