@@ -36,6 +36,7 @@ def run_on_ranks(
 
     A job is anything that pickles and has a `run()` whose result pickles or is a Record. A `fatal` job runs last,
     and nothing catches its error. The result then has, under "fatal", the launcher's status and what was printed.
+    The launcher is torchrun, deepspeed, accelerate, or accelerate:FILE for one of the files in configs/accelerate.
     """
     (folder / "jobs.pickle").write_bytes(pickle.dumps((jobs, fatal)))
     with socket.socket() as probe:
@@ -65,8 +66,9 @@ def _launch(launcher: str, port: str, ranks: int) -> list[str]:
         return ["torch.distributed.run", f"--nproc_per_node={ranks}", *address, "-m"]
     if launcher == "deepspeed":
         return ["deepspeed.launcher.runner", f"--num_gpus={ranks}", *address, "--no_local_rank", "--module"]
-    config = f"--config_file={ROOT / 'configs' / 'accelerate' / 'ddp.yaml'}"
-    return ["accelerate.commands.launch", config, f"--num_processes={ranks}", f"--main_process_port={port}", "-m"]
+    config = ROOT / "configs" / "accelerate" / (launcher.partition(":")[2] or "ddp.yaml")
+    address = ["--main_process_ip=127.0.0.1", f"--main_process_port={port}"]
+    return ["accelerate.commands.launch", f"--config_file={config}", f"--num_processes={ranks}", *address, "-m"]
 
 
 @contextmanager

@@ -21,6 +21,7 @@ from harness.ranks import ROOT, run_on_ranks
 from smartpad_plugin.config.launch import environment_of
 from smartpad_plugin.trainer.precision import fp8_layers
 from tests.hosts.rank_jobs import FromFile, MeshOnCpu
+from tests.hosts.ulysses import TrainerScript
 
 SWEEP = os.environ.get("SMARTPAD_SWEEP")
 
@@ -89,3 +90,17 @@ if SWEEP:
         for rank, record in enumerate(others, start=1):
             assert record.layer_lengths == first.layer_lengths
             assert any(batch["position_ids"][0, 0] > 0 for batch in record.layer_batches), rank
+
+
+if HOST == "axolotl" and SWEEP:  # Only its accelerate is new enough.
+
+    @pytest.mark.slow
+    def test_accelerates_ulysses_file_shards_a_trainer_script(model, tmp_path):
+        (tmp_path / "configs").symlink_to(ROOT / "configs")
+        jobs = {"ours": TrainerScript(model, attached=True), "by hand": TrainerScript(model, attached=False)}
+        found = run_on_ranks(jobs, tmp_path, "accelerate:ulysses4.yaml", ranks=4, seconds=600)
+        assert_same_training(found["ours"][0], found["by hand"][0])
+        for rank, record in enumerate(found["ours"]):
+            assert record.wrapper == "DeepSpeedEngine"
+            assert len(set(record.lengths)) > 1
+            assert [batch["position_ids"][0, 0] for batch in record.batches] == [rank * n for n in record.lengths]
