@@ -120,6 +120,7 @@ def test_a_step_without_any_label_teaches_nothing(trainer, samples):
     record.trainer.train()
     assert record.logged("loss") == [0]
     assert torch.equal(record.weights, before)
+    assert sum(record.output_positions) < record.real_tokens / 4
 
 
 class DoublesItsLogits(LlamaForCausalLM):

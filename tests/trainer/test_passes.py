@@ -210,7 +210,11 @@ def test_a_prediction_step_of_the_users_gets_the_hosts_rows(trainer, samples):
             rows.append(len(inputs["input_ids"]))
             return super().prediction_step(model, inputs, *args, **kwargs)
 
-    ours = trainer(cls=Own, options={"eval_dataset": samples(11)}, per_device_eval_batch_size=4)
-    attach(ours.trainer)
-    ours.trainer.evaluate()
-    assert rows == [4, 4, 3]
+    plain, own = (
+        trainer(cls=cls, options={"eval_dataset": samples(11)}, per_device_eval_batch_size=4) for cls in (Trainer, Own)
+    )
+    for record in (plain, own):
+        attach(record.trainer)
+        record.trainer.evaluate()
+    assert rows == [len(batch["input_ids"]) for batch in own.eval_layer_batches] == [4, 4, 3]
+    assert {len(batch["input_ids"]) for batch in plain.eval_layer_batches} == {1}
