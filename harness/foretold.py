@@ -1,6 +1,7 @@
 """Holds `smartpad plan` to what training decides."""
 
 import os
+import re
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -44,7 +45,7 @@ def assert_as_forecast(planned: dict[str, Any], report: dict[str, Any]) -> None:
 
 
 def assert_foretold(config: Path, environment: dict[str, str], trainer: Any) -> None:
-    """Every job that a host trains goes through this. The two may differ only in what the probe has found.
+    """Every job that a host trains goes through this. The two may differ only by the probe or the lengths.
 
     No config shows what a trainer does that comes from a test's own plugin.
     """
@@ -57,4 +58,4 @@ def assert_foretold(config: Path, environment: dict[str, str], trainer: Any) -> 
     parsed = parse_config(create_manager(), load_config(config), None, {**os.environ, **environment})
     expected, found = expected_decision(parsed.facts, parsed.settings).transforms(), attachment.decision.transforms()
     wrong = {name: (expected[name], why) for name, why in found.items() if bool(why) != bool(expected[name])}
-    assert all(why and ("probe" in why or "not causal" in why) for _, why in wrong.values()), f"plan, training: {wrong}"
+    assert all(re.search("probe|not causal|on this data", why or "") for _, why in wrong.values()), wrong

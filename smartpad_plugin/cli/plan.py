@@ -20,6 +20,7 @@ from ..planning.planner import make_plan
 from ..planning.verdict import gains, verdict
 from ..plugins import create_manager
 from ..run import parse_config
+from ..step.sizes import with_sizes
 from ..trial.data import Data, load_data
 from ..trial.driver import driver_for
 from ..trial.expect import doubts, expected_decision, with_expectations
@@ -96,14 +97,18 @@ def _planned(
 ) -> dict[str, Any]:
     parsed = parse_config(manager, config, None, environment)
     facts, settings = parsed.facts, parsed.settings.model_copy(update={"strict": True} if strict else {})
-    made, decision = make_plan(facts, settings, manager), expected_decision(facts, settings)
+    made = bare = make_plan(facts, settings, manager)
+    decision = expected_decision(facts, settings)
     if made.enabled:
-        made = with_expectations(made, facts, decision.checked())
+        made = with_expectations(bare, facts, decision.checked())
     elif with_data:
         raise ConfigError("--data compares smartpad's layouts, but smartpad is switched off for this run.")
     found = {}
     if with_data:
         with _tokenised(manager, config, facts) as data:
+            step = facts.micro_batch, facts.accumulation
+            decision, _ = with_sizes(decision, data.lengths[:, 0], *step, made.rounding.base)
+            made = with_expectations(bare, facts, decision)
             found = {"data": forecast(data, facts, decision, made)}
         made = replace(made, warnings=(*made.warnings, *loss_at_limit(data, facts, decision)))
     acts = made.enabled and facts.training
@@ -111,7 +116,7 @@ def _planned(
         "host": facts.host,
         "stage": facts.stage if acts else None,
         "verdict": verdict(decision, facts, made),
-        "doubt": doubts(decision, facts) if acts else "",
+        "doubt": doubts(decision, facts, with_data) if acts else "",
         "gains": list(gains(decision, facts)) if acts else [],
         "declined": {name: why for name, why in decision.transforms().items() if why} if acts else {},
         **made.to_dict(),

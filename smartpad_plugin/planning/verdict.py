@@ -53,6 +53,8 @@ def _remedy(decision: Decision, facts: RunFacts) -> str:
         return f"Without {setting}, smartpad would lay out the batches."
     if facts.sharding.engine == "ringmaster" and facts.sharding.ring == 1 and facts.micro_batch > 1:
         return "With FlashAttention, the host's `batch_flattening: true` removes the padding, and smartpad aligns it."
+    if decision.compiled and decision.left_alone:
+        return "More `gradient_accumulation_steps` would fill those sizes better."
     if facts.sharding.in_effect or decision.compiled:
         return f"Only a run without {'`torch_compile`' if decision.compiled else 'it'} can be laid out."
     return "No setting of smartpad's changes that."

@@ -1,12 +1,14 @@
 """Passes of a few fixed sizes, for a compiled model. Pure functions over lengths."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import combinations_with_replacement
 from typing import NamedTuple
 
 import numpy as np
 
 from ..arrays import Ints
+from ..planning.decision import Decision
 from ..planning.rounding import round_up
 from .partition import Groups, fill, spread
 
@@ -20,12 +22,42 @@ _MOST_CHOSEN = 4
 # Smaller passes add up to a step more closely, so they are tried while the padding is above this share.
 _ENOUGH_PADDING = 0.05
 _PARTS_OF_BUDGET = (0.75, 0.5)
+# Fewer passes are taken to be worth this share of positions on top of the host's.
+_MOST_EXCESS = 0.08
+_JUDGED_SAMPLES = 4096
 
 
 class _Choice(NamedTuple):
     positions: int
     passes: int
     sizes: list[int]
+
+
+def with_sizes(
+    decision: Decision, lengths: Ints, micro_batch: int, accumulation: int, multiple: int
+) -> tuple[Decision, list[int]]:
+    """The sizes for a decision that needs them. `auto` keeps the host's layout where they would cost more than it."""
+    if not decision.fixes_sizes:
+        return decision, []
+    if not lengths.any():
+        return decision.without("a compiled model needs sizes, and the data's lengths are not known", "merge"), []
+    settings = decision.settings
+    budget = settings.tokens_per_pass if isinstance(settings.tokens_per_pass, int) else None
+    sizes = choose_sizes(lengths, micro_batch, accumulation, multiple, budget)
+    excess = _excess(sizes, lengths, micro_batch, accumulation, multiple)
+    if excess <= _MOST_EXCESS or budget or settings.batching != "auto":
+        return decision, sizes
+    reason = f"a compiled model's few sizes would compute {excess:.0%} more positions than the host on this data"
+    return replace(decision, left_alone=reason), []
+
+
+def _excess(sizes: list[int], lengths: Ints, micro_batch: int, accumulation: int, multiple: int) -> float:
+    """Over the positions of the host's padded rows, on other steps than those that the sizes were chosen on."""
+    count = -(-_JUDGED_SAMPLES // (micro_batch * accumulation))
+    steps = np.random.default_rng(1).choice(np.sort(lengths), (count, accumulation, micro_batch))
+    ours = sum(size for step in steps for size, _ in into_sizes(step.ravel().tolist(), sizes, sizes[0], multiple))
+    widths: list[int] = steps.max(axis=2).ravel().tolist()
+    return ours / (micro_batch * sum(round_up(width, multiple) for width in widths)) - 1
 
 
 def choose_sizes(lengths: Ints, micro_batch: int, accumulation: int, multiple: int, budget: int | None) -> list[int]:

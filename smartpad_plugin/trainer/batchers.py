@@ -69,11 +69,7 @@ class Batchers:
         rows = 2 if checks.loss.unit == "pair" else 1
         read, decision = _reader(rows, checks.support_of(model), is_sharded(model)), checks.by_rule()
         sided, args = has_sides(batches[0]), attachment.trainer.args
-        sizes = (
-            sizes_for_compiler(attachment.trainer, checks.rounding, decision.settings) if decision.fixes_sizes else []
-        )
-        if decision.fixes_sizes and not sizes:
-            decision = decision.without("a compiled model needs sizes, and the data's lengths are not known", "merge")
+        decision, sizes = sizes_for_compiler(attachment.trainer, checks.rounding, decision)
 
         def batcher_of(findings: Findings) -> Batcher:
             decided, pairs = findings.decision, rows == 2

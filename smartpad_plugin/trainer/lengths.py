@@ -10,9 +10,10 @@ from ..config.settings import Settings
 from ..data.lengths import is_indexed, row_lengths
 from ..errors import ConfigError
 from ..planning.buckets import batch_widths, choose_buckets
+from ..planning.decision import Decision
 from ..planning.plan import Plan
 from ..planning.rounding import Rounding, round_up
-from ..step.sizes import choose_sizes
+from ..step.sizes import with_sizes
 
 _MOST_READ = 20_000
 
@@ -44,13 +45,11 @@ def fit_to_data(plan: Plan, trainer: Any, facts: RunFacts, settings: Settings) -
     return replace(plan, rounding=replace(rounding, buckets=buckets), reasons=(*plan.reasons, reason))
 
 
-def sizes_for_compiler(trainer: Any, rounding: Rounding, settings: Settings) -> list[int]:
-    """Empty if the lengths of the training data are not known."""
-    data, args, budget = trainer.train_dataset, trainer.args, settings.tokens_per_pass
-    lengths = row_lengths(data, trainer.data_collator, _MOST_READ)[0] if is_indexed(data) else np.zeros((0, 1), int)
-    step = args.train_batch_size, args.gradient_accumulation_steps
-    budget = budget if isinstance(budget, int) else None
-    return choose_sizes(lengths[:, 0], *step, rounding.base, budget) if lengths.any() else []
+def sizes_for_compiler(trainer: Any, rounding: Rounding, decision: Decision) -> tuple[Decision, list[int]]:
+    data, args = trainer.train_dataset, trainer.args
+    reads = decision.fixes_sizes and is_indexed(data)
+    lengths = row_lengths(data, trainer.data_collator, _MOST_READ)[0] if reads else np.zeros((0, 1), int)
+    return with_sizes(decision, lengths[:, 0], args.train_batch_size, args.gradient_accumulation_steps, rounding.base)
 
 
 def longest_row(trainer: Any, facts: RunFacts, rounding: Rounding) -> int | None:

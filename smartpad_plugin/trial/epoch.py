@@ -13,7 +13,7 @@ from ..planning.rounding import Rounding
 from ..step import partition
 from ..step.kin import POOL_SIZE, deal
 from ..step.layout import Shape, StepLayout
-from ..step.sizes import choose_sizes
+from ..step.sizes import with_sizes
 from ..step.trie import Trie
 from .data import Data
 
@@ -54,8 +54,8 @@ def laid_out(data: Data, facts: RunFacts, decision: Decision, rounding: Rounding
     setting, rows = decision.settings.tokens_per_pass, data.lengths.shape[1]
     budget = setting if isinstance(setting, int) else None
     layout = StepLayout(rounding, decision.layout == "flatten", facts.host_multiple)
-    if decision.fixes_sizes:
-        sizes = choose_sizes(data.lengths[:, 0], facts.micro_batch, facts.accumulation, rounding.base, budget)
+    decision, sizes = with_sizes(decision, data.lengths[:, 0], facts.micro_batch, facts.accumulation, rounding.base)
+    if sizes:
         layout, budget = replace(layout, fixed_sizes=sizes), sizes[0]
     planner = _Planner(data, decision, replace(layout, full_logits=not decision.skips_unlabelled), facts.stage == "rm")
     steps, real, shared, floor, passes = 0, 0, 0, 0, []

@@ -29,12 +29,14 @@ def expected_decision(facts: RunFacts, settings: Settings) -> Decision:
     return decision.without(NEEDS_HOOKS if decision.compiled and model.with_towers else None, "merge")
 
 
-def doubts(decision: Decision, facts: RunFacts) -> str:
+def doubts(decision: Decision, facts: RunFacts, with_data: bool) -> str:
     """What only training can tell."""
     if not (decision.lays_out and facts.training):
         return ""
     if not facts.model.text:
         return "The model's config could not be read, so its family or the probe may still rule this out."
+    if decision.fixes_sizes and not with_data:
+        return "Under `torch_compile` this depends on the samples' lengths, which `--data` reads, and on the probe."
     return "Only the probe, which runs on the model before the first step, can confirm this."
 
 

@@ -2,7 +2,9 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from smartpad_plugin.step.sizes import MOST_SIZES, choose_sizes, into_sizes
+from smartpad_plugin.config.settings import Settings
+from smartpad_plugin.planning.decision import Decision
+from smartpad_plugin.step.sizes import MOST_SIZES, choose_sizes, into_sizes, with_sizes
 
 LENGTHS = st.lists(st.integers(1, 60) | st.integers(1, 900), min_size=1, max_size=30)
 
@@ -30,3 +32,17 @@ def test_sizes_hold_the_longest_sample_and_waste_little():
         steps = lengths[:4800].reshape(-1, step[0] * step[1]).tolist()
         positions = sum(size for each in steps for size, _ in into_sizes(each, sizes, sizes[0], 16))
         assert 1 - lengths[:4800].sum() / positions < 0.08
+
+
+def test_auto_takes_the_sizes_only_where_they_cost_little_more_than_the_hosts_rows():
+    lengths = np.random.default_rng(1).lognormal(7.5, 0.7, 5000).clip(50, 8192).astype(int)
+
+    def layout(lengths, *step, **settings):
+        decision, sizes = with_sizes(Decision(Settings(**settings), compiled=True), lengths, *step, 16)
+        assert bool(sizes) == decision.checked().fixes_sizes
+        return decision.layout
+
+    assert {layout(lengths, *step) for step in ((1, 1), (1, 2))} == {"host"}
+    assert {layout(lengths, *step) for step in ((1, 16), (2, 2), (4, 1))} == {"flatten"}
+    assert layout(np.full(100, 512), 1, 2) == "flatten"
+    assert layout(lengths, 1, 2, batching="flatten") == layout(lengths, 1, 2, tokens_per_pass=8192) == "flatten"

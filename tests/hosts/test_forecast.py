@@ -4,11 +4,13 @@ import re
 from dataclasses import replace
 
 import pytest
+import torch
 
 from harness import data
 from harness.compare import assert_same_training
 from harness.foretold import assert_as_forecast, forecast_of
 from harness.hosts import HOST, ONE_EPOCH
+from smartpad_plugin.step.sizes import MOST_SIZES
 
 CASES = {
     "1 × 8": {"micro_batch": 1, "accumulation": 8},
@@ -40,6 +42,18 @@ def test_passes_and_padding_are_a_real_epochs(job, rows, tmp_path, name):
         assert today["samples_per_step"] > 2 * 2
         assert flat["samples_per_step"] == pytest.approx(today["samples_per_step"], rel=0.15)
         assert (today["padding_share"] < 0.15, planned["gains"]) == (True, [])
+
+
+@pytest.mark.parametrize(("accumulation", "layout"), [(1, "host"), (16, "flatten")])
+def test_the_lengths_decide_for_a_compiled_model_as_in_training(job, tmp_path, accumulation, layout):
+    rows = data.write(tmp_path / "uneven.json", data.instructions(160, scale=30))
+    epoch = job(data=rows, micro_batch=1, accumulation=accumulation, keys={"torch_compile": True, **ONE_EPOCH[HOST]})
+    planned = forecast_of(epoch.write_config(), tmp_path)
+    with torch._dynamo.config.patch(disable=True):
+        assert (len(set(epoch.run().lengths)) <= MOST_SIZES) == (layout == "flatten")
+    assert (planned["batching"], planned["data"]["expected"]) == (layout, layout)
+    assert ("More `gradient_accumulation_steps`" in planned["verdict"]) == (layout == "host")
+    assert_as_forecast(planned, epoch.report())
 
 
 def test_the_limit_that_the_warning_names_keeps_the_data(job, rows, tmp_path):

@@ -42,6 +42,24 @@ def test_few_graphs_and_no_break(trainer, model, static):
     assert_same_training(ours, stock)
 
 
+@pytest.mark.parametrize("accumulation", [1, 2])
+def test_steps_too_small_to_fill_the_sizes_keep_the_hosts_layout(trainer, samples, said, accumulation):
+    """The control insists on the sizes. No graph is needed to count positions."""
+
+    def positions(**settings):
+        step = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": accumulation}
+        record = trainer(data=samples(60, longest=300), max_steps=60 // accumulation, **step, **COMPILED)
+        attach(record.trainer, pad_to_multiple_of=8, **settings)
+        with torch._dynamo.config.patch(disable=True):
+            record.trainer.train()
+        return sum(record.lengths)
+
+    rows = positions(batching="host")
+    assert positions() == rows
+    assert any("batching = host: a compiled model's few sizes would compute" in line for line in said)
+    assert positions(batching="flatten") > 1.08 * rows
+
+
 def test_the_probe_finds_lost_boundaries_and_the_control_fails(trainer, monkeypatch, said, blind):
     monkeypatch.setattr(compiled, "_samples", lambda bounds: [slice(0, int(bounds[-1]))])
     stock = train(trainer, WINDOWED, False)
