@@ -20,27 +20,27 @@ if TYPE_CHECKING:
     from .errors import ConfigError as ConfigError
     from .errors import SmartPadError as SmartPadError
     from .hookspecs import hookimpl as hookimpl
-    from .models.support import ModelSupport as ModelSupport
-    from .planning.constraint import Constraint as Constraint
+    from .hooktypes import Constraint as Constraint
+    from .hooktypes import Loss as Loss
+    from .hooktypes import Medium as Medium
+    from .hooktypes import ModelSupport as ModelSupport
     from .planning.plan import Plan as Plan
     from .planning.planner import make_plan as make_plan
-    from .step.medium import Medium as Medium
     from .toolkit import create_padding_mask as create_padding_mask
     from .toolkit import create_position_ids as create_position_ids
     from .toolkit import length_sorted_batches as length_sorted_batches
     from .toolkit import pad_sequences as pad_sequences
     from .toolkit import padding_ratio as padding_ratio
     from .trainer.attach import attach as attach
-    from .verify.loss import Loss as Loss
 
 _HOMES = {
     "ConfigError": "errors",
-    "Constraint": "planning.constraint",
+    "Constraint": "hooktypes",
     "Fp8": "config.facts",
-    "Loss": "verify.loss",
-    "Medium": "step.medium",
+    "Loss": "hooktypes",
+    "Medium": "hooktypes",
     "ModelShape": "config.model",
-    "ModelSupport": "models.support",
+    "ModelSupport": "hooktypes",
     "Packs": "data.packing.bfd",
     "Plan": "planning.plan",
     "RunConfig": "config.facts",

@@ -8,14 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 import pluggy
 
+from .hooktypes import Constraint, Loss, ModelSupport
+
 if TYPE_CHECKING:
     from .config.facts import RunConfig, RunFacts
     from .config.settings import Settings
-    from .models.support import ModelSupport
-    from .planning.constraint import Constraint
     from .planning.plan import Plan
     from .trial.driver import Driver
-    from .verify.loss import Loss
 
 PROJECT = "smartpad"
 

@@ -69,3 +69,7 @@ def _innermost(method: Any) -> Any:
 def comes_from(function: Any, packages: Collection[str]) -> bool:
     """Whether one of these top-level packages defines it."""
     return str(getattr(getattr(function, "func", function), "__module__", "")).partition(".")[0] in packages
+
+
+def class_name(cls: type) -> str:
+    return f"{cls.__module__}.{cls.__qualname__}"

@@ -8,14 +8,16 @@ from typing import Any
 from smartpad_plugin.config.facts import RunConfig
 from smartpad_plugin.config.launch import Environment
 from smartpad_plugin.data.collation.fields import text_tokenizer
-from smartpad_plugin.data.collation.hooks import class_name, wrap
+from smartpad_plugin.data.collation.hooks import wrap
 from smartpad_plugin.data.collation.labels import pads_with_eos
 from smartpad_plugin.data.collation.multiple import Collator
 from smartpad_plugin.hookspecs import hookimpl
+from smartpad_plugin.hooktypes import Loss
 from smartpad_plugin.planning.plan import Plan
 from smartpad_plugin.run import read_run
+from smartpad_plugin.seams import class_name
 from smartpad_plugin.trial.driver import Driver
-from smartpad_plugin.verify.loss import Loss, describe
+from smartpad_plugin.verify.loss import describe
 
 from .driver import Axolotl
 from .facts import HOST, PLUGIN, is_listed, read_facts

@@ -6,14 +6,15 @@ from typing import Any
 
 from smartpad_plugin.config.facts import RunConfig, RunFacts
 from smartpad_plugin.config.launch import Environment
-from smartpad_plugin.data.collation.hooks import class_name, wrap
+from smartpad_plugin.data.collation.hooks import wrap
 from smartpad_plugin.data.collation.multiple import Collator
 from smartpad_plugin.hookspecs import hookimpl
+from smartpad_plugin.hooktypes import Loss
 from smartpad_plugin.planning.plan import Plan
 from smartpad_plugin.run import read_run
-from smartpad_plugin.seams import comes_from
+from smartpad_plugin.seams import class_name, comes_from
 from smartpad_plugin.trial.driver import Driver
-from smartpad_plugin.verify.loss import Loss, custom_loss, describe, pair_loss
+from smartpad_plugin.verify.loss import custom_loss, describe, pair_loss
 
 from .driver import LlamaFactory
 from .facts import GENERATES, HOST, other_engine, read_facts

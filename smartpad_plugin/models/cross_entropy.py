@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch.utils.checkpoint import checkpoint
 
+from ..hooktypes import ModelSupport
 from ..step.passes import Targets
 from .parts import compute_dtype
-from .support import ModelSupport
 
 # 512 positions of a 128,000-word vocabulary in 16 bits, which keeps a card's matrix units busy.
 CHUNK_BYTES = 1 << 27

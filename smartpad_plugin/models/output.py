@@ -11,11 +11,11 @@ from typing import Any, Literal
 import torch
 
 from ..data.collation.fields import IGNORE_INDEX
+from ..hooktypes import ModelSupport
 from ..seams import routed
 from ..step.passes import Targets
 from .cross_entropy import is_plain_linear, linear_loss, recomputed_loss
 from .parts import compute_dtype, output_layer, text_config, with_hidden_states
-from .support import ModelSupport
 
 LossRoute = Literal["model", "fused", "logits", "chunks", "trainer", "labelled", "answers"]
 """Who computes a pass's loss.

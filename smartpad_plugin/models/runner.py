@@ -1,9 +1,10 @@
 """Sets a trainer's models up for one pass."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
+from ..hooktypes import ModelSupport
 from ..step.passes import Pass, Targets
 from .compiled import CompiledFlattener
 from .flatten import Flattener
@@ -18,7 +19,6 @@ from .output import (
 )
 from .parts import unwrap_model
 from .state_kernels import with_boundaries
-from .support import SupportOf
 from .tower import Tower
 
 
@@ -32,7 +32,7 @@ class Runner:
     def __init__(
         self,
         models: Sequence[Any],
-        support_of: SupportOf,
+        support_of: Callable[[Any], ModelSupport],
         varlen: bool,
         route: LossRoute = "model",
         multiple: int = 1,

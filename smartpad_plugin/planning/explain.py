@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from ..config.model import ModelShape
-from .constraint import Constraint
+from ..hooktypes import Constraint
 from .rounding import Rounding
 
 

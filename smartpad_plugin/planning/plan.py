@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
-from .constraint import Constraint
+from ..hooktypes import Constraint
 from .decision import Layout
 from .packing import Packing
 from .rounding import Rounding

@@ -9,9 +9,9 @@ import pluggy
 from ..config.facts import RunFacts
 from ..config.settings import Settings
 from ..errors import ConfigError, PluginError, SmartPadError
+from ..hooktypes import Constraint
 from ..plugins import create_manager, each_plugin
 from . import explain
-from .constraint import Constraint
 from .decision import GROUPING_WARNING
 from .on_config import decide_on_config
 from .packing import choose_packing, explain_packing, packing_warnings

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from ..arrays import Ints
-from .medium import Medium
+from ..hooktypes import Medium
 
 Blanks = Mapping[Medium, Mapping[str, torch.Tensor]]
 """What a tower can run on in a pass that has nothing for it."""

@@ -12,8 +12,8 @@ import numpy as np
 import torch
 
 from ..arrays import Ints
+from ..hooktypes import Medium
 from .media import Item, Media
-from .medium import Medium
 from .samples import Samples, Unsuitable
 
 Batch = Mapping[str, Any]

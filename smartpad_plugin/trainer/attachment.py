@@ -6,6 +6,7 @@ from typing import Any
 
 from ..config.facts import RunFacts
 from ..data.collation.fields import pad_id_of, text_tokenizer
+from ..hooktypes import Loss
 from ..models.parts import pools, text_config, unwrap_model
 from ..planning.decision import Decision
 from ..planning.plan import Plan
@@ -14,7 +15,6 @@ from ..planning.rounding import Rounding
 from ..run import Run
 from ..step.passes import Pass
 from ..verify.checks import Checks
-from ..verify.loss import Loss
 from .budgeting import Budgeting
 from .counter import TokenCounter
 from .facts import trainer_facts

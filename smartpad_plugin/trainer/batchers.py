@@ -7,9 +7,9 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from ..errors import ConfigError
+from ..hooktypes import ModelSupport
 from ..models.parts import is_sharded, models_of
 from ..models.runner import Runner
-from ..models.support import ModelSupport
 from ..models.ulysses import start_deepspeed
 from ..planning.decision import Decision
 from ..step.exchange import highest

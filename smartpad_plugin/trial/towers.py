@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from ..arrays import Ints
 from ..config.model import WITH_MEDIA
-from ..models.support import ModelSupport
+from ..hooktypes import ModelSupport
 from ..plugins import create_manager
 from .driver import Shown
 

@@ -15,10 +15,10 @@ from torch.nn.parallel import DistributedDataParallel
 from ..config.facts import RunFacts
 from ..data.collation.formats import BatchFormat
 from ..errors import ConfigError
+from ..hooktypes import Loss, ModelSupport
 from ..models.output import WEIGHING_ROUTES, LossRoute
 from ..models.parts import is_float32, is_recurrent, is_sharded, models_of, text_config, unwrap_model
 from ..models.state_kernels import has_state_kernels
-from ..models.support import ModelSupport
 from ..models.varlen import has_varlen_kernel, kernel_is_right
 from ..planning.decision import Decision
 from ..planning.on_config import NEEDS_HOOKS, decide_on_config
@@ -26,7 +26,6 @@ from ..planning.rounding import Rounding
 from ..run import Run
 from ..seams import comes_from
 from .findings import Findings, narrowed
-from .loss import Loss
 from .padding import sees_padding
 from .probe import Probe, probe_samples
 from .ranks import Ranks, from_every_rank

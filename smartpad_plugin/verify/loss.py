@@ -1,12 +1,11 @@
 """What a trainer's loss is made of. The built-in answer to `smartpad_describe_loss`."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
-from ..data.collation.hooks import class_name
 from ..hookspecs import hookimpl
-from ..seams import comes_from, is_replaced
+from ..hooktypes import Loss
+from ..seams import class_name, comes_from, is_replaced
 
 _LOSS_METHODS = (
     "training_step",
@@ -34,32 +33,6 @@ _PER_PAIR_LOSSES = frozenset(
     {"sigmoid", "sigmoid_norm", "hinge", "ipo", "exo_pair", "nca_pair", "robust", "sppo_hard", "apo_zero"}
     | {"apo_down", "discopop", "orpo", "simpo"}
 )
-
-
-@dataclass(frozen=True)
-class Loss:
-    """What a trainer's loss is made of. One that has a `unit` ignores padded positions.
-
-    Args:
-        unit: `token` for the model's own next-token loss; `pair` for a mean over preference pairs, whose batches
-            hold all chosen rows and then all rejected ones; None if the loss is not known to be either.
-        caveat: Why samples must stay in their micro-batch, or why `unit` is None.
-        reads_logits: False vouches that the trainer hands the labels to the model, and takes nothing from its output
-            but the loss. smartpad may then compute that loss itself, with a weight for each label and in chunks.
-        masks_padding: True vouches that a loss without a `unit` ignores padded positions too, so soft rules may pad.
-        reads: What a loss over pairs needs of each row. `answer` vouches that it reads the output only where a label
-            follows, and `end` only at the last token. The trainer then gets the rows without their start.
-        by_function: True vouches that the trainer's `compute_loss_func` or label smoother takes the place of the
-            model's loss, and is a sum over the labelled tokens, each from its own logits. It is divided by
-            `num_items_in_batch` where it gets that, and by its own labels otherwise.
-    """
-
-    unit: Literal["token", "pair"] | None
-    caveat: str | None = None
-    reads_logits: bool = True
-    masks_padding: bool = False
-    reads: Literal["row", "answer", "end"] = "row"
-    by_function: bool = False
 
 
 @hookimpl(trylast=True)

@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from ..hooktypes import Loss
 from ..models.parts import pools, unwrap_model
-from .loss import Loss
 from .rules import batch_effect, other_kind, padding_effect, uses_interface
 
 

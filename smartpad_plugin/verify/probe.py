@@ -14,11 +14,11 @@ import torch
 
 from ..data.collation.fields import IGNORE_INDEX
 from ..data.collation.formats import BatchFormat
+from ..hooktypes import ModelSupport
 from ..models.cross_entropy import finish_logits
 from ..models.output import WEIGHING_ROUTES, LossRoute
 from ..models.parts import has_experts, output_layer, pools, unwrap_model
 from ..models.runner import Runner
-from ..models.support import ModelSupport
 from ..planning.rounding import Rounding, round_up
 from ..step.layout import Shape, StepLayout
 from ..step.made_up import made_up

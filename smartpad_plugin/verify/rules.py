@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from accelerate.utils import compare_versions
 
+from ..hooktypes import Loss, ModelSupport
 from ..models.attention import WRAPPED
 from ..models.parts import (
     engine_recipe,
@@ -19,7 +20,6 @@ from ..models.parts import (
     unwrap_model,
     uses_flash_attention,
 )
-from ..models.support import ModelSupport
 from ..planning.decision import Decision
 from ..planning.on_config import (
     CANNOT_FORK,
@@ -32,7 +32,6 @@ from ..planning.on_config import (
     uneven_world,
 )
 from ..seams import comes_from
-from .loss import Loss
 from .model_config import BALANCE_LOSS, batch_effect_in, chunks_in, needs_rows_in
 
 _LIBRARIES = ("torch", "transformers", "accelerate", "deepspeed", "peft", "trl")

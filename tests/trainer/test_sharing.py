@@ -15,8 +15,8 @@ from harness.compare import assert_same_training
 from harness.fp8 import cuda_shape_rule, to_float8
 from harness.models import build_model
 from smartpad_plugin import ConfigError, attach
+from smartpad_plugin.hooktypes import ModelSupport
 from smartpad_plugin.models.runner import Runner
-from smartpad_plugin.models.support import ModelSupport
 from smartpad_plugin.planning.rounding import Rounding
 from smartpad_plugin.step.layout import StepLayout
 from smartpad_plugin.step.passes import build_pass

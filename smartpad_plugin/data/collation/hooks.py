@@ -5,6 +5,7 @@ from typing import Any
 
 from ...hookspecs import hookimpl
 from ...planning.plan import Plan
+from ...seams import class_name
 from .fields import IGNORE_INDEX
 from .labels import label_every_real_token, pads_with_eos
 from .multiple import Collator, with_multiple
@@ -23,10 +24,6 @@ def smartpad_build_collator(collator: Collator, tokenizer: Any, plan: Plan) -> C
     if name == _LANGUAGE_MODELLING and not vars(collator)["mlm"] and pads_with_eos(vars(collator)["tokenizer"]):
         return wrap(collator, tokenizer, plan, plain=False, relabel=label_every_real_token)
     return wrap(collator, tokenizer, plan, plain=name in _PLAIN)
-
-
-def class_name(cls: type) -> str:
-    return f"{cls.__module__}.{cls.__qualname__}"
 
 
 def wrap(

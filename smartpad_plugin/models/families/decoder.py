@@ -3,7 +3,7 @@
 from typing import Any
 
 from ...hookspecs import hookimpl
-from ..support import ModelSupport
+from ...hooktypes import ModelSupport
 
 
 @hookimpl(trylast=True)

@@ -3,8 +3,7 @@
 from typing import Any
 
 from ...hookspecs import hookimpl
-from ...step.medium import Medium
-from ..support import ModelSupport
+from ...hooktypes import Medium, ModelSupport
 
 
 @hookimpl

@@ -5,8 +5,7 @@ from functools import partial
 from typing import Any
 
 from ...hookspecs import hookimpl
-from ...step.medium import Medium
-from ..support import ModelSupport
+from ...hooktypes import Medium, ModelSupport
 
 
 @hookimpl

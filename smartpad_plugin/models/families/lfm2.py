@@ -3,7 +3,7 @@
 from typing import Any
 
 from ...hookspecs import hookimpl
-from ..support import ATTENTION, ModelSupport
+from ...hooktypes import ATTENTION, ModelSupport
 
 
 @hookimpl

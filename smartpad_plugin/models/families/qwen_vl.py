@@ -6,8 +6,7 @@ from functools import partial
 from typing import Any
 
 from ...hookspecs import hookimpl
-from ...step.medium import Medium
-from ..support import ModelSupport
+from ...hooktypes import Medium, ModelSupport
 
 _IMAGE = "pixel_values", "image_grid_thw"
 _VIDEO = "pixel_values_videos", "video_grid_thw", "second_per_grid_ts"

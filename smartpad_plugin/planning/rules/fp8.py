@@ -3,7 +3,7 @@
 from ...config.facts import Fp8, RunFacts
 from ...errors import bad_value
 from ...hookspecs import hookimpl
-from ..constraint import Constraint
+from ...hooktypes import Constraint
 
 _NAMES = {"torchao": "TorchAO", "te": "Transformer Engine", "msamp": "MS-AMP"}
 _MULTIPLES = {

@@ -3,7 +3,7 @@
 from ...config.facts import RunFacts
 from ...config.settings import Settings
 from ...hookspecs import hookimpl
-from ..constraint import Constraint
+from ...hooktypes import Constraint
 
 
 @hookimpl

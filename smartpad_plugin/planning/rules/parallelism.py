@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from ...config.facts import RunFacts
 from ...hookspecs import hookimpl
-from ..constraint import Constraint
+from ...hooktypes import Constraint
 
 _FLEX_BLOCK = 128
 _UNEVEN = "the run will crash on the first batch that does not split evenly"

@@ -1,7 +1,7 @@
 """The minimum of 8, which 16-bit tensor cores work best with."""
 
 from ...hookspecs import hookimpl
-from ..constraint import Constraint
+from ...hooktypes import Constraint
 
 
 @hookimpl

@@ -3,7 +3,7 @@
 from ...config.facts import RunFacts
 from ...config.settings import Settings
 from ...hookspecs import hookimpl
-from ..constraint import Constraint
+from ...hooktypes import Constraint
 from .fp8 import tokens_multiple
 
 # Where the length decides the count, no practical multiple suits every count. This one suits 1, 2 and 4.
