@@ -9,7 +9,6 @@ import pluggy
 from . import hookspecs
 from .errors import PluginError
 
-_FAMILIES = "decoder cohere falcon_h1 gemma3 gemma4 granite jamba lfm2 llava mamba qwen3_next qwen_vl"
 _BUILT_IN = (
     "smartpad_plugin.planning.rules.heads",
     "smartpad_plugin.planning.rules.tensor_cores",
@@ -18,7 +17,7 @@ _BUILT_IN = (
     "smartpad_plugin.planning.rules.parallelism",
     "smartpad_plugin.planning.rules.degrees",
     "smartpad_plugin.data.collation.hooks",
-    *(f"smartpad_plugin.models.families.{name}" for name in _FAMILIES.split()),
+    "smartpad_plugin.families.decoders",
     "smartpad_plugin.verify.loss",
     "smartpad_plugin.report.file",
 )

@@ -20,31 +20,6 @@ _KV_HEADS = ("num_key_value_heads", "num_kv_heads", "n_head_kv", "multi_query_gr
 _POSITIONS = ("n_positions", "max_position_embeddings", "max_seq_len")
 # Where composite models keep their language model. Vision and audio towers have head counts too.
 _TEXT_SECTIONS = ("text_config", "llm_config", "language_config", "thinker_config", "decoder")
-_RECURRENT = ("linear_attention", "mamba", "conv")
-# What the built-in families cover, for a reader that has no model to ask them about. A test holds both to their hooks.
-RESTARTED = (
-    "qwen3_next",
-    "qwen3_5",
-    "lfm2",
-    "granitemoehybrid",
-    "jamba",
-    "bamba",
-    "nemotron_h",
-    "mamba",
-    "falcon_h1",
-    "falcon_mamba",
-)
-WITH_MEDIA = (
-    "qwen2_vl",
-    "qwen2_5_vl",
-    "qwen3_vl",
-    "qwen3_vl_moe",
-    "qwen3_5",
-    "qwen3_5_moe",
-    "gemma3",
-    "gemma4",
-    "llava",
-)
 _TOWERS = ("vision_config", "audio_config", "thinker_config")
 # These look positions up in a table of fixed size. Rotary models have no such limit.
 _POSITION_TABLES = frozenset(
@@ -62,10 +37,6 @@ class ModelShape:
     learned_positions: int | None = None
     source: str = "no model is named"
     vocabulary: int | None = None
-    recurrent: str | None = None
-    """The kind of layer, if the config shows one, that carries state from one sample of a row into the next."""
-    has_state: bool = False
-    """Whether it has such layers at all. `recurrent` leaves out those that a built-in family restarts."""
     with_towers: str | None = None
     """The model's type, if it has a tower for images or audio."""
     text: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)
@@ -79,17 +50,12 @@ def shape_from_config(config: Mapping[str, Any], origin: str) -> ModelShape:
             kv_heads = _first_count(section, _KV_HEADS)
             has_table = str(section.get("model_type")) in _POSITION_TABLES
             positions = _first_count(section, _POSITIONS) if has_table else None
-            restarted, layers = str(section.get("model_type")).startswith(RESTARTED), section.get("layer_types")
-            recurrent = next((kind for kind in _RECURRENT if kind in str(layers)), None)
             return ModelShape(
                 heads=heads,
                 kv_heads=kv_heads[1] if kv_heads else heads,
                 learned_positions=positions[1] if positions else None,
                 source=f"{prefix}{key} in {origin}",
                 vocabulary=whole_number(section.get("vocab_size")),
-                recurrent=None if restarted else recurrent,
-                has_state=bool(recurrent)
-                or (restarted and not (isinstance(layers, list) and all(each == "attention" for each in layers))),
                 with_towers=str(config.get("model_type")) if any(map(config.get, _TOWERS)) else None,
                 text=section,
             )

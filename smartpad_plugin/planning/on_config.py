@@ -5,6 +5,7 @@ from dataclasses import replace
 from ..config.facts import HostLayout, RunFacts
 from ..config.settings import Settings
 from ..errors import ConfigError
+from ..families.decoders import support_of_layers
 from .decision import EXACT_LAYOUTS, Decision
 
 READS_LOGITS = "the trainer reads the model's outputs itself, for its loss or its metrics"
@@ -31,13 +32,11 @@ def decide_on_config(facts: RunFacts, settings: Settings) -> Decision:
         return Decision(settings, degree=decision.degree).without(keeps)
     compiled = "a compiled model would compile again for each new shape" if facts.compiled else None
     few_shapes = "`length_buckets` asks for few shapes" if settings.length_buckets else None
-    recurrent = facts.model.recurrent and f"{facts.model.recurrent} layers do not restart at a sample's boundary"
-    decision = decision.without(few_shapes or recurrent, "flatten").without(few_shapes, "merge")
+    decision = decision.without(few_shapes, "flatten", "merge")
+    has_state = support_of_layers(facts.model.text).has_state
     decision = replace(decision.without(compiled or few_shapes, "skip", "share", "shard"), compiled=facts.compiled)
-    decision = decision.without(
-        NEEDS_HOOKS if compiled and (decision.pairs or facts.model.has_state) else None, "merge"
-    )
-    decision = decision.without(CANNOT_FORK if facts.model.has_state and not recurrent else None, "share")
+    decision = decision.without(NEEDS_HOOKS if compiled and (decision.pairs or has_state) else None, "merge")
+    decision = decision.without(CANNOT_FORK if has_state else None, "share")
     if facts.own_order and not decision.shards:
         decision = replace(decision, left_alone=f"{facts.own_order} orders the samples")
     return _under_tiling(decision, facts).without(
@@ -59,7 +58,7 @@ def _sharding(decision: Decision, facts: RunFacts) -> Decision:
     if sharding.in_effect or sharding.shards == 1:
         return decision
     ring = "`sequence_parallel_mode` names a ring, and smartpad has only Ulysses" if sharding.ring > 1 else None
-    state = NEEDS_WHOLE_ROW if facts.model.has_state else None
+    state = NEEDS_WHOLE_ROW if support_of_layers(facts.model.text).has_state else None
     reason = ring or state or uneven_world(facts.world_size, sharding.shards)
     return replace(decision, degree=sharding.shards).without(reason, "shard")
 

@@ -4,9 +4,10 @@ from dataclasses import replace
 from math import inf
 
 from ..config.facts import RunFacts
-from ..config.model import WITH_MEDIA
 from ..config.settings import Settings
 from ..config.tokenizer import read_special_tokens, read_vocabulary
+from ..families.decoders import support_of_layers
+from ..families.towers import TOWERS
 from ..planning.decision import Decision
 from ..planning.on_config import GATHERS_EACH_CALL, NEEDS_HOOKS, decide_on_config
 from ..planning.pad_token import SpecialTokens, choose_pad_token
@@ -22,9 +23,12 @@ def expected_decision(facts: RunFacts, settings: Settings) -> Decision:
         decision = decision.without(reason, *transforms)
     longest = facts.max_length and round_up(facts.max_length, facts.host_multiple)
     decision = decision.without(batch_effect_in(model.text, longest))
+    support = support_of_layers(model.text)
+    others = " and ".join(sorted(set(model.text.get("layer_types") or ()) - support.layer_types))
+    decision = decision.without(others and f"{others} layers do not restart at a sample's boundary", "flatten")
     decision = decision.without(needs_rows_in(model.text, longest), "flatten")
-    decision = decision.without(GATHERS_EACH_CALL if model.has_state and facts.zero_3 else None, "flatten")
-    if model.with_towers not in (None, *WITH_MEDIA) and facts.gets_media:
+    decision = decision.without(GATHERS_EACH_CALL if support.has_state and facts.zero_3 else None, "flatten")
+    if model.with_towers not in (None, *TOWERS) and facts.gets_media:
         return decision.without(f"the batches hold inputs for the towers of {model.with_towers}, which is not built in")
     return decision.without(NEEDS_HOOKS if decision.compiled and model.with_towers else None, "merge")
 

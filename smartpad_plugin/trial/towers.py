@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..arrays import Ints
-from ..config.model import WITH_MEDIA
+from ..families.towers import TOWERS
 from ..hooktypes import ModelSupport
 from ..plugins import create_manager
 from .driver import Shown
@@ -54,7 +54,7 @@ def towers_for(ids: NDArray[np.int32], lengths: Ints, shown: Shown) -> Towers:
 
 
 def _support(config: Any) -> ModelSupport:
-    if config.model_type not in WITH_MEDIA:
+    if config.model_type not in TOWERS:
         return ModelSupport()
     import torch
     from transformers import AutoModelForImageTextToText

@@ -101,8 +101,6 @@ class Checks:
 
     def by_rule(self) -> Decision:
         trainer, facts = self.trainer, self.facts
-        if facts.model.recurrent and self.support_of(trainer.model).has_state:  # A plugin has added its family.
-            facts = replace(facts, model=replace(facts.model, recurrent=None))
         decision = by_trainer(decide_on_config(facts, self.run.settings), trainer, self.loss)
         if self.rounding.base % decision.degree:
             decision = decision.without(f"`pad_to_multiple_of` is no multiple of {decision.degree}", "shard")

@@ -15,8 +15,8 @@ from harness.shrink import tiny_model
 from smartpad_plugin import RunFacts, Settings, attach
 from smartpad_plugin.config.model import shape_from_config
 from smartpad_plugin.models.mixers import MOST_CALLS, in_rows
-from smartpad_plugin.planning.on_config import decide_on_config
 from smartpad_plugin.plugins import create_manager
+from smartpad_plugin.trial.expect import expected_decision
 
 pytestmark = pytest.mark.usefixtures("reference_kernels")
 HYBRID = partial(build_model, "lfm2", layer_types=["conv", "full_attention"], block_auto_adjust_ff_dim=False)
@@ -83,7 +83,7 @@ def test_the_config_alone_tells_whether_a_family_restarts_the_layers(model_type)
     model = tiny_model(model_type)
     facts = RunFacts(model=shape_from_config(model.config.to_dict(), "a config"))
     known = create_manager().hook.smartpad_model_support(model=model).has_state
-    assert (decide_on_config(facts, Settings()).layout == "flatten") == known
+    assert (expected_decision(facts, Settings()).layout == "flatten") == known
 
 
 def test_a_recurrent_layer_that_looks_ahead_keeps_the_hosts_rows(both):

@@ -5,18 +5,15 @@ import venv
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
-from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import torch
-from transformers import AutoConfig
 
 from harness.compare import assert_same_training
 from harness.models import build_model
 from harness.sweep import Outcome, try_type
 from smartpad_plugin import ModelSupport, hookimpl
-from smartpad_plugin.config.model import WITH_MEDIA
 from smartpad_plugin.plugins import create_manager
 
 HYBRID = partial(build_model, "lfm2", layer_types=["conv", "full_attention"])
@@ -81,9 +78,3 @@ def test_the_family_that_the_docs_add_is_flattened_once_it_is_installed(tmp_path
     subprocess.run([tmp_path / "pip" / "bin" / "pip", "install", "--target", tmp_path / "site", package], check=True)
     monkeypatch.syspath_prepend(tmp_path / "site")
     assert try_type("olmo_hybrid") == Outcome("flatten")
-
-
-@pytest.mark.parametrize("model_type", [*WITH_MEDIA, "mllama", "paligemma"])
-def test_plan_knows_which_towers_are_built_in(model_type):
-    model = SimpleNamespace(config=AutoConfig.for_model(model_type))
-    assert bool(create_manager().hook.smartpad_model_support(model=model).media) == (model_type in WITH_MEDIA)
