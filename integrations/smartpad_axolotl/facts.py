@@ -55,7 +55,7 @@ def read_facts(config: Mapping[str, Any], environment: Environment) -> RunFacts:
         host_multiple=_host_multiple(keys, config),
         max_length=sequence_len(keys),
         pad_to_max_length=_pads_to_sequence_len(keys),
-        own_layout=_host_layout(keys),
+        host_layout=_host_layout(keys),
         own_order=keys.first_set("group_by_length", "curriculum_sampling"),
         batch_effect=keys.first_positive("neftune_noise_alpha"),
         tokenizer=keys.text("tokenizer_config") or keys.text("base_model_config") or keys.text("base_model"),

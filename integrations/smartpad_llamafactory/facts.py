@@ -41,7 +41,7 @@ def read_facts(config: Mapping[str, Any], environment: Environment) -> RunFacts:
         accumulation=keys.count("gradient_accumulation_steps") or 1,
         host_multiple=1 if stage in ("pt", "ppo") else 8,
         max_length=keys.count("cutoff_len") or _DEFAULT_CUTOFF,
-        own_layout=_host_layout(keys, stage),
+        host_layout=_host_layout(keys, stage),
         packs_attend=keys.flag("packing") and not keys.flag("neat_packing"),
         own_order=grouping_key(keys.text("train_sampling_strategy"), keys.flag("group_by_length")),
         batch_effect=keys.first_positive("neftune_noise_alpha"),

@@ -90,8 +90,8 @@ class RunFacts:
     """What the host rounds to without smartpad."""
     max_length: int | None = None
     pad_to_max_length: bool = False
-    own_layout: HostLayout | str | None = None
-    """Read it as `host_layout`. An adapter for another host names a setting that HostLayout lacks in a string."""
+    host_layout: HostLayout | str | None = None
+    """The host's setting, such as packing, that lays out the batches. Another host's adapter may give a string."""
     packs_attend: bool = False
     """Whether the user chose a packing of the host's in which samples attend to each other."""
     own_order: str | None = None
@@ -127,11 +127,6 @@ class RunFacts:
             return 1
         longest = max(samples * (self.max_length or 1), tokens)
         return self.tiling.count or -(-longest // (self.tiling.tokens * self.sharding.shards))
-
-    @property
-    def host_layout(self) -> HostLayout | str | None:
-        """The host's setting, such as packing, by which the user lays out the batches."""
-        return self.own_layout
 
     @property
     def host_packs(self) -> bool:

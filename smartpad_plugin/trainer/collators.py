@@ -76,7 +76,7 @@ class Collators:
                 self._choose_left_positions(checks, model)
         self._probed = True
         for ours, host, for_training in self._in_loaders:
-            ours.framing = self._format(host, for_training)
+            ours.batch_format = self._format(host, for_training)
         self._in_loaders.clear()
 
     def _choose_left_positions(self, checks: Checks, model: Any) -> None:
@@ -134,7 +134,7 @@ class Collators:
             if not (wanted.positions or wanted.side == "left"):
                 return collator
             collator = SmartPadCollator(self._attachment.tokenizer, None, fallback=collator, fast=False)
-        formatted = collator.framed(wanted)
+        formatted = collator.with_format(wanted)
         if not self._probed:
             self._in_loaders.append((formatted, host, training))
         return formatted

@@ -31,7 +31,7 @@ def trainer_facts(trainer: Any, facts: RunFacts) -> RunFacts:
         sharding=sharding,
         host_multiple=_host_multiple(trainer) if facts.host == "trainer" else facts.host_multiple,
         max_length=facts.max_length or getattr(trainer.args, "max_length", None),
-        own_layout=facts.host_layout or _host_layout(trainer),
+        host_layout=facts.host_layout or _host_layout(trainer),
         own_order=facts.own_order or _own_order(trainer.args),
         compiled=facts.compiled or _is_compiled(trainer),
     )

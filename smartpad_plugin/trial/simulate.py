@@ -84,7 +84,7 @@ def simulate(data: Data, facts: RunFacts, settings: Settings, plan: Plan) -> lis
 
 def without_packs(data: Data, facts: RunFacts) -> RunFacts:
     """The run with the host's own layout off. In place of its packs, it accumulates as many tokens for a step."""
-    facts = replace(facts, own_layout=None)
+    facts = replace(facts, host_layout=None)
     if data.packed is None:
         return facts
     per_batch = facts.micro_batch * data.lengths.sum() / len(data.lengths)

@@ -81,4 +81,4 @@ def test_sharing_needs_a_flat_row_of_any_length(facts, settings, line):
 )
 def test_insisting_where_it_cannot_be_done_names_the_key_and_the_reason(key, value):
     with pytest.raises(ConfigError, match=f"`smartpad.{key}: .*`sample_packing` lays out the batches. Use auto"):
-        decide({"own_layout": "`sample_packing`"}, **{key: value})
+        decide({"host_layout": "`sample_packing`"}, **{key: value})

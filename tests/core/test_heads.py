@@ -27,8 +27,8 @@ def test_qwens_28_heads_need_one_kv_head_on_each_of_8_ranks():
     [
         ({"world_size": 6}, "a world size of 6"),
         ({"stage": "kto"}, "KTO"),
-        ({"model": ModelShape(heads=8, has_state=True)}, "recurrent layers"),
-        ({"own_layout": HostLayout.NEAT_PACKING}, "`neat_packing`"),
+        ({"model": ModelShape(heads=8, text={"model_type": "jamba"})}, "recurrent layers"),
+        ({"host_layout": HostLayout.NEAT_PACKING}, "`neat_packing`"),
         ({"compiled": True}, "compiled"),
         ({"sharding": Sharding(ring=4, engine="none")}, "names a ring"),
     ],

@@ -1,6 +1,5 @@
-"""Describes what programs and configs can depend on. surface.json holds this description of commit c4b5e7c."""
+"""Describes what the user docs let programs and configs depend on. surface.json holds this for commit 6097069."""
 
-import dataclasses
 import inspect
 
 import smartpad_axolotl
@@ -8,39 +7,37 @@ import smartpad_llamafactory
 import smartpad_plugin
 from smartpad_plugin import hookspecs
 from smartpad_plugin.cli.main import main
-from smartpad_plugin.trial import driver
+from smartpad_plugin.trial.driver import Driver
+
+# The docs show how to call these. Of some, they show only the first arguments.
+CALLED = dict.fromkeys(("attach", "pad_sequences", "create_padding_mask", "create_position_ids", "padding_ratio"))
+CALLED |= dict.fromkeys(("length_sorted_batches", "pack", "ensure_pad_token", "Constraint", "Loss", "ModelSupport"))
+CALLED |= {"make_plan": 2, "Medium": 5, "SmartPadCollator": 3}
+PLAN = ("pad_to_multiple_of", "batching", "pad_token", "reasons", "warnings", "to_dict", "rounding")
 
 
 def describe():
     """Each entry is a list, which a later release may only extend."""
-    homes = {name: getattr(smartpad_plugin, name) for name in smartpad_plugin.__all__ if name != "hookimpl"}
-    homes |= {f"driver.{name}": getattr(driver, name) for name in ("Driver", "Tokenised", "driver_for", "without_keys")}
-    homes |= {name: hook for name, hook in vars(hookspecs).items() if name.startswith("smartpad_")}
-    found = {"ordered": {}, "unordered": {}}
-    for name, value in homes.items():
-        _describe(name, value, found)
-    found["unordered"] |= {
+    called = {name: _parameters(getattr(smartpad_plugin, name))[:shown] for name, shown in CALLED.items()}
+    called |= {name: _parameters(hook) for name, hook in vars(hookspecs).items() if name.startswith("smartpad_")}
+    called |= {f"Driver.{name}": _parameters(method) for name, method in vars(Driver).items() if name[0] != "_"}
+    plan, facts = smartpad_plugin.Plan(), smartpad_plugin.RunFacts()
+    named = {
         "names": sorted(smartpad_plugin.__all__),
         "adapters": [*smartpad_axolotl.__all__, *smartpad_llamafactory.__all__],
         "settings": [f"{key}={value!r}" for key, value in smartpad_plugin.Settings().model_dump().items()],
+        "Plan": [name for name in PLAN if hasattr(plan, name)],
+        "Plan.rounding": [name for name in ["length"] if hasattr(plan.rounding, name)],
+        "RunFacts": [name for name in ["training"] if hasattr(facts, name)],
     }
     for name, command in main.commands.items():
-        found["unordered"][f"smartpad {name}"] = [flag for each in command.params for flag in each.opts]
-    return found
+        named[f"smartpad {name}"] = [flag for each in command.params for flag in each.opts]
+    return {"ordered": called, "unordered": named}
 
 
-def _describe(name, value, found):
-    if inspect.isfunction(value) or dataclasses.is_dataclass(value):
-        found["ordered"][name] = [_parameter(each) for each in inspect.signature(value).parameters.values()]
-    if inspect.isclass(value):
-        members = {key: each for key, each in vars(value).items() if inspect.isfunction(each) or type(each) is property}
-        members = {key: each for key, each in members.items() if not key.startswith(("_", "model_"))}
-        found["unordered"][name] = sorted(members)
-        if name == "SmartPadCollator":
-            members["__init__"] = value.__init__
-        for key, member in members.items():
-            _describe(f"{name}.{key}", member, found)
+def _parameters(function):
+    def described(parameter):
+        default = sorted(parameter.default) if isinstance(parameter.default, frozenset) else parameter.default
+        return str(parameter.replace(annotation=parameter.empty, default=default))
 
-
-def _parameter(parameter):
-    return str(parameter.replace(annotation=parameter.empty))
+    return [described(each) for each in inspect.signature(function).parameters.values()]

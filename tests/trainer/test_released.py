@@ -1,4 +1,4 @@
-"""Programs, configs and files of the release keep working. tests/released holds what commit c4b5e7c wrote."""
+"""Programs, configs and files of the release keep working. tests/released holds what releases wrote."""
 
 import json
 from pathlib import Path

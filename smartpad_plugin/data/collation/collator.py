@@ -55,21 +55,21 @@ class SmartPadCollator:
         self.ignorable = ignorable
         self.relabel = relabel
         self.then = then
-        self.framing = BatchFormat()
+        self.batch_format = BatchFormat()
         self.fills: Fills = {}
         self.host_multiple: int | None = None
         """What `fallback` rounded to before smartpad took that over."""
         self.fallback = fallback
 
-    def framed(self, framing: BatchFormat) -> "SmartPadCollator":
+    def with_format(self, batch_format: BatchFormat) -> "SmartPadCollator":
         changed = copy.copy(self)
-        changed.framing = framing
+        changed.batch_format = batch_format
         return changed
 
     @property
     def pad_to_multiple_of(self) -> int:
-        rounding = self.framing.kept or self.rounding
-        return lcm(rounding.fixed or rounding.multiple, (self.framing.kept and self.host_multiple) or 1)
+        rounding = self.batch_format.kept or self.rounding
+        return lcm(rounding.fixed or rounding.multiple, (self.batch_format.kept and self.host_multiple) or 1)
 
     @property
     def _always_pads_right(self) -> bool:
@@ -82,12 +82,12 @@ class SmartPadCollator:
         batch = self.pad(features)
         if not isinstance(batch, MutableMapping):
             return batch
-        self.framing.finish(batch, len(features))
+        self.batch_format.finish(batch, len(features))
         return self.then(dict(batch)) if self.then else batch
 
     def pad(self, features: Sequence[Any]) -> Any:
         tokenizer = text_tokenizer(self.tokenizer)
-        with self.framing.setting_side(tokenizer):
+        with self.batch_format.setting_side(tokenizer):
             return self._pad(features, tokenizer)
 
     def _pad(self, features: Sequence[Any], tokenizer: Any) -> Any:
@@ -95,7 +95,7 @@ class SmartPadCollator:
         pad_type_id = getattr(tokenizer, "pad_token_type_id", 0)
         left = getattr(tokenizer, "padding_side", "right") == "left"
 
-        if self.fast and not self.framing.kept and (lengths := text_lengths(features, self.ignorable)):
+        if self.fast and not self.batch_format.kept and (lengths := text_lengths(features, self.ignorable)):
             if pad_id is None:
                 raise ConfigError("the tokenizer has no `pad_token`. Call ensure_pad_token(tokenizer) first.")
             width = self.rounding.length(max(lengths))
@@ -106,16 +106,20 @@ class SmartPadCollator:
                 f"smartpad: each sample needs `input_ids`, and may hold only {', '.join(sorted(TEXT_FIELDS))}, "
                 "with one integer per token. Remove other columns, or pass a collator for them as `fallback`."
             )
-        return self._through_fallback(features, tokenizer, self.framing.kept)
+        return self._through_fallback(features, tokenizer, self.batch_format.kept)
 
     def _through_fallback(self, features: Sequence[Any], tokenizer: Any, kept: Rounding | None) -> Any:
-        framing, rounding, collate = self.framing, kept or self.rounding, self._collator(as_the_host=bool(kept))
+        batch_format, rounding, collate = (
+            self.batch_format,
+            kept or self.rounding,
+            self._collator(as_the_host=bool(kept)),
+        )
         batch = collate(copied(features))
         if not isinstance(batch, MutableMapping):
             return batch
         unknown = [name for name in unknown_fields(batch) if name not in self.fills]
-        if unknown and framing.required and not kept:
-            return self._through_fallback(features, tokenizer, framing.required)
+        if unknown and batch_format.required and not kept:
+            return self._through_fallback(features, tokenizer, batch_format.required)
         if unknown and not is_aligned(batch, rounding):
             self.learn_fields(features)
             if kept and (unknown := [name for name in unknown if name not in self.fills]):
@@ -123,17 +127,17 @@ class SmartPadCollator:
         if self.relabel:
             self.relabel(collate, batch)
         others = {name: batch.pop(name) for name, fill in self.fills.items() if fill is None and name in batch}
-        pad_id = pad_id_of(collate, tokenizer) if framing.pad_id is None else framing.pad_id
+        pad_id = pad_id_of(collate, tokenizer) if batch_format.pad_id is None else batch_format.pad_id
         left = getattr(tokenizer, "padding_side", "right") == "left" and not self._always_pads_right
         pad_type_id = getattr(tokenizer, "pad_token_type_id", 0)
-        align_batch(batch, rounding, pad_id, pad_type_id, None if framing.at_end else left, self.fills)
-        framing.move_padding(batch)
+        align_batch(batch, rounding, pad_id, pad_type_id, None if batch_format.at_end else left, self.fills)
+        batch_format.move_padding(batch)
         batch.update(others)
         return batch
 
     def learn_fields(self, samples: Sequence[Any]) -> None:
         """Find out from these samples which fields of `fallback` have a value for each token."""
-        multiple = (self.framing.kept or self.rounding).multiple
+        multiple = (self.batch_format.kept or self.rounding).multiple
         self.fills.update(survey(self._collator(as_the_host=False), samples, multiple))
 
     def _collator(self, as_the_host: bool) -> Callable[..., Any]:
