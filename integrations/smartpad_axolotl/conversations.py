@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from smartpad_plugin.data.lengths import label_counts, row_ids, row_lengths
-from smartpad_plugin.trial.driver import Shown, Tokenised
+from smartpad_plugin.trial.driver import MediaInfo, Tokenised
 
 _MOST_COLLATED = 1_000
 
@@ -24,7 +24,9 @@ def collated(cfg: Any, data: Any, tokenizer: Any) -> Tokenised:
         contents.append(tuple(sha256(each.tobytes()).digest() for each in pixels))
         rows.append({name: np.asarray(batch[name][0]) for name in ("input_ids", "labels")})
     ids, labels = row_ids(rows, len(rows)), label_counts(rows, len(rows))
-    return Tokenised(row_lengths(rows, None)[0], ids=ids, labels=labels, shown=Shown(load_model_config(cfg), contents))
+    return Tokenised(
+        row_lengths(rows, None)[0], ids=ids, labels=labels, media=MediaInfo(load_model_config(cfg), contents)
+    )
 
 
 def _collator(cfg: Any, tokenizer: Any) -> Any:

@@ -14,7 +14,7 @@ from smartpad_plugin.config.values import Keys
 from smartpad_plugin.data.collation.fields import IGNORE_INDEX
 from smartpad_plugin.data.lengths import label_counts, row_ids, row_lengths
 from smartpad_plugin.errors import ConfigError
-from smartpad_plugin.trial.driver import MOST_STREAMED, Packed, Shown, Tokenised, shuffled, without_keys
+from smartpad_plugin.trial.driver import MOST_STREAMED, MediaInfo, Packed, Tokenised, shuffled, without_keys
 
 from .facts import DEFAULT_MICRO_BATCH, holds_data
 
@@ -52,8 +52,8 @@ class LlamaFactory:
         loaded = _load({**config, "cutoff_len": limit}, folder)
         lengths = row_lengths(loaded.data, None, MOST_STREAMED)[0]
         ids, labels = row_ids(loaded.data, len(lengths)), label_counts(loaded.data, len(lengths))
-        shown = _shown(loaded, len(lengths)) if loaded.processor else None
-        return Tokenised(lengths, 0, _seed(config), ids, labels, shown)
+        media = _media_info(loaded, len(lengths)) if loaded.processor else None
+        return Tokenised(lengths, 0, _seed(config), ids, labels, media)
 
     def packed(self, config: Mapping[str, Any], samples: Tokenised, folder: Path) -> Packed:
         data, tokenizer, *_ = _load(config, folder)
@@ -107,7 +107,7 @@ def _load(config: Mapping[str, Any], folder: Path) -> _Loaded:
     return _Loaded(data, loaded["tokenizer"], loaded["processor"], template, model_args)
 
 
-def _shown(loaded: _Loaded, samples: int) -> Shown:
+def _media_info(loaded: _Loaded, samples: int) -> MediaInfo:
     from llamafactory.data import MultiModalDataCollatorForSeq2Seq
     from llamafactory.model import load_config
 
@@ -124,7 +124,7 @@ def _shown(loaded: _Loaded, samples: int) -> Shown:
         sha256(pickle.dumps(each)).digest() if each else b"" for each in map(media, islice(loaded.data, samples))
     ]
     first = next(filter(None, map(media, islice(loaded.data, samples))), {})
-    return Shown(load_config(loaded.model_args), contents, (blank({}), blank(first)))
+    return MediaInfo(load_config(loaded.model_args), contents, (blank({}), blank(first)))
 
 
 def _seed(config: Mapping[str, Any]) -> int | None:

@@ -12,10 +12,10 @@ from smartpad_plugin.config.settings import UNCUT, is_configured
 from smartpad_plugin.data.tokens import set_pad_token
 from smartpad_plugin.errors import ConfigError
 from smartpad_plugin.run import RankZeroLog, Run, stand_aside
-from smartpad_plugin.trainer.alignment import aligning_layer
 from smartpad_plugin.trainer.attach import attach_run
 from smartpad_plugin.trainer.attachment import Attachment
 from smartpad_plugin.trainer.bridge import connect
+from smartpad_plugin.trainer.steps.alignment import aligning_layer
 
 from .arguments import FORK_KEYS
 from .facts import HOST, holds_data

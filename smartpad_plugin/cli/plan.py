@@ -107,7 +107,7 @@ def _planned(
     if with_data:
         with _tokenised(manager, config, facts) as data:
             step = facts.micro_batch, facts.accumulation
-            decision, _ = with_sizes(decision, data.lengths[:, 0], *step, made.rounding.base)
+            decision, _ = with_sizes(decision, data.lengths[:, 0], *step, made.rounding.kernel_multiple)
             made = with_expectations(bare, facts, decision)
             found = {"data": forecast(data, facts, decision, made)}
         made = replace(made, warnings=(*made.warnings, *loss_at_limit(data, facts, decision)))

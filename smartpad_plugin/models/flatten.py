@@ -5,7 +5,7 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
-from ..step.passes import Inner
+from ..step.passes import BackboneInputs
 from ..step.spans import Spans, pick
 from .attention import attending_by_span
 from .parts import text_config, unwrap_model, uses_flash_attention, with_hidden_states
@@ -19,7 +19,7 @@ class Flattener:
         self._varlen = varlen
 
     @contextmanager
-    def flattened(self, inputs: dict[str, Any], spans: Spans, inner: Inner | None) -> Iterator[None]:
+    def flattened(self, inputs: dict[str, Any], spans: Spans, inner: BackboneInputs | None) -> Iterator[None]:
         """Changes `inputs` where attention takes its boundaries as arguments.
 
         With `inner`, only the layers get the flat row. What follows them gets a state for each position of `inputs`.
@@ -45,7 +45,7 @@ def _add_boundaries(inputs: dict[str, Any], spans: Spans, config: Any) -> None:
 
 
 def _go_in(
-    inner: Inner, spans: Spans, backbone: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    inner: BackboneInputs, spans: Spans, backbone: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
     ids = args[0] if args else kwargs.get("input_ids")
     if len(args) > 1 or ids is None or ids.shape != inner.places.shape:
@@ -55,6 +55,6 @@ def _go_in(
     return (), inputs
 
 
-def _come_out(inner: Inner, spans: Spans, backbone: Any, args: Any, output: Any) -> Any:
+def _come_out(inner: BackboneInputs, spans: Spans, backbone: Any, args: Any, output: Any) -> Any:
     flat = whole_row(spans.group, output[0].squeeze(0)) if spans.group else output[0].squeeze(0)
     return with_hidden_states(output, pick(flat, inner.places.to(flat.device)))

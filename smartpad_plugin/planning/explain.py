@@ -43,10 +43,10 @@ def broken(constraint: Constraint, value: int, shards: int, instead: int) -> str
 def limits(rounding: Rounding) -> Iterator[str]:
     if rounding.fixed:
         yield f"the host is set to pad to its maximum length, which aligns to {rounding.fixed}"
-    elif rounding.base != rounding.multiple:
+    elif (firm := rounding.kernel_multiple) != rounding.multiple:
         for limit in dict.fromkeys((rounding.max_length, rounding.learned_positions)):
             if limit and limit % rounding.multiple:
-                yield f"a batch that would pass the limit of {limit} tokens rounds to {rounding.base} instead"
+                yield f"a batch that would pass the limit of {limit} tokens rounds to {firm} instead"
 
 
 def _demand(constraint: Constraint, shards: int) -> str:

@@ -9,6 +9,9 @@ from .packing import Packing
 from .rounding import Rounding
 from .side import Side
 
+_KEYS = {"kernel_multiple": "base", "hard_multiple": "hard"}
+"""As the report and docs/rules.md name them."""
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -47,4 +50,5 @@ class Plan:
 
     def to_dict(self) -> dict[str, Any]:
         """Return the plan as data that `json.dumps` takes."""
-        return {"pad_to_multiple_of": self.pad_to_multiple_of, **asdict(self)}
+        rounding = {_KEYS.get(name, name): value for name, value in asdict(self.rounding).items()}
+        return {"pad_to_multiple_of": self.pad_to_multiple_of, **asdict(self), "rounding": rounding}

@@ -44,7 +44,7 @@ def make_plan(facts: RunFacts, settings: Settings, manager: pluggy.PluginManager
             warnings.append(warning)
         base, multiple, hard = manual, manual, None
 
-    rounding = Rounding(multiple, base, facts.max_length, facts.model.learned_positions, hard=hard)
+    rounding = Rounding(multiple, base, facts.max_length, facts.model.learned_positions, hard_multiple=hard)
     rounding = _within_limits(rounding, facts)
     reasons.extend(explain.limits(rounding))
     side = choose_side(facts, settings)

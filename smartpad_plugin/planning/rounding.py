@@ -12,46 +12,53 @@ def round_up(length: int, multiple: int) -> int:
 
 @dataclass(frozen=True)
 class Rounding:
-    """Rounds to `multiple`, or only to `base` where that would pass a length limit.
+    """Rounds to `multiple`, or only to `kernel_multiple` where that would pass a length limit.
 
-    >>> rounding = Rounding(multiple=32, base=8, max_length=100)
+    >>> rounding = Rounding(multiple=32, kernel_multiple=8, max_length=100)
     >>> rounding.length(33), rounding.length(96), rounding.length(97)
     (64, 96, 104)
     """
 
     multiple: int = 1
-    base: int = 1
+    kernel_multiple: int = 1
+    """What kernels and ranks need or run best on, without conventions such as head alignment."""
     max_length: int | None = None
     learned_positions: int | None = None
     fixed: int | None = None
     """Every batch is this long, or a multiple of it where the host packs several rows into one."""
     buckets: tuple[int, ...] = ()
     """If there are any, the only lengths to use, in ascending order."""
-    hard: int | None = None
+    hard_multiple: int | None = None
     """What the run fails without. None for a multiple that is set by hand."""
 
     @property
-    def least(self) -> int:
+    def least_multiple(self) -> int:
         """The multiple that never gives way."""
-        return self.hard or self.base
+        return self.hard_multiple or self.kernel_multiple
 
     def without_soft_rules(self) -> "Rounding":
         """All that a batch gets where padding may change the training. Buckets are the user's own choice."""
-        if self.hard is None or self.buckets:
+        if self.hard_multiple is None or self.buckets:
             return self
-        return Rounding(self.hard, self.hard, self.max_length, self.learned_positions, hard=self.hard)
+        return Rounding(
+            self.hard_multiple,
+            self.hard_multiple,
+            self.max_length,
+            self.learned_positions,
+            hard_multiple=self.hard_multiple,
+        )
 
     def holds(self, length: int) -> bool:
         """Whether `length` is one that this gives. Rounding it again may not keep one that gave way at a limit."""
         rounded_at_limit = (
-            not self.fixed and self.max_length is not None and length == round_up(self.max_length, self.base)
+            not self.fixed and self.max_length is not None and length == round_up(self.max_length, self.kernel_multiple)
         )
         return rounded_at_limit or self.length(length) == length
 
     def flat_length(self, tokens: int, cap: int) -> int:
         """The length of a flattened row. Where the host's rows gave way at the limit (`cap` positions), it does too."""
         padded = round_up(tokens, self.multiple)
-        return padded if padded <= cap else round_up(tokens, self.base)
+        return padded if padded <= cap else round_up(tokens, self.kernel_multiple)
 
     def length(self, longest: int) -> int:
         if self.buckets and longest <= self.buckets[-1]:
@@ -60,15 +67,15 @@ class Rounding:
             return round_up(longest, self.fixed)
         padded = round_up(longest, self.multiple)
         if any(limit and longest <= limit < padded for limit in (self.max_length, self.learned_positions)):
-            padded = round_up(longest, self.base)
+            padded = round_up(longest, self.kernel_multiple)
         if self.learned_positions and longest <= self.learned_positions < padded:
-            padded = round_up(longest, self.least)
+            padded = round_up(longest, self.least_multiple)
         if self.learned_positions and longest <= self.learned_positions < padded:
-            fits = self.learned_positions // self.least * self.least
+            fits = self.learned_positions // self.least_multiple * self.least_multiple
             remedy = f"Cut samples to {fits} tokens (`cutoff_len` or `sequence_len`), or set" if fits else "Set"
             raise ConfigError(
-                f"a sample of {longest} tokens pads to {padded}, a multiple of {self.least}, but the model has "
-                f"only {self.learned_positions} learned positions. {remedy} `pad_to_multiple_of` to a divisor "
+                f"a sample of {longest} tokens pads to {padded}, a multiple of {self.least_multiple}, but the model "
+                f"has only {self.learned_positions} learned positions. {remedy} `pad_to_multiple_of` to a divisor "
                 f"of {self.learned_positions}."
             )
         return padded

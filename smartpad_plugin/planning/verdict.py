@@ -35,7 +35,7 @@ def verdict(decision: Decision, facts: RunFacts, plan: Plan) -> str:
     if found := list(gains(decision, facts).values()):
         *first, last = found
         return f"smartpad {', '.join([*first, f'and {last}']) if first else last}."
-    aligns = f" It still aligns batches to {plan.pad_to_multiple_of}." if plan.rounding.least > 1 else ""
+    aligns = f" It still aligns batches to {plan.pad_to_multiple_of}." if plan.rounding.least_multiple > 1 else ""
     if decision.lays_out:
         return f"smartpad will not make this run faster: its micro-batches have no padding and cannot merge.{aligns}"
     reason = decision.transforms()["flatten"]

@@ -8,14 +8,14 @@ import torch
 import torch.distributed as dist
 from numpy.typing import NDArray
 
-from .kin import POOL_SIZE, deal
+from .prefixes import POOL_SIZE, deal
 from .samples import Samples
 from .trie import Trie
 
 _HEADER = 4
 
 
-def highest(device: torch.device, values: Sequence[int]) -> Sequence[int]:
+def all_reduce_max(device: torch.device, values: Sequence[int]) -> Sequence[int]:
     """The highest value that any rank has for each entry. Collective."""
     if not (dist.is_available() and dist.is_initialized()):
         return values

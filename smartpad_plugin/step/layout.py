@@ -8,11 +8,11 @@ import numpy as np
 from ..arrays import Ints
 from ..planning.rounding import Rounding, round_up
 from . import partition
-from .kin import Line, line_up, rows_of
+from .prefixes import Line, order_by_prefix, rows_of
 from .sizes import into_sizes, size_for, usable_sizes
 from .trie import KEY_COST, Trie
 
-Highest = Callable[[Sequence[int]], Sequence[int]]
+AllReduceMax = Callable[[Sequence[int]], Sequence[int]]
 """Gives the highest value that any rank has for each entry."""
 
 # How many positions of padding a pass of padded rows takes on to save one pass.
@@ -22,7 +22,7 @@ _PADDING_PER_TOKEN = 4
 
 
 @dataclass(frozen=True)
-class Shape:
+class PassPlan:
     """One pass, as planned."""
 
     samples: list[int]
@@ -36,7 +36,7 @@ class Shape:
     """Of the flat row that the trainer then gets, which holds every sample whole."""
     ends: Ints | None = None
     """How many tokens at the end of each row the trainer gets. None gives it all."""
-    load: int = 0
+    memory_positions: int = 0
     """The memory that it takes behind the layers, for gathered keys or with a vision tower, in positions."""
 
     @property
@@ -49,11 +49,13 @@ class Shape:
 
     def size(self, rows_per_sample: int) -> int:
         """What the budget counts: the most positions that any part of the model holds."""
-        return max(rows_per_sample * len(self.samples) * (self.width or 0), self.flat_length or 0, self.load)
+        return max(
+            rows_per_sample * len(self.samples) * (self.width or 0), self.flat_length or 0, self.memory_positions
+        )
 
 
 @dataclass(frozen=True)
-class Drawn:
+class HostBatchStats:
     """The host's own micro-batches of a step, in positions."""
 
     largest: int
@@ -78,11 +80,11 @@ class StepLayout:
     fixed_sizes: Sequence[int] = ()
     """If there are any, the only lengths for a flat row."""
 
-    def one_pass(self, lengths: Ints, cap: int, samples: list[int] | None = None) -> Shape:
+    def one_pass(self, lengths: Ints, cap: int, samples: list[int] | None = None) -> PassPlan:
         """These samples together, or all. `cap` is the size of the micro-batch that they came in."""
-        return self._shape(lengths, samples or list(range(len(lengths))), self.rounding, cap)
+        return self._pass(lengths, samples or list(range(len(lengths))), self.rounding, cap)
 
-    def as_many_as_drawn(self, lengths: Ints, sizes: Sequence[int]) -> list[Shape]:
+    def as_many_as_drawn(self, lengths: Ints, sizes: Sequence[int]) -> list[PassPlan]:
         """A pass for each of the host's micro-batches, which held `sizes` samples. None is above its largest."""
         rows, rounding = lengths.shape[1], self.rounding
         widths = [rounding.length(length) for length in lengths.max(axis=1).tolist()]
@@ -93,63 +95,71 @@ class StepLayout:
         if self.patches is not None:  # No other split is sure to hold neither more tokens nor more patches.
             groups = partition.as_drawn(sizes)
         elif self.trie and len(set(sizes)) == 1:
-            groups = line_up(lengths, self.trie, np.array(widths)).samples.reshape(len(sizes), -1).tolist()
+            groups = order_by_prefix(lengths, self.trie, np.array(widths)).samples.reshape(len(sizes), -1).tolist()
         elif self.flatten and rows == 1:
             cap = max(map(area, partition.as_drawn(sizes)))
             groups = partition.balance(lengths[:, 0].tolist(), sizes)
-            return [self._shape(lengths, group, rounding, cap) for group in groups]
+            return [self._pass(lengths, group, rounding, cap) for group in groups]
         else:
             regroup = partition.regroup_keeping_sizes if rows == 2 or rounding.buckets else partition.regroup
             groups = regroup(widths, sizes)
-        return [self._shape(lengths, group, rounding, area(group)) for group in groups]
+        return [self._pass(lengths, group, rounding, area(group)) for group in groups]
 
-    def drawn(self, lengths: Ints, sizes: Sequence[int]) -> Drawn:
+    def drawn(self, lengths: Ints, sizes: Sequence[int]) -> HostBatchStats:
         groups, rows = partition.as_drawn(sizes), lengths.shape[1]
         widths = [round_up(int(lengths[group].max()), self.host_multiple) for group in groups]
-        largest = max(size * round_up(width, self.rounding.base) for size, width in zip(sizes, widths, strict=True))
-        return Drawn(rows * largest, rows * int(np.dot(sizes, widths)) - int(lengths.sum()))
+        largest = max(
+            size * round_up(width, self.rounding.kernel_multiple) for size, width in zip(sizes, widths, strict=True)
+        )
+        return HostBatchStats(rows * largest, rows * int(np.dot(sizes, widths)) - int(lengths.sum()))
 
-    def merged(self, lengths: Ints, sizes: Sequence[int], budget: int, drawn: Drawn, highest: Highest) -> list[Shape]:
+    def merged(
+        self, lengths: Ints, sizes: Sequence[int], budget: int, drawn: HostBatchStats, all_reduce_max: AllReduceMax
+    ) -> list[PassPlan]:
         """Few passes within `budget`. Ranks that have equal `sizes`, budgets and `drawn.largest` get equally many."""
         if self.fixed_sizes:
             tokens = lengths[:, 0].tolist()
-            (count,) = highest([len(partition.fill(tokens, usable_sizes(self.fixed_sizes, budget)[0]))])
-            sized = into_sizes(tokens, self.fixed_sizes, budget, self.rounding.base, count)
-            return [Shape(group, None, size) for size, group in sized]
+            (count,) = all_reduce_max([len(partition.fill(tokens, usable_sizes(self.fixed_sizes, budget)[0]))])
+            sized = into_sizes(tokens, self.fixed_sizes, budget, self.rounding.kernel_multiple, count)
+            return [PassPlan(group, None, size) for size, group in sized]
         flat = self.flatten and lengths.shape[1] == 1
-        groups = self._flat_groups(lengths, budget, highest) if flat else self._rows(lengths, sizes, budget, highest)
+        groups = (
+            self._flat_groups(lengths, budget, all_reduce_max)
+            if flat
+            else self._rows(lengths, sizes, budget, all_reduce_max)
+        )
         if len(groups) > len(sizes) and budget >= drawn.largest:
             return self.as_many_as_drawn(lengths, sizes)
         # A soft rule, such as head alignment, gives way where it would pass the budget or the host's padding.
-        rows, firm = lengths.shape[1], replace(self.rounding, multiple=self.rounding.base)
-        plain = [self._shape(lengths, group, firm, budget) for group in groups]
-        rounded = [self._shape(lengths, group, self.rounding, budget) for group in groups]
+        rows, firm = lengths.shape[1], replace(self.rounding, multiple=self.rounding.kernel_multiple)
+        plain = [self._pass(lengths, group, firm, budget) for group in groups]
+        rounded = [self._pass(lengths, group, self.rounding, budget) for group in groups]
         rounded = [ours if ours.size(rows) <= budget else other for ours, other in zip(rounded, plain, strict=True)]
-        padding = sum(shape.positions(rows) + shape.shared for shape in rounded) - int(lengths.sum())
+        padding = sum(planned.positions(rows) + planned.shared for planned in rounded) - int(lengths.sum())
         return rounded if padding <= drawn.padding else plain
 
     def _capacity(self, budget: int) -> int:
-        return max(budget - budget % self.rounding.base, 1)
+        return max(budget - budget % self.rounding.kernel_multiple, 1)
 
     def _patches(self, lengths: Ints) -> Ints:
         return np.zeros_like(lengths[:, 0]) if self.patches is None else self.patches
 
     def _line(self, lengths: Ints, widths: Ints, kinds: Ints | None = None) -> Line:
-        line = line_up(lengths, self.trie, widths, kinds)
+        line = order_by_prefix(lengths, self.trie, widths, kinds)
         return replace(line, tokens=line.tokens + self._patches(lengths)[line.samples])
 
-    def _flat_groups(self, lengths: Ints, budget: int, highest: Highest) -> partition.Groups:
+    def _flat_groups(self, lengths: Ints, budget: int, all_reduce_max: AllReduceMax) -> partition.Groups:
         tokens, capacity = (lengths[:, 0] + self._patches(lengths)).tolist(), self._capacity(budget)
         if self.trie is None:
             filled = partition.fill(tokens, capacity)
-            return partition.spread(tokens, filled, highest([len(filled)])[0], capacity)
+            return partition.spread(tokens, filled, all_reduce_max([len(filled)])[0], capacity)
         line = self._line(lengths, lengths[:, 0])
         reach = line.reach(capacity, 1 if self.full_logits else KEY_COST)
         counts = partition.cut_into_rows([0] * len(tokens), capacity, _PASS_COST + line.between, reach)
         groups = [line.samples[group].tolist() for group in partition.as_drawn(counts)]
-        return partition.halve(tokens, groups, highest([len(groups)])[0])
+        return partition.halve(tokens, groups, all_reduce_max([len(groups)])[0])
 
-    def _rows(self, lengths: Ints, sizes: Sequence[int], budget: int, highest: Highest) -> partition.Groups:
+    def _rows(self, lengths: Ints, sizes: Sequence[int], budget: int, all_reduce_max: AllReduceMax) -> partition.Groups:
         """All ranks cut at the same places, because TRL gathers a value for each pair of a pass."""
         rows, longest = lengths.shape[1], (lengths if self.ends is None else self.ends).max(axis=1)
         # A pair weighs one over the size of its micro-batch, and the trainer takes a plain mean over a pass.
@@ -158,35 +168,40 @@ class StepLayout:
         kinds = -kinds[line.samples]
         reach = np.minimum(line.reach(self._capacity(budget)), kinds.searchsorted(kinds, "right"))
         own = np.concatenate([longest[line.samples], line.between, -reach])
-        longest, between, back = np.array(highest(own.tolist())).reshape(3, -1)
-        widths = [rows * round_up(each, self.rounding.base) for each in longest.tolist()]
+        longest, between, back = np.array(all_reduce_max(own.tolist())).reshape(3, -1)
+        widths = [rows * round_up(each, self.rounding.kernel_multiple) for each in longest.tolist()]
         costs = (_PASS_COST + between) * (_PADDING_PER_TOKEN if self.flatten else 1)
         counts = partition.cut_into_rows(widths, budget, costs, -back)
         return [line.samples[group].tolist() for group in partition.as_drawn(counts)]
 
-    def _shape(self, lengths: Ints, group: list[int], rounding: Rounding, cap: int) -> Shape:
-        shape = self._shape_of_text(lengths, group, rounding, cap)
+    def _pass(self, lengths: Ints, group: list[int], rounding: Rounding, cap: int) -> PassPlan:
+        planned = self._pass_of_text(lengths, group, rounding, cap)
         if self.patches is None:
-            return shape
-        return replace(shape, load=(shape.load or int(lengths[group].sum())) + int(self.patches[group].sum()))
+            return planned
+        return replace(
+            planned,
+            memory_positions=(planned.memory_positions or int(lengths[group].sum())) + int(self.patches[group].sum()),
+        )
 
-    def _shape_of_text(self, lengths: Ints, group: list[int], rounding: Rounding, cap: int) -> Shape:
+    def _pass_of_text(self, lengths: Ints, group: list[int], rounding: Rounding, cap: int) -> PassPlan:
         own, rows = lengths[group], lengths.shape[1]
         if not self.flatten:
-            return Shape(group, rounding.length(int(own.max())), None)
+            return PassPlan(group, rounding.length(int(own.max())), None)
         tokens, trie = int(own.sum()), self.trie and self.trie.of(rows_of(group, rows))
         if self.fixed_sizes:
-            return Shape(group, None, size_for(tokens, self.fixed_sizes, rounding.base))
-        shape = Shape(group, None, rounding.flat_length(tokens - (trie.saved if trie else 0), cap))
+            return PassPlan(group, None, size_for(tokens, self.fixed_sizes, rounding.kernel_multiple))
+        planned = PassPlan(group, None, rounding.flat_length(tokens - (trie.saved if trie else 0), cap))
         if trie and trie.saved:
-            shape = replace(shape, trie=trie, load=tokens - int(trie.saved * (1 - KEY_COST)))
+            planned = replace(planned, trie=trie, memory_positions=tokens - int(trie.saved * (1 - KEY_COST)))
         # A loss over pairs needs rows, so there only the layers get a flat row.
         if self.ends is not None:
             ends = self.ends[group].T.ravel()
-            return replace(shape, width=round_up(int(ends.max()), rounding.base), ends=ends)
+            return replace(planned, width=round_up(int(ends.max()), rounding.kernel_multiple), ends=ends)
         if rows == 2:
-            return replace(shape, width=rounding.length(int(own.max())))
-        if shape.trie is None:
-            return shape
-        whole = round_up(tokens, rounding.base)
-        return replace(shape, unshared_length=whole, load=whole if self.full_logits else shape.load)
+            return replace(planned, width=rounding.length(int(own.max())))
+        if planned.trie is None:
+            return planned
+        whole = round_up(tokens, rounding.kernel_multiple)
+        return replace(
+            planned, unshared_length=whole, memory_positions=whole if self.full_logits else planned.memory_positions
+        )

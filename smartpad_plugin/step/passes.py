@@ -11,7 +11,7 @@ from ..arrays import Ints
 from ..data.collation.fields import IGNORE_INDEX, fill_value
 from ..data.packing.bfd import ranges
 from ..planning.rounding import round_up
-from .layout import Shape
+from .layout import PassPlan
 from .media import Blanks
 from .samples import Samples
 from .spans import Spans
@@ -33,7 +33,7 @@ class Targets:
 
 
 @dataclass(frozen=True)
-class Inner:
+class BackboneInputs:
     """What the model's layers get in place of the trainer's inputs."""
 
     inputs: dict[str, torch.Tensor]
@@ -47,7 +47,7 @@ class Pass:
     """What the trainer gets in place of a micro-batch."""
     spans: Spans | None
     """The samples' boundaries, if the model's layers are to get one flat row."""
-    inner: Inner | None
+    inner: BackboneInputs | None
     """None gives the layers the trainer's inputs."""
     targets: Targets | None
     """None leaves the loss to the model and the trainer."""
@@ -74,20 +74,20 @@ class Pass:
         return self.spans and self.spans.group
 
 
-def build_pass(samples: Samples, shape: Shape, pad_id: int, target_multiple: int | None = None) -> Pass:
+def build_pass(samples: Samples, planned: PassPlan, pad_id: int, target_multiple: int | None = None) -> Pass:
     """With a `target_multiple` the pass gets targets, padded to it for an output layer in FP8."""
     device, rows = samples.tokens["input_ids"].device, samples.lengths.shape[1]
     # All chosen rows of pairs come first, then all rejected ones.
-    starts, lengths = (each[shape.samples].T.ravel() for each in (samples.starts, samples.lengths))
+    starts, lengths = (each[planned.samples].T.ravel() for each in (samples.starts, samples.lengths))
     tokens, whole = int(lengths.sum()), ranges(starts, lengths)
-    given = lengths if shape.ends is None else shape.ends
-    if shape.width is not None:
-        within = np.arange(shape.width)
+    given = lengths if planned.ends is None else planned.ends
+    if planned.width is not None:
+        within = np.arange(planned.width)
         source = np.where(within < given[:, None], (starts + lengths - given)[:, None] + within, -1)
         inputs = _gather(samples.tokens, source, pad_id)
-        inputs.update({name: values[shape.samples] for name, values in samples.extras.items()})
+        inputs.update({name: values[planned.samples] for name, values in samples.extras.items()})
     else:
-        padding = (shape.unshared_length or shape.positions(rows)) - tokens
+        padding = (planned.unshared_length or planned.positions(rows)) - tokens
         source = np.pad(whole, (0, padding), constant_values=-1)[None]
         positions = ranges(np.zeros(len(lengths) + 1, dtype=np.int64), np.append(lengths, padding))
         inputs = _flat(
@@ -98,10 +98,10 @@ def build_pass(samples: Samples, shape: Shape, pad_id: int, target_multiple: int
 
     spans = inner = None
     media = samples.media if samples.media and samples.media.held_by(whole) else None
-    if shape.flat_length is not None:
-        spans = Spans(lengths.tolist(), shape.flat_length - tokens + shape.shared, device, shape.trie)
+    if planned.flat_length is not None:
+        spans = Spans(lengths.tolist(), planned.flat_length - tokens + planned.shared, device, planned.trie)
         spans.has_media, spans.both_ways = media is not None, media is not None and media.both_ways
-        if shape.width is not None or spans.forks or samples.pooled:
+        if planned.width is not None or spans.forks or samples.pooled:
             inner = _inner(samples, spans, whole, source >= 0, given, pad_id)
     if media and inner is None:
         inputs |= media.inputs(source, inputs.get("position_ids", torch.arange(source.shape[1], device=device)))
@@ -109,8 +109,8 @@ def build_pass(samples: Samples, shape: Shape, pad_id: int, target_multiple: int
     # A position predicts the token after it. A sample's first token is never labelled, so no target crosses samples.
     labelled = samples.labelled[source] & (source >= 0)
     labelled[:, 0] = False
-    read, weights = np.flatnonzero(labelled) - 1, 1 / samples.denominators[shape.samples]
-    ends = lengths.cumsum() if shape.width is None else shape.width * np.arange(1, len(lengths) + 1)
+    read, weights = np.flatnonzero(labelled) - 1, 1 / samples.denominators[planned.samples]
+    ends = lengths.cumsum() if planned.width is None else planned.width * np.arange(1, len(lengths) + 1)
     by_label = np.tile(weights, rows)[np.searchsorted(ends, read, side="right")]
     labels = inputs.get("labels", inputs["input_ids"])
     return Pass(
@@ -120,24 +120,26 @@ def build_pass(samples: Samples, shape: Shape, pad_id: int, target_multiple: int
         targets=_targets(labels, read, by_label, target_multiple) if target_multiple else None,
         weight=float((by_label if rows == 1 else weights).sum()),
         real_tokens=tokens,
-        shared_tokens=shape.shared,
+        shared_tokens=planned.shared,
         withheld_tokens=tokens - int(given.sum()),
         labels=int(samples.labelled[whole].sum()),
-        positions=shape.positions(rows),
-        size=shape.size(rows),
+        positions=planned.positions(rows),
+        size=planned.size(rows),
         sample_length=float(lengths @ lengths) / tokens,
         blanks={medium: each for medium, each in samples.blanks.items() if not (media and medium.moves)},
     )
 
 
-def _inner(samples: Samples, spans: Spans, whole: Ints, real: NDArray[np.bool_], given: Ints, pad_id: int) -> Inner:
+def _inner(
+    samples: Samples, spans: Spans, whole: Ints, real: NDArray[np.bool_], given: Ints, pad_id: int
+) -> BackboneInputs:
     """The trainer has the last `given` tokens of each row, at its `real` positions."""
     source, places = np.full((1, spans.total), -1), np.zeros(real.shape, dtype=np.int64)
     source[0, np.concatenate(spans.places)] = whole
     places[real] = np.concatenate([own[-count:] for own, count in zip(spans.places, given.tolist(), strict=True)])
     inputs = _flat(samples, samples.for_layers, source, spans.position_ids, pad_id)
     inputs |= samples.media.inputs(source, spans.position_ids) if samples.media else {}
-    return Inner(inputs, torch.from_numpy(places).to(spans.device, non_blocking=True))
+    return BackboneInputs(inputs, torch.from_numpy(places).to(spans.device, non_blocking=True))
 
 
 def _flat(

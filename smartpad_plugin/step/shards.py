@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from ..data.collation.fields import IGNORE_INDEX
 from ..planning.rounding import round_up
-from .exchange import gather_samples, highest
+from .exchange import all_reduce_max, gather_samples
 from .passes import Pass, Targets
 from .samples import Samples
 
@@ -27,9 +27,9 @@ class SequenceGroup:
 
     def pool(self, samples: Samples | None, any_weights: bool) -> Samples | None:
         """The samples of all ranks of the group, rank by rank. Collective. All groups get None if one cannot pool."""
-        (most_rows,) = highest(self._device, [samples.lengths.size if samples else 0])
+        (most_rows,) = all_reduce_max(self._device, [samples.lengths.size if samples else 0])
         pooled = gather_samples(samples, most_rows, any_weights, self.ranks, self._device)
-        (failed,) = highest(self._device, [pooled is None])
+        (failed,) = all_reduce_max(self._device, [pooled is None])
         return None if failed or pooled is None else replace(pooled, pooled=True)
 
     def total(self, value: torch.Tensor) -> torch.Tensor:

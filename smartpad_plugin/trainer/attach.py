@@ -15,18 +15,18 @@ from ..planning.planner import make_plan
 from ..plugins import create_manager
 from ..run import RankZeroLog, Run, supported
 from . import bridge
-from .alignment import aligning_layer
 from .attachment import Attachment
-from .batchers import Batchers
-from .collators import Collators
-from .evaluation import Evaluation
-from .order import Order
-from .packer import Packer, at_least_one
+from .loaders.collators import Collators
+from .loaders.order import Order
+from .loaders.packer import Packer, at_least_one
+from .loaders.supervision import Supervision
 from .pad_token import PadIdCheck
 from .reporter import Reporter
 from .startup import StartupChecks
-from .steps import Steps
-from .supervision import Supervision
+from .steps.alignment import aligning_layer
+from .steps.evaluation import Evaluation
+from .steps.probe_cache import ProbeCache
+from .steps.training import Steps
 
 _ATTACHED = "_smartpad"
 
@@ -74,8 +74,8 @@ def _connect(attachment: Attachment) -> None:
     trainer, facts, packing = attachment.trainer, attachment.facts, attachment.plan.packing
     order, packer, collators = Order(attachment), Packer(attachment), Collators(attachment)
     startup, reporter, align = StartupChecks(attachment), Reporter(attachment), aligning_layer(attachment)
-    batchers = Batchers(attachment)
-    steps, evaluation = Steps(attachment, batchers), Evaluation(attachment, batchers)
+    probes = ProbeCache(attachment)
+    steps, evaluation = Steps(attachment, probes), Evaluation(attachment, probes)
     check_labels = Supervision(attachment).check_labels if Supervision.applies(facts) else None
     pack_training = packer.for_training if packing and packing.training else None
     pack_evaluation = packer.for_evaluation if packing and packing.evaluation else None

@@ -22,7 +22,7 @@ def fit_to_data(plan: Plan, trainer: Any, facts: RunFacts, settings: Settings) -
     """Choose `length_buckets`, and stop now if a sample would be padded past the model's learned positions."""
     rounding = plan.rounding
     wants_buckets = settings.length_buckets and not (rounding.fixed or settings.packing)
-    may_overflow = facts.max_length is None and (rounding.learned_positions or 0) % rounding.least
+    may_overflow = facts.max_length is None and (rounding.learned_positions or 0) % rounding.least_multiple
     if not (wants_buckets or may_overflow):
         return plan
 
@@ -49,7 +49,9 @@ def sizes_for_compiler(trainer: Any, rounding: Rounding, decision: Decision) -> 
     data, args = trainer.train_dataset, trainer.args
     reads = decision.fixes_sizes and is_indexed(data)
     lengths = row_lengths(data, trainer.data_collator, _MOST_READ)[0] if reads else np.zeros((0, 1), int)
-    return with_sizes(decision, lengths[:, 0], args.train_batch_size, args.gradient_accumulation_steps, rounding.base)
+    return with_sizes(
+        decision, lengths[:, 0], args.train_batch_size, args.gradient_accumulation_steps, rounding.kernel_multiple
+    )
 
 
 def longest_row(trainer: Any, facts: RunFacts, rounding: Rounding) -> int | None:

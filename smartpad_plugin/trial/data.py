@@ -53,8 +53,8 @@ def save_data(folder: Path, cut: Tokenised, order: Ints, whole: Tokenised, packe
     starts = cut.lengths.cumsum().reshape(cut.lengths.shape) - cut.lengths
     tables: dict[str, Any] = {"lengths": cut.lengths[order], "starts": starts[order], "whole": whole.lengths}
     tables |= {"labels": _labels(cut), "whole_labels": _labels(whole)}
-    if cut.shown and cut.lengths.any():
-        tables |= vars(towers_for(np.memmap(folder / _IDS, np.int32, "r"), cut.lengths, cut.shown).of(order))
+    if cut.media and cut.lengths.any():
+        tables |= vars(towers_for(np.memmap(folder / _IDS, np.int32, "r"), cut.lengths, cut.media).of(order))
     np.savez(folder / _TABLES, **(tables | (vars(packed) if packed else {})))
 
 

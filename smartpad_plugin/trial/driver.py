@@ -15,7 +15,7 @@ MOST_STREAMED = 50_000
 
 
 @dataclass(frozen=True)
-class Shown:
+class MediaInfo:
     """What a model with towers gets besides the ids."""
 
     model: Any
@@ -38,7 +38,7 @@ class Tokenised:
     """Of each row, in the order of `lengths`. Read once at most. Without them, no shared tokens are predicted."""
     labels: Ints | None = None
     """How many tokens of each sample have a label. None stands for all."""
-    shown: Shown | None = None
+    media: MediaInfo | None = None
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,8 @@ from ..config.facts import RunFacts
 from ..planning.decision import Decision
 from ..planning.rounding import Rounding
 from ..step import partition
-from ..step.kin import POOL_SIZE, deal
-from ..step.layout import Shape, StepLayout
+from ..step.layout import PassPlan, StepLayout
+from ..step.prefixes import POOL_SIZE, deal
 from ..step.sizes import with_sizes
 from ..step.trie import Trie
 from .data import Data
@@ -54,7 +54,9 @@ def laid_out(data: Data, facts: RunFacts, decision: Decision, rounding: Rounding
     setting, rows = decision.settings.tokens_per_pass, data.lengths.shape[1]
     budget = setting if isinstance(setting, int) else None
     layout = StepLayout(rounding, decision.layout == "flatten", facts.host_multiple)
-    decision, sizes = with_sizes(decision, data.lengths[:, 0], facts.micro_batch, facts.accumulation, rounding.base)
+    decision, sizes = with_sizes(
+        decision, data.lengths[:, 0], facts.micro_batch, facts.accumulation, rounding.kernel_multiple
+    )
     if sizes:
         layout, budget = replace(layout, fixed_sizes=sizes), sizes[0]
     planner = _Planner(data, decision, replace(layout, full_logits=not decision.skips_unlabelled), facts.stage == "rm")
@@ -91,7 +93,7 @@ class _Planner:
     def shards(self, drawn: Ints) -> bool:
         return self.decision.shards and not self.data.media(drawn)
 
-    def step(self, drawn: Ints, sizes: list[int], budget: int) -> list[Shape]:
+    def step(self, drawn: Ints, sizes: list[int], budget: int) -> list[PassPlan]:
         decision, lengths, media = self.decision, self.data.lengths, self.data.media(drawn)
         if not decision.moves_samples or (media and media.stays.any()):
             return [self._in_place(hand[group]) for hand in drawn for group in partition.as_drawn(sizes)]
@@ -120,7 +122,7 @@ class _Planner:
         highest = np.max(asked, axis=0).tolist()
         return alone[0] if len(plans) == 1 else [shape for plan in plans for shape in plan(lambda _: highest)]
 
-    def _in_place(self, batch: Ints) -> Shape:
+    def _in_place(self, batch: Ints) -> PassPlan:
         lengths, media = self.data.lengths[batch], self.data.media(batch)
         layout = replace(self.layout, flatten=False) if media and media.stays.any() else self._for(batch)
         return layout.one_pass(lengths, layout.rounding.length(int(lengths.max())) * lengths.size)

@@ -11,7 +11,7 @@ from ..arrays import Ints
 from ..families.towers import TOWERS
 from ..hooktypes import ModelSupport
 from ..plugins import create_manager
-from .driver import Shown
+from .driver import MediaInfo
 
 
 @dataclass(frozen=True)
@@ -40,17 +40,17 @@ class Towers:
         ]
 
 
-def towers_for(ids: NDArray[np.int32], lengths: Ints, shown: Shown) -> Towers:
+def towers_for(ids: NDArray[np.int32], lengths: Ints, media: MediaInfo) -> Towers:
     """`ids` holds all rows, end to end."""
-    support, numbers = _support(shown.model), {content: number for number, content in enumerate(shown.contents, 1)}
-    contents = np.array([numbers[each] if each else 0 for each in shown.contents])
+    support, numbers = _support(media.model), {content: number for number, content in enumerate(media.contents, 1)}
+    contents = np.array([numbers[each] if each else 0 for each in media.contents])
     ends, patches, stays = lengths.sum(axis=1).cumsum(), np.zeros_like(contents), np.zeros_like(contents, bool)
     for medium in support.media:
         owners = ends.searchsorted(np.flatnonzero(ids == medium.token), "right")
         patches += np.bincount(owners, minlength=len(ends)) * medium.patches_per_token
         stays[owners] |= not medium.moves
     tokens = np.array([medium.token for medium in support.media], np.int64)
-    return Towers(contents, patches, stays, tokens, support.both_ways, np.array(shown.blanks))
+    return Towers(contents, patches, stays, tokens, support.both_ways, np.array(media.blanks))
 
 
 def _support(config: Any) -> ModelSupport:

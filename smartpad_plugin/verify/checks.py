@@ -67,9 +67,9 @@ class Checks:
     def probe_rounding(self) -> Rounding:
         own = self.rounding
         multiple = own.multiple if own.multiple <= _LARGEST_MULTIPLE else 8
-        base, hard = min(own.base, multiple), min(own.least, multiple)
+        base, hard = min(own.kernel_multiple, multiple), min(own.least_multiple, multiple)
         multiple, base = (lcm(each, self.facts.sharding.shards) for each in (multiple, base))
-        return Rounding(multiple, base, learned_positions=own.learned_positions, hard=hard)
+        return Rounding(multiple, base, learned_positions=own.learned_positions, hard_multiple=hard)
 
     @property
     def compares_gradients(self) -> bool:
@@ -80,7 +80,7 @@ class Checks:
 
     def probe_length(self, model: Any) -> int:
         table = self.rounding.learned_positions
-        limits = filter(None, (self.longest, table and table - table % self.probe_rounding.least))
+        limits = filter(None, (self.longest, table and table - table % self.probe_rounding.least_multiple))
         return probe_length(text_config(model), min(limits, default=None))
 
     def is_precise(self, model: Any) -> bool:
@@ -102,7 +102,7 @@ class Checks:
     def by_rule(self) -> Decision:
         trainer, facts = self.trainer, self.facts
         decision = by_trainer(decide_on_config(facts, self.run.settings), trainer, self.loss)
-        if self.rounding.base % decision.degree:
+        if self.rounding.kernel_multiple % decision.degree:
             decision = decision.without(f"`pad_to_multiple_of` is no multiple of {decision.degree}", "shard")
         if decision.lays_out:
             for model in models_of(trainer, trainer.model):

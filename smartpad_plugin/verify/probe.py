@@ -20,7 +20,7 @@ from ..models.output import WEIGHING_ROUTES, LossRoute
 from ..models.parts import has_experts, output_layer, pools, unwrap_model
 from ..models.runner import Runner
 from ..planning.rounding import Rounding, round_up
-from ..step.layout import Shape, StepLayout
+from ..step.layout import PassPlan, StepLayout
 from ..step.made_up import made_up
 from ..step.passes import Pass, build_pass
 from ..step.samples import Samples
@@ -74,13 +74,15 @@ class Probe:
     def check_padding(self, with_loss: bool, backward: bool) -> str | None:
         """Why a sample's output, the loss or, with `backward`, a gradient depends on the amount of padding, or None."""
         tight = self._rounding.without_soft_rules().length(max(self._lengths))
-        wide = round_up(tight + _EXTRA_PADDING, self._rounding.least)
+        wide = round_up(tight + _EXTRA_PADDING, self._rounding.least_multiple)
         if wide > (self._rounding.learned_positions or wide):
             wide = tight
         # Short samples show an effect of padding best, and leave room for it in a small table of positions.
         narrow = self._rounding.without_soft_rules().length(self._lengths[0])
         cases = [([0, 2], narrow), ([0, 2], wide), ([0, _WATCHED], tight), ([0, _WATCHED], wide)]
-        batches = [build_pass(self._samples, Shape(group, width, None), self._pad_id).inputs for group, width in cases]
+        batches = [
+            build_pass(self._samples, PassPlan(group, width, None), self._pad_id).inputs for group, width in cases
+        ]
         outputs = [self._outputs(batch, group) for batch, (group, _) in zip(batches, cases, strict=True)]
         scores = [self._score(batch, with_loss) for batch in batches[:2]]
         if self._differ([*outputs[1], *outputs[3]], [*outputs[0], *outputs[2]]):
@@ -182,8 +184,10 @@ class Probe:
         losses = self._losses(self._rows)
         own = _DENOMINATOR if self.reduction == "sum" else sum(map(len, losses))
         denominators = np.array(_UNEQUAL_DENOMINATORS if route in WEIGHING_ROUTES else [own] * len(self._lengths))
-        shape = Shape(_PLAIN, self._rounding.length(max(self._lengths)), None)
-        each = build_pass(replace(self._samples, denominators=denominators), shape, self._pad_id, self._rounding.base)
+        shape = PassPlan(_PLAIN, self._rounding.length(max(self._lengths)), None)
+        each = build_pass(
+            replace(self._samples, denominators=denominators), shape, self._pad_id, self._rounding.kernel_multiple
+        )
         with Runner([self.model], lambda _: self._support, False, route).running(each) as inputs:
             loss = float(self._with_loss(inputs)["loss"])
         if route == "chunks" and not self._logits_are_as_described():

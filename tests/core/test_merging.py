@@ -22,8 +22,8 @@ def steps(draw, ranks=1):
     return *np.reshape(lengths, (ranks, -1, rows)), sizes
 
 
-def merged(layout, lengths, sizes, budget, highest=list):
-    return layout.merged(lengths, sizes, budget, layout.drawn(lengths, sizes), highest)
+def merged(layout, lengths, sizes, budget, all_reduce_max=list):
+    return layout.merged(lengths, sizes, budget, layout.drawn(lengths, sizes), all_reduce_max)
 
 
 @given(LAYOUTS, steps(), st.integers(1, 5000))

@@ -38,7 +38,7 @@ def planned(model_folder):
     ],
 )
 def test_each_tile_is_aligned(planned, keys, base):
-    assert planned(**keys)[0].rounding.base == base
+    assert planned(**keys)[0].rounding.kernel_multiple == base
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from smartpad_plugin.planning.rounding import Rounding
-from smartpad_plugin.step import kin
+from smartpad_plugin.step import prefixes
 from smartpad_plugin.step.layout import StepLayout
 from smartpad_plugin.step.trie import SHORTEST_START, build_trie
 
@@ -66,11 +66,11 @@ def test_passes_hold_each_sample_once_and_keep_the_budget(data, per_sample, budg
     layout = StepLayout(Rounding(4, 2), True, trie=trie_of(rows), ends=ends, full_logits=full_logits)
     drawn = layout.drawn(lengths, sizes)
 
-    def highest(values):  # Another rank may need more passes.
+    def all_reduce_max(values):  # Another rank may need more passes.
         return [min(values[0] + more, sum(sizes))] if per_sample == 1 else values
 
-    for shape in (shapes := layout.merged(lengths, sizes, budget, drawn, highest)):
-        own = [rows[row] for row in kin.rows_of(shape.samples, per_sample)]
+    for shape in (shapes := layout.merged(lengths, sizes, budget, drawn, all_reduce_max)):
+        own = [rows[row] for row in prefixes.rows_of(shape.samples, per_sample)]
         assert sum(map(len, own)) - shape.shared == len(nodes(own))
         assert len(shape.samples) == 1 or shape.size(per_sample) <= budget
     assert sorted(sample for shape in shapes for sample in shape.samples) == list(range(sum(sizes)))
@@ -94,11 +94,11 @@ def test_full_logits_count_against_the_budget_although_their_tokens_are_shared()
 
 def test_a_family_goes_to_one_rank():
     rows = [row for three in zip(family(1, 4), family(2, 4), family(3, 4), strict=True) for row in three]
-    hands = kin.deal(lengths_of(rows), trie_of(rows), 3)
+    hands = prefixes.deal(lengths_of(rows), trie_of(rows), 3)
     assert sorted(sorted(hand) for hand in hands.tolist()) == [[0, 3, 6, 9], [1, 4, 7, 10], [2, 5, 8, 11]]
 
 
 def test_where_all_begin_alike_the_rest_is_evened_out():
     rows = [[1] * 100 + [2 + index] * rest for index, rest in enumerate([90, 80, 20, 10])]
     lengths = lengths_of(rows)
-    assert [int(lengths[hand].sum()) for hand in kin.deal(lengths, trie_of(rows), 2)] == [300, 300]
+    assert [int(lengths[hand].sum()) for hand in prefixes.deal(lengths, trie_of(rows), 2)] == [300, 300]

@@ -18,8 +18,8 @@ from harness.hosts import HOST, Job
 from harness.models import no_dropout
 from harness.ranks import ROOT
 from smartpad_plugin import ConfigError
-from smartpad_plugin.trainer.batcher import Batcher
-from smartpad_plugin.trainer.steps import Steps
+from smartpad_plugin.trainer.steps.pass_builder import PassBuilder
+from smartpad_plugin.trainer.steps.training import Steps
 from smartpad_plugin.verify.probe import Probe
 from smartpad_plugin.verify.ranks import from_every_rank
 from smartpad_plugin.verify.rehearsal import Rehearsal
@@ -226,15 +226,15 @@ class WithoutWeights:
     job: Job
 
     def run(self):
-        build = Batcher.build
+        build = PassBuilder.build
 
-        def build_alike(batcher, samples, *rest, **options):
+        def build_alike(builder, samples, *rest, **options):
             alike = np.full_like(samples.denominators, samples.denominators.mean())
-            return build(batcher, replace(samples, denominators=alike), *rest, **options)
+            return build(builder, replace(samples, denominators=alike), *rest, **options)
 
         with (
             mock.patch.object(Rehearsal, "check", return_value=None),
-            mock.patch.object(Batcher, "build", build_alike),
+            mock.patch.object(PassBuilder, "build", build_alike),
             mock.patch.object(Steps, "weigh_pairs", lambda _, original, *args, **kwargs: original(*args, **kwargs)),
         ):
             return self.job.run()

@@ -57,6 +57,6 @@ def wrap(
         then=then,
     )
     # A number in the settings replaces the host's own, whose key it shares.
-    if plan.rounding.hard:
+    if plan.rounding.hard_multiple:
         ours.host_multiple = getattr(collator, "__dict__", {}).get("pad_to_multiple_of")
     return ours

@@ -4,15 +4,15 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from ..data.collation.collator import SmartPadCollator
-from ..data.collation.fields import IGNORE_INDEX, text_tokenizer
-from ..data.collation.formats import BatchFormat
-from ..data.randomness import same_random_state
-from ..errors import ConfigError
-from ..seams import swapped
-from ..verify.checks import Checks
-from .attachment import Attachment
-from .samples import first_samples, unknown_collator
+from ...data.collation.collator import SmartPadCollator
+from ...data.collation.fields import IGNORE_INDEX, text_tokenizer
+from ...data.collation.formats import BatchFormat
+from ...data.randomness import same_random_state
+from ...errors import ConfigError
+from ...seams import swapped
+from ...verify.checks import Checks
+from ..attachment import Attachment
+from ..samples import first_samples, unknown_collator
 
 _ATTRIBUTES = ("data_collator", "eval_data_collator")
 _RELABELLED = "the pad token is EOS, which the host's collator would mask by id. Every real EOS keeps its label."

@@ -8,24 +8,24 @@ from typing import Any
 
 import torch
 
-from ..models.parts import text_config
-from ..step.layout import Shape
-from ..step.made_up import made_up_like
-from ..step.passes import build_pass
-from ..step.samples import Samples
-from ..step.sides import by_side
-from ..verify.checks import Checks
-from ..verify.findings import Findings
-from ..verify.rehearsal import Rehearsal
-from . import bridge
-from .batcher import Batcher
+from ...models.parts import text_config
+from ...step.layout import PassPlan
+from ...step.made_up import made_up_like
+from ...step.passes import build_pass
+from ...step.samples import Samples
+from ...step.sides import by_side
+from ...verify.checks import Checks
+from ...verify.findings import Findings
+from ...verify.rehearsal import Rehearsal
+from .. import bridge
+from .pass_builder import PassBuilder
 
 _COUNT = 101
 
 
 @contextmanager
 def rehearsing(
-    checks: Checks, model: Any, real: Samples, sided: bool, batcher_of: Callable[[Findings], Batcher]
+    checks: Checks, model: Any, real: Samples, sided: bool, builder_of: Callable[[Findings], PassBuilder]
 ) -> Iterator[Callable[..., str | None]]:
     """Yields what tells why the passes of some findings would not train as the host's micro-batch does."""
     rounding = checks.probe_rounding
@@ -34,23 +34,23 @@ def rehearsing(
     drawn = [1] if checks.facts.tiles() > 1 else list(range(len(samples.lengths)))
     everyone = list(range(len(drawn)))
     width = rounding.without_soft_rules().length(int(samples.lengths.max()))
-    batch = build_pass(samples, Shape(drawn, width, None), checks.pad_id).inputs
+    batch = build_pass(samples, PassPlan(drawn, width, None), checks.pad_id).inputs
     count = _count(checks)
 
     def check(rehearsal: Rehearsal, findings: Findings, sharded: bool = False) -> str | None:
-        batcher = batcher_of(findings)
-        taken = batcher.take([batch], [count])
+        builder = builder_of(findings)
+        taken = builder.take([batch], [count])
         assert taken is not None
         taken = replace(taken, blanks=real.blanks, pooled=sharded)  # They are the same on every rank.
         layout = replace(
-            replace(batcher, shares=bool(batcher.shares)).layout_of(taken), rounding=rounding, fixed_sizes=()
+            replace(builder, shares=bool(builder.shares)).layout_of(taken), rounding=rounding, fixed_sizes=()
         )
         moves = findings.decision.moves_samples
         groups = [everyone[1::2], everyone[::2]] if moves else [everyone]
         shapes = [layout.one_pass(taken.lengths, width * len(group), group) for group in groups]
-        passes = batcher.build(taken, shapes, count, weighed=moves)
-        total = batcher.group.total if batcher.group and sharded else None
-        return rehearsal.check([(batcher.running(each), batcher.scale(each)) for each in passes], total)
+        passes = builder.build(taken, shapes, count, weighed=moves)
+        total = builder.group.total if builder.group and sharded else None
+        return rehearsal.check([(builder.running(each), builder.scale(each)) for each in passes], total)
 
     with checks.running(model) as runnable:
         yield partial(
@@ -58,13 +58,13 @@ def rehearsing(
         )
 
 
-def rehearse_batch(checks: Checks, model: Any, batcher: Batcher, batch: Any) -> str | None:
+def rehearse_batch(checks: Checks, model: Any, builder: PassBuilder, batch: Any) -> str | None:
     """Why one of the host's own micro-batches would train otherwise as a pass, or None. Collective."""
 
     def check() -> str | None:
-        only = batcher.in_place(batch, _count(checks), insist=True)
+        only = builder.in_place(batch, _count(checks), insist=True)
         rehearsal = _rehearsal(checks, runnable, batch, batch["input_ids"][batch["attention_mask"] != 0])
-        return rehearsal.check([(batcher.running(only) if only else nullcontext(dict(batch)), 1.0)])
+        return rehearsal.check([(builder.running(only) if only else nullcontext(dict(batch)), 1.0)])
 
     with checks.running(model) as runnable:
         return checks.agreed(check)

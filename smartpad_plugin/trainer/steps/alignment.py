@@ -12,11 +12,11 @@ from typing import Any
 
 import torch
 
-from ..data.collation.align import align_batch
-from ..models.parts import unwrap_model
-from ..planning.rounding import Rounding
-from .attachment import Attachment
-from .bridge import Layer
+from ...data.collation.align import align_batch
+from ...models.parts import unwrap_model
+from ...planning.rounding import Rounding
+from ..attachment import Attachment
+from ..bridge import Layer
 
 _MODELS = ("model_wrapped", "model", "ref_model", "reward_model")
 
@@ -27,7 +27,7 @@ def aligning_layer(attachment: Attachment) -> Layer | None:
     rounding = rounding.without_soft_rules() if attachment.sees_padding else rounding
     # TRL's trainers that generate join a prompt to a completion, and round each of them by this attribute.
     if "pad_to_multiple_of" in vars(trainer) and not rounding.learned_positions:
-        own = attachment.sees_padding and rounding.hard and trainer.pad_to_multiple_of
+        own = attachment.sees_padding and rounding.hard_multiple and trainer.pad_to_multiple_of
         trainer.pad_to_multiple_of = lcm(own or 1, rounding.multiple)
     # A token loss gets the collator's batch as it is, and a shard is aligned before it is cut.
     if attachment.loss().unit == "token" or attachment.plan.packing or attachment.facts.sharding.in_effect:
@@ -40,7 +40,7 @@ def _aligned(attachment: Attachment, original: Callable[..., Any], *args: Any, *
     if attachment.running and attachment.running.group:  # It was aligned before it was cut.
         return original(*args, **kwargs)
     if attachment.running:  # A pass has met the soft rules as far as they were worth it.
-        rounding = replace(rounding, multiple=rounding.base)
+        rounding = replace(rounding, multiple=rounding.kernel_multiple)
     elif attachment.sees_padding:
         rounding = rounding.without_soft_rules()
     with ExitStack() as stack:
@@ -77,7 +77,7 @@ class AlignmentHook:
             return None
         rows, length = ids.shape
         # A flattened row reaches the backbone with its boundaries fixed, and may be aligned to the base alone.
-        if self._rounding.holds(length) or (self._inner and not length % self._rounding.base):
+        if self._rounding.holds(length) or (self._inner and not length % self._rounding.kernel_multiple):
             return None
         batch = {name: value for name, value in {**kwargs, "input_ids": ids}.items() if value is not None}
         align_batch(batch, self._rounding, self._pad_id, 0, left=None)

@@ -10,23 +10,23 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..data.collation.fields import IGNORE_INDEX
-from ..data.packing.datasets import gives_packs
-from ..seams import comes_from, swapped
-from ..step.samples import Samples
-from . import bridge
-from .attachment import Attachment
-from .batcher import Batcher
-from .batchers import Batchers
+from ...data.collation.fields import IGNORE_INDEX
+from ...data.packing.datasets import gives_packs
+from ...seams import comes_from, swapped
+from ...step.samples import Samples
+from .. import bridge
+from ..attachment import Attachment
+from .pass_builder import PassBuilder
+from .probe_cache import ProbeCache
 
 WINDOW = 32
 
 
 class Evaluation:
-    def __init__(self, attachment: Attachment, batchers: Batchers) -> None:
+    def __init__(self, attachment: Attachment, probes: ProbeCache) -> None:
         self._attachment = attachment
         self._trainer = attachment.trainer
-        self._batchers = batchers
+        self._probes = probes
         self._windows: _Windows | None = None
         self._count: Any = None
         """The trainer's count of labels in the batch that the running pass was made of."""
@@ -50,11 +50,11 @@ class Evaluation:
         def evaluate(given: Any) -> Any:
             return original(model, given, prediction_loss_only, *args, **kw)
 
-        batcher = self._batcher(model, inputs, prediction_loss_only)
+        builder = self._builder(model, inputs, prediction_loss_only)
         if self._pack_sums is None:
-            return self._run(evaluate, batcher, inputs)
+            return self._run(evaluate, builder, inputs)
         labels = (inputs["labels"][:, 1:] != IGNORE_INDEX).sum(1)  # Some trainers pop them.
-        result = self._run(evaluate, batcher, inputs)
+        result = self._run(evaluate, builder, inputs)
         if result[0] is not None:
             labels = labels.to(result[0].device)
             rows = torch.stack([(result[0].float() * labels).where(labels > 0, 0), labels.float()], dim=1)
@@ -73,20 +73,20 @@ class Evaluation:
             output.metrics[f"{kwargs.get('metric_key_prefix', 'eval')}_loss"] = float(loss / labels)
         return output
 
-    def _run(self, evaluate: Callable[[Any], Any], batcher: Batcher | None, inputs: Any) -> Any:
+    def _run(self, evaluate: Callable[[Any], Any], builder: PassBuilder | None, inputs: Any) -> Any:
         windows = self._windows
-        if batcher is None:
+        if builder is None:
             return evaluate(inputs)
-        if windows and self._merges(batcher):
+        if windows and self._merges(builder):
             windows.size = WINDOW
-            if (len(windows.batches) > 1 or batcher.group) and inputs is windows.batches[0]:
-                windows.loss = self._mean_loss(evaluate, batcher, windows.batches)
+            if (len(windows.batches) > 1 or builder.group) and inputs is windows.batches[0]:
+                windows.loss = self._mean_loss(evaluate, builder, windows.batches)
             if windows.loss is not None:
                 return windows.loss, None, None
-        count = bridge.count_labels(self._trainer, [inputs]) if batcher.summed else None
-        if (only := batcher.in_place(inputs, count)) is None:
+        count = bridge.count_labels(self._trainer, [inputs]) if builder.summed else None
+        if (only := builder.in_place(inputs, count)) is None:
             return evaluate(inputs)
-        with swapped(self, _count=count), batcher.running(only) as given:
+        with swapped(self, _count=count), builder.running(only) as given:
             return evaluate(given)
 
     def keep_denominator(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -95,46 +95,48 @@ class Evaluation:
             kwargs["num_items_in_batch"] = self._count
         return original(*args, **kwargs)
 
-    def _batcher(self, model: Any, batch: Any, loss_only: bool) -> Batcher | None:
+    def _builder(self, model: Any, batch: Any, loss_only: bool) -> PassBuilder | None:
         packing = self._attachment.plan.packing
         if packing and packing.evaluation:
             packed = packing.isolated and gives_packs(self._trainer.callback_handler.eval_dataloader)
-            return self._batchers.for_packs(model) if packed else None
+            return self._probes.for_packs(model) if packed else None
         if self._attachment.decision.fixes_sizes:  # Single batches would be mostly padding in those sizes.
             return None
         # A `prediction_step` of the user's may do more with the rows than take their loss.
         known = comes_from(type(self._trainer).prediction_step, ("transformers", "trl", self._attachment.facts.host))
-        return self._batchers.for_rows(model, [batch]) if loss_only and known else None
+        return self._probes.for_rows(model, [batch]) if loss_only and known else None
 
-    def _merges(self, batcher: Batcher) -> bool:
+    def _merges(self, builder: PassBuilder) -> bool:
         """Each batch has a denominator of its own, so a next-token loss needs a weight for each label."""
-        return self._attachment.decision.merges and not batcher.packed and (batcher.pairs or batcher.weighs_labels)
+        return self._attachment.decision.merges and not builder.packed and (builder.pairs or builder.weighs_labels)
 
-    def _mean_loss(self, evaluate: Callable[[Any], Any], batcher: Batcher, batches: list[Any]) -> torch.Tensor | None:
+    def _mean_loss(
+        self, evaluate: Callable[[Any], Any], builder: PassBuilder, batches: list[Any]
+    ) -> torch.Tensor | None:
         """None if each batch is to run by itself. Collective."""
         trainer = self._trainer
-        counts = [bridge.count_labels(trainer, [batch]) if batcher.summed else None for batch in batches]
-        samples = batcher.take(batches, counts)
-        if (pooled := batcher.pool(samples)) is None or (group := batcher.group) is None:
-            loss = self._summed_loss(evaluate, batcher, samples, len(batches))
+        counts = [bridge.count_labels(trainer, [batch]) if builder.summed else None for batch in batches]
+        samples = builder.take(batches, counts)
+        if (pooled := builder.pool(samples)) is None or (group := builder.group) is None:
+            loss = self._summed_loss(evaluate, builder, samples, len(batches))
             return None if loss is None else loss / len(batches)
         # Rank by rank, because the trainer weighs each rank's last batch by the samples that are not repeats.
         owned = np.arange(len(pooled.lengths)).reshape(group.degree, -1)
         parts = [pooled.chosen(each, pooled.sizes[: len(batches)]) for each in owned]
-        losses = [self._summed_loss(evaluate, batcher, part, len(batches)) for part in parts]
+        losses = [self._summed_loss(evaluate, builder, part, len(batches)) for part in parts]
         return None if losses[0] is None else group.total(torch.stack(losses))[group.rank] / len(batches)
 
     def _summed_loss(
-        self, evaluate: Callable[[Any], Any], batcher: Batcher, samples: Samples | None, batches: int
+        self, evaluate: Callable[[Any], Any], builder: PassBuilder, samples: Samples | None, batches: int
     ) -> torch.Tensor | None:
-        shapes = batcher.merge(samples, samples, self._attachment.budgeting.for_evaluation)
+        shapes = builder.merge(samples, samples, self._attachment.budgeting.for_evaluation)
         if samples is None or shapes is None:
             return None
-        passes, losses = batcher.build(samples, shapes, count=None), []
+        passes, losses = builder.build(samples, shapes, count=None), []
         with bridge.averaging_metrics(self._trainer, "eval", [each.weight for each in passes], batches):
             for each in passes:
-                with batcher.running(each) as inputs:
-                    losses.append(evaluate(inputs)[0].float() * batcher.scale(each))
+                with builder.running(each) as inputs:
+                    losses.append(evaluate(inputs)[0].float() * builder.scale(each))
         return torch.stack(losses).sum()
 
 

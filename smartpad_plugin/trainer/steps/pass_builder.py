@@ -6,22 +6,22 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal
 
-from ..models.output import SKIPPING_ROUTES, WEIGHING_ROUTES
-from ..models.runner import Runner
-from ..models.token_loss import weighted
-from ..seams import swapped
-from ..step.exchange import highest
-from ..step.layout import Drawn, Shape, StepLayout
-from ..step.passes import Pass, build_pass
-from ..step.samples import Samples, Unsuitable
-from ..step.shards import SequenceGroup
-from ..step.sides import by_side
-from ..step.trie import Trie
-from .attachment import Attachment
+from ...models.output import SKIPPING_ROUTES, WEIGHING_ROUTES
+from ...models.runner import Runner
+from ...models.token_loss import weighted
+from ...seams import swapped
+from ...step.exchange import all_reduce_max
+from ...step.layout import HostBatchStats, PassPlan, StepLayout
+from ...step.passes import Pass, build_pass
+from ...step.samples import Samples, Unsuitable
+from ...step.shards import SequenceGroup
+from ...step.sides import by_side
+from ...step.trie import Trie
+from ..attachment import Attachment
 
 
 @dataclass(frozen=True)
-class Batcher:
+class PassBuilder:
     attachment: Attachment
     layout: StepLayout
     runner: Runner
@@ -81,14 +81,14 @@ class Batcher:
 
     def merge(
         self, drawn: Samples | None, samples: Samples | None, allow: Callable[[int, int], int]
-    ) -> list[Shape] | None:
+    ) -> list[PassPlan] | None:
         """Few passes for `samples`, which this rank has in exchange for `drawn`. Collective.
 
         `allow` gives the budget, from the largest micro-batch and the longest sample. Every rank gets equally many
         passes, as FSDP and ZeRO need. All get None unless their micro-batches are text of the same sizes.
         """
-        on_any_rank = partial(highest, self.attachment.trainer.args.device)
-        form, own, longest = 0, Drawn(0, 0), 0
+        on_any_rank = partial(all_reduce_max, self.attachment.trainer.args.device)
+        form, own, longest = 0, HostBatchStats(0, 0), 0
         if drawn is not None:
             form, longest = hash(tuple(drawn.sizes)) >> 2 | 1, int(drawn.lengths.max())
             own = self.layout.drawn(drawn.lengths, drawn.sizes)
@@ -99,7 +99,7 @@ class Batcher:
         own = replace(own, largest=largest)
         return self.layout_of(samples).merged(samples.lengths, samples.sizes, budget, own, on_any_rank)
 
-    def build(self, samples: Samples, shapes: Sequence[Shape], count: Any, weighed: bool = True) -> list[Pass]:
+    def build(self, samples: Samples, shapes: Sequence[PassPlan], count: Any, weighed: bool = True) -> list[Pass]:
         """`count` is the trainer's count of labels, by which the model's own loss would divide.
 
         A pass that holds exactly one micro-batch need not be `weighed`.
@@ -144,8 +144,8 @@ class Batcher:
         name = "compute_loss_func" if trainer.compute_loss_func else "label_smoother"
         return swapped(trainer, **{name: partial(weighted, getattr(trainer, name), each.targets, route == "labelled")})
 
-    def _build(self, samples: Samples, shape: Shape, weighs: bool) -> Pass:
+    def _build(self, samples: Samples, shape: PassPlan, weighs: bool) -> Pass:
         targets = self.skips_unlabelled or (self.weighs_labels and weighs)
-        multiple = self.layout.rounding.base
+        multiple = self.layout.rounding.kernel_multiple
         whole = build_pass(samples, shape, self.attachment.pad_id, multiple if targets else None)
         return self.group.shard(whole, not self.pairs, multiple) if self.group and samples.pooled else whole

@@ -5,12 +5,12 @@ from typing import Any
 
 from torch.utils.data import Sampler, SequentialSampler
 
-from ..arrays import Ints
-from ..data.lengths import is_indexed, row_lengths
-from ..errors import ConfigError
-from ..toolkit import length_sorted_order
-from .attachment import Attachment
-from .bridge import sampling_evaluation_by
+from ...arrays import Ints
+from ...data.lengths import is_indexed, row_lengths
+from ...errors import ConfigError
+from ...toolkit import length_sorted_order
+from ..attachment import Attachment
+from ..bridge import sampling_evaluation_by
 
 
 class LengthGroupedSampler(Sampler):

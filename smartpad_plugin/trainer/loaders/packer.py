@@ -4,19 +4,19 @@ import copy
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from ..data.collation.collator import SmartPadCollator
-from ..data.collation.fields import text_tokenizer
-from ..data.lengths import is_indexed
-from ..data.packing.collator import PackCollator
-from ..data.packing.datasets import BUFFER_SAMPLES, KEPT_WHOLE, PackedDataset, PackedStream
-from ..data.packing.padding import Padding
-from ..data.packing.pieces import Pieces, lay_out
-from ..errors import ConfigError
-from ..planning.packing import Packing
-from ..planning.rounding import Rounding
-from ..seams import swapped
-from .attachment import Attachment
-from .bridge import dropping_unused_columns
+from ...data.collation.collator import SmartPadCollator
+from ...data.collation.fields import text_tokenizer
+from ...data.lengths import is_indexed
+from ...data.packing.collator import PackCollator
+from ...data.packing.datasets import BUFFER_SAMPLES, KEPT_WHOLE, PackedDataset, PackedStream
+from ...data.packing.padding import Padding
+from ...data.packing.pieces import Pieces, lay_out
+from ...errors import ConfigError
+from ...planning.packing import Packing
+from ...planning.rounding import Rounding
+from ...seams import swapped
+from ..attachment import Attachment
+from ..bridge import dropping_unused_columns
 from .order import seed_of
 
 

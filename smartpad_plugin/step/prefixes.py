@@ -40,7 +40,7 @@ class Line:
         return np.split(np.arange(len(self.samples)), np.flatnonzero(self.between == 0)[1:])
 
 
-def line_up(lengths: Ints, trie: Trie | None, widths: Ints, kinds: Ints | None = None) -> Line:
+def order_by_prefix(lengths: Ints, trie: Trie | None, widths: Ints, kinds: Ints | None = None) -> Line:
     """The highest of `kinds` first, and within a kind the family that has the highest of `widths`."""
     count, rows = lengths.shape
     trie = trie or Trie.apart(lengths.size)
@@ -68,7 +68,7 @@ def deal(lengths: Ints, trie: Trie | None, ranks: int) -> Ints:
     def most_computed(hands: Ints) -> int:
         return max(int(lengths[hand].sum()) - trie.of(rows_of(hand, lengths.shape[1])).saved for hand in hands)
 
-    line = line_up(lengths, trie, lengths.sum(axis=1))
+    line = order_by_prefix(lengths, trie, lengths.sum(axis=1))
     # Where all begin alike, each rank computes that start in any case, and only the rest is left to even out.
     own = line.tokens - line.within - np.maximum(line.between, np.append(line.between[1:], 0))
     choices = partition.deal(own, ranks), _deal_families(line, ranks)

@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
-from ..config.facts import RunFacts
-from ..data.collation.fields import IGNORE_INDEX, text_tokenizer
-from .attachment import Attachment
+from ...config.facts import RunFacts
+from ...data.collation.fields import IGNORE_INDEX, text_tokenizer
+from ..attachment import Attachment
 
 _ROWS = 16
 

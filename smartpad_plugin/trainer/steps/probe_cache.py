@@ -1,4 +1,4 @@
-"""Probes a trainer's model, and makes the batcher that the probe allows."""
+"""Probes a trainer's model, and makes the builder that the probe allows."""
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -6,35 +6,35 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
-from ..errors import ConfigError
-from ..hooktypes import ModelSupport
-from ..models.parts import is_sharded, models_of
-from ..models.runner import Runner
-from ..models.ulysses import start_deepspeed
-from ..planning.decision import Decision
-from ..step.exchange import highest
-from ..step.layout import StepLayout
-from ..step.media import Blanks
-from ..step.multimodal import MultimodalReader
-from ..step.samples import Samples, Unsuitable, take_packed, take_samples
-from ..step.shards import SequenceGroup
-from ..step.sides import has_sides
-from ..verify.findings import Findings
-from ..verify.ranks import from_every_rank
-from .attachment import Attachment
-from .batcher import Batcher
-from .lengths import sizes_for_compiler
+from ...errors import ConfigError
+from ...hooktypes import ModelSupport
+from ...models.parts import is_sharded, models_of
+from ...models.runner import Runner
+from ...models.ulysses import start_deepspeed
+from ...planning.decision import Decision
+from ...step.exchange import all_reduce_max
+from ...step.layout import StepLayout
+from ...step.media import Blanks
+from ...step.media_reader import MultimodalReader
+from ...step.samples import Samples, Unsuitable, take_packed, take_samples
+from ...step.shards import SequenceGroup
+from ...step.sides import has_sides
+from ...verify.findings import Findings
+from ...verify.ranks import from_every_rank
+from ..attachment import Attachment
+from ..lengths import sizes_for_compiler
+from .pass_builder import PassBuilder
 from .rehearsal import rehearse_batch, rehearsing
 
 
 class _Made(NamedTuple):
     model: Any
     training: bool
-    batcher: Batcher | None
+    builder: PassBuilder | None
     has_met_media: bool = False
 
 
-class Batchers:
+class ProbeCache:
     """Probes at the first batch, when ZeRO-3 or FSDP has made the model runnable, and again for a new model."""
 
     def __init__(self, attachment: Attachment) -> None:
@@ -42,28 +42,28 @@ class Batchers:
         self._made: dict[str, _Made] = {}
         self._group: SequenceGroup | None = None
 
-    def for_rows(self, model: Any, batches: Sequence[Any], training: bool = False) -> Batcher | None:
+    def for_rows(self, model: Any, batches: Sequence[Any], training: bool = False) -> PassBuilder | None:
         """None if the batches keep the host's layout. Collective the first time, and until it has met an image."""
         if self._attachment.isolates_packs:
             return None
-        batcher = self._once("rows", partial(self._probe_rows, model, batches), training)
-        if batcher and isinstance(batcher.read, MultimodalReader) and not self._made["rows"].has_met_media:
-            return self._probe_media(model, batches, batcher, batcher.read)
-        return batcher
+        builder = self._once("rows", partial(self._probe_rows, model, batches), training)
+        if builder and isinstance(builder.read, MultimodalReader) and not self._made["rows"].has_met_media:
+            return self._probe_media(model, batches, builder, builder.read)
+        return builder
 
-    def for_packs(self, model: Any) -> Batcher | None:
+    def for_packs(self, model: Any) -> PassBuilder | None:
         """Collective the first time."""
         return self._once("packs", partial(self._probe_packs, model), training=False)
 
-    def _once(self, kind: str, make: Callable[[bool], Batcher | None], training: bool) -> Batcher | None:
+    def _once(self, kind: str, make: Callable[[bool], PassBuilder | None], training: bool) -> PassBuilder | None:
         """What was probed for an evaluation alone is probed again when training starts."""
         trainer, made = self._attachment.trainer, self._made.get(kind)
         training = training or trainer.is_in_train
         if made is None or made.model is not trainer.model or (training and not made.training):
             made = self._made[kind] = _Made(trainer.model, training, make(training))
-        return made.batcher
+        return made.builder
 
-    def _probe_rows(self, model: Any, batches: Sequence[Any], training: bool) -> Batcher | None:
+    def _probe_rows(self, model: Any, batches: Sequence[Any], training: bool) -> PassBuilder | None:
         attachment = self._attachment
         checks = attachment.checks(attachment.plan.rounding, training)
         rows = 2 if checks.loss.unit == "pair" else 1
@@ -71,17 +71,23 @@ class Batchers:
         sided, args = has_sides(batches[0]), attachment.trainer.args
         decision, sizes = sizes_for_compiler(attachment.trainer, checks.rounding, decision)
 
-        def batcher_of(findings: Findings) -> Batcher:
+        def builder_of(findings: Findings) -> PassBuilder:
             decided, pairs = findings.decision, rows == 2
             cuts = pairs and decided.skips_unlabelled
             models, route = models_of(attachment.trainer, model), "answers" if cuts else findings.route
             layout = StepLayout(checks.rounding, decided.layout == "flatten", attachment.facts.host_multiple)
             step = args.train_batch_size * args.gradient_accumulation_steps if decided.fixes_sizes else None
-            return Batcher(
+            return PassBuilder(
                 attachment,
                 replace(layout, fixed_sizes=sizes if decided.fixes_sizes else ()),
                 Runner(
-                    models, checks.support_of, findings.varlen, route, checks.rounding.base, findings.restarts, step
+                    models,
+                    checks.support_of,
+                    findings.varlen,
+                    route,
+                    checks.rounding.kernel_multiple,
+                    findings.restarts,
+                    step,
                 ),
                 read,
                 findings.summed,
@@ -101,7 +107,7 @@ class Batchers:
             decision = decision.without(str(reason))
         findings = checks.by_probe(decision, model)
         if findings.decision.lays_out:
-            with rehearsing(checks, model, real, sided, batcher_of) as check:
+            with rehearsing(checks, model, real, sided, builder_of) as check:
                 findings = checks.by_rehearsal(findings, check)
                 if findings.decision.shards:
                     findings = checks.when_sharded(findings, lambda _: start_deepspeed())
@@ -112,32 +118,41 @@ class Batchers:
         if findings.decision.fixes_sizes:
             attachment.budgeting.fix(sizes[0])
             attachment.run.log.info(f"the model is compiled, so passes have these sizes: {', '.join(map(str, sizes))}")
-        return batcher_of(findings) if findings.decision.lays_out else None
+        return builder_of(findings) if findings.decision.lays_out else None
 
-    def _probe_media(self, model: Any, batches: Sequence[Any], batcher: Batcher, reader: MultimodalReader) -> Batcher:
+    def _probe_media(
+        self, model: Any, batches: Sequence[Any], builder: PassBuilder, reader: MultimodalReader
+    ) -> PassBuilder:
         """Made-up samples have no images, so the first real ones are tried. Until then only text is taken."""
         attachment, made = self._attachment, self._made["rows"]
         last = max((turn for turn, holds in enumerate(reader.holding_media(batches)) if holds), default=-1)
         # Ranks that share weights run the batches of one turn together, as they would without smartpad.
-        (turn,) = highest(attachment.trainer.args.device, [last])
+        (turn,) = all_reduce_max(attachment.trainer.args.device, [last])
         if turn < 0:
-            return replace(batcher, read=replace(reader, refusal="the probe has not seen an image yet"))
+            return replace(builder, read=replace(reader, refusal="the probe has not seen an image yet"))
         checks = attachment.checks(attachment.plan.rounding, made.training)
-        if reason := rehearse_batch(checks, model, batcher, batches[min(turn, len(batches) - 1)]):
-            batcher = replace(batcher, read=replace(reader, refusal=f"with images or video, {reason}"))
-        self._made["rows"] = made._replace(batcher=batcher, has_met_media=True)
-        return batcher
+        if reason := rehearse_batch(checks, model, builder, batches[min(turn, len(batches) - 1)]):
+            builder = replace(builder, read=replace(reader, refusal=f"with images or video, {reason}"))
+        self._made["rows"] = made._replace(builder=builder, has_met_media=True)
+        return builder
 
-    def _probe_packs(self, model: Any, training: bool) -> Batcher:
+    def _probe_packs(self, model: Any, training: bool) -> PassBuilder:
         attachment = self._attachment
         checks = attachment.checks(replace(attachment.plan.rounding, fixed=None), training)
         findings = checks.for_packs(checks.by_rule(), model)
         if attachment.run.settings.packing:
             self._announce(findings.decision)
         runner = Runner(
-            [model], checks.support_of, findings.varlen, findings.route, checks.rounding.base, findings.restarts
+            [model],
+            checks.support_of,
+            findings.varlen,
+            findings.route,
+            checks.rounding.kernel_multiple,
+            findings.restarts,
         )
-        return Batcher(attachment, StepLayout(checks.rounding, True), runner, _read_packs, findings.summed, packed=True)
+        return PassBuilder(
+            attachment, StepLayout(checks.rounding, True), runner, _read_packs, findings.summed, packed=True
+        )
 
     def _announce(self, decision: Decision) -> None:
         self._attachment.decision = decision

@@ -1,0 +1,1 @@
+"""What smartpad does to the steps of training and evaluation."""
