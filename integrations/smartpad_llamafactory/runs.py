@@ -4,6 +4,7 @@ import copy
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 from weakref import WeakSet, finalize
 
@@ -15,7 +16,7 @@ from smartpad_plugin.run import RankZeroLog, Run, stand_aside
 from smartpad_plugin.trainer.attach import attach_run
 from smartpad_plugin.trainer.attachment import Attachment
 from smartpad_plugin.trainer.bridge import connect
-from smartpad_plugin.trainer.steps.alignment import aligning_layer
+from smartpad_plugin.trainer.steps.alignment import aligner
 
 from .arguments import FORK_KEYS
 from .facts import HOST, holds_data
@@ -95,7 +96,7 @@ def after_building(run: Run, trainer: Any) -> None:
             f"without smartpad, and cut it at `cutoff_len`. Use `bfd`, or {SUPPORTED}."
         )
     if run.facts.stage == "ppo":  # It has a loop of its own, which runs the models in these two.
-        layers = [aligning_layer(Attachment(trainer, run))]
+        layers = [partial(aligner(Attachment(trainer, run)), None)]
         connect(trainer, {"get_rewards": layers, "batched_forward_pass": layers})
     else:
         attach_run(trainer, run)

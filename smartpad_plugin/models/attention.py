@@ -24,7 +24,7 @@ from .varlen import attend_varlen, suits_kernel
 
 WRAPPED = ("sdpa", "eager")
 
-_current: ContextVar[tuple[Spans, bool] | None] = ContextVar("smartpad_spans", default=None)
+_current: ContextVar[tuple[Spans, bool, list[Any]] | None] = ContextVar("smartpad_spans", default=None)
 
 
 class SpanMask:
@@ -56,7 +56,7 @@ class PatternMask:
     """For a model that lays a pattern over the causal mask, as Gemma does for images. `sees` is its rule."""
 
     def __init__(self, spans: Spans, sees: Callable[..., torch.Tensor]) -> None:
-        self.spans = spans
+        self.spans, self.varlen = spans, False
         self._sees = sees
         self._parts: dict[tuple[Any, ...], list[torch.Tensor]] = {}
 
@@ -76,17 +76,18 @@ def _as_mask(visible: torch.Tensor, additive: torch.dtype | None) -> torch.Tenso
 
 
 @contextmanager
-def attending_by_span(configs: Sequence[Any], spans: Spans, varlen: bool) -> Iterator[None]:
-    """Switch these models' attention over, for a forward pass and its backward pass."""
+def attending_by_span(configs: Sequence[Any], spans: Spans, varlen: bool) -> Iterator[Callable[[], bool]]:
+    """Switch these models' attention over, for a pass. Yields what tells whether it ran in one kernel for the row."""
+    masks: list[SpanMask | PatternMask] = []
     with ExitStack() as stack:
-        stack.callback(_current.reset, _current.set((spans, varlen)))
+        stack.callback(_current.reset, _current.set((spans, varlen, masks)))
         flash = {config._attn_implementation for config in configs if uses_flash_attention(config)}
         for name in flash if spans.forks or spans.has_media or spans.group else ():
             stack.enter_context(_flash_by_span(name, configs, spans))
         for config in configs:
             if config._attn_implementation in WRAPPED:
                 stack.enter_context(swapped(config, _attn_implementation=_registered(config._attn_implementation)))
-        yield
+        yield lambda: all(mask.varlen for mask in masks)
 
 
 @contextmanager
@@ -126,12 +127,13 @@ def _mask(stock: str, **arguments: Any) -> Any:
     current = _current.get()
     if current is None or not current[0].is_row(arguments["batch_size"], arguments["kv_length"]):
         return ALL_MASK_ATTENTION_FUNCTIONS[stock](**arguments)
-    spans, varlen = current
-    if not (arguments.get("use_vmap") or spans.both_ways):
-        return SpanMask(spans, arguments.get("local_size"), varlen)
-    if spans.forks or spans.group:
+    spans, varlen, masks = current
+    patterned = arguments.get("use_vmap") or spans.both_ways
+    if patterned and (spans.forks or spans.group):
         raise NotImplementedError("the model lays a pattern of its own over the causal mask")
-    return PatternMask(spans, arguments["mask_function"])
+    window = arguments.get("local_size")
+    masks.append(PatternMask(spans, arguments["mask_function"]) if patterned else SpanMask(spans, window, varlen))
+    return masks[-1]
 
 
 def _attend(
@@ -171,7 +173,7 @@ def _attend_row(
     if isinstance(mask, SpanMask) and mask.varlen and stock == "sdpa" and suits_kernel(query, value, options):
         return attend_varlen(query, key, value, spans, mask.window, options.get("scaling"))
 
-    spans.attended_in_turn = True
+    mask.varlen = False
     additive = query.dtype if stock == "eager" else None
 
     def in_span(index: int, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:

@@ -31,16 +31,15 @@ class CompiledFlattener:
         self._slots = most_samples + 2
 
     @contextmanager
-    def flattened(self, inputs: dict[str, Any], spans: Spans, inner: None) -> Iterator[None]:
+    def flattened(self, inputs: dict[str, Any], spans: Spans, inner: None) -> Iterator[Any]:
         """The bounds end in empty sequences, and the longest sample is given as the whole row."""
         own = spans.cu_seq_lens(spans.device)[0]
         bounds = torch.nn.functional.pad(own, (0, round_up(len(own), self._slots) - len(own)), value=spans.total)
         inputs.update(cu_seq_lens_q=bounds, cu_seq_lens_k=bounds, max_length_q=spans.total, max_length_k=spans.total)
-        flash, spans.attended_in_turn = uses_flash_attention(self._config), not self._varlen
-        if flash:
+        if flash := uses_flash_attention(self._config):
             del inputs["attention_mask"]
         with nullcontext() if flash else swapped(self._config, _attn_implementation=_registered(self._varlen)):
-            yield
+            yield lambda: self._varlen
 
 
 @cache

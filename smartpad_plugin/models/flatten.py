@@ -19,13 +19,13 @@ class Flattener:
         self._varlen = varlen
 
     @contextmanager
-    def flattened(self, inputs: dict[str, Any], spans: Spans, inner: BackboneInputs | None) -> Iterator[None]:
+    def flattened(self, inputs: dict[str, Any], spans: Spans, inner: BackboneInputs | None) -> Iterator[Any]:
         """Changes `inputs` where attention takes its boundaries as arguments.
 
         With `inner`, only the layers get the flat row. What follows them gets a state for each position of `inputs`.
         """
         with ExitStack() as stack:
-            stack.enter_context(attending_by_span(self._configs, spans, self._varlen))
+            linear = stack.enter_context(attending_by_span(self._configs, spans, self._varlen))
             if inner is None:
                 _add_boundaries(inputs, spans, self._configs[0])
             else:
@@ -33,7 +33,7 @@ class Flattener:
                     before, after = partial(_go_in, inner, spans), partial(_come_out, inner, spans)
                     stack.enter_context(backbone.register_forward_pre_hook(before, with_kwargs=True, prepend=True))
                     stack.enter_context(backbone.register_forward_hook(after, prepend=True))
-            yield
+            yield linear
 
 
 def _add_boundaries(inputs: dict[str, Any], spans: Spans, config: Any) -> None:

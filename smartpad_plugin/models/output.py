@@ -6,7 +6,7 @@ called once, as a module, so that ZeRO-3 and FSDP gather its weights as they alw
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, Literal
+from typing import Any
 
 import torch
 
@@ -16,22 +16,6 @@ from ..seams import routed
 from ..step.passes import Targets
 from .cross_entropy import is_plain_linear, linear_loss, recomputed_loss
 from .parts import compute_dtype, output_layer, text_config, with_hidden_states
-
-LossRoute = Literal["model", "fused", "logits", "chunks", "trainer", "labelled", "answers"]
-"""Who computes a pass's loss.
-
-- `model`: the model, as without smartpad.
-- `fused`: the model's fused loss, such as Liger's, from the labelled positions.
-- `logits`: smartpad, from the model's full logits.
-- `chunks`: smartpad, inside the output layer, from the labelled positions.
-- `trainer`: a function of the trainer's that sums over tokens, from the model's full logits.
-- `labelled`: the same, from logits of the labelled positions.
-- `answers`: the trainer, over pairs, from rows that hold no prompt.
-"""
-WEIGHING_ROUTES = ("logits", "chunks", "trainer", "labelled")
-"""These can give each label a weight of its own."""
-SKIPPING_ROUTES = ("fused", "chunks", "labelled", "answers")
-"""These keep the positions without a label from the output layer."""
 
 
 @contextmanager

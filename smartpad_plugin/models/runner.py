@@ -1,29 +1,25 @@
-"""Sets a trainer's models up for one pass."""
+"""Runs one pass through a trainer's models."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from typing import Any
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from typing import Any, NamedTuple
 
 from ..hooktypes import ModelSupport
-from ..step.passes import Pass, Targets
+from ..step.passes import Pass
 from .compiled import CompiledFlattener
 from .flatten import Flattener
 from .mixers import find_mixers, in_rows
-from .output import (
-    LossRoute,
-    fused_on_labelled,
-    logits_of_answers,
-    logits_of_labelled,
-    loss_from_logits,
-    loss_in_chunks,
-)
+from .objective import Objective
 from .parts import unwrap_model
 from .state_kernels import with_boundaries
 from .tower import Tower
 
+Compute = Callable[[dict[str, Any]], Any]
+"""The trainer's own code. It gets a pass's inputs, and runs forward and, in training, backward."""
 
-class Runner:
-    """`models` are the trained one and any reference model. `varlen` allows PyTorch's variable-length kernel.
+
+class Models:
+    """The trained model and any reference model. `varlen` allows PyTorch's variable-length kernel.
 
     With `restarts`, the kernels of recurrent layers get the boundaries. Otherwise those layers get rows, which are
     padded to `multiple`. `compiled_for` is a step's number of samples, for a compiled model.
@@ -34,52 +30,43 @@ class Runner:
         models: Sequence[Any],
         support_of: Callable[[Any], ModelSupport],
         varlen: bool,
-        route: LossRoute = "model",
-        multiple: int = 1,
         restarts: bool = False,
+        multiple: int = 1,
         compiled_for: int | None = None,
     ) -> None:
-        self.route = route
-        self._model = unwrap_model(models[0])
-        self._flattener: Any = (
+        self.flattener: Any = (
             CompiledFlattener(models[0], varlen, compiled_for) if compiled_for else Flattener(models, varlen)
         )
-        self._supports = {unwrap_model(model): support_of(model) for model in models}
-        self._mixers = [
-            each for model, support in self._supports.items() for each in find_mixers(model, support.mixers)
-        ]
-        self._towers = [Tower(model) for model, support in self._supports.items() if support.media]
-        self._multiple = multiple
-        self._restarts = restarts
+        self.supports = {unwrap_model(model): support_of(model) for model in models}
+        self.mixers = [each for model, support in self.supports.items() for each in find_mixers(model, support.mixers)]
+        self.towers = [Tower(model) for model, support in self.supports.items() if support.media]
+        self.restarts, self.multiple = restarts, multiple
 
-    @contextmanager
-    def running(self, each: Pass) -> Iterator[dict[str, Any]]:
-        """Yield the inputs for the trainer's own code. Stay inside until the backward pass is done."""
-        inputs = dict(each.inputs)
-        with ExitStack() as stack:
-            for tower in self._towers:
-                if each.spans is not None and not each.spans.has_media:
-                    stack.enter_context(tower.without_types())
-                if each.blanks:
-                    stack.enter_context(tower.idling(each.blanks))
-            if each.spans is not None:
-                stack.enter_context(self._flattener.flattened(inputs, each.spans, each.inner))
-                if self._mixers and self._restarts:
-                    stack.enter_context(with_boundaries(self._mixers, each.spans))
-                elif self._mixers:
-                    stack.enter_context(in_rows(self._mixers, each.spans.lengths, self._multiple))
-                for model, support in self._supports.items():
-                    if support.boundaries:
-                        stack.enter_context(support.boundaries(model, each.spans.lengths))
-            if each.targets is not None and self.route == "answers":
-                for model in self._supports:
-                    stack.enter_context(logits_of_answers(model, each.targets))
-            elif each.targets is not None:
-                stack.enter_context(self._computing_loss(each.targets))
-            yield inputs
 
-    def _computing_loss(self, targets: Targets) -> AbstractContextManager[None]:
-        if self.route == "chunks":
-            return loss_in_chunks(self._model, targets, self._supports[self._model])
-        ways = {"fused": fused_on_labelled, "logits": loss_from_logits, "labelled": logits_of_labelled}
-        return ways[self.route](self._model, targets) if self.route in ways else nullcontext()
+class Ran(NamedTuple):
+    output: Any
+    linear: bool
+    """Whether attention's memory was in proportion to the tokens. Sample by sample, it may grow with their square."""
+
+
+def run_pass(each: Pass, models: Models, objective: Objective, trainer: Any, compute: Compute) -> Ran:
+    """Set the models up for this pass, have `compute` run it, and put the models back as they were."""
+    inputs, spans, linear = dict(each.inputs), each.spans, bool
+    with ExitStack() as stack:
+        for tower in models.towers:
+            if spans and not spans.has_media:
+                stack.enter_context(tower.without_types())
+            if each.blanks:
+                stack.enter_context(tower.idling(each.blanks))
+        if spans:
+            linear = stack.enter_context(models.flattener.flattened(inputs, spans, each.inner))
+            if models.mixers and models.restarts:
+                stack.enter_context(with_boundaries(models.mixers, spans))
+            elif models.mixers:
+                stack.enter_context(in_rows(models.mixers, spans.lengths, models.multiple))
+            for model, support in models.supports.items():
+                if support.boundaries:
+                    stack.enter_context(support.boundaries(model, spans.lengths))
+        for change in objective.changes(trainer, models.supports, each.targets) if each.targets else ():
+            stack.enter_context(change)
+        return Ran(compute(objective.handed(inputs)), linear())

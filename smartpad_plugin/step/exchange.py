@@ -1,6 +1,6 @@
 """Moves samples between data-parallel ranks, so that none waits for another."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -8,9 +8,8 @@ import torch
 import torch.distributed as dist
 from numpy.typing import NDArray
 
-from .prefixes import POOL_SIZE, deal
+from .prefixes import POOL_SIZE
 from .samples import Samples
-from .trie import Trie
 
 _HEADER = 4
 
@@ -24,36 +23,22 @@ def all_reduce_max(device: torch.device, values: Sequence[int]) -> Sequence[int]
     return list(tensor.tolist())
 
 
-class Exchange:
-    """Every rank must create this, and call `share` for every step, because both are collective."""
-
-    def __init__(self, most_rows: int, device: torch.device) -> None:
-        self._most_rows = most_rows
-        self._device = device
-        world = dist.get_world_size()
-        pools = [list(range(start, min(start + POOL_SIZE, world))) for start in range(0, world, POOL_SIZE)]
-        self._group = dist.new_subgroups_by_enumeration(pools)[0] if len(pools) > 1 else None
-
-    def share(
-        self, samples: Samples | None, any_weights: bool, trie_of: Callable[[Samples], Trie | None]
-    ) -> Samples | None:
-        """Return this rank's share of the pool's samples, or `samples` if the step does not allow trading.
-
-        Trading needs micro-batches of text, of one size on every rank. Then each rank keeps its number of samples, and
-        no pass has to be larger than the host's largest micro-batch. A sample takes its weight along. Without
-        `any_weights` the loss cannot give it one, so all have to weigh alike. `trie_of` tells what samples can share.
-        """
-        pool = gather_samples(samples, self._most_rows, any_weights, self._group, self._device)
-        if samples is None or pool is None:
-            return samples
-        mine = deal(pool.lengths, trie_of(pool), dist.get_world_size(self._group))[dist.get_rank(self._group)]
-        return pool.chosen(mine, samples.sizes)
+def exchange_group() -> Any:
+    """Return the ranks with which this one trades samples, or None for all. Collective."""
+    world = dist.get_world_size()
+    pools = [list(range(start, min(start + POOL_SIZE, world))) for start in range(0, world, POOL_SIZE)]
+    return dist.new_subgroups_by_enumeration(pools)[0] if len(pools) > 1 else None
 
 
 def gather_samples(
     samples: Samples | None, most_rows: int, any_weights: bool, group: Any, device: torch.device
 ) -> Samples | None:
-    """The samples of all ranks of `group`, or None on all of them if the step does not allow that. Collective."""
+    """The samples of all ranks of `group`, or None on all of them if the step does not allow that. Collective.
+
+    It needs micro-batches of text, of one size on every rank. Then each rank keeps its number of samples, and no pass
+    has to be larger than the host's largest micro-batch. A sample takes its weight along. Without `any_weights` the
+    loss cannot give it one, so all have to weigh alike.
+    """
 
     def gather(tensor: torch.Tensor) -> torch.Tensor:
         gathered = tensor.new_empty(dist.get_world_size(group), len(tensor))

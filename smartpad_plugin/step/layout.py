@@ -1,7 +1,8 @@
-"""Plans the passes of one step from its samples' lengths and trie alone, so that `smartpad plan` can run it too."""
+"""Cuts one rank's samples into passes, from their lengths and trie alone."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import Literal
 
 import numpy as np
 
@@ -79,10 +80,12 @@ class StepLayout:
     """How many positions a vision tower computes for each sample. They count against the budget as tokens do."""
     fixed_sizes: Sequence[int] = ()
     """If there are any, the only lengths for a flat row."""
+    shares: bool | Literal["auto"] = False
+    """As `share_prefixes`. `plan_step` reads it, and fills in `trie`, `ends` and `patches`."""
 
-    def one_pass(self, lengths: Ints, cap: int, samples: list[int] | None = None) -> PassPlan:
-        """These samples together, or all. `cap` is the size of the micro-batch that they came in."""
-        return self._pass(lengths, samples or list(range(len(lengths))), self.rounding, cap)
+    def one_pass(self, lengths: Ints, cap: int) -> PassPlan:
+        """All samples together. `cap` is the size of the micro-batch that they came in."""
+        return self._pass(lengths, list(range(len(lengths))), self.rounding, cap)
 
     def as_many_as_drawn(self, lengths: Ints, sizes: Sequence[int]) -> list[PassPlan]:
         """A pass for each of the host's micro-batches, which held `sizes` samples. None is above its largest."""

@@ -29,8 +29,6 @@ class Spans:
         self.total = sum(self.lengths)
         self.longest = max(self.key_lengths)
         self.device = device
-        self.attended_in_turn = False
-        """Set once attention has run sample by sample. Its memory may then grow with the square of a length."""
         self.has_media = self.both_ways = False
         """Whether the row holds images or video, and whether their tokens attend to each other in both directions."""
         self.group: Any = None

@@ -23,7 +23,7 @@ from .loaders.supervision import Supervision
 from .pad_token import PadIdCheck
 from .reporter import Reporter
 from .startup import StartupChecks
-from .steps.alignment import aligning_layer
+from .steps.alignment import aligner
 from .steps.evaluation import Evaluation
 from .steps.probe_cache import ProbeCache
 from .steps.training import Steps
@@ -73,9 +73,9 @@ def _connect(attachment: Attachment) -> None:
     """All that smartpad does to a trainer: for each method, the layers around it, outermost first."""
     trainer, facts, packing = attachment.trainer, attachment.facts, attachment.plan.packing
     order, packer, collators = Order(attachment), Packer(attachment), Collators(attachment)
-    startup, reporter, align = StartupChecks(attachment), Reporter(attachment), aligning_layer(attachment)
+    startup, reporter, align = StartupChecks(attachment), Reporter(attachment), aligner(attachment)
     probes = ProbeCache(attachment)
-    steps, evaluation = Steps(attachment, probes), Evaluation(attachment, probes)
+    steps, evaluation = Steps(attachment, probes, align), Evaluation(attachment, probes, align)
     check_labels = Supervision(attachment).check_labels if Supervision.applies(facts) else None
     pack_training = packer.for_training if packing and packing.training else None
     pack_evaluation = packer.for_evaluation if packing and packing.evaluation else None
@@ -102,10 +102,9 @@ def _connect(attachment: Attachment) -> None:
             check_labels,
             PadIdCheck(trainer).check_once,
         ],
-        "training_step": [count_stock, attachment.counter.count_cuts if packing else None, steps.train, align],
+        "training_step": [count_stock, attachment.counter.count_cuts if packing else None, steps.train],
         "evaluation_loop": [collators.before_evaluating, attachment.budgeting.make_room, evaluation.loop],
-        "prediction_step": [startup.check_once, evaluation.step, align],
-        "compute_loss": [steps.weigh_pairs, evaluation.keep_denominator],
+        "prediction_step": [startup.check_once, evaluation.step],
         "log": [reporter.add_to_log],
         bridge.SAVE_CHECKPOINT: [attachment.budgeting.make_room, reporter.add_to_checkpoint],
     }

@@ -13,7 +13,6 @@ from ..planning.plan import Plan
 from ..planning.planner import make_plan
 from ..planning.rounding import Rounding
 from ..run import Run
-from ..step.passes import Pass
 from ..verify.checks import Checks
 from .budgeting import Budgeting
 from .counter import TokenCounter
@@ -37,7 +36,6 @@ class Attachment:
         self.plan = self._plan(self.facts)
         self.counter = TokenCounter(trainer, self.pad_id, self.facts.compiled)
         self.budgeting = Budgeting(trainer, run.settings.tokens_per_pass)
-        self.running: Pass | None = None
         self.count_packs: Callable[[], int | None] = _no_packs
 
     @property

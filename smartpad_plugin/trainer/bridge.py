@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import is_dataclass
 from typing import Any
 
@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from accelerate import Accelerator
 
-from ..seams import around, remove_wrappers, swapped
+from ..seams import around, remove_wrappers, routed, swapped
 
 Layer = Callable[..., Any]
 """Gets the method below it, and then that method's arguments."""
@@ -52,6 +52,18 @@ def count_withheld(trainer: Any, tokens: int) -> None:
     if hasattr(trainer, "_total_train_tokens"):
         own = torch.tensor(tokens, device=trainer.args.device)
         trainer._total_train_tokens += int(trainer.accelerator.gather_for_metrics(own).sum())
+
+
+def changing_loss(trainer: Any, scale: float = 1, count: Any = None) -> AbstractContextManager[None]:
+    """Multiply the trainer's loss by `scale`, and put `count` in place of any count of labels that it divides by."""
+
+    def compute(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if count is not None and kwargs.get("num_items_in_batch") is not None:
+            kwargs["num_items_in_batch"] = count
+        result = original(*args, **kwargs)
+        return (result[0] * scale, *result[1:]) if isinstance(result, tuple) else result * scale
+
+    return nullcontext() if scale == 1 and count is None else routed(trainer, "compute_loss", compute)
 
 
 def loss_of(trainer: Any, model: Any, inputs: dict[str, Any], count: Any) -> Any:

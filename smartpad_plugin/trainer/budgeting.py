@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from ..models.runner import Ran
 from ..step.budget import Budget, Cost, Reading, Speed, after_drawing, after_running_out, after_step, allowance
 from ..step.passes import Pass
 from . import bridge
@@ -43,17 +44,18 @@ class Budgeting:
         self.budget = after_running_out(self.budget, positions)
 
     @contextmanager
-    def measuring(self, passes: Sequence[Pass], answers: bool) -> Iterator[None]:
-        """With `answers`, the trainer gets rows without their prompts, and logits for those."""
-        card = self._card
+    def measuring(self, passes: Sequence[Pass], answers: bool) -> Iterator[list[Ran]]:
+        """Yields a list for the results. With `answers`, the trainer gets rows without prompts, and their logits."""
+        card, results = self._card, list[Ran]()
         if card is None or self._fixed:
-            yield
+            yield results
             return
         start, resting, earlier_peak = card.now(), card.held_bytes(), card.peak_bytes()
-        yield
+        yield results
         seconds, held, peak = card.now() - start, card.held_bytes(), card.peak_bytes()
         # The first pass began without gradients, and the second with them. Each gives a bound.
-        costs = [_cost(each, peak - before, answers) for each, before in zip(passes, (resting, held), strict=False)]
+        firsts = zip(passes, results, (resting, held), strict=False)
+        costs = [_cost(each, ran.linear, peak - before, answers) for each, ran, before in firsts]
         sizes = [each.size for each in passes]
         speed = Speed(sum(sizes) / len(sizes), seconds / sum(each.real_tokens for each in passes), max(sizes))
         cost = min(costs, key=lambda each: each.bytes_per_position)
@@ -67,8 +69,7 @@ class Budgeting:
         return original(*args, **kwargs)
 
 
-def _cost(each: Pass, taken_bytes: int, answers: bool) -> Cost:
-    linear = each.spans is not None and not each.spans.attended_in_turn
+def _cost(each: Pass, linear: bool, taken_bytes: int, answers: bool) -> Cost:
     # A later pass may have as many logits as the budget allows, also if this one had few.
     positions = min(each.positions, each.inputs["input_ids"].numel()) if answers else each.positions
     return Cost(max(taken_bytes, 1) / positions, None if linear else each.sample_length)

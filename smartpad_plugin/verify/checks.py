@@ -16,8 +16,9 @@ from ..config.facts import RunFacts
 from ..data.collation.formats import BatchFormat
 from ..errors import ConfigError
 from ..hooktypes import Loss, ModelSupport
-from ..models.output import WEIGHING_ROUTES, LossRoute
+from ..models.objective import Tokens
 from ..models.parts import is_float32, is_recurrent, is_sharded, models_of, text_config, unwrap_model
+from ..models.runner import Models
 from ..models.state_kernels import has_state_kernels
 from ..models.varlen import has_varlen_kernel, kernel_is_right
 from ..planning.decision import Decision
@@ -98,6 +99,10 @@ class Checks:
                 training = self._training_mode and each is _for_probe(model)
                 stack.enter_context(undisturbed(each, self.trainer.args.device, training))
             yield _for_probe(model)
+
+    def models(self, models: list[Any], findings: Findings, compiled_for: int | None = None) -> Models:
+        multiple = self.rounding.kernel_multiple
+        return Models(models, self.support_of, findings.varlen, findings.restarts, multiple, compiled_for)
 
     def by_rule(self) -> Decision:
         trainer, facts = self.trainer, self.facts
@@ -204,7 +209,7 @@ class Checks:
             return replace(findings, decision=findings.decision.without(reason))
         if self.loss.unit == "token" and trained:
             findings = self._choose_route(findings, probe)
-            if not findings.summed and findings.route not in WEIGHING_ROUTES:
+            if not (findings.tokens.summed or findings.tokens.weighs_labels):
                 findings = replace(findings, decision=findings.decision.without(_TAKES_NO_WEIGHTS, "regroup"))
         elif self.loss.unit == "pair" and findings.decision.skips_unlabelled:
             model = self.trainer.model if trained else probe.model
@@ -232,7 +237,8 @@ class Checks:
 
     def _choose_route(self, findings: Findings, probe: Probe) -> Findings:
         """A fused loss is the user's choice and stays. So does any loss where the trainer reads the outputs."""
-        decision, findings = findings.decision, replace(findings, summed=probe.reduction == "sum")
+        decision, summed = findings.decision, probe.reduction == "sum"
+        findings = replace(findings, tokens=Tokens(summed=summed))
         obstacle = partial(output_obstacle, self.trainer, self.trainer.model, self.facts.host)
         if self.loss.by_function and self.facts.compiled:
             return replace(findings, decision=decision.without(NEEDS_HOOKS, "merge"))
@@ -240,14 +246,12 @@ class Checks:
             decision = decision.without(self.agreed(obstacle) if decision.skips_unlabelled else None, "skip")
             function = self.trainer.compute_loss_func or self.trainer.label_smoother
             summed = "num_items_in_batch" in inspect.signature(function).parameters
-            return replace(
-                findings, decision=decision, summed=summed, route="labelled" if decision.skips_unlabelled else "trainer"
-            )
+            return replace(findings, decision=decision, tokens=Tokens("trainer", decision.skips_unlabelled, summed))
         if decision.skips_unlabelled:
-            route: LossRoute = "fused" if probe.fused else "chunks"
+            route = Tokens("model" if probe.fused else "smartpad", True, summed)
             reason = self.agreed(obstacle) or self.agreed(partial(probe.check_route, route))
             if not reason:
-                return replace(findings, route=route)
+                return replace(findings, tokens=route)
             findings = replace(findings, decision=decision.without(reason, "skip"))
         # Another library's loss function may need less memory than full logits in float32 do.
         stock = comes_from(unwrap_model(probe.model).loss_function, ["transformers"]) and not probe.fused
@@ -255,10 +259,10 @@ class Checks:
             not stock
             or self.loss.reads_logits
             or self.facts.compiled
-            or self.agreed(partial(probe.check_route, "logits"))
+            or self.agreed(partial(probe.check_route, Tokens("smartpad")))
         ):
             return findings
-        return replace(findings, route="logits")
+        return replace(findings, tokens=Tokens("smartpad", summed=summed))
 
 
 def _require_isolation(obstacle: str | None) -> None:

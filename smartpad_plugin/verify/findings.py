@@ -1,9 +1,10 @@
 """What the probe has found, and what is left of it to try after a failure."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
-from ..models.output import LossRoute
+from ..hooktypes import Loss
+from ..models.objective import Objective, Pairs, Tokens
 from ..planning.decision import Decision
 
 
@@ -14,11 +15,17 @@ class Findings:
     decision: Decision
     varlen: bool
     """Whether the variable-length kernel may be used."""
-    summed: bool = False
-    """Whether the model divides its loss by the trainer's count of labels, and not by the micro-batch's own."""
-    route: LossRoute = "model"
+    tokens: Tokens = field(default_factory=Tokens)
+    """How a next-token loss can be computed."""
     restarts: bool = False
     """Whether the kernels of recurrent layers take the boundaries of a flat row."""
+
+    def objective(self, loss: Loss, sided: bool = False) -> Objective:
+        return (
+            Pairs(loss.reads if self.decision.skips_unlabelled else "row", sided)
+            if self.decision.pairs
+            else self.tokens
+        )
 
 
 def narrowed(findings: Findings, reason: str) -> Iterator[Findings]:
@@ -30,10 +37,12 @@ def narrowed(findings: Findings, reason: str) -> Iterator[Findings]:
         findings = replace(findings, decision=findings.decision.without(reason, "share"))
         yield findings
     decision = findings.decision
-    own_loss = replace(findings, route="model", decision=decision.without(reason, "skip"))
-    if not (findings.summed or decision.pairs):
+    own_loss = replace(
+        findings, tokens=Tokens(summed=findings.tokens.summed), decision=decision.without(reason, "skip")
+    )
+    if not (findings.tokens.summed or decision.pairs):
         own_loss = replace(own_loss, decision=own_loss.decision.without(reason, "regroup"))
-    choices = [findings] if findings.route == "model" and not decision.skips_unlabelled else [findings, own_loss]
+    choices = [findings] if findings.tokens.by == "model" and not decision.skips_unlabelled else [findings, own_loss]
     in_rows = [replace(each, decision=each.decision.without(reason, "flatten")) for each in choices]
     in_place = replace(own_loss, decision=own_loss.decision.without(reason, "regroup"))
     flat = decision.layout == "flatten"

@@ -5,8 +5,8 @@ result, and the samples are the same on every rank.
 """
 
 from collections.abc import Sequence
-from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,16 +16,16 @@ from ..data.collation.fields import IGNORE_INDEX
 from ..data.collation.formats import BatchFormat
 from ..hooktypes import ModelSupport
 from ..models.cross_entropy import finish_logits
-from ..models.output import WEIGHING_ROUTES, LossRoute
+from ..models.objective import Tokens
 from ..models.parts import has_experts, output_layer, pools, unwrap_model
-from ..models.runner import Runner
+from ..models.runner import Models, run_pass
 from ..planning.rounding import Rounding, round_up
 from ..step.layout import PassPlan, StepLayout
 from ..step.made_up import made_up
 from ..step.passes import Pass, build_pass
 from ..step.samples import Samples
 from ..step.trie import Trie
-from .rehearsal import Rehearsal
+from .rehearsal import Rehearsal, as_it_is
 
 # The watched sample sits between two neighbours. The next two samples stand in for those neighbours, and the last
 # two are the watched one with other second halves.
@@ -98,7 +98,7 @@ class Probe:
 
         ids = batches[0]["input_ids"][batches[0]["attention_mask"].bool()]
         rehearsal = Rehearsal(self.model, loss_of, batches[0], ids, self._precise, pairs=False, backward=True)
-        differs = backward and rehearsal.check([(nullcontext(batches[1]), 1.0)])
+        differs = backward and rehearsal.check([as_it_is(batches[1])])
         return "in the probe, the amount of padding changed the gradient" if differs else None
 
     def check_left(self, batch_format: BatchFormat) -> str | None:
@@ -128,11 +128,11 @@ class Probe:
 
     def check_shared(self, varlen: bool) -> str | None:
         """Why a sample's output changes when it takes its first half from another, or None."""
-        runner, half = Runner([self.model], lambda _: self._support, varlen), self._lengths[_WATCHED] // 2
+        models, half = Models([self.model], lambda _: self._support, varlen), self._lengths[_WATCHED] // 2
         expected, found = self._outputs(self._rows_batch(_CONTINUED), _CONTINUED)[_WATCHED], []
         for group in _FORKS:
-            with runner.running(self._pass(group, True, Trie(np.arange(3), np.array([0, 0, half])))) as inputs:
-                found.append(self._outputs(inputs, group)[-1])
+            each = self._pass(group, True, Trie(np.arange(3), np.array([0, 0, half])))
+            found.append(run_pass(each, models, Tokens(), None, partial(self._outputs, group=group)).output[-1])
         if self._moved(found[0], found[1]):
             return "in the probe, one branch's tokens changed the other's output"
         differs = self._differ(found[0].split(half or 1), expected.split(half or 1))
@@ -154,16 +154,17 @@ class Probe:
 
     def check_flat(self, varlen: bool, restarts: bool) -> str | None:
         """Why flattening changes a sample's output or the loss, or None."""
-        runner = Runner([self.model], lambda _: self._support, varlen, restarts=restarts)
+        models = Models([self.model], lambda _: self._support, varlen, restarts)
         outputs = []
         for group in (_PLAIN, _REPLACED, _SWAPPED):
-            with runner.running(self._pass(group, flatten=True)) as inputs:
-                outputs.append(self._outputs(inputs, group))
+            outputs.append(
+                run_pass(self._pass(group, True), models, Tokens(), None, partial(self._outputs, group=group)).output
+            )
         plain, replaced, swapped = outputs
         if self.reduction:
-            with runner.running(self._pass(_PLAIN, flatten=True)) as inputs:
-                if self._reduction(inputs, plain) != self.reduction:
-                    return "in the probe, flattening changed the loss"
+            ran = run_pass(self._pass(_PLAIN, True), models, Tokens(), None, partial(self._reduction, logits=plain))
+            if ran.output != self.reduction:
+                return "in the probe, flattening changed the loss"
 
         # Rounding cannot hide a leak from this test, because it allows no difference at all. With experts even
         # separate rows fail it, as kernels round by each expert's load; swapping the neighbours keeps those loads.
@@ -179,18 +180,21 @@ class Probe:
             return "in the probe, flattening changed a sample's output"
         return None
 
-    def check_route(self, route: LossRoute) -> str | None:
+    def check_route(self, route: Tokens) -> str | None:
         """Why the loss would be wrong if it were computed by this route, or None."""
         losses = self._losses(self._rows)
         own = _DENOMINATOR if self.reduction == "sum" else sum(map(len, losses))
-        denominators = np.array(_UNEQUAL_DENOMINATORS if route in WEIGHING_ROUTES else [own] * len(self._lengths))
+        denominators = np.array(_UNEQUAL_DENOMINATORS if route.weighs_labels else [own] * len(self._lengths))
         shape = PassPlan(_PLAIN, self._rounding.length(max(self._lengths)), None)
         each = build_pass(
             replace(self._samples, denominators=denominators), shape, self._pad_id, self._rounding.kernel_multiple
         )
-        with Runner([self.model], lambda _: self._support, False, route).running(each) as inputs:
-            loss = float(self._with_loss(inputs)["loss"])
-        if route == "chunks" and not self._logits_are_as_described():
+        loss = float(
+            run_pass(each, Models([self.model], lambda _: self._support, False), route, None, self._with_loss).output[
+                "loss"
+            ]
+        )
+        if route.skips and route.weighs_labels and not self._logits_are_as_described():
             return "the model changes its logits in a way that no plugin describes"
         expected = sum(float(part.sum()) / denominators[sample] for sample, part in zip(_PLAIN, losses, strict=True))
         return None if self._close(loss, expected) else "in the probe, reading fewer positions changed the loss"

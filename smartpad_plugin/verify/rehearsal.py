@@ -1,17 +1,19 @@
 """Runs made-up samples through the trainer's own loss and back, once as a micro-batch and once as passes."""
 
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 
 from ..data.tokens import input_embedding
 from ..models.parts import unwrap_model
+from ..models.runner import Compute, Ran
 
-Part = tuple[AbstractContextManager[dict[str, Any]], float]
-"""What sets the model up and gives the inputs, and what their loss is multiplied by."""
+Part = tuple[Callable[[Compute], Ran], float]
+"""What runs a pass, and what its loss is multiplied by."""
 
 # The smallest weights, such as norms and adapters. Gradients of all would take as much memory as the model.
 _COMPARED_WEIGHTS = 1 << 21
@@ -73,15 +75,13 @@ class Rehearsal:
         if self._backward:
             # Reentrant checkpointing in a model's own code refuses to hand gradients out.
             with suppress(RuntimeError):
-                return self._run([(nullcontext(dict(self._batch)), 1.0)])
+                return self._run([as_it_is(self._batch)])
         self._backward = False
-        return self._run([(nullcontext(dict(self._batch)), 1.0)])
+        return self._run([as_it_is(self._batch)])
 
     def _run(self, parts: Sequence[Part]) -> _Outcome:
-        outcomes = []
-        for running, scale in parts:
-            with running as inputs:
-                outcomes.append(self._with_gradients(inputs, scale) if self._backward else self._forward(inputs, scale))
+        compute = self._with_gradients if self._backward else self._forward
+        outcomes = [run(partial(compute, scale=scale)).output for run, scale in parts]
         loss = sum(each.loss for each in outcomes)
         if not self._backward:
             return _Outcome(loss)
@@ -134,6 +134,10 @@ class Rehearsal:
             found, expected = (torch.nn.functional.normalize(each, eps=1e-30) for each in (found, expected))
         errors = (found - expected).norm(dim=-1) / expected.norm(dim=-1)
         return bool(len(errors) and errors.median() > _LOW_PRECISION_GRADIENT_TOLERANCE)
+
+
+def as_it_is(batch: dict[str, Any]) -> Part:
+    return lambda compute: Ran(compute(dict(batch)), False), 1.0
 
 
 def _smallest(weights: Iterable[Any]) -> list[torch.Tensor]:

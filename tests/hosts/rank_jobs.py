@@ -18,8 +18,8 @@ from harness.hosts import HOST, Job
 from harness.models import no_dropout
 from harness.ranks import ROOT
 from smartpad_plugin import ConfigError
+from smartpad_plugin.models.objective import Pairs
 from smartpad_plugin.trainer.steps.pass_builder import PassBuilder
-from smartpad_plugin.trainer.steps.training import Steps
 from smartpad_plugin.verify.probe import Probe
 from smartpad_plugin.verify.ranks import from_every_rank
 from smartpad_plugin.verify.rehearsal import Rehearsal
@@ -235,7 +235,7 @@ class WithoutWeights:
         with (
             mock.patch.object(Rehearsal, "check", return_value=None),
             mock.patch.object(PassBuilder, "build", build_alike),
-            mock.patch.object(Steps, "weigh_pairs", lambda _, original, *args, **kwargs: original(*args, **kwargs)),
+            mock.patch.object(Pairs, "scale", return_value=1),
         ):
             return self.job.run()
 

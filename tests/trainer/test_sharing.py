@@ -16,7 +16,8 @@ from harness.fp8 import cuda_shape_rule, to_float8
 from harness.models import build_model
 from smartpad_plugin import ConfigError, attach
 from smartpad_plugin.hooktypes import ModelSupport
-from smartpad_plugin.models.runner import Runner
+from smartpad_plugin.models.objective import Tokens
+from smartpad_plugin.models.runner import Models, run_pass
 from smartpad_plugin.planning.rounding import Rounding
 from smartpad_plugin.step.layout import StepLayout
 from smartpad_plugin.step.passes import build_pass
@@ -31,8 +32,8 @@ def model():
 
 
 @settings(max_examples=60)
-@given(st.lists(st.tuples(SAMPLE, st.integers(1, 9)), min_size=1, max_size=6), st.sampled_from(["chunks", "logits"]))
-def test_every_label_has_its_own_context_and_weight(model, drawn, route):
+@given(st.lists(st.tuples(SAMPLE, st.integers(1, 9)), min_size=1, max_size=6), st.booleans())
+def test_every_label_has_its_own_context_and_weight(model, drawn, skips):
     """Two ids give samples that are equal, that begin others, and that have equal tokens under other labels."""
     first, denominator = drawn[0]
     drawn = [*drawn, (first, 2), (first[: len(first) // 2 + 1], 3), ([(each, 7) for each, _ in first], denominator)]
@@ -51,9 +52,11 @@ def test_every_label_has_its_own_context_and_weight(model, drawn, route):
         return torch.nn.functional.cross_entropy(logits, batch["labels"][0, 1:], reduction="sum")
 
     expected = sum(alone(batch) / denominator for batch, (_, denominator) in zip(batches, drawn, strict=True))
-    with Runner([model], lambda _: ModelSupport(), False, route).running(each) as inputs:
-        found = model(**inputs, use_cache=False).loss
-        gradients = [torch.autograd.grad(loss, list(model.parameters())) for loss in (found, expected)]
+    models = Models([model], lambda _: ModelSupport(), False)
+    found = run_pass(
+        each, models, Tokens("smartpad", skips), None, lambda given: model(**given, use_cache=False)
+    ).output.loss
+    gradients = [torch.autograd.grad(loss, list(model.parameters())) for loss in (found, expected)]
     torch.testing.assert_close(found.double(), expected, rtol=1e-5, atol=1e-6)
     torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-5)
 

@@ -32,7 +32,7 @@ def test_the_control_whose_labels_weigh_alike_fails(both, monkeypatch, blind):
         return token_loss.weighted(loss_of, targets, *args, **options)
 
     blind()
-    monkeypatch.setattr("smartpad_plugin.trainer.steps.pass_builder.weighted", alike)
+    monkeypatch.setattr("smartpad_plugin.models.objective.weighted", alike)
     stock, ours, _ = both(averaging, {"tokens_per_pass": 4096}, **SMOOTHED)
     with pytest.raises(AssertionError):
         assert_same_training(ours, stock)

@@ -15,14 +15,16 @@ import torch
 from ...data.collation.align import align_batch
 from ...models.parts import unwrap_model
 from ...planning.rounding import Rounding
+from ...step.passes import Pass
 from ..attachment import Attachment
-from ..bridge import Layer
 
 _MODELS = ("model_wrapped", "model", "ref_model", "reward_model")
 
+Align = Callable[..., Any]
+"""Gets the running pass or None, a method that runs the models, and that method's arguments."""
 
-def aligning_layer(attachment: Attachment) -> Layer | None:
-    """For the methods that run the models, or None where the collator's alignment reaches them as it is."""
+
+def aligner(attachment: Attachment) -> Align:
     trainer, rounding = attachment.trainer, attachment.plan.rounding
     rounding = rounding.without_soft_rules() if attachment.sees_padding else rounding
     # TRL's trainers that generate join a prompt to a completion, and round each of them by this attribute.
@@ -31,15 +33,19 @@ def aligning_layer(attachment: Attachment) -> Layer | None:
         trainer.pad_to_multiple_of = lcm(own or 1, rounding.multiple)
     # A token loss gets the collator's batch as it is, and a shard is aligned before it is cut.
     if attachment.loss().unit == "token" or attachment.plan.packing or attachment.facts.sharding.in_effect:
-        return None
+        return _as_given
     return partial(_aligned, attachment)
 
 
-def _aligned(attachment: Attachment, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _as_given(each: Pass | None, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    return original(*args, **kwargs)
+
+
+def _aligned(attachment: Attachment, each: Pass | None, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     rounding = attachment.plan.rounding
-    if attachment.running and attachment.running.group:  # It was aligned before it was cut.
+    if each and each.group:  # It was aligned before it was cut.
         return original(*args, **kwargs)
-    if attachment.running:  # A pass has met the soft rules as far as they were worth it.
+    if each:  # A pass has met the soft rules as far as they were worth it.
         rounding = replace(rounding, multiple=rounding.kernel_multiple)
     elif attachment.sees_padding:
         rounding = rounding.without_soft_rules()

@@ -5,6 +5,8 @@ then reports the window's mean. Packs differ too much in their labels for that m
 """
 
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,45 +15,52 @@ import torch
 from ...data.collation.fields import IGNORE_INDEX
 from ...data.packing.datasets import gives_packs
 from ...seams import comes_from, swapped
+from ...step.passes import Pass
 from ...step.samples import Samples
 from .. import bridge
 from ..attachment import Attachment
+from .alignment import Align
 from .pass_builder import PassBuilder
 from .probe_cache import ProbeCache
 
 WINDOW = 32
 
+Evaluate = Callable[[Pass | None, Any], Any]
+"""The trainer's own `prediction_step`. It gets the inputs of a pass, or None and a batch of the host's."""
+
+
+@dataclass
+class _Loop:
+    """What the steps of one evaluation loop have in common."""
+
+    windows: "_Windows | None" = None
+    pack_sums: list[torch.Tensor] | None = None
+    """For packs: the summed loss and the labels of each batch, over all ranks."""
+
 
 class Evaluation:
-    def __init__(self, attachment: Attachment, probes: ProbeCache) -> None:
-        self._attachment = attachment
-        self._trainer = attachment.trainer
-        self._probes = probes
-        self._windows: _Windows | None = None
-        self._count: Any = None
-        """The trainer's count of labels in the batch that the running pass was made of."""
-        self._pack_sums: list[torch.Tensor] | None = None
-        """While packs are evaluated: the summed loss and the labels of each batch, over all ranks."""
+    def __init__(self, attachment: Attachment, probes: ProbeCache, align: Align) -> None:
+        self._attachment, self._trainer, self._probes, self._align = attachment, attachment.trainer, probes, align
+        self._loop = _Loop()
 
     def loop(self, original: Callable[..., Any], dataloader: Any, *args: Any, **kwargs: Any) -> Any:
         if gives_packs(dataloader):
             return self._over_packs(original, dataloader, *args, **kwargs)
-        if not (self._attachment.decision.merges and hasattr(dataloader, "end_of_dataloader")):
-            return original(dataloader, *args, **kwargs)
-        with swapped(self, _windows=_Windows(dataloader)):
+        merges = self._attachment.decision.merges and hasattr(dataloader, "end_of_dataloader")
+        with swapped(self, _loop=_Loop(_Windows(dataloader) if merges else None)):
             try:
-                return original(self._windows, *args, **kwargs)
+                return original(self._loop.windows or dataloader, *args, **kwargs)
             finally:
                 self._trainer.callback_handler.eval_dataloader = dataloader
 
     def step(
         self, original: Callable[..., Any], model: Any, inputs: Any, prediction_loss_only: bool, *args: Any, **kw: Any
     ) -> Any:
-        def evaluate(given: Any) -> Any:
-            return original(model, given, prediction_loss_only, *args, **kw)
+        def evaluate(each: Pass | None, given: Any) -> Any:
+            return self._align(each, original, model, given, prediction_loss_only, *args, **kw)
 
         builder = self._builder(model, inputs, prediction_loss_only)
-        if self._pack_sums is None:
+        if (sums := self._loop.pack_sums) is None:
             return self._run(evaluate, builder, inputs)
         labels = (inputs["labels"][:, 1:] != IGNORE_INDEX).sum(1)  # Some trainers pop them.
         result = self._run(evaluate, builder, inputs)
@@ -59,41 +68,37 @@ class Evaluation:
             labels = labels.to(result[0].device)
             rows = torch.stack([(result[0].float() * labels).where(labels > 0, 0), labels.float()], dim=1)
             # This leaves out the packs that accelerate repeats to fill the last batch of each rank.
-            self._pack_sums.append(self._trainer.accelerator.gather_for_metrics(rows).sum(0))
+            sums.append(self._trainer.accelerator.gather_for_metrics(rows).sum(0))
         return result
 
     def _over_packs(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """A batch that holds only pieces of prompts has no loss, and must not count as one of 0."""
         sums: list[torch.Tensor] = []
         # Each rank's loss is then a mean over its own labels, whichever way the trainer divides.
-        with swapped(self, _pack_sums=sums), swapped(self._trainer.args, average_tokens_across_devices=False):
+        with swapped(self, _loop=_Loop(None, sums)), swapped(self._trainer.args, average_tokens_across_devices=False):
             output = original(*args, **kwargs)
         if sums:
             loss, labels = torch.stack(sums).cpu().double().sum(0)
             output.metrics[f"{kwargs.get('metric_key_prefix', 'eval')}_loss"] = float(loss / labels)
         return output
 
-    def _run(self, evaluate: Callable[[Any], Any], builder: PassBuilder | None, inputs: Any) -> Any:
-        windows = self._windows
+    def _run(self, evaluate: Evaluate, builder: PassBuilder | None, inputs: Any) -> Any:
         if builder is None:
-            return evaluate(inputs)
-        if windows and self._merges(builder):
+            return evaluate(None, inputs)
+        windows, objective = self._loop.windows, builder.objective
+        # Each batch has a denominator of its own, so a next-token loss needs a weight for each label.
+        if windows and builder.decision.merges and (objective.rows == 2 or objective.weighs_labels):
             windows.size = WINDOW
             if (len(windows.batches) > 1 or builder.group) and inputs is windows.batches[0]:
                 windows.loss = self._mean_loss(evaluate, builder, windows.batches)
             if windows.loss is not None:
                 return windows.loss, None, None
-        count = bridge.count_labels(self._trainer, [inputs]) if builder.summed else None
+        count = bridge.count_labels(self._trainer, [inputs]) if objective.summed else None
         if (only := builder.in_place(inputs, count)) is None:
-            return evaluate(inputs)
-        with swapped(self, _count=count), builder.running(only) as given:
-            return evaluate(given)
-
-    def keep_denominator(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """Some versions of the trainer count a label on a sample's first token, which a flat row has to drop."""
-        if self._count is not None and kwargs.get("num_items_in_batch") is not None:
-            kwargs["num_items_in_batch"] = self._count
-        return original(*args, **kwargs)
+            return evaluate(None, inputs)
+        # Some versions of the trainer count a label on a sample's first token, which a flat row has to drop.
+        with bridge.changing_loss(self._trainer, count=count):
+            return builder.run(only, partial(evaluate, only)).output
 
     def _builder(self, model: Any, batch: Any, loss_only: bool) -> PassBuilder | None:
         packing = self._attachment.plan.packing
@@ -106,16 +111,10 @@ class Evaluation:
         known = comes_from(type(self._trainer).prediction_step, ("transformers", "trl", self._attachment.facts.host))
         return self._probes.for_rows(model, [batch]) if loss_only and known else None
 
-    def _merges(self, builder: PassBuilder) -> bool:
-        """Each batch has a denominator of its own, so a next-token loss needs a weight for each label."""
-        return self._attachment.decision.merges and not builder.packed and (builder.pairs or builder.weighs_labels)
-
-    def _mean_loss(
-        self, evaluate: Callable[[Any], Any], builder: PassBuilder, batches: list[Any]
-    ) -> torch.Tensor | None:
+    def _mean_loss(self, evaluate: Evaluate, builder: PassBuilder, batches: list[Any]) -> torch.Tensor | None:
         """None if each batch is to run by itself. Collective."""
         trainer = self._trainer
-        counts = [bridge.count_labels(trainer, [batch]) if builder.summed else None for batch in batches]
+        counts = [bridge.count_labels(trainer, [batch]) if builder.objective.summed else None for batch in batches]
         samples = builder.take(batches, counts)
         if (pooled := builder.pool(samples)) is None or (group := builder.group) is None:
             loss = self._summed_loss(evaluate, builder, samples, len(batches))
@@ -126,17 +125,13 @@ class Evaluation:
         losses = [self._summed_loss(evaluate, builder, part, len(batches)) for part in parts]
         return None if losses[0] is None else group.total(torch.stack(losses))[group.rank] / len(batches)
 
-    def _summed_loss(
-        self, evaluate: Callable[[Any], Any], builder: PassBuilder, samples: Samples | None, batches: int
-    ) -> torch.Tensor | None:
-        shapes = builder.merge(samples, samples, self._attachment.budgeting.for_evaluation)
-        if samples is None or shapes is None:
+    def _summed_loss(self, evaluate: Evaluate, builder: PassBuilder, samples: Samples | None, batches: int) -> Any:
+        limits = builder.limits(samples, self._attachment.budgeting.for_evaluation)
+        if samples is None or limits is None:
             return None
-        passes, losses = builder.build(samples, shapes, count=None), []
+        passes, scale = builder.build(samples, builder.plan(samples, limits).passes, None), builder.objective.scale
         with bridge.averaging_metrics(self._trainer, "eval", [each.weight for each in passes], batches):
-            for each in passes:
-                with builder.running(each) as inputs:
-                    losses.append(evaluate(inputs)[0].float() * builder.scale(each))
+            losses = [builder.run(each, partial(evaluate, each)).output[0].float() * scale(each) for each in passes]
         return torch.stack(losses).sum()
 
 

@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 from ...errors import ConfigError
 from ...hooktypes import ModelSupport
 from ...models.parts import is_sharded, models_of
-from ...models.runner import Runner
 from ...models.ulysses import start_deepspeed
 from ...planning.decision import Decision
 from ...step.exchange import all_reduce_max
 from ...step.layout import StepLayout
 from ...step.media import Blanks
 from ...step.media_reader import MultimodalReader
+from ...step.plan import layout_of
 from ...step.samples import Samples, Unsuitable, take_packed, take_samples
 from ...step.shards import SequenceGroup
 from ...step.sides import has_sides
@@ -47,8 +47,8 @@ class ProbeCache:
         if self._attachment.isolates_packs:
             return None
         builder = self._once("rows", partial(self._probe_rows, model, batches), training)
-        if builder and isinstance(builder.read, MultimodalReader) and not self._made["rows"].has_met_media:
-            return self._probe_media(model, batches, builder, builder.read)
+        if builder and isinstance(builder.reader, MultimodalReader) and not self._made["rows"].has_met_media:
+            return self._probe_media(model, batches, builder, builder.reader)
         return builder
 
     def for_packs(self, model: Any) -> PassBuilder | None:
@@ -72,31 +72,12 @@ class ProbeCache:
         decision, sizes = sizes_for_compiler(attachment.trainer, checks.rounding, decision)
 
         def builder_of(findings: Findings) -> PassBuilder:
-            decided, pairs = findings.decision, rows == 2
-            cuts = pairs and decided.skips_unlabelled
-            models, route = models_of(attachment.trainer, model), "answers" if cuts else findings.route
-            layout = StepLayout(checks.rounding, decided.layout == "flatten", attachment.facts.host_multiple)
+            decided, objective = findings.decision, findings.objective(checks.loss, sided)
+            layout = layout_of(decided, checks.rounding, attachment.facts.host_multiple, sizes, objective.full_logits)
             step = args.train_batch_size * args.gradient_accumulation_steps if decided.fixes_sizes else None
-            return PassBuilder(
-                attachment,
-                replace(layout, fixed_sizes=sizes if decided.fixes_sizes else ()),
-                Runner(
-                    models,
-                    checks.support_of,
-                    findings.varlen,
-                    route,
-                    checks.rounding.kernel_multiple,
-                    findings.restarts,
-                    step,
-                ),
-                read,
-                findings.summed,
-                pairs,
-                reads=checks.loss.reads if cuts else "row",
-                shares=decided.shares and decided.settings.share_prefixes,
-                sided=sided,
-                group=self._group if decided.shards else None,
-            )
+            models = checks.models(models_of(attachment.trainer, model), findings, step)
+            group = self._group if decided.shards else None
+            return PassBuilder(attachment, decided, layout, models, objective, read, group=group)
 
         blanks = _blanks(read, batches) if isinstance(read, MultimodalReader) else {}
         try:
@@ -129,10 +110,10 @@ class ProbeCache:
         # Ranks that share weights run the batches of one turn together, as they would without smartpad.
         (turn,) = all_reduce_max(attachment.trainer.args.device, [last])
         if turn < 0:
-            return replace(builder, read=replace(reader, refusal="the probe has not seen an image yet"))
+            return replace(builder, reader=replace(reader, refusal="the probe has not seen an image yet"))
         checks = attachment.checks(attachment.plan.rounding, made.training)
         if reason := rehearse_batch(checks, model, builder, batches[min(turn, len(batches) - 1)]):
-            builder = replace(builder, read=replace(reader, refusal=f"with images or video, {reason}"))
+            builder = replace(builder, reader=replace(reader, refusal=f"with images or video, {reason}"))
         self._made["rows"] = made._replace(builder=builder, has_met_media=True)
         return builder
 
@@ -142,17 +123,9 @@ class ProbeCache:
         findings = checks.for_packs(checks.by_rule(), model)
         if attachment.run.settings.packing:
             self._announce(findings.decision)
-        runner = Runner(
-            [model],
-            checks.support_of,
-            findings.varlen,
-            findings.route,
-            checks.rounding.kernel_multiple,
-            findings.restarts,
-        )
-        return PassBuilder(
-            attachment, StepLayout(checks.rounding, True), runner, _read_packs, findings.summed, packed=True
-        )
+        layout = StepLayout(checks.rounding, True, full_logits=findings.tokens.full_logits)
+        models = checks.models([model], findings)
+        return PassBuilder(attachment, findings.decision, layout, models, findings.tokens, _read_packs, packed=True)
 
     def _announce(self, decision: Decision) -> None:
         self._attachment.decision = decision

@@ -1,11 +1,12 @@
 """Has the probe train on made-up samples by the very code that a step takes."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 
 from ...models.parts import text_config
@@ -16,7 +17,7 @@ from ...step.samples import Samples
 from ...step.sides import by_side
 from ...verify.checks import Checks
 from ...verify.findings import Findings
-from ...verify.rehearsal import Rehearsal
+from ...verify.rehearsal import Rehearsal, as_it_is
 from .. import bridge
 from .pass_builder import PassBuilder
 
@@ -42,15 +43,14 @@ def rehearsing(
         taken = builder.take([batch], [count])
         assert taken is not None
         taken = replace(taken, blanks=real.blanks, pooled=sharded)  # They are the same on every rank.
-        layout = replace(
-            replace(builder, shares=bool(builder.shares)).layout_of(taken), rounding=rounding, fixed_sizes=()
-        )
-        moves = findings.decision.moves_samples
-        groups = [everyone[1::2], everyone[::2]] if moves else [everyone]
-        shapes = [layout.one_pass(taken.lengths, width * len(group), group) for group in groups]
-        passes = builder.build(taken, shapes, count, weighed=moves)
+        layout = replace(builder.layout, rounding=rounding, fixed_sizes=(), shares=bool(builder.layout.shares))
+        builder, moves = replace(builder, layout=layout), findings.decision.moves_samples
+        passes = []
+        for group in [everyone[1::2], everyone[::2]] if moves else [everyone]:
+            part = taken.chosen(np.array(group), [len(group)])
+            passes += builder.build(part, builder.plan(part, area=width * len(group)).passes, count, weighed=moves)
         total = builder.group.total if builder.group and sharded else None
-        return rehearsal.check([(builder.running(each), builder.scale(each)) for each in passes], total)
+        return rehearsal.check([(partial(builder.run, each), builder.objective.scale(each)) for each in passes], total)
 
     with checks.running(model) as runnable:
         yield partial(
@@ -64,7 +64,7 @@ def rehearse_batch(checks: Checks, model: Any, builder: PassBuilder, batch: Any)
     def check() -> str | None:
         only = builder.in_place(batch, _count(checks), insist=True)
         rehearsal = _rehearsal(checks, runnable, batch, batch["input_ids"][batch["attention_mask"] != 0])
-        return rehearsal.check([(builder.running(only) if only else nullcontext(dict(batch)), 1.0)])
+        return rehearsal.check([(partial(builder.run, only), 1.0) if only else as_it_is(batch)])
 
     with checks.running(model) as runnable:
         return checks.agreed(check)
