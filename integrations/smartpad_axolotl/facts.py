@@ -10,12 +10,12 @@ from smartpad_plugin.config.facts import Fp8, HostLayout, RunFacts, Sharding, Ti
 from smartpad_plugin.config.hub import Hub
 from smartpad_plugin.config.launch import RAY_WARNING, Environment, requested_fp8
 from smartpad_plugin.config.model import ModelShape, read_shape
+from smartpad_plugin.config.trainer import ModelFacts, TrainerFacts
 from smartpad_plugin.config.values import Keys, whole_number
 from smartpad_plugin.errors import bad_value
-from smartpad_plugin.planning.decision import Transform
-from smartpad_plugin.planning.on_config import IN_BACKWARD, takes_no_boundaries
+from smartpad_plugin.hooktypes import Loss
 from smartpad_plugin.planning.rounding import round_up
-from smartpad_plugin.verify.loss import pair_loss
+from smartpad_plugin.verify.loss import ADDS_TOKEN_MEAN, pair_loss
 
 HOST = "axolotl"
 PLUGIN = "smartpad_axolotl.SmartPadPlugin"
@@ -64,7 +64,7 @@ def read_facts(config: Mapping[str, Any], environment: Environment) -> RunFacts:
         wants_predictions=keys.flag("do_causal_lm_eval"),
         warnings=tuple(_warnings(keys, environment)),
         hub=hub,
-        foreseen=tuple(_foreseen(keys, config.get("plugins"))),
+        expected=_expected(keys, config.get("plugins")),
         gets_media=keys.given("processor_type"),
     )
     return _with_tiling(facts, keys) if keys.flag("tiled_mlp") else facts
@@ -85,26 +85,26 @@ def _with_tiling(facts: RunFacts, keys: Keys) -> RunFacts:
     return facts
 
 
-def _foreseen(keys: Keys, plugins: object) -> Iterator[tuple[str, tuple[Transform, ...]]]:
-    stage = _stage(keys)
-    if stage not in _KNOWN_STAGES:
-        yield f"`rl: {stage}` builds its batches from what the model generates", ()
+def _expected(keys: Keys, plugins: object) -> TrainerFacts:
+    attention = keys.text("attn_implementation") or next((name for name in _OTHER_ATTENTION if keys.flag(name)), "sdpa")
+    return TrainerFacts(
+        _loss(keys, plugins),
+        (ModelFacts(attention=attention),),
+        router_loss=keys.block("model_config").flag("output_router_logits"),
+        tensor_parallel=(keys.count("tensor_parallel_size") or 1) > 1,
+        updates_in_backward=(keys.text("optimizer") or "").endswith(("lomo", "layerwise")),
+    )
+
+
+def _loss(keys: Keys, plugins: object) -> Loss | None:
+    if (stage := _stage(keys)) not in _KNOWN_STAGES:
+        return Loss(None, f"`rl: {stage}` builds its batches from what the model generates")
     own_loss = next((f"the {name} plugin" for name in _OWN_LOSSES if f"integrations.{name}." in str(plugins)), None)
     if own_loss := own_loss or keys.first_set("process_reward_model"):
-        yield f"{own_loss} has a loss that smartpad does not know", ()
-    if keys.block("model_config").flag("output_router_logits"):
-        yield "`output_router_logits` adds a loss over each micro-batch", ()
+        return Loss(None, f"{own_loss} has a loss that smartpad does not know")
     if stage == "orpo" or (stage == "simpo" and (keys.first_positive("cpo_alpha") or not keys.given("cpo_alpha"))):
-        yield "the loss adds a mean over the chosen tokens of each micro-batch", ("regroup",)
-    if caveat := pair_loss(re.findall(r"\w+", keys.text("dpo_loss_type") or "")).caveat:
-        yield caveat, ("regroup",)
-    if (keys.text("optimizer") or "").endswith(("lomo", "layerwise")):
-        yield IN_BACKWARD, ("regroup",)
-    if (keys.count("tensor_parallel_size") or 1) > 1:
-        yield "tensor parallelism splits the output layer", ("skip",)
-    attention = keys.text("attn_implementation") or next((name for name in _OTHER_ATTENTION if keys.flag(name)), "sdpa")
-    if attention not in ("sdpa", "eager") and "flash" not in attention:
-        yield takes_no_boundaries(attention), ("flatten",)
+        return Loss("pair", ADDS_TOKEN_MEAN, reads="row" if stage == "orpo" else "answer")
+    return pair_loss(re.findall(r"\w+", keys.text("dpo_loss_type") or "")) if stage in ("dpo", "ipo") else None
 
 
 def pads_only_by_default(config: Mapping[str, Any]) -> bool:

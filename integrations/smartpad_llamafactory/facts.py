@@ -1,6 +1,6 @@
 """Reads LLaMA-Factory's keys. Imports nothing from the host."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from math import lcm
 from pathlib import Path
@@ -10,9 +10,10 @@ from smartpad_plugin.config.facts import Fp8, HostLayout, RunFacts, Sharding, gr
 from smartpad_plugin.config.hub import Hub
 from smartpad_plugin.config.launch import RAY_WARNING, Environment, accelerate_recipe, named_backend
 from smartpad_plugin.config.model import read_shape
+from smartpad_plugin.config.trainer import TrainerFacts
 from smartpad_plugin.config.values import Keys
-from smartpad_plugin.planning.decision import Transform
-from smartpad_plugin.planning.on_config import IN_BACKWARD
+from smartpad_plugin.hooktypes import Loss
+from smartpad_plugin.verify.loss import pair_loss
 
 HOST = "llamafactory"
 GENERATES = "PPO builds its batches from what the model generates"
@@ -31,6 +32,9 @@ def read_facts(config: Mapping[str, Any], environment: Environment) -> RunFacts:
     hub = Hub(keys.text("model_revision"), keys.text("cache_dir"), not other_hub, keys.text("hf_hub_token"))
     model = read_shape(keys.text("model_name_or_path"), **vars(hub))
     resizes = keys.flag("resize_vocab") or keys.given("add_tokens") or keys.given("add_special_tokens")
+    layerwise = keys.first_set("galore_layerwise", "apollo_layerwise") or (keys.text("optim") or "").endswith(
+        ("lomo", "wise")
+    )
     return RunFacts(
         host=HOST,
         stage=stage,
@@ -51,7 +55,7 @@ def read_facts(config: Mapping[str, Any], environment: Environment) -> RunFacts:
         scores_by_position=True,
         wants_predictions=keys.first_set("predict_with_generate", "compute_accuracy", "do_predict") is not None,
         unsupported=_unsupported(keys, environment),
-        foreseen=tuple(_foreseen(keys, stage)),
+        expected=TrainerFacts(_loss(keys, stage), updates_in_backward=bool(layerwise)),
         gets_media=True,
         warnings=(RAY_WARNING,) if _is_on(environment, "USE_RAY") else (),
         model=replace(model, vocabulary=None) if resizes else model,
@@ -82,17 +86,15 @@ def other_engine(config: Mapping[str, Any]) -> str | None:
     )
 
 
-def _foreseen(keys: Keys, stage: str) -> Iterator[tuple[str, tuple[Transform, ...]]]:
+def _loss(keys: Keys, stage: str) -> Loss | None:
     if stage == "ppo":
-        yield GENERATES, ()
+        return Loss(None, GENERATES)
     if setting := keys.first_set("use_asft_loss") or keys.first_positive("moe_aux_loss_coef"):
-        yield f"{setting} adds a loss over each micro-batch", ()
+        return Loss(None, f"{setting} adds a loss over each micro-batch")
     if keys.given("mixture_of_depths"):
-        yield "`mixture_of_depths` chooses tokens within each row", ()
-    if keys.first_set("galore_layerwise", "apollo_layerwise") or (keys.text("optim") or "").endswith(("lomo", "wise")):
-        yield IN_BACKWARD, ("regroup",)
-    if stage == "dpo" and (keys.first_positive("pref_bco_weight") or keys.text("pref_loss") == "kto_pair"):
-        yield "the loss depends on the other pairs of a micro-batch", ("regroup",)
+        return Loss(None, "`mixture_of_depths` chooses tokens within each row")
+    kind = "bco" if keys.first_positive("pref_bco_weight") else keys.text("pref_loss") or "sigmoid"
+    return pair_loss(kind) if stage == "dpo" else None
 
 
 def _unsupported(keys: Keys, environment: Environment) -> str | None:

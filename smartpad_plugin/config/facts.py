@@ -2,11 +2,12 @@
 
 from dataclasses import dataclass, field
 from enum import Enum
-from typing import Any, Literal
+from typing import Literal
 
 from .hub import Hub
 from .model import ModelShape
 from .settings import Settings
+from .trainer import TrainerFacts
 
 
 @dataclass(frozen=True)
@@ -114,9 +115,8 @@ class RunFacts:
     """The host's setting, such as KTransformers, under which memory is set aside for one micro-batch."""
     hub: Hub = field(default_factory=Hub)
     tiling: Tiling | None = None
-    foreseen: tuple[tuple[str, tuple[Any, ...]], ...] = ()
-    """What the rules on the live trainer will decline, as far as the host's keys show: a reason, and the transforms
-    that it rules out, or none for all. Only `smartpad plan` reads it."""
+    expected: TrainerFacts = field(default_factory=TrainerFacts, repr=False, hash=False)
+    """What the host's keys show of the trainer that it will build. Only `smartpad plan` reads it."""
     gets_media: bool = False
     """Whether the host's collator has a processor, and so makes the inputs of a tower where the model has one."""
     zero_3: bool = False

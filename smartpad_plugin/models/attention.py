@@ -22,8 +22,6 @@ from .parts import compute_dtype, uses_flash_attention
 from .ulysses import Attend, attend_across
 from .varlen import attend_varlen, suits_kernel
 
-WRAPPED = ("sdpa", "eager")
-
 _current: ContextVar[tuple[Spans, bool, list[Any]] | None] = ContextVar("smartpad_spans", default=None)
 
 
@@ -85,7 +83,7 @@ def attending_by_span(configs: Sequence[Any], spans: Spans, varlen: bool) -> Ite
         for name in flash if spans.forks or spans.has_media or spans.group else ():
             stack.enter_context(_flash_by_span(name, configs, spans))
         for config in configs:
-            if config._attn_implementation in WRAPPED:
+            if config._attn_implementation in ("sdpa", "eager"):
                 stack.enter_context(swapped(config, _attn_implementation=_registered(config._attn_implementation)))
         yield lambda: all(mask.varlen for mask in masks)
 

@@ -1,6 +1,6 @@
 """What smartpad does to a run's steps, and why it leaves the rest undone.
 
-There is one Decision for a run. The config narrows it first, then the trainer and its model, then the probe.
+The table of rules narrows a decision first, and then the probe.
 """
 
 from collections.abc import Mapping
@@ -21,6 +21,8 @@ Transform = Literal["flatten", "regroup", "merge", "skip", "share", "shard"]
 - `share` computes a start that samples have in common once. It needs `flatten`.
 - `shard` gives each rank of a Ulysses group a stretch of every pass. It needs `flatten` and `regroup`.
 """
+Change = Transform | Literal["pad", "isolate", "probe"]
+"""Besides those: padding the host's batches for a soft rule, keeping packed samples apart, and running the probe."""
 
 EXACT_LAYOUTS: tuple[Literal["flatten", "regroup"], ...] = ("flatten", "regroup")
 GROUPING_WARNING = (
@@ -38,7 +40,7 @@ _GAINS = {
 @dataclass(frozen=True)
 class Decision:
     settings: Settings
-    declined: Mapping[Transform, str] = field(default_factory=dict)
+    declined: Mapping[Change, str] = field(default_factory=dict)
     """Why each of these would change the training."""
     left_alone: str | None = None
     """Why `batching: auto` keeps the host's layout, although one that the user forces would be exact."""
@@ -47,8 +49,8 @@ class Decision:
     """Of the Ulysses that the user asks for, where the host has none of its own."""
     compiled: bool = False
 
-    def without(self, reason: str | None, *transforms: Transform) -> "Decision":
-        """Decline these transforms, or all if none is named. Without a reason nothing changes. The first one stays."""
+    def without(self, reason: str | None, *transforms: Change) -> "Decision":
+        """Decline these changes, or else all transforms. Without a reason nothing happens. The first one stays."""
         found = dict.fromkeys(transforms or get_args(Transform), reason) if reason else {}
         return replace(self, declined={**found, **self.declined})
 

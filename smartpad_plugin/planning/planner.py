@@ -13,11 +13,11 @@ from ..hooktypes import Constraint
 from ..plugins import create_manager, each_plugin
 from . import explain
 from .decision import GROUPING_WARNING
-from .on_config import decide_on_config
 from .packing import choose_packing, explain_packing, packing_warnings
 from .plan import Plan
 from .rounding import Rounding, round_up
 from .side import choose_side
+from .step_rules import decide
 
 
 def make_plan(facts: RunFacts, settings: Settings, manager: pluggy.PluginManager | None = None) -> Plan:
@@ -48,7 +48,7 @@ def make_plan(facts: RunFacts, settings: Settings, manager: pluggy.PluginManager
     rounding = _within_limits(rounding, facts)
     reasons.extend(explain.limits(rounding))
     side = choose_side(facts, settings)
-    decision = decide_on_config(facts, settings).checked()
+    decision = decide(facts, settings).checked()
     batching = decision.layout
     warnings.extend(decision.warnings())
     if batching == "group_by_length":
@@ -65,9 +65,8 @@ def make_plan(facts: RunFacts, settings: Settings, manager: pluggy.PluginManager
         reasons=tuple(reasons),
         warnings=tuple(warnings),
     )
-    if facts.batch_effect:
-        return plan.leaving_padding(f"{facts.batch_effect} makes the loss depend on the layout", packing is not None)
-    return plan
+    seen = decision.declined.get("pad")
+    return plan.leaving_padding(seen, packing is not None) if seen else plan
 
 
 def combine(constraints: Sequence[Constraint], shards: int) -> tuple[int, int]:

@@ -79,12 +79,11 @@ class Attachment:
 
     def _plan(self, facts: RunFacts) -> Plan:
         plan = make_plan(facts, self.run.settings, self.run.manager)
-        checks = self.checks(plan.rounding)
-        self.decision = checks.by_rule().checked()
+        self.decision = self.checks(plan.rounding).by_rule().checked()
         layout = self.decision.layout
         plan = replace(plan, batching=layout, pad_token=self._pad_token, reasons=(*plan.reasons, *self._pad_reasons))
         plan = fit_to_data(plan, self.trainer, facts, self.run.settings)
-        self.sees_padding = checks.padding_by_rule() or facts.batch_effect
+        self.sees_padding = self.decision.declined.get("pad")
         if self.sees_padding and not facts.batch_effect:  # Which the planner has seen to.
             plan = plan.leaving_padding(self.sees_padding, self.decision.lays_out or plan.packing is not None)
         self.run.log.announce(plan)

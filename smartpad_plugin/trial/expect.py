@@ -9,28 +9,22 @@ from ..config.tokenizer import read_special_tokens, read_vocabulary
 from ..families.decoders import support_of_layers
 from ..families.towers import TOWERS
 from ..planning.decision import Decision
-from ..planning.on_config import GATHERS_EACH_CALL, NEEDS_HOOKS, decide_on_config
 from ..planning.pad_token import SpecialTokens, choose_pad_token
 from ..planning.plan import Plan
 from ..planning.rounding import round_up
-from ..verify.model_config import batch_effect_in, needs_rows_in
+from ..planning.step_rules import decide
 
 
 def expected_decision(facts: RunFacts, settings: Settings) -> Decision:
-    """The decision that training makes, if the probe finds nothing. It is narrowed in the same order."""
-    decision, model = decide_on_config(facts, settings), facts.model
-    for reason, transforms in facts.foreseen:
-        decision = decision.without(reason, *transforms)
+    """The decision that training makes, if the probe finds nothing."""
+    model, (known,) = facts.model, facts.expected.models
+    towers, support = bool(model.with_towers), support_of_layers(model.text)
+    known = replace(known, config=model.text, support=support, zero_3=facts.zero_3, towers=towers)
     longest = facts.max_length and round_up(facts.max_length, facts.host_multiple)
-    decision = decision.without(batch_effect_in(model.text, longest))
-    support = support_of_layers(model.text)
-    others = " and ".join(sorted(set(model.text.get("layer_types") or ()) - support.layer_types))
-    decision = decision.without(others and f"{others} layers do not restart at a sample's boundary", "flatten")
-    decision = decision.without(needs_rows_in(model.text, longest), "flatten")
-    decision = decision.without(GATHERS_EACH_CALL if support.has_state and facts.zero_3 else None, "flatten")
-    if model.with_towers not in (None, *TOWERS) and facts.gets_media:
+    decision = decide(facts, settings, replace(facts.expected, models=(known,), longest=longest))
+    if model.with_towers not in (None, *TOWERS) and facts.gets_media:  # Training finds this in its first batch.
         return decision.without(f"the batches hold inputs for the towers of {model.with_towers}, which is not built in")
-    return decision.without(NEEDS_HOOKS if decision.compiled and model.with_towers else None, "merge")
+    return decision
 
 
 def doubts(decision: Decision, facts: RunFacts, with_data: bool) -> str:

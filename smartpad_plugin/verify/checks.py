@@ -22,25 +22,15 @@ from ..models.runner import Models
 from ..models.state_kernels import has_state_kernels
 from ..models.varlen import has_varlen_kernel, kernel_is_right
 from ..planning.decision import Decision
-from ..planning.on_config import NEEDS_HOOKS, decide_on_config
+from ..planning.reach import probe_length, unprobed
 from ..planning.rounding import Rounding
+from ..planning.step_rules import decide
 from ..run import Run
 from ..seams import comes_from
+from .facts import read_model, read_trainer, updates_in_backward
 from .findings import Findings, narrowed
-from .padding import sees_padding
 from .probe import Probe, probe_samples
 from .ranks import Ranks, from_every_rank
-from .reach import probe_length, unprobed
-from .rules import (
-    by_model,
-    by_trainer,
-    isolation_obstacle,
-    other_kind,
-    output_obstacle,
-    probe_obstacle,
-    unprobed_backward,
-    updates_in_backward,
-)
 from .undisturbed import undisturbed
 
 _LARGEST_MULTIPLE = 256
@@ -105,23 +95,13 @@ class Checks:
         return Models(models, self.support_of, findings.varlen, findings.restarts, multiple, compiled_for)
 
     def by_rule(self) -> Decision:
-        trainer, facts = self.trainer, self.facts
-        decision = by_trainer(decide_on_config(facts, self.run.settings), trainer, self.loss)
-        if self.rounding.kernel_multiple % decision.degree:
-            decision = decision.without(f"`pad_to_multiple_of` is no multiple of {decision.degree}", "shard")
-        if decision.lays_out:
-            for model in models_of(trainer, trainer.model):
-                decision = by_model(decision, model, self.support_of(model), self.longest)
-        return decision
-
-    def padding_by_rule(self) -> str | None:
-        """Why the loss or a model may see padding."""
-        return sees_padding(self.trainer, models_of(self.trainer, self.trainer.model), self.loss, self.longest)
-
-    def can_probe(self) -> bool:
-        """A sequence that the host shards needs the host's own batches."""
-        facts, trainer = self.facts, self.trainer
-        return not (facts.sharding.in_effect or probe_obstacle(trainer) or other_kind(trainer.model))
+        unprobed = self.training and not self.compares_gradients
+        models = [
+            read_model(each, self.support_of(each), unprobed) for each in models_of(self.trainer, self.trainer.model)
+        ]
+        lengths: dict[str, Any] = {"longest": self.longest, "kernel_multiple": self.rounding.kernel_multiple}
+        trainer = replace(read_trainer(self.trainer), loss=self.loss, models=tuple(models), **lengths)
+        return decide(self.facts, self.run.settings, trainer)
 
     def padding_by_probe(self, model: Any) -> str | None:
         """Collective."""
@@ -136,8 +116,6 @@ class Checks:
 
     def by_probe(self, decision: Decision, model: Any) -> Findings:
         """Collective. `model` is ready to run."""
-        if self.training and not self.compares_gradients:
-            decision = decision.without(unprobed_backward(self.trainer.model))
         restarts = bool(self.support_of(model).mixers) and has_state_kernels(self.trainer.args.device)
         agreed = reduce(or_, from_every_rank(decision))
         findings = Findings(agreed, self._has_varlen_kernel(), restarts=all(from_every_rank(restarts)))
@@ -166,7 +144,7 @@ class Checks:
     def for_packs(self, decision: Decision, model: Any) -> Findings:
         """Collective. Stops unless packed samples stay apart, which it allows under any loss."""
         findings = Findings(decision, self._has_varlen_kernel())
-        _require_isolation(isolation_obstacle(self.trainer, _for_probe(model), self.support_of(model)))
+        _require_isolation(decision.declined.get("isolate"))
         with self.running(model) as runnable:
             probe = self._probe(runnable)
             _require_isolation(self.agreed(probe.check_rows) or self.agreed(probe.check_causal))
@@ -211,10 +189,6 @@ class Checks:
             findings = self._choose_route(findings, probe)
             if not (findings.tokens.summed or findings.tokens.weighs_labels):
                 findings = replace(findings, decision=findings.decision.without(_TAKES_NO_WEIGHTS, "regroup"))
-        elif self.loss.unit == "pair" and findings.decision.skips_unlabelled:
-            model = self.trainer.model if trained else probe.model
-            reason = self.agreed(partial(output_obstacle, self.trainer, model, self.facts.host))
-            findings = replace(findings, decision=findings.decision.without(reason, "skip"))
         if findings.decision.checked().layout != "flatten":
             return findings
         reason, findings = self._check_flat(probe, findings)
@@ -239,17 +213,13 @@ class Checks:
         """A fused loss is the user's choice and stays. So does any loss where the trainer reads the outputs."""
         decision, summed = findings.decision, probe.reduction == "sum"
         findings = replace(findings, tokens=Tokens(summed=summed))
-        obstacle = partial(output_obstacle, self.trainer, self.trainer.model, self.facts.host)
-        if self.loss.by_function and self.facts.compiled:
-            return replace(findings, decision=decision.without(NEEDS_HOOKS, "merge"))
-        if self.loss.by_function:  # The rehearsal checks these routes, since they pass through the trainer.
-            decision = decision.without(self.agreed(obstacle) if decision.skips_unlabelled else None, "skip")
+        if self.loss.by_function:  # The rehearsal checks this, since it passes through the trainer.
             function = self.trainer.compute_loss_func or self.trainer.label_smoother
             summed = "num_items_in_batch" in inspect.signature(function).parameters
-            return replace(findings, decision=decision, tokens=Tokens("trainer", decision.skips_unlabelled, summed))
+            return replace(findings, tokens=Tokens("trainer", decision.skips_unlabelled, summed))
         if decision.skips_unlabelled:
             route = Tokens("model" if probe.fused else "smartpad", True, summed)
-            reason = self.agreed(obstacle) or self.agreed(partial(probe.check_route, route))
+            reason = self.agreed(partial(probe.check_route, route))
             if not reason:
                 return replace(findings, tokens=route)
             findings = replace(findings, decision=decision.without(reason, "skip"))

@@ -27,7 +27,7 @@ _REWARD = "trl.trainer.reward_trainer.RewardTrainer"
 _ORPO = {"trl.trainer.orpo_trainer.ORPOTrainer", "trl.experimental.orpo.orpo_trainer.ORPOTrainer"}
 _CPO = {"trl.trainer.cpo_trainer.CPOTrainer", "trl.experimental.cpo.cpo_trainer.CPOTrainer"}
 _MASK_PADDING = ("KTOTrainer", "GRPOTrainer")
-_ADDS_TOKEN_MEAN = "the loss adds a mean over the chosen tokens of each micro-batch"
+ADDS_TOKEN_MEAN = "the loss adds a mean over the chosen tokens of each micro-batch"
 # Each of these gives a pair a loss that does not depend on the other pairs of its micro-batch.
 _PER_PAIR_LOSSES = frozenset(
     {"sigmoid", "sigmoid_norm", "hinge", "ipo", "exo_pair", "nca_pair", "robust", "sppo_hard", "apo_zero"}
@@ -55,9 +55,9 @@ def describe(trainer: Any, known: Collection[str] = (), sums_tokens: bool = Fals
     if _REWARD in classes:
         return Loss("pair")
     if classes & _ORPO:  # Its mean over tokens takes in the prompt.
-        return Loss("pair", _ADDS_TOKEN_MEAN)
+        return Loss("pair", ADDS_TOKEN_MEAN)
     if classes & _CPO:
-        return Loss("pair", _ADDS_TOKEN_MEAN, reads="answer") if trainer.cpo_alpha else pair_loss(trainer.loss_type)
+        return Loss("pair", ADDS_TOKEN_MEAN, reads="answer") if trainer.cpo_alpha else pair_loss(trainer.loss_type)
     return Loss("token", reads_logits=_SFT in classes)
 
 

@@ -1,8 +1,8 @@
 import pytest
 
 from smartpad_plugin import ConfigError, RunFacts, Settings
+from smartpad_plugin.planning import step_rules
 from smartpad_plugin.planning.decision import Decision
-from smartpad_plugin.planning.on_config import decide_on_config
 
 AUTO = Decision(Settings())
 
@@ -29,7 +29,7 @@ def test_a_forced_layout_stops_only_if_it_is_not_exact():
 
 
 def decide(facts=None, **settings):
-    return decide_on_config(RunFacts(**facts or {}), Settings(**settings)).checked()
+    return step_rules.decide(RunFacts(**facts or {}), Settings(**settings)).checked()
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@
 import pytest
 
 from smartpad_plugin import make_plan
-from smartpad_plugin.planning.on_config import decide_on_config
+from smartpad_plugin.planning.step_rules import decide
 from smartpad_plugin.plugins import create_manager
 from smartpad_plugin.run import parse_config
 
@@ -15,7 +15,7 @@ def planned(model_folder):
     def plan(**keys):
         config = {"base_model": model_folder(num_attention_heads=32), "tiled_mlp": True, "fp8": True, **keys}
         run = parse_config(create_manager(), config, "axolotl", {})
-        return make_plan(run.facts, run.settings), decide_on_config(run.facts, run.settings)
+        return make_plan(run.facts, run.settings), decide(run.facts, run.settings)
 
     return plan
 

@@ -104,7 +104,7 @@ def test_what_a_rule_declines_would_have_been_wrong(both, monkeypatch, blind, mo
     assert ours.lengths == stock.lengths
     assert_same_training(ours, stock)
 
-    monkeypatch.setattr("smartpad_plugin.verify.model_config._batch_effects", lambda *_: iter(()))
+    monkeypatch.setattr("smartpad_plugin.planning.step_rules._for_model", lambda *_: iter(()))
     monkeypatch.setattr("smartpad_plugin.verify.probe.Probe._reduction", lambda *_: "sum")
     monkeypatch.setattr("smartpad_plugin.verify.probe.Probe._differ", lambda *_: False)
     blind("check_causal")

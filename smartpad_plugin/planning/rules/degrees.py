@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from ...config.facts import RunFacts
 from ...errors import ConfigError
 from ...hookspecs import hookimpl
-from ..on_config import uneven_world
+from ..step_rules import uneven_world
 
 
 @hookimpl

@@ -66,8 +66,7 @@ class Collators:
         if self._probed:
             return
         checks, model = attachment.checks(attachment.plan.rounding, training), self._trainer.model_wrapped
-        # The host's packed rows are not what the probe would try.
-        if checks.can_probe() and not attachment.facts.host_layout:
+        if "probe" not in attachment.decision.declined:
             pads = attachment.plan.rounding.multiple > 1 or attachment.plan.rounding.buckets
             if pads and not attachment.sees_padding and (reason := checks.padding_by_probe(model)):
                 attachment.leave_padding(reason)
@@ -91,7 +90,9 @@ class Collators:
     def _refresh(self) -> None:
         """Another plugin may set its own collator after smartpad has attached, and the plan may have changed."""
         attachment = self._attachment
-        if not attachment.sees_padding and (reason := attachment.checks(attachment.plan.rounding).padding_by_rule()):
+        if not attachment.sees_padding and (
+            reason := attachment.checks(attachment.plan.rounding).by_rule().declined.get("pad")
+        ):
             attachment.leave_padding(reason)
         hosts = {id(ours): host for host, ours in self._pairs.values()}
         for name in _ATTRIBUTES:

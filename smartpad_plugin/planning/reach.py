@@ -31,10 +31,19 @@ def unprobed(config: Any, longest: int | None, causal: bool = True) -> str | Non
     return None
 
 
-def chooses_keys(config: Any, longest: int | None) -> str | None:
-    """Ties between keys are broken by the width of the row, and a probe may not meet one."""
-    found = (name for name, _ in _passed(config, longest) if _CHOOSES_KEYS.search(name))
-    return next((f"attention keeps the best keys by `{name}`, which depends on the padding" for name in found), None)
+def scales_with_rows(config: Mapping[str, Any], longest: int | None) -> str | None:
+    """Why the width of a row of up to `longest` tokens changes the output, although a probe may not show it."""
+    # Ties between keys are broken by the width of the row.
+    for name in (name for name, _ in _passed(config, longest) if _CHOOSES_KEYS.search(name)):
+        return f"attention keeps the best keys by `{name}`, which depends on the padding"
+    given = config.get("rope_parameters") or config.get("rope_scaling")
+    for rope in (each for each in (given, *getattr(given, "values", tuple)()) if isinstance(each, Mapping)):
+        if (kind := rope.get("rope_type", rope.get("type"))) in ("dynamic", "longrope", "su"):
+            original = rope.get("original_max_position_embeddings") or config.get("original_max_position_embeddings")
+            threshold = config.get("max_position_embeddings") if kind == "dynamic" else original
+            if longest is None or not isinstance(threshold, int) or longest > threshold:
+                return f"{kind} RoPE scales with the longest row of a micro-batch"
+    return None
 
 
 def _passed(config: Any, longest: int | None) -> list[tuple[str, int]]:

@@ -1,0 +1,57 @@
+"""Facts about a trainer and its models. The live trainer gives them, and `smartpad plan` those that files show."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from ..hooktypes import Loss, ModelSupport
+
+
+@dataclass(frozen=True)
+class ModelFacts:
+    """The defaults describe a decoder like Llama."""
+
+    config: Mapping[str, Any] = field(default_factory=dict)
+    """Of the language model."""
+    support: ModelSupport = field(default_factory=ModelSupport)
+    kind: Literal["decoder", "pooling", "encoder-decoder", "prompt learning", "not transformers"] = "decoder"
+    name: str = "the model"
+    attention: str = "sdpa"
+    output_layer: Literal["linear", "other", "none"] = "linear"
+    attention_interface: bool = True
+    takes_positions: bool = True
+    recurrent: bool = False
+    batch_norm: bool = False
+    row_adapter: bool = False
+    zero_3: bool = False
+    towers: bool = False
+    own_forward: str | None = None
+    logit_hook: bool = False
+    own_backward: str | None = None
+    """An autograd function in the model's own code, where the probe has no backward pass."""
+
+
+@dataclass(frozen=True)
+class TrainerFacts:
+    loss: Loss | None = None
+    """None stands for the usual one of the run's stage."""
+    models: tuple[ModelFacts, ...] = (ModelFacts(),)
+    """The trained one, and any reference model."""
+    longest: int | None = None
+    """The longest padded row that the run can make, if that is known."""
+    kernel_multiple: int = 0
+    world_size: int | None = None
+    neftune: bool = False
+    router_loss: bool = False
+    data_parallel: bool = False
+    """torch's `DataParallel`, in one process."""
+    tensor_parallel: bool = False
+    other_parallelism: bool = False
+    has_deepspeed: bool = True
+    engine: bool = False
+    """Whether DeepSpeed or FSDP runs the model."""
+    zero_2_offloads_at_once: bool = False
+    deepspeed_counts_passes: bool = False
+    fp16: bool = False
+    fp8_in_evaluation: bool = False
+    updates_in_backward: bool = False

@@ -1,0 +1,192 @@
+"""The table of rules: what may not be done to a run's steps, and why. It holds what the probe cannot see."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any, get_args
+
+from ..config.facts import HostLayout, RunFacts
+from ..config.settings import Settings
+from ..config.trainer import ModelFacts, TrainerFacts
+from ..errors import ConfigError
+from ..families.decoders import support_of_layers
+from ..hooktypes import Loss
+from .decision import EXACT_LAYOUTS, Decision, Transform
+from .reach import scales_with_rows, unprobed
+
+Rule = tuple[Any, ...]
+"""A reason or something false, and then each `Change` that it rules out."""
+
+_ALL = get_args(Transform)
+_PAIR_STAGES = ("dpo", "ipo", "orpo", "simpo", "rm")
+_NEEDS_HOOKS = "a compiled model would miss the hooks that pairs, towers, recurrent layers and other losses need"
+_BALANCE_LOSS = "the router's balance loss is computed over each micro-batch"
+_EXPERT_CAPACITY = ("expert_capacity", "capacity_factor", "moe_capacity_factor")
+_ATTENTION_DROPOUT = ("attention_dropout", "attn_pdrop", "attention_probs_dropout_prob")
+_OTHER_KINDS = {
+    "not transformers": "the model is not a transformers model",
+    "prompt learning": "the adapter adds its own tokens row by row",
+    "encoder-decoder": "the model has an encoder and a decoder",
+}
+
+
+def decide(run: RunFacts, settings: Settings, trainer: TrainerFacts | None = None) -> Decision:
+    """Apply the rules. Without a `trainer`, only those of which the config leaves no doubt."""
+    other_order = "`smartpad.packing`" if settings.packing else run.host_layout or run.own_order
+    if settings.batching == "group_by_length" and other_order:
+        raise ConfigError(
+            f"`smartpad.batching: group_by_length` cannot work with {other_order}. Turn one of the two off."
+        )
+    trainer = trainer or TrainerFacts(models=(ModelFacts(support=support_of_layers(run.model.text)),))
+    loss, degree = trainer.loss or _usual_loss(run), 1 if run.sharding.in_effect else run.sharding.shards
+    decision = Decision(settings, pairs=loss.unit == "pair", degree=degree)
+    sharding = list(_for_sharding(run, trainer, degree)) if degree > 1 else []
+    shards = _applied(decision, sharding).shards
+    decision = _applied(decision, [*_for_layouts(run, settings, shards), *sharding])
+    if "flatten" not in decision.declined:
+        left_alone = f"{run.own_order} orders the samples" if run.own_order and not shards else None
+        decision = replace(decision, compiled=run.compiled, left_alone=left_alone)
+    rules = [*_for_shapes(run, decision), *_for_trainer(trainer, loss, decision)]
+    return _applied(
+        decision, rules + [rule for model in trainer.models for rule in _for_model(model, trainer, decision)]
+    )
+
+
+def uneven_world(world_size: int | None, degree: int) -> str | None:
+    uneven = world_size and world_size % degree
+    return f"a world size of {world_size} does not split into groups of {degree}" if uneven else None
+
+
+def _applied(decision: Decision, rules: list[Rule]) -> Decision:
+    for reason, *changes in rules:
+        decision = decision.without(str(reason), *changes) if reason else decision
+    return decision
+
+
+def _usual_loss(run: RunFacts) -> Loss:
+    if run.stage not in _PAIR_STAGES:
+        return Loss("token", reads_logits=False)
+    reads_rows = run.stage == "orpo" or (run.stage == "rm" and not run.scores_by_position)
+    return Loss("pair", reads="row" if reads_rows else "answer")
+
+
+def _for_layouts(run: RunFacts, settings: Settings, shards: bool) -> Iterator[Rule]:
+    effect = run.batch_effect and f"{run.batch_effect} makes the loss depend on the layout"
+    yield effect, "pad"
+    yield (run.host_layout or run.sharding.in_effect) and "the host's rows are not what the probe would try", "probe"
+    if settings.packing:
+        shared_rows = settings.packing_strategy == "wrapped" or run.packs_attend
+        yield "`smartpad.packing` lays out the batches", *(_ALL if shared_rows else (*EXACT_LAYOUTS, "shard"))
+        return
+    # Pretraining's blocks are plain rows of text, each of which can stand as one sample.
+    blocks = shards and run.stage == "pt" and run.host_layout == HostLayout.PACKING
+    yield run.host_layout and not blocks and f"{run.host_layout} lays out the batches", *_ALL
+    yield run.sharding.in_effect and "the host shards the sequences, so the probe cannot check another layout", *_ALL
+    yield run.stage == "kto" and "KTO estimates its KL term within each micro-batch", *_ALL
+    yield effect, *_ALL
+    yield settings.padding_side == "left" and "`padding_side: left` asks for padded rows", *_ALL
+
+
+def _for_sharding(run: RunFacts, trainer: TrainerFacts, degree: int) -> Iterator[Rule]:
+    has_state = any(model.support.has_state for model in trainer.models)
+    yield run.sharding.ring > 1 and "`sequence_parallel_mode` names a ring, and smartpad has only Ulysses", "shard"
+    yield has_state and "recurrent layers need the whole sequence on one rank", "shard"
+    yield uneven_world(run.world_size or trainer.world_size, degree), "shard"
+    split = trainer.other_parallelism or trainer.tensor_parallel
+    yield split and "the ranks already split the model or the sequence in another way", "shard"
+    yield not trainer.has_deepspeed and "the exchange between ranks is DeepSpeed's, which is not installed", "shard"
+    yield trainer.kernel_multiple % degree and f"`pad_to_multiple_of` is no multiple of {degree}", "shard"
+
+
+def _for_shapes(run: RunFacts, decision: Decision) -> Iterator[Rule]:
+    settings = decision.settings
+    if settings.packing:
+        return
+    yield run.compiled and "a compiled model would compile again for each new shape", "skip", "share", "shard"
+    yield (
+        settings.length_buckets and "`length_buckets` asks for few shapes",
+        "flatten",
+        "merge",
+        "skip",
+        "share",
+        "shard",
+    )
+    yield run.fixed_buffers and f"{run.fixed_buffers} sizes its buffers for a micro-batch", "merge"
+    if tiling := run.tiling:
+        yield run.tiles() > 1 and f"{tiling.key} may give a pass of several rows a wrong gradient", "regroup"
+        budget = settings.tokens_per_pass if isinstance(settings.tokens_per_pass, int) else 0
+        misaligned = run.fp8 and run.tiles(run.micro_batch * (1 + decision.pairs), budget) > run.tiles()
+        yield (
+            misaligned and f"{tiling.key} would cut a long flat row into more tiles than are aligned for FP8",
+            "flatten",
+        )
+
+
+def _for_trainer(trainer: TrainerFacts, loss: Loss, decision: Decision) -> Iterator[Rule]:
+    unknown = loss.unit is None and (loss.caveat or "the loss is not known")
+    yield unknown, *(_ALL if loss.masks_padding else (*_ALL, "pad"))
+    yield trainer.neftune and "NEFTune scales its noise by the padded length", *_ALL, "pad"
+    yield trainer.router_loss and _BALANCE_LOSS, *_ALL, "pad"
+    by_rows = "DataParallel splits each micro-batch by rows; launch one process per GPU"
+    yield trainer.data_parallel and by_rows, *_ALL, "isolate", "probe"
+    scales = "Transformer Engine keeps FP8 on in evaluation, so a probe would change its scales"
+    yield trainer.fp8_in_evaluation and scales, *_ALL, "probe"
+    yield len(trainer.models) > 1 and "the loss uses a reference model, which gets no boundaries", "isolate"
+    yield loss.caveat, "regroup"
+    yield trainer.updates_in_backward and "the optimizer updates the weights within each backward pass", "regroup"
+    one_pass = "without gradient accumulation, ZeRO-2's offloading expects one pass in a step"
+    yield trainer.zero_2_offloads_at_once and one_pass, "merge", "shard"
+    counts = "before accelerate 1.8, DeepSpeed finds a step's end by counting its passes"
+    yield trainer.deepspeed_counts_passes and counts, "merge", "shard"
+    yield decision.compiled and (decision.pairs or loss.by_function) and _NEEDS_HOOKS, "merge"
+    reads_all = loss.reads == "row" if decision.pairs else loss.reads_logits
+    yield reads_all and "the trainer reads the model's outputs itself, for its loss or its metrics", "skip"
+    yield trainer.tensor_parallel and "tensor parallelism splits the output layer", "skip"
+
+
+def _for_model(model: ModelFacts, trainer: TrainerFacts, decision: Decision) -> Iterator[Rule]:
+    config, support, flash = model.config, model.support, "flash" in model.attention
+    yield _OTHER_KINDS.get(model.kind), *_ALL, "pad", "isolate", "probe"
+    yield model.batch_norm and "batch normalisation mixes the samples of a micro-batch", *_ALL, "pad"
+    balances = config.get("output_router_logits") and config.get("router_aux_loss_coef", 1)
+    yield (balances or config.get("aux_loss_alpha")) and _BALANCE_LOSS, *_ALL, "pad"
+    yield any(map(config.get, _EXPERT_CAPACITY)) and "the experts' capacity depends on the micro-batch", *_ALL, "pad"
+    yield scales_with_rows(config, trainer.longest), *_ALL, "pad"
+    yield model.own_forward and f"{model.own_forward} has a `forward` that transformers did not write", "pad"
+    backward = (
+        f"the model's code has a backward pass of its own in {model.own_backward}, which the probe cannot run here"
+    )
+    yield model.own_backward and backward, *_ALL
+    pools = model.kind == "pooling" and not decision.pairs
+    yield pools and f"{model.name} predicts no next token, and may pool over padding", "pad"
+
+    if decision.compiled:
+        plain = flash or (model.attention == "sdpa" and not any(map(config.get, _ATTENTION_DROPOUT)))
+        yield (support.has_state or model.towers) and _NEEDS_HOOKS, "merge"
+        yield not plain and "a compiled model needs FlashAttention, or SDPA without dropout", "merge"
+    yield support.has_state and "layers other than attention carry a state, which cannot fork", "share"
+    yield from ((reason, "flatten", "isolate") for reason in _needs_rows(model))
+    yield unprobed(config, trainer.longest), "flatten"
+    yield not model.attention_interface and "the model does not use transformers' attention interface", "pad"
+
+    yield model.output_layer == "none" and "the model names no output layer", "skip"
+    yield model.logit_hook and "a forward hook on the model or on its output layer may read the logits", "skip"
+    # Each chunk would gather the weights again, and ranks differ in their number of chunks.
+    gathers = trainer.engine and (trainer.fp16 or model.output_layer != "linear")
+    yield gathers and "the output layer is sharded, and is in float16, in FP8, quantised or has an adapter", "skip"
+
+
+def _needs_rows(model: ModelFacts) -> Iterator[object]:
+    config, support, attention = model.config, model.support, model.attention
+    kinds = set(config.get("layer_types") or config.get("layers_block_type") or ()) - support.layer_types
+    yield kinds and f"{' and '.join(sorted(kinds))} layers do not restart at a sample's boundary"
+    leaks = model.recurrent and not support.has_state
+    yield leaks and "convolutional or recurrent layers carry state from one sample into the next"
+    gathers = "ZeRO-3 gathers weights at each call of a recurrent layer, and ranks would differ in their calls"
+    yield support.mixers and model.zero_3 and gathers
+    yield model.row_adapter and "the adapter works row by row"
+    if support.attends:
+        takes_boundaries = attention in ("sdpa", "eager") or "flash" in attention
+        yield not takes_boundaries and f"attention by {attention} cannot be given boundaries"
+        yield not model.attention_interface and "the model does not use transformers' attention interface"
+        yield not model.takes_positions and "the model takes no position_ids"
+    yield config.get("attention_chunk_size") and "chunked attention counts its chunks from the start of the row"

@@ -1,0 +1,102 @@
+"""Reads the facts for the table of rules from a live trainer and its models."""
+
+import inspect
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+from accelerate.utils import compare_versions
+
+from ..config.trainer import ModelFacts, TrainerFacts
+from ..hooktypes import ModelSupport
+from ..models.parts import engine_recipe, is_recurrent, is_under_zero_3, output_layer, pools, text_config, unwrap_model
+from ..seams import comes_from
+
+_LIBRARIES = ("torch", "transformers", "accelerate", "deepspeed", "peft", "trl", "axolotl", "llamafactory")
+_KERNELS = (*_LIBRARIES, "bitsandbytes", "fla", "liger_kernel", "torchao", "transformer_engine")
+
+
+def read_trainer(trainer: Any) -> TrainerFacts:
+    """Return all but the loss, the models and the lengths."""
+    args, accelerator = trainer.args, trainer.accelerator
+    zero = accelerator.state.deepspeed_plugin if trainer.is_deepspeed_enabled else None
+    offloads = zero is not None and (
+        zero.get_value("zero_optimization.offload_optimizer.device", "none") != "none"
+        or bool(zero.get_value("zero_optimization.cpu_offload"))
+    )
+    return TrainerFacts(
+        world_size=args.world_size,
+        neftune=bool(getattr(trainer, "neftune_noise_alpha", None)),
+        router_loss=bool(getattr(trainer, "aux_loss_enabled", False)),
+        data_parallel=args.n_gpu > 1,
+        tensor_parallel=trainer.get_tp_size() > 1,
+        other_parallelism=getattr(getattr(accelerator, "parallelism_config", None), "non_data_parallel_size", 1) > 1,
+        has_deepspeed=find_spec("deepspeed") is not None,
+        engine=trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled,
+        zero_2_offloads_at_once=offloads
+        and args.gradient_accumulation_steps == 1
+        and zero is not None
+        and not zero.is_zero3(),
+        deepspeed_counts_passes=zero is not None and compare_versions("accelerate", "<", "1.8.0"),
+        fp16=args.fp16,
+        fp8_in_evaluation=getattr(engine_recipe(accelerator), "use_autocast_during_eval", False),
+        updates_in_backward=updates_in_backward(trainer),
+    )
+
+
+def read_model(model: Any, support: ModelSupport, unprobed_backward: bool) -> ModelFacts:
+    if (own := unwrap_model(model)) is None:
+        return ModelFacts(kind="not transformers")
+    # PEFT keeps the configs of prompt learning under the second name.
+    held = (vars(module).get(name) or {} for module in model.modules() for name in ("peft_config", "_peft_config"))
+    adapters = [adapter for configs in held for adapter in configs.values()]
+    if any(adapter.is_prompt_learning for adapter in adapters):
+        return ModelFacts(kind="prompt learning")
+    if own.config.is_encoder_decoder:
+        return ModelFacts(kind="encoder-decoder")
+    config, layer, classes = text_config(model), output_layer(model), set(map(type, own.get_decoder().modules()))
+    linear = getattr(getattr(layer, "forward", None), "__func__", None) is torch.nn.Linear.forward
+    # The class that FSDP2 makes for a model adds no `forward`.
+    author = next(cls for cls in type(own).__mro__ if "forward" in vars(cls))
+    hooks = [
+        hook for each in (model, own, own.get_output_embeddings()) if each for hook in each._forward_hooks.values()
+    ]
+    return ModelFacts(
+        config={**config.to_dict(), "layer_types": _layer_types(config)},
+        support=support,
+        kind="pooling" if pools(model) else "decoder",
+        name=type(own).__name__,
+        attention=str(config._attn_implementation),
+        output_layer="none" if layer is None else "linear" if linear else "other",
+        attention_interface=getattr(own, "_supports_attention_backend", False)
+        or any(hasattr(inspect.getmodule(cls), "ALL_ATTENTION_FUNCTIONS") for cls in classes),
+        takes_positions="position_ids" in inspect.signature(type(own.base_model).forward).parameters,
+        recurrent=is_recurrent(model),
+        batch_norm=any(issubclass(cls, torch.nn.BatchNorm1d | torch.nn.SyncBatchNorm) for cls in classes),
+        row_adapter=any(getattr(adapter, "alora_invocation_tokens", None) for adapter in adapters),
+        zero_3=is_under_zero_3(model),
+        towers=bool(support.media),
+        own_forward=None if comes_from(author, ["transformers"]) else author.__name__,
+        logit_hook=not all(comes_from(hook, _LIBRARIES) for hook in hooks),
+        own_backward=_own_backward(model) if unprobed_backward else None,
+    )
+
+
+def updates_in_backward(trainer: Any) -> bool:
+    """LOMO, and the layer-wise forms of GaLore and APOLLO, which leave a dummy in the optimizer's place."""
+    optimizer = type(getattr(trainer.optimizer, "optimizer", trainer.optimizer)).__name__
+    named = str(getattr(trainer.args.optim, "value", trainer.args.optim))  # An evaluation may come before it exists.
+    return optimizer.endswith(("Lomo", "DummyOptimizer")) or named.endswith(("lomo", "layerwise"))
+
+
+def _layer_types(config: Any) -> Any:
+    """Some configs work them out, and do not store them."""
+    return getattr(config, "layer_types", None) or getattr(config, "layers_block_type", None)
+
+
+def _own_backward(model: Any) -> str | None:
+    files = {inspect.getmodule(cls) for cls in set(map(type, model.modules())) if not comes_from(cls, _KERNELS)}
+    for name, value in (item for file in files if file for item in vars(file).items()):
+        if isinstance(value, type) and issubclass(value, torch.autograd.Function) and not comes_from(value, _KERNELS):
+            return name
+    return None
