@@ -33,34 +33,23 @@ if TYPE_CHECKING:
     from .toolkit import padding_ratio as padding_ratio
     from .trainer.attach import attach as attach
 
-_HOMES = {
-    "ConfigError": "errors",
-    "Constraint": "hooktypes",
-    "Fp8": "config.facts",
-    "Loss": "hooktypes",
-    "Medium": "hooktypes",
-    "ModelShape": "config.model",
-    "ModelSupport": "hooktypes",
-    "Packs": "data.packing.bfd",
-    "Plan": "planning.plan",
-    "RunConfig": "config.facts",
-    "RunFacts": "config.facts",
-    "Settings": "config.settings",
-    "Sharding": "config.facts",
-    "SmartPadCollator": "data.collation.collator",
-    "SmartPadError": "errors",
-    "attach": "trainer.attach",
-    "create_padding_mask": "toolkit",
-    "create_position_ids": "toolkit",
-    "ensure_pad_token": "data.tokens",
-    "hookimpl": "hookspecs",
-    "length_sorted_batches": "toolkit",
-    "make_plan": "planning.planner",
-    "pack": "data.packing.bfd",
-    "pad_sequences": "toolkit",
-    "padding_ratio": "toolkit",
+_EXPORTS = {
+    "config.facts": "Fp8 RunConfig RunFacts Sharding",
+    "config.model": "ModelShape",
+    "config.settings": "Settings",
+    "data.collation.collator": "SmartPadCollator",
+    "data.packing.bfd": "Packs pack",
+    "data.tokens": "ensure_pad_token",
+    "errors": "ConfigError SmartPadError",
+    "hookspecs": "hookimpl",
+    "hooktypes": "Constraint Loss Medium ModelSupport",
+    "planning.plan": "Plan",
+    "planning.planner": "make_plan",
+    "toolkit": "create_padding_mask create_position_ids length_sorted_batches pad_sequences padding_ratio",
+    "trainer.attach": "attach",
 }
-__all__ = list(_HOMES)
+_HOMES = {name: module for module, names in _EXPORTS.items() for name in names.split()}
+__all__ = sorted(_HOMES)
 
 
 def __getattr__(name: str) -> Any:
