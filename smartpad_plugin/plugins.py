@@ -9,18 +9,8 @@ import pluggy
 from . import hookspecs
 from .errors import PluginError
 
-_BUILT_IN = (
-    "smartpad_plugin.planning.rules.heads",
-    "smartpad_plugin.planning.rules.tensor_cores",
-    "smartpad_plugin.planning.rules.fp8",
-    "smartpad_plugin.planning.rules.tiles",
-    "smartpad_plugin.planning.rules.parallelism",
-    "smartpad_plugin.planning.rules.degrees",
-    "smartpad_plugin.data.collation.hooks",
-    "smartpad_plugin.families.decoders",
-    "smartpad_plugin.verify.loss",
-    "smartpad_plugin.report.file",
-)
+_RULES = [f"planning.rules.{name}" for name in ("alignment", "fp8", "tiles", "parallelism", "degrees")]
+_BUILT_IN = (*_RULES, "data.collation.hooks", "families.decoders", "verify.loss", "report.file")
 
 
 def create_manager() -> pluggy.PluginManager:
@@ -28,7 +18,7 @@ def create_manager() -> pluggy.PluginManager:
     manager = pluggy.PluginManager(hookspecs.PROJECT)
     manager.add_hookspecs(hookspecs)
     for name in _BUILT_IN:
-        manager.register(import_module(name), name)
+        manager.register(import_module(f".{name}", __package__))
     # Sorted, because the order on disk can differ between the machines of one run.
     for entry in sorted(entry_points(group=hookspecs.PROJECT), key=lambda entry: entry.name):
         try:
