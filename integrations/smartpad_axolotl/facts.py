@@ -42,7 +42,7 @@ def read_facts(config: Mapping[str, Any], environment: Environment) -> RunFacts:
     keys = Keys(config)
     fp8, micro_batch = _fp8(keys), keys.count("micro_batch_size") or 1
     hub = Hub(keys.text("revision_of_model"))
-    model = read_shape(keys.text("base_model_config") or keys.text("base_model"), **vars(hub))
+    model = read_shape(keys.text("base_model_config") or keys.text("base_model"), hub)
     facts = RunFacts(
         host=HOST,
         stage=_stage(keys),

@@ -30,7 +30,7 @@ def read_facts(config: Mapping[str, Any], environment: Environment) -> RunFacts:
     other_hub = any(_is_on(environment, name) for name in _OTHER_HUBS)
     stage = (keys.text("stage") or "sft").lower()
     hub = Hub(keys.text("model_revision"), keys.text("cache_dir"), not other_hub, keys.text("hf_hub_token"))
-    model = read_shape(keys.text("model_name_or_path"), **vars(hub))
+    model = read_shape(keys.text("model_name_or_path"), hub)
     resizes = keys.flag("resize_vocab") or keys.given("add_tokens") or keys.given("add_special_tokens")
     layerwise = keys.first_set("galore_layerwise", "apollo_layerwise") or (keys.text("optim") or "").endswith(
         ("lomo", "wise")

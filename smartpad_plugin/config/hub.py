@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from .files import expand_home
 
@@ -27,20 +28,11 @@ class Hub:
 
         from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
-        cached = try_to_load_from_cache(model, name, cache_dir=self.cache_dir, revision=self.revision)
-        if isinstance(cached, str):
+        where: dict[str, Any] = {"revision": self.revision, "cache_dir": self.cache_dir}
+        if isinstance(cached := try_to_load_from_cache(model, name, **where), str):
             return Path(cached)
         offline = not self.can_download(model, name)
-        return Path(
-            hf_hub_download(
-                model,
-                name,
-                revision=self.revision,
-                cache_dir=self.cache_dir,
-                token=self.token,
-                local_files_only=offline,
-            )
-        )
+        return Path(hf_hub_download(model, name, token=self.token, local_files_only=offline, **where))
 
     def can_download(self, model: str, name: str) -> bool:
         """Whether the Hub answers, be it with a refusal. A download would retry for 23 s or more if it does not."""

@@ -8,14 +8,7 @@ from typing import Any
 from .hub import Hub
 from .values import whole_number
 
-_HEADS = (
-    "num_attention_heads",
-    "n_head",
-    "n_heads",
-    "num_heads",
-    "attention_heads",
-    "decoder_attention_heads",
-)
+_HEADS = ("num_attention_heads", "n_head", "n_heads", "num_heads", "attention_heads", "decoder_attention_heads")
 _KV_HEADS = ("num_key_value_heads", "num_kv_heads", "n_head_kv", "multi_query_group_num")
 _POSITIONS = ("n_positions", "max_position_embeddings", "max_seq_len")
 # Where composite models keep their language model. Vision and audio towers have head counts too.
@@ -45,15 +38,13 @@ class ModelShape:
 
 def shape_from_config(config: Mapping[str, Any], origin: str) -> ModelShape:
     for prefix, section in _sections(config):
-        if found := _first_count(section, _HEADS):
-            key, heads = found
-            kv_heads = _first_count(section, _KV_HEADS)
+        key, heads = _first_count(section, _HEADS)
+        if heads:
             has_table = str(section.get("model_type")) in _POSITION_TABLES
-            positions = _first_count(section, _POSITIONS) if has_table else None
             return ModelShape(
                 heads=heads,
-                kv_heads=kv_heads[1] if kv_heads else heads,
-                learned_positions=positions[1] if positions else None,
+                kv_heads=_first_count(section, _KV_HEADS)[1] or heads,
+                learned_positions=_first_count(section, _POSITIONS)[1] if has_table else None,
                 source=f"{prefix}{key} in {origin}",
                 vocabulary=whole_number(section.get("vocab_size")),
                 with_towers=str(config.get("model_type")) if any(map(config.get, _TOWERS)) else None,
@@ -62,12 +53,8 @@ def shape_from_config(config: Mapping[str, Any], origin: str) -> ModelShape:
     return ModelShape(source=f"{origin} names no head count")
 
 
-def read_shape(model: str | None, **access: Any) -> ModelShape:
-    """Read the shape of a local folder or a Hub model. A failure gives an unknown shape with the cause.
-
-    `access` are the fields of `Hub`.
-    """
-    hub = Hub(**access)
+def read_shape(model: str | None, hub: Hub) -> ModelShape:
+    """Read the shape of a local folder or a Hub model. A failure gives an unknown shape with the cause."""
     if not model:
         return ModelShape()
     try:
@@ -94,9 +81,6 @@ def _sections(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str
     yield prefix, config
 
 
-def _first_count(section: Mapping[str, Any], keys: tuple[str, ...]) -> tuple[str, int] | None:
-    for key in keys:
-        number = whole_number(section.get(key))
-        if number is not None and number > 0:
-            return key, number
-    return None
+def _first_count(section: Mapping[str, Any], keys: tuple[str, ...]) -> tuple[str, int | None]:
+    numbers = ((key, whole_number(section.get(key)) or 0) for key in keys)
+    return next(((key, number) for key, number in numbers if number > 0), ("", None))
