@@ -4,9 +4,9 @@ import os
 import reprlib
 from collections.abc import Mapping
 from difflib import get_close_matches
-from typing import Any, Literal, get_args
+from typing import Annotated, Any, Literal, get_args
 
-from pydantic import BaseModel, ConfigDict, ValidationError, ValidationInfo, field_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, ValidationInfo, field_validator
 
 from ..errors import ConfigError, bad_value
 from . import values
@@ -23,23 +23,49 @@ PackingStrategy = Literal["bfd", "bfd_split", "wrapped"]
 PaddingSide = Literal["auto", "left", "right"]
 
 
+def read_multiple(value: object) -> int | Literal["auto"]:
+    """Read `pad_to_multiple_of`. No rounding is a multiple of 1."""
+    if values.is_null(value):
+        return 1
+    if values.word(value) == "auto":
+        return "auto"
+    number = values.whole_number(value)
+    if number is None or not 1 <= number <= LARGEST_MULTIPLE:
+        accepted = f"auto, an integer from 1 to {LARGEST_MULTIPLE:,}, or null for no rounding"
+        raise bad_value(MULTIPLE_KEY, value, accepted)
+    return number
+
+
+def read_pad_token(value: object) -> str:
+    if values.is_null(value):
+        return "auto"
+    if not isinstance(value, str) or not value:
+        raise bad_value(f"{BLOCK_KEY}.pad_token", value, "auto, eos, unk, or a token of the vocabulary in quotes")
+    return value.strip().lower() if values.word(value) in ("auto", "eos", "unk") else value
+
+
+def _read_budget(value: object) -> int | str | None:
+    accepted = "auto, a positive integer, or null for as many passes as the host has micro-batches"
+    return "auto" if values.word(value) == "auto" else values.count(f"{BLOCK_KEY}.tokens_per_pass", value, accepted)
+
+
 class Settings(BaseModel):
     """Validated settings. docs/settings.md describes each."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
-    pad_to_multiple_of: int | Literal["auto"] = "auto"
+    pad_to_multiple_of: Annotated[int | Literal["auto"], BeforeValidator(read_multiple)] = "auto"
     enabled: bool = True
     head_alignment: bool = True
     strict: bool = False
     batching: Batching = "auto"
-    length_buckets: int | None = None
+    length_buckets: Annotated[int | None, BeforeValidator(lambda n: values.count("smartpad.length_buckets", n))] = None
     packing: bool = False
     packing_strategy: PackingStrategy = "bfd"
     eval_packing: bool | None = None
-    pad_token: str = "auto"
+    pad_token: Annotated[str, BeforeValidator(read_pad_token)] = "auto"
     padding_side: PaddingSide = "auto"
-    tokens_per_pass: int | Literal["auto"] | None = "auto"
+    tokens_per_pass: Annotated[int | Literal["auto"] | None, BeforeValidator(_read_budget)] = "auto"
     skip_unlabelled: bool | Literal["auto"] = "auto"
     share_prefixes: bool | Literal["auto"] = "auto"
 
@@ -50,11 +76,6 @@ class Settings(BaseModel):
     @property
     def splits_samples(self) -> bool:
         return self.packing and self.packing_strategy != "bfd"
-
-    @field_validator("pad_to_multiple_of", mode="before")
-    @classmethod
-    def _read_multiple(cls, value: object) -> int | str:
-        return read_multiple(value)
 
     @field_validator("enabled", "head_alignment", "strict", "packing", "eval_packing", mode="before")
     @classmethod
@@ -68,14 +89,6 @@ class Settings(BaseModel):
         name = str(info.field_name)
         return values.choice(f"{BLOCK_KEY}.{name}", value, get_args(cls.model_fields[name].annotation))
 
-    @field_validator("tokens_per_pass", mode="before")
-    @classmethod
-    def _read_budget(cls, value: object) -> int | str | None:
-        if values.word(value) == "auto":
-            return "auto"
-        accepted = "auto, a positive integer, or null for as many passes as the host has micro-batches"
-        return values.count(f"{BLOCK_KEY}.tokens_per_pass", value, accepted)
-
     @field_validator("skip_unlabelled", "share_prefixes", mode="before")
     @classmethod
     def _read_flag_or_auto(cls, value: object, info: ValidationInfo) -> bool | str:
@@ -83,40 +96,8 @@ class Settings(BaseModel):
             return "auto"
         return values.flag(f"{BLOCK_KEY}.{info.field_name}", value, accepted="auto, true or false")
 
-    @field_validator("length_buckets", mode="before")
-    @classmethod
-    def _read_buckets(cls, value: object) -> int | None:
-        return values.count(f"{BLOCK_KEY}.length_buckets", value)
-
-    @field_validator("pad_token", mode="before")
-    @classmethod
-    def _read_pad_token(cls, value: object) -> str:
-        return read_pad_token(value)
-
 
 BLOCK_KEYS = tuple(name for name in Settings.model_fields if name != MULTIPLE_KEY)
-
-
-def read_multiple(value: object) -> int | Literal["auto"]:
-    """Read `pad_to_multiple_of`. No rounding is a multiple of 1."""
-    if values.is_null(value):
-        return 1
-    if values.word(value) == "auto":
-        return "auto"
-    number = values.whole_number(value)
-    if number is None or not 1 <= number <= LARGEST_MULTIPLE:
-        raise bad_value(
-            MULTIPLE_KEY, value, f"auto, an integer from 1 to {LARGEST_MULTIPLE:,}, or null for no rounding"
-        )
-    return number
-
-
-def read_pad_token(value: object) -> str:
-    if values.is_null(value):
-        return "auto"
-    if not isinstance(value, str) or not value:
-        raise bad_value(f"{BLOCK_KEY}.pad_token", value, "auto, eos, unk, or a token of the vocabulary in quotes")
-    return value.strip().lower() if values.word(value) in ("auto", "eos", "unk") else value
 
 
 def is_configured(config: Mapping[str, Any]) -> bool:
@@ -131,11 +112,9 @@ def read_settings(config: Mapping[str, Any]) -> Settings:
     """Read smartpad's keys from a host's config, or raise one ConfigError that names the key at fault."""
     if disabled_by_environment():
         return Settings(enabled=False)
-    given = {}
-    for key, value in values.block(BLOCK_KEY, config.get(BLOCK_KEY)).items():
-        if key not in BLOCK_KEYS:
-            raise _unknown_key(key)
-        given[key] = value
+    given = dict(values.block(BLOCK_KEY, config.get(BLOCK_KEY)))
+    if unknown := [key for key in given if key not in BLOCK_KEYS]:
+        raise _unknown_key(unknown[0])
     if MULTIPLE_KEY in config:
         given[MULTIPLE_KEY] = config[MULTIPLE_KEY]
     try:
@@ -150,6 +129,5 @@ def _unknown_key(key: object) -> ConfigError:
         hint = f" `{MULTIPLE_KEY}` belongs at the top level, beside the block."
     else:
         hint = f" Did you mean `{nearest[0]}`?" if nearest else ""
-    return ConfigError(
-        f"unknown key {reprlib.repr(key)} in the `{BLOCK_KEY}` block.{hint} Accepted: {', '.join(BLOCK_KEYS)}."
-    )
+    accepted = ", ".join(BLOCK_KEYS)
+    return ConfigError(f"unknown key {reprlib.repr(key)} in the `{BLOCK_KEY}` block.{hint} Accepted: {accepted}.")

@@ -7,10 +7,7 @@ from typing import Any
 
 from ..errors import bad_value
 
-_FLAGS = {
-    **dict.fromkeys(("true", "yes", "on", "1"), True),
-    **dict.fromkeys(("false", "no", "off", "0"), False),
-}
+_FLAGS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
 
 
 def word(value: object) -> str | None:
@@ -49,8 +46,6 @@ def count(key: str, value: object, accepted: str = "a positive integer or null")
 
 def choice(key: str, value: object, options: Sequence[str]) -> str:
     """Read one of `options`. The first is the default."""
-    if value is None:
-        return options[0]
     text = word(value)
     if text is not None and text in options:
         return text
