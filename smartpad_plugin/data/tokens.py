@@ -4,7 +4,7 @@ import logging
 from typing import Any
 
 from ..config.settings import read_pad_token
-from ..planning.pad_token import SpecialTokens, choose_pad_token
+from ..planning.pad_token import choose_pad_token
 from .collation.fields import text_tokenizer
 
 _LOGGER = logging.getLogger("smartpad")
@@ -37,9 +37,9 @@ def set_pad_token(tokenizer: Any, wanted: str, embeddings: int | None) -> str:
         return embeddings is None or index < embeddings
 
     names = (getattr(tokenizer, f"{kind}_token", None) for kind in ("pad", "eos", "unk"))
-    special = SpecialTokens(*(None if name is None else str(name) for name in names))
-    token, reason = choose_pad_token(wanted, special, is_usable)
-    if token != special.pad:
+    pad, eos, unk = (None if name is None else str(name) for name in names)
+    token, reason = choose_pad_token(wanted, pad, eos, unk, is_usable)
+    if token != pad:
         tokenizer.pad_token = token
     return reason
 

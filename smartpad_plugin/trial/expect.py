@@ -9,7 +9,7 @@ from ..config.tokenizer import read_special_tokens, read_vocabulary
 from ..families.decoders import support_of_layers
 from ..families.towers import TOWERS
 from ..planning.decision import Decision
-from ..planning.pad_token import SpecialTokens, choose_pad_token
+from ..planning.pad_token import choose_pad_token
 from ..planning.plan import Plan
 from ..planning.rounding import round_up
 from ..planning.step_rules import decide
@@ -43,7 +43,7 @@ def with_expectations(plan: Plan, facts: RunFacts, decision: Decision) -> Plan:
     warnings = tuple(dict.fromkeys([*plan.warnings, *decision.warnings()]))
     plan = replace(plan, batching=decision.layout, warnings=warnings)
     named = {**read_special_tokens(facts.tokenizer, facts.hub), **dict(facts.special_tokens)}
-    special = SpecialTokens(*(named.get(f"{kind}_token") for kind in ("pad", "eos", "unk")))
+    pad, eos, unk = (named.get(f"{kind}_token") for kind in ("pad", "eos", "unk"))
     by_name = settings.pad_token not in ("auto", "eos", "unk")
     vocabulary = read_vocabulary(facts.tokenizer, facts.hub) if by_name else None
 
@@ -53,7 +53,7 @@ def with_expectations(plan: Plan, facts: RunFacts, decision: Decision) -> Plan:
         return vocabulary.get(token, inf) < (facts.model.vocabulary or inf)
 
     # A tokenizer's class can have special tokens that its files do not name.
-    if not by_name and not (special.unk if settings.pad_token == "unk" else special.eos):
+    if not by_name and not (unk if settings.pad_token == "unk" else eos):
         return replace(plan, reasons=(*plan.reasons, "pad token: chosen when the tokenizer loads", *layout))
-    token, reason = choose_pad_token(settings.pad_token, special, is_usable)
+    token, reason = choose_pad_token(settings.pad_token, pad, eos, unk, is_usable)
     return replace(plan, pad_token=token, reasons=(*plan.reasons, reason, *layout))
