@@ -5,20 +5,18 @@ from typing import Any
 
 from smartpad_plugin.data.collation.collator import SmartPadCollator
 from smartpad_plugin.data.collation.multiple import with_multiple
-from smartpad_plugin.seams import around
+from smartpad_plugin.seams import around, swapped
 
 
 def show_host_collator_to_sampler(trainer: Any) -> None:
     """`balance_labels` refuses any collator but the host's own, and reads the multiple from it."""
 
     def with_host_collator(get_sampler: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        ours = trainer.data_collator
-        if isinstance(ours, SmartPadCollator) and ours.fallback is not None:
-            trainer.data_collator = with_multiple(ours.fallback, ours.pad_to_multiple_of)
-        try:
+        collator = trainer.data_collator
+        if isinstance(collator, SmartPadCollator) and collator.fallback is not None:
+            collator = with_multiple(collator.fallback, collator.pad_to_multiple_of)
+        with swapped(trainer, data_collator=collator):
             return get_sampler(*args, **kwargs)
-        finally:
-            trainer.data_collator = ours
 
     if getattr(trainer.args, "balance_labels", False):
         around(trainer, "_get_train_sampler", with_host_collator)

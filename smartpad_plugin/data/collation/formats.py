@@ -1,7 +1,7 @@
 """How one trainer needs its batches: the side, positions, a full count of rows, and how much may change."""
 
-from collections.abc import Iterator, MutableMapping
-from contextlib import contextmanager
+from collections.abc import MutableMapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +9,7 @@ import torch
 
 from ...planning.rounding import Rounding
 from ...planning.side import Side
+from ...seams import swapped
 from .fields import IGNORE_INDEX, is_foreign
 
 Batch = MutableMapping[str, Any]
@@ -33,18 +34,10 @@ class BatchFormat:
     pad_id: int | None = None
     """For aligning, in place of the collator's and the tokenizer's."""
 
-    @contextmanager
-    def setting_side(self, tokenizer: Any) -> Iterator[None]:
+    def setting_side(self, tokenizer: Any) -> AbstractContextManager[None]:
         """Collators read the side from their tokenizer, which is saved with the model and must not keep ours."""
-        before = getattr(tokenizer, "padding_side", None)
-        if self.side is None or self.opaque or before in (None, self.side):
-            yield
-            return
-        tokenizer.padding_side = self.side
-        try:
-            yield
-        finally:
-            tokenizer.padding_side = before
+        stays = self.side is None or self.opaque or getattr(tokenizer, "padding_side", None) in (None, self.side)
+        return nullcontext() if stays else swapped(tokenizer, padding_side=self.side)
 
     def move_padding(self, batch: Batch) -> None:
         """For collators that ignore their tokenizer's side."""
