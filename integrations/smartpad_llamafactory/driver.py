@@ -20,15 +20,8 @@ from .facts import DEFAULT_MICRO_BATCH, holds_data
 
 _DEFAULT_SEED = 42
 _SERVICES = ("hub_", "push_to_hub", "swanlab_", "use_swanlab", "trackio_", "ray_")
-_SCHEDULES = (
-    "resume_from",
-    "load_best_model",
-    "early_stopping",
-    "eval_on_start",
-    "do_predict",
-    "logging_dir",
-    "profiler",
-)
+_SCHEDULES = ("resume_from", "load_best_model", "early_stopping", "eval_on_start", "do_predict")
+_LOGS = ("logging_dir", "profiler")
 
 
 class _Loaded(NamedTuple):
@@ -67,7 +60,7 @@ class LlamaFactory:
 
     def trial_config(self, config: Mapping[str, Any], steps: int, folder: Path) -> dict[str, Any]:
         return {
-            **without_keys(_reading_only(config), *_SERVICES, *_SCHEDULES),
+            **without_keys(_reading_only(config), *_SERVICES, *_SCHEDULES, *_LOGS),
             "output_dir": str(folder / "out"),
             "do_train": True,
             "max_steps": steps,

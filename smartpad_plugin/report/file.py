@@ -4,6 +4,7 @@ import json
 import os
 import sys
 from collections.abc import Mapping
+from contextlib import suppress
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
@@ -12,18 +13,7 @@ from ..hookspecs import hookimpl
 
 SCHEMA_VERSION = 1
 FILE_NAME = "smartpad_report.json"
-
-_PACKAGES = (
-    "smartpad",
-    "llamafactory",
-    "axolotl",
-    "transformers",
-    "accelerate",
-    "trl",
-    "torch",
-    "deepspeed",
-    "torchao",
-)
+_LISTED = ("smartpad", "llamafactory", "axolotl", "transformers", "accelerate", "trl", "torch", "deepspeed", "torchao")
 
 
 @hookimpl
@@ -47,9 +37,7 @@ def write_atomically(path: Path, text: str) -> None:
 
 def versions() -> dict[str, str]:
     found = {"python": sys.version.split()[0]}
-    for name in _PACKAGES:
-        try:
+    for name in _LISTED:
+        with suppress(PackageNotFoundError):
             found[name] = version(name)
-        except PackageNotFoundError:
-            continue
     return found

@@ -10,32 +10,15 @@ IGNORE_INDEX = -100
 
 TEXT_FIELDS = frozenset({"input_ids", "attention_mask", "labels", "position_ids", "token_type_ids"})
 
-_PER_TOKEN = TEXT_FIELDS | {
-    "assistant_masks",
-    "completion_mask",
-    "cross_attention_mask",
-    "mm_token_type_ids",
-    "seq_idx",
-    "shift_labels",
-    "special_tokens_mask",
-}
+_MASKS = {"assistant_masks", "completion_mask", "cross_attention_mask", "special_tokens_mask"}
+_PER_TOKEN = TEXT_FIELDS | _MASKS | {"mm_token_type_ids", "seq_idx", "shift_labels"}
 # TRL's preference trainers join a prompt to each of these by themselves, so padding the parts aligns nothing.
 _PARTS = ("prompt_", "completion_")
 
+_VISION = ("pixel_", "image_", "video_", "aspect_ratio", "rope_deltas", "second_per_grid", "tgt_sizes")
+_AUDIO = ("audio_", "input_features", "feature_attention")
 # Their second axis counts patches, frames or decoder tokens, and can equal the text's length by chance.
-_FOREIGN_PREFIXES = (
-    "pixel_",
-    "image_",
-    "video_",
-    "audio_",
-    "aspect_ratio",
-    "input_features",
-    "feature_attention",
-    "rope_deltas",
-    "second_per_grid",
-    "tgt_sizes",
-    "decoder_",
-)
+_FOREIGN_PREFIXES = (*_VISION, *_AUDIO, "decoder_")
 
 
 def is_foreign(name: str) -> bool:
