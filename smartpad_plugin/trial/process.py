@@ -6,11 +6,11 @@ import pickle
 import re
 import signal
 import socket
-import subprocess
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from subprocess import DEVNULL, PIPE, STDOUT, Popen
 from typing import Any
 
 import psutil
@@ -28,10 +28,6 @@ _OFFLINE = {
 }
 # The hosts show their progress through tqdm.
 _PROGRESS = re.compile(rb"\| *(\d+)/(\d+) \[")
-
-
-class HostError(SmartPadError):
-    """The host stopped."""
 
 
 def run_task(
@@ -54,7 +50,7 @@ def run_task(
     else:
         last = tail.decode(errors="replace").strip().splitlines()[-1:]
         cause = f"it ended with status {process.returncode}, perhaps for lack of memory. Its last line: {last}"
-    raise HostError(f"{task['host']} stopped: {cause}")
+    raise SmartPadError(f"{task['host']} stopped: {cause}")
 
 
 def _launcher(ranks: int) -> list[str]:
@@ -63,29 +59,17 @@ def _launcher(ranks: int) -> list[str]:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    return [
-        "-m",
-        "torch.distributed.run",
-        f"--nproc_per_node={ranks}",
-        "--master_addr=127.0.0.1",
-        f"--master_port={port}",
-    ]
+    master = "--master_addr=127.0.0.1", f"--master_port={port}"
+    return ["-m", "torch.distributed.run", f"--nproc_per_node={ranks}", *master]
 
 
 @contextmanager
-def _process(command: list[str], environment: Mapping[str, str]) -> Iterator["subprocess.Popen[bytes]"]:
+def _process(command: list[str], environment: Mapping[str, str]) -> Iterator[Popen[bytes]]:
     names = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
     fatal = [name for name in names if signal.getsignal(name) is not signal.SIG_IGN]  # nohup ignores SIGHUP.
     before = {name: signal.signal(name, signal.default_int_handler) for name in fatal}
     # In a session of its own the host never sees Ctrl-C, on which it would start to save the model.
-    process = subprocess.Popen(
-        command,
-        env=environment,
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        start_new_session=True,
-    )
+    process = Popen(command, env=environment, stdin=DEVNULL, stdout=PIPE, stderr=STDOUT, start_new_session=True)
     try:
         yield process
     finally:
@@ -95,7 +79,7 @@ def _process(command: list[str], environment: Mapping[str, str]) -> Iterator["su
             signal.signal(name, handler)
 
 
-def _end(process: "subprocess.Popen[bytes]") -> None:
+def _end(process: Popen[bytes]) -> None:
     family = psutil.Process(process.pid).children(recursive=True)  # torchrun's workers leave the group.
     for member in family:
         with suppress(psutil.NoSuchProcess):
