@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rich.console import Console
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 
 from .terminal import columns, literal
@@ -62,9 +62,8 @@ def print_tally(results: Sequence[Result]) -> None:
     parts = ", ".join(f"{count} by {_GAINS[gain]}" for gain, count in counts.most_common())
     gaining = sum(bool(each["gains"]) for each in training)
     tally = f"{gaining} of the {len(training)} runs that smartpad supports gain"
-    Console(highlight=False).print(
-        f"\n{tally}: {parts}. Only the probe on each model can confirm that." if parts else f"\n{tally}."
-    )
+    detail = f": {parts}. Only the probe on each model can confirm that" if parts else ""
+    Console(highlight=False).print(f"\n{tally}{detail}.")
 
 
 def _print_list(console: Console, title: str, lines: Sequence[str], style: str) -> None:
@@ -107,14 +106,11 @@ def _print_layouts(console: Console, data: Result) -> None:
 
 
 def _print_lengths(console: Console, data: Result) -> None:
-    labelled = f"{data['labelled_tokens'] / data['real_tokens']:.0%}"
-    console.print(
-        f"\n[bold]lengths[/] of {data['samples']:,} samples, with {data['real_tokens']:,} tokens, {labelled} labelled"
-    )
+    samples, tokens = data["samples"], data["real_tokens"]
+    labelled = data["labelled_tokens"] / tokens
+    console.print(f"\n[bold]lengths[/] of {samples:,} samples, with {tokens:,} tokens, {labelled:.0%} labelled")
     most = max(each["samples"] for each in data["histogram"])
-    bars = Table.grid(padding=(0, 1))
-    bars.add_column(justify="right", no_wrap=True)
-    bars.add_column(justify="right", no_wrap=True)
+    bars = Table.grid(Column(justify="right", no_wrap=True), Column(justify="right", no_wrap=True), padding=(0, 1))
     block = "█" if console.encoding.startswith("utf") else "#"
     for each in data["histogram"]:
         bar = Text(block * -(-_BAR * each["samples"] // most), style="cyan")
@@ -123,7 +119,4 @@ def _print_lengths(console: Console, data: Result) -> None:
 
 
 def _grid(gap: int = 2) -> Table:
-    grid = Table.grid(padding=(0, gap))
-    grid.add_column(style="bold", no_wrap=True)
-    grid.add_column(overflow="fold")
-    return grid
+    return Table.grid(Column(style="bold", no_wrap=True), Column(overflow="fold"), padding=(0, gap))
