@@ -13,6 +13,7 @@ from itertools import count
 from typing import Any
 
 import torch
+from torch import Tensor
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS, AttentionMaskInterface
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS, AttentionInterface
 
@@ -30,20 +31,20 @@ class SpanMask:
         self.spans = spans
         self.window = window if window and window < spans.longest else None
         self.varlen = varlen
-        self._of_forks: dict[tuple[Any, ...], torch.Tensor] = {}
+        self._of_forks: dict[tuple[Any, ...], Tensor] = {}
 
-    def for_span(self, length: int, additive: torch.dtype | None, device: torch.device) -> torch.Tensor | None:
+    def for_span(self, length: int, additive: torch.dtype | None, device: torch.device) -> Tensor | None:
         """The mask within one sample. None lets SDPA use its causal kernel."""
         windowed = self.window is not None and self.window < length
         return self._make(length, length, additive, device) if additive or windowed else None
 
-    def for_fork(self, queries: int, keys: int, additive: torch.dtype, device: torch.device) -> torch.Tensor:
+    def for_fork(self, queries: int, keys: int, additive: torch.dtype, device: torch.device) -> Tensor:
         """For the last `queries` tokens of a sample. All layers keep the same tensor for their backward pass."""
         if (key := (queries, keys, additive, device)) not in self._of_forks:
             self._of_forks[key] = self._make(*key)
         return self._of_forks[key]
 
-    def _make(self, queries: int, keys: int, additive: torch.dtype | None, device: torch.device) -> torch.Tensor:
+    def _make(self, queries: int, keys: int, additive: torch.dtype | None, device: torch.device) -> Tensor:
         visible = torch.ones(1, 1, queries, keys, dtype=torch.bool, device=device).tril_(keys - queries)
         if self.window is not None:
             visible.triu_(keys - queries + 1 - self.window)
@@ -53,12 +54,12 @@ class SpanMask:
 class PatternMask:
     """For a model that lays a pattern over the causal mask, as Gemma does for images. `sees` is its rule."""
 
-    def __init__(self, spans: Spans, sees: Callable[..., torch.Tensor]) -> None:
+    def __init__(self, spans: Spans, sees: Callable[..., Tensor]) -> None:
         self.spans, self.varlen = spans, False
         self._sees = sees
-        self._parts: dict[tuple[Any, ...], list[torch.Tensor]] = {}
+        self._parts: dict[tuple[Any, ...], list[Tensor]] = {}
 
-    def parts(self, additive: torch.dtype | None, device: torch.device) -> list[torch.Tensor]:
+    def parts(self, additive: torch.dtype | None, device: torch.device) -> list[Tensor]:
         """The mask within each span. All layers keep the same tensors for their backward pass."""
         if (additive, device) not in self._parts:
             row = torch.arange(self.spans.total, device=self.spans.device)
@@ -67,7 +68,7 @@ class PatternMask:
         return self._parts[additive, device]
 
 
-def _as_mask(visible: torch.Tensor, additive: torch.dtype | None) -> torch.Tensor:
+def _as_mask(visible: Tensor, additive: torch.dtype | None) -> Tensor:
     if additive is None:
         return visible
     return torch.zeros_like(visible, dtype=additive).masked_fill_(~visible, torch.finfo(additive).min)
@@ -93,13 +94,13 @@ def _flash_by_span(name: str, configs: Sequence[Any], spans: Spans) -> Iterator[
     """transformers finds FlashAttention's kernel by the name in the config, so that name has to stay."""
     stock = ALL_ATTENTION_FUNCTIONS[name]
 
-    def attend(module: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *args: Any, **kw: Any) -> Any:
+    def attend(module: Any, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kw: Any) -> Any:
         of_text = type(module.config) in map(type, configs)  # A vision tower may have as many patches.
         if not of_text or not spans.is_row(len(key), key.shape[2]):
             return stock(module, query, key, value, *args, **kw)
         kw |= spans.flash_arguments(query.device) | ({"position_ids": None} if spans.group else {})
 
-        def on_row(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+        def on_row(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
             return stock(module, query, spans.gathered(key), spans.gathered(value), *args, **kw)[0]
 
         return _across_ranks(spans, module, on_row, query, key, value), None
@@ -135,46 +136,32 @@ def _mask(stock: str, **arguments: Any) -> Any:
 
 
 def _attend(
-    stock: str,
-    module: torch.nn.Module,
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    attention_mask: Any,
-    **options: Any,
-) -> tuple[torch.Tensor, Any]:
+    stock: str, module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any
+) -> Any:
     # Each sample goes through the function that the model would have used, so grouped KV heads, soft-capping
     # and attention sinks behave as they do without smartpad.
-    attend: Callable[..., tuple[torch.Tensor, Any]] = (
-        _eager_function(module) if stock == "eager" else ALL_ATTENTION_FUNCTIONS[stock]
-    )
+    attend: Callable[..., Any] = _eager_function(module) if stock == "eager" else ALL_ATTENTION_FUNCTIONS[stock]
     if not isinstance(attention_mask, SpanMask | PatternMask):
         return attend(module, query, key, value, attention_mask, **options)
     on_row = partial(_attend_row, stock, partial(attend, module, **options), attention_mask, options)
     return _across_ranks(attention_mask.spans, module, on_row, query, key, value), None
 
 
-def _across_ranks(spans: Spans, module: Any, on_row: Attend, *states: torch.Tensor) -> torch.Tensor:
+def _across_ranks(spans: Spans, module: Any, on_row: Attend, *states: Tensor) -> Tensor:
     return attend_across(spans.group, module, on_row, *states) if spans.group else on_row(*states)
 
 
 def _attend_row(
-    stock: str,
-    attend: Callable[..., Any],
-    mask: SpanMask | PatternMask,
-    options: dict[str, Any],
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-) -> torch.Tensor:
-    spans = mask.spans
+    stock: str, attend: Callable[..., Any], mask: SpanMask | PatternMask, options: dict[str, Any], *states: Tensor
+) -> Tensor:
+    spans, (query, key, value) = mask.spans, states
     if isinstance(mask, SpanMask) and mask.varlen and stock == "sdpa" and suits_kernel(query, value, options):
         return attend_varlen(query, key, value, spans, mask.window, options.get("scaling"))
 
     mask.varlen = False
     additive = query.dtype if stock == "eager" else None
 
-    def in_span(index: int, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+    def in_span(index: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         if isinstance(mask, PatternMask):
             visible = mask.parts(additive or compute_dtype(query), query.device)[index]
             return attend(query, key, value, visible)[0]
@@ -187,12 +174,12 @@ def _attend_row(
         output = attend(query, key, value, mask.for_span(keys, additive, query.device))[0]
         return output[:, keys - own :] if own < keys else output
 
-    keys, values = (_split(spans.gathered(states), spans.key_lengths) for states in (key, value))
+    keys, values = (_split(spans.gathered(each), spans.key_lengths) for each in (key, value))
     with without_cudnn():
         return torch.cat(list(map(in_span, count(), _split(query, spans.lengths), keys, values)), dim=1)
 
 
-def _split(states: torch.Tensor, lengths: list[int]) -> list[torch.Tensor]:
+def _split(states: Tensor, lengths: list[int]) -> list[Tensor]:
     """By token, before the heads: the gradients then join in the memory order that the projections expect."""
     return [part.transpose(1, 2) for part in states.transpose(1, 2).split(lengths, dim=1)]
 

@@ -11,6 +11,7 @@ from itertools import pairwise
 from typing import Any
 
 import torch
+from torch import Tensor
 from transformers.masking_utils import AttentionMaskInterface
 from transformers.modeling_utils import AttentionInterface
 
@@ -50,7 +51,7 @@ def _registered(varlen: bool) -> str:
     return name
 
 
-def _window(local_size: int | None = None, use_vmap: bool = False, **_: Any) -> torch.Tensor:
+def _window(local_size: int | None = None, use_vmap: bool = False, **_: Any) -> Tensor:
     """In place of a mask, each layer gets an empty tensor that is as long as its window."""
     if use_vmap:
         raise NotImplementedError("the model lays a pattern of its own over the causal mask")
@@ -58,8 +59,8 @@ def _window(local_size: int | None = None, use_vmap: bool = False, **_: Any) -> 
 
 
 def _attend_by_kernel(
-    module: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, attention_mask: torch.Tensor, **kw: Any
-) -> tuple[torch.Tensor, None]:
+    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor, **kw: Any
+) -> tuple[Tensor, None]:
     if not suits_kernel(query, value, kw):
         return _attend_in_turn(module, query, key, value, attention_mask, **kw)
     bounds, window = kw["cu_seq_lens_q"].to(query.device), attention_mask.shape[0] or None
@@ -67,17 +68,17 @@ def _attend_by_kernel(
 
 
 def _attend_in_turn(
-    module: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, attention_mask: torch.Tensor, **kw: Any
-) -> tuple[torch.Tensor, None]:
+    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor, **kw: Any
+) -> tuple[Tensor, None]:
     states = (each.to(compute_dtype(query)) for each in (query, key, value))
     return _in_turn(*states, kw["cu_seq_lens_q"], attention_mask.shape[0], kw.get("scaling")), None
 
 
-def _samples(bounds: torch.Tensor) -> list[slice]:
+def _samples(bounds: Tensor) -> list[slice]:
     return [slice(start, end) for start, end in pairwise(bounds.tolist()) if end > start]
 
 
-def _in_sample(window: int, scale: float | None, *states: torch.Tensor) -> torch.Tensor:
+def _in_sample(window: int, scale: float | None, *states: Tensor) -> Tensor:
     length, device = states[0].shape[2], states[0].device
     mask = SpanMask(Spans([length], 0, device), window, False).for_span(length, None, device) if window else None
     with without_cudnn(), torch.autocast(device.type, enabled=False):
@@ -86,23 +87,15 @@ def _in_sample(window: int, scale: float | None, *states: torch.Tensor) -> torch
 
 
 @torch.library.custom_op("smartpad::attend", mutates_args=())
-def _in_turn(
-    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, bounds: torch.Tensor, window: int, scale: float | None
-) -> torch.Tensor:
+def _in_turn(query: Tensor, key: Tensor, value: Tensor, bounds: Tensor, window: int, scale: float | None) -> Tensor:
     parts = [_in_sample(window, scale, *(each[:, :, own] for each in (query, key, value))) for own in _samples(bounds)]
     return torch.cat(parts, dim=1).contiguous()
 
 
 @torch.library.custom_op("smartpad::attend_backward", mutates_args=())
 def _in_turn_backward(
-    gradient: torch.Tensor,
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    bounds: torch.Tensor,
-    window: int,
-    scale: float | None,
-) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    gradient: Tensor, query: Tensor, key: Tensor, value: Tensor, bounds: Tensor, window: int, scale: float | None
+) -> tuple[Tensor, Tensor, Tensor]:
     """Computes each sample's attention again, since an opaque operator keeps no graph."""
     parts = []
     for own in _samples(bounds):
@@ -112,17 +105,15 @@ def _in_turn_backward(
     return to_query, to_key, to_value
 
 
-def _keep(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
+def _keep(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.save_for_backward(*inputs[:4])
     ctx.options = inputs[4:]
 
 
-def _backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
     return *_in_turn_backward(gradient, *ctx.saved_tensors, *ctx.options), None, None, None
 
 
-_in_turn.register_fake(
-    lambda query, _, value, *rest: query.new_empty(1, query.shape[2], query.shape[1], value.shape[3])
-)
+_in_turn.register_fake(lambda query, _, value, *__: query.new_empty(1, query.shape[2], query.shape[1], value.shape[3]))
 _in_turn_backward.register_fake(lambda _, *given: tuple(each.new_empty(each.shape) for each in given[:3]))
 _in_turn.register_autograd(_backward, setup_context=_keep)

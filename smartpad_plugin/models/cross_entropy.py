@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from ..hooktypes import ModelSupport
@@ -19,21 +20,21 @@ _CHUNK_MULTIPLE = 128
 def is_plain_linear(layer: Any, forward: Callable[..., Any]) -> bool:
     """Whether the layer's `forward` does nothing but multiply by an ordinary tensor, and add a bias."""
     multiplies = getattr(forward, "__func__", None) is torch.nn.Linear.forward
-    return multiplies and type(layer.weight) in (torch.nn.Parameter, torch.Tensor)
+    return multiplies and type(layer.weight) in (torch.nn.Parameter, Tensor)
 
 
-def linear_loss(layer: Any, hidden: torch.Tensor, targets: Targets, support: ModelSupport) -> torch.Tensor:
+def linear_loss(layer: Any, hidden: Tensor, targets: Targets, support: ModelSupport) -> Tensor:
     """For a plain linear layer. `hidden` has a line for each target. It costs no more products than full logits."""
-    loss: torch.Tensor = _LinearLoss.apply(hidden, layer.weight, layer.bias, targets, support, torch.is_grad_enabled())
+    loss: Tensor = _LinearLoss.apply(hidden, layer.weight, layer.bias, targets, support, torch.is_grad_enabled())
     return loss
 
 
 def recomputed_loss(
-    forward: Callable[..., torch.Tensor], vocabulary: int, hidden: torch.Tensor, targets: Targets, support: ModelSupport
-) -> torch.Tensor:
+    forward: Callable[..., Tensor], vocabulary: int, hidden: Tensor, targets: Targets, support: ModelSupport
+) -> Tensor:
     """For any other layer, such as one in FP8 or with an adapter. Each chunk runs again in the backward pass."""
 
-    def of_chunk(states: torch.Tensor, labels: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+    def of_chunk(states: Tensor, labels: Tensor, weights: Tensor) -> Tensor:
         logits = finish_logits(forward(states[None])[0], support).float()
         return (torch.nn.functional.cross_entropy(logits, labels, reduction="none") * weights).sum()
 
@@ -42,7 +43,7 @@ def recomputed_loss(
     return torch.stack([checkpoint(of_chunk, *chunk, use_reentrant=False) for chunk in chunks]).sum()
 
 
-def finish_logits(logits: torch.Tensor, support: ModelSupport) -> torch.Tensor:
+def finish_logits(logits: Tensor, support: ModelSupport) -> Tensor:
     if support.logit_scale != 1:
         logits = logits * support.logit_scale
     return torch.tanh(logits / support.logit_cap) * support.logit_cap if support.logit_cap else logits
@@ -58,13 +59,13 @@ class _LinearLoss(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
-        hidden: torch.Tensor,
-        weight: torch.Tensor,
-        bias: torch.Tensor | None,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
         targets: Targets,
         support: ModelSupport,
         trains: bool,
-    ) -> torch.Tensor:
+    ) -> Tensor:
         ctx.gradients = [
             torch.zeros_like(each) if trains and needed else None
             for each, needed in zip((hidden, weight, bias), ctx.needs_input_grad, strict=False)
@@ -96,14 +97,14 @@ class _LinearLoss(torch.autograd.Function):
         return loss
 
     @staticmethod
-    def backward(ctx: Any, scale: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
         gradients, ctx.gradients = ctx.gradients, None
         return *(each if each is None else each.mul_(scale) for each in gradients), None, None, None
 
 
 def _losses_and_slope(
-    logits: torch.Tensor, labels: torch.Tensor, support: ModelSupport, trains: bool
-) -> tuple[torch.Tensor, torch.Tensor | None]:
+    logits: Tensor, labels: Tensor, support: ModelSupport, trains: bool
+) -> tuple[Tensor, Tensor | None]:
     """Each position's loss, and its derivative by the scaled logits."""
     logits = finish_logits(logits, support)
     log_chances = torch.log_softmax(logits, -1, dtype=torch.float32)

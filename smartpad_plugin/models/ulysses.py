@@ -6,12 +6,13 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 from ..seams import swapped
 from ..step.heads import deal_heads
 from ..step.shards import SequenceGroup
 
-Attend = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
+Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 """Takes [1, heads, tokens, size], and returns [1, tokens, heads, size]."""
 
 
@@ -23,14 +24,14 @@ def start_deepspeed() -> None:
 
 
 def attend_across(
-    group: SequenceGroup, module: Any, attend: Attend, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor
-) -> torch.Tensor:
+    group: SequenceGroup, module: Any, attend: Attend, query: Tensor, key: Tensor, value: Tensor
+) -> Tensor:
     """`attend` gets the whole row, for this rank's share of the heads. Collective."""
     from deepspeed.sequence.layer import DistributedAttention
 
     local, queries, keys, kept = _dealt(query.shape[1], key.shape[1], group.degree, query.device)
 
-    def on_own_heads(*states: torch.Tensor) -> torch.Tensor:
+    def on_own_heads(*states: Tensor) -> Tensor:
         with swapped(module, **{name: local for name in ["num_key_value_groups"] if hasattr(module, name)}):
             return attend(*(each.transpose(1, 2) for each in states))
 
@@ -38,9 +39,9 @@ def attend_across(
     return _heads(DistributedAttention(on_own_heads, group.ranks)(*given, 0), kept)
 
 
-def whole_row(group: SequenceGroup, own: torch.Tensor) -> torch.Tensor:
+def whole_row(group: SequenceGroup, own: Tensor) -> Tensor:
     """Joins the ranks' stretches of [tokens, size]. Collective, also in the backward pass."""
-    joined: torch.Tensor = _Joined.apply(own, group)
+    joined: Tensor = _Joined.apply(own, group)
     return joined
 
 
@@ -50,19 +51,19 @@ def _dealt(heads: int, kv_heads: int, degree: int, device: torch.device) -> tupl
     return dealt.group, *(torch.from_numpy(each).to(device) for each in (dealt.queries, dealt.keys, dealt.kept))
 
 
-def _heads(states: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
+def _heads(states: Tensor, index: Tensor) -> Tensor:
     return states if len(index) == states.shape[2] else states.index_select(2, index)
 
 
 class _Joined(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, own: torch.Tensor, group: SequenceGroup) -> torch.Tensor:
+    def forward(ctx: Any, own: Tensor, group: SequenceGroup) -> Tensor:
         ctx.group, whole = group, own.new_empty(group.degree, *own.shape)
         dist.all_gather(list(whole), own.contiguous(), group=group.ranks)
         return whole.flatten(0, 1)
 
     @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
         parts = torch.empty_like(gradient, memory_format=torch.contiguous_format)
         dist.all_to_all_single(parts, gradient.contiguous(), group=ctx.group.ranks)
         return parts.unflatten(0, (ctx.group.degree, -1)).sum(0), None

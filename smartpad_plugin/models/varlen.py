@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from ..step.spans import Spans
 from ..step.trie import Trie
@@ -23,7 +24,7 @@ def has_varlen_kernel(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0) and kernel_is_right(device)
 
 
-def suits_kernel(query: torch.Tensor, value: torch.Tensor, options: dict[str, Any]) -> bool:
+def suits_kernel(query: Tensor, value: Tensor, options: dict[str, Any]) -> bool:
     head_size = query.shape[-1]
     return (
         compute_dtype(query) in (torch.float16, torch.bfloat16)
@@ -36,8 +37,8 @@ def suits_kernel(query: torch.Tensor, value: torch.Tensor, options: dict[str, An
 
 
 def attend_varlen(
-    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, spans: Spans, window: int | None, scale: float | None
-) -> torch.Tensor:
+    query: Tensor, key: Tensor, value: Tensor, spans: Spans, window: int | None, scale: float | None
+) -> Tensor:
     """Takes [1, heads, tokens, size], and returns [1, tokens, heads, size]. A `window` includes the token itself."""
     dtype, longest = compute_dtype(query), (max(spans.lengths), spans.longest)
     key, value = spans.gathered(key.to(dtype)), spans.gathered(value.to(dtype))
@@ -45,14 +46,14 @@ def attend_varlen(
 
 
 def attend_within(
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    bounds: tuple[torch.Tensor, torch.Tensor],
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    bounds: tuple[Tensor, Tensor],
     longest: tuple[int, ...],
     window: int | None,
     scale: float | None,
-) -> torch.Tensor:
+) -> Tensor:
     """`bounds` and `longest` are of the queries and of the keys."""
     states = (each.to(compute_dtype(query))[0].transpose(0, 1).contiguous() for each in (query, key, value))
     reach = {} if window is None else {"window_size_left": window - 1, "window_size_right": 0}
@@ -72,7 +73,7 @@ def kernel_is_right(device: torch.device, forks: bool = False) -> bool:
     distance = spans.position_ids.T - spans.position_ids
     visible = torch.from_numpy(together).to(device) & (distance >= 0)
 
-    def with_gradients(output: torch.Tensor) -> list[torch.Tensor]:
+    def with_gradients(output: Tensor) -> list[Tensor]:
         return [output.float(), *(each.float() for each in torch.autograd.grad(output.square().sum(), given))]
 
     with torch.enable_grad(), torch.autocast(device.type, enabled=False):
