@@ -24,9 +24,8 @@ def collated(cfg: Any, data: Any, tokenizer: Any) -> Tokenised:
         contents.append(tuple(sha256(each.tobytes()).digest() for each in pixels))
         rows.append({name: np.asarray(batch[name][0]) for name in ("input_ids", "labels")})
     ids, labels = row_ids(rows, len(rows)), label_counts(rows, len(rows))
-    return Tokenised(
-        row_lengths(rows, None)[0], ids=ids, labels=labels, media=MediaInfo(load_model_config(cfg), contents)
-    )
+    media = MediaInfo(load_model_config(cfg), contents)
+    return Tokenised(row_lengths(rows, None)[0], ids=ids, labels=labels, media=media)
 
 
 def _collator(cfg: Any, tokenizer: Any) -> Any:

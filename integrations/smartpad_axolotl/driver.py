@@ -57,13 +57,8 @@ class Axolotl:
         if cfg.processor_type and cfg.skip_prepare_dataset and not cfg.rl:
             return replace(collated(cfg, loaded.train_dataset, tokenizer), seed=seed)
         lengths, ids = _rows(loaded.train_dataset, tokenizer)
-        return Tokenised(
-            lengths,
-            held_out_tokens=0 if held_out is None else int(_rows(held_out, tokenizer)[0].sum()),
-            seed=seed,
-            ids=ids,
-            labels=_labels(loaded.train_dataset, tokenizer, lengths),
-        )
+        held_out_tokens = 0 if held_out is None else int(_rows(held_out, tokenizer)[0].sum())
+        return Tokenised(lengths, held_out_tokens, seed, ids, _labels(loaded.train_dataset, tokenizer, lengths))
 
     def packed(self, config: Mapping[str, Any], samples: Tokenised, folder: Path) -> Packed:
         from axolotl.utils.samplers import MultipackBatchSampler

@@ -110,11 +110,8 @@ def _loss(keys: Keys, plugins: object) -> Loss | None:
 def pads_only_by_default(config: Mapping[str, Any]) -> bool:
     """The host pads a reward model's rows to `sequence_len` unless it is told not to. smartpad tells it."""
     keys = Keys(config)
-    return (
-        keys.flag("reward_model")
-        and not (keys.given("pad_to_sequence_len") or keys.flag("sample_packing"))
-        and not _keeps_batches(keys)
-    )
+    chosen = keys.given("pad_to_sequence_len") or keys.flag("sample_packing") or _keeps_batches(keys)
+    return keys.flag("reward_model") and not chosen
 
 
 def _keeps_batches(keys: Keys) -> bool:
@@ -126,9 +123,7 @@ def host_packing_off(config: Mapping[str, Any]) -> dict[str, bool]:
 
 
 def is_listed(plugins: object) -> bool:
-    return isinstance(plugins, list) and any(
-        isinstance(name, str) and name.startswith("smartpad_axolotl") for name in plugins
-    )
+    return isinstance(plugins, list) and any(str(name).startswith("smartpad_axolotl") for name in plugins)
 
 
 def _host_multiple(keys: Keys, config: Mapping[str, Any]) -> int:
@@ -160,10 +155,9 @@ def _stage(keys: Keys) -> str:
 
 def _pads_to_sequence_len(keys: Keys) -> bool:
     packing = keys.flag("sample_packing")
-    ignored = keys.given("rl") or (not packing and (keys.given("processor_type") or _flattens(keys)))
-    return not ignored and keys.flag(
-        "pad_to_sequence_len", default=packing or (keys.flag("reward_model") and _keeps_batches(keys))
-    )
+    if keys.given("rl") or (not packing and (keys.given("processor_type") or _flattens(keys))):
+        return False
+    return keys.flag("pad_to_sequence_len", default=packing or (keys.flag("reward_model") and _keeps_batches(keys)))
 
 
 def _host_layout(keys: Keys) -> HostLayout | None:

@@ -52,9 +52,8 @@ class _Fits:
 
 def end_documents(trainer: Any) -> None:
     """In pretraining it is the host's packer that adds EOS."""
-    trainer.train_dataset = trainer.train_dataset.with_format(None).map(
-        partial(_with_eos, Padding.of(trainer.processing_class))
-    )
+    with_eos = partial(_with_eos, Padding.of(trainer.processing_class))
+    trainer.train_dataset = trainer.train_dataset.with_format(None).map(with_eos)
 
 
 def _with_eos(padding: Padding, sample: Mapping[str, Any]) -> Mapping[str, Any]:

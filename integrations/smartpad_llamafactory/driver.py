@@ -108,14 +108,12 @@ def _media_info(loaded: _Loaded, samples: int) -> MediaInfo:
         return {name: sample[name] for name in ("images", "videos", "audios") if sample.get(name)}
 
     def blank(given: Mapping[str, Any]) -> int:
-        return (
-            int(collator([{"input_ids": [0], "attention_mask": [1], "labels": [0], **given}])["input_ids"].numel()) - 1
-        )
+        batch = collator([{"input_ids": [0], "attention_mask": [1], "labels": [0], **given}])
+        return int(batch["input_ids"].numel()) - 1
 
     collator = MultiModalDataCollatorForSeq2Seq(loaded.tokenizer, template=loaded.template, processor=loaded.processor)
-    contents = [
-        sha256(pickle.dumps(each)).digest() if each else b"" for each in map(media, islice(loaded.data, samples))
-    ]
+    of_samples = map(media, islice(loaded.data, samples))
+    contents = [sha256(pickle.dumps(each)).digest() if each else b"" for each in of_samples]
     first = next(filter(None, map(media, islice(loaded.data, samples))), {})
     return MediaInfo(load_config(loaded.model_args), contents, (blank({}), blank(first)))
 

@@ -32,9 +32,8 @@ def read_facts(config: Mapping[str, Any], environment: Environment) -> RunFacts:
     hub = Hub(keys.text("model_revision"), keys.text("cache_dir"), not other_hub, keys.text("hf_hub_token"))
     model = read_shape(keys.text("model_name_or_path"), hub)
     resizes = keys.flag("resize_vocab") or keys.given("add_tokens") or keys.given("add_special_tokens")
-    layerwise = keys.first_set("galore_layerwise", "apollo_layerwise") or (keys.text("optim") or "").endswith(
-        ("lomo", "wise")
-    )
+    optimizer = keys.text("optim") or ""
+    layerwise = keys.first_set("galore_layerwise", "apollo_layerwise") or optimizer.endswith(("lomo", "wise"))
     return RunFacts(
         host=HOST,
         stage=stage,
@@ -81,9 +80,8 @@ def other_engine(config: Mapping[str, Any]) -> str | None:
     """For `smartpad plan`, which may lack the variable that chooses it. These engines have keys of their own."""
     if "model" in config and any(key in config for key in ("train_dataset", "peft_config", "model_class")):
         return _V1
-    return (
-        "LLaMA-Factory's Megatron path" if {"model_name_or_path", "tensor_model_parallel_size"} <= set(config) else None
-    )
+    megatron = {"model_name_or_path", "tensor_model_parallel_size"} <= set(config)
+    return "LLaMA-Factory's Megatron path" if megatron else None
 
 
 def _loss(keys: Keys, stage: str) -> Loss | None:

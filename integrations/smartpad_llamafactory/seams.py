@@ -152,11 +152,8 @@ def _init(original: Callable[..., None], trainer: Any, *args: Any, **kwargs: Any
         original(trainer, *args, **kwargs)
     if run := runs.run_of(trainer.args):
         runs.after_building(run, trainer)
-        if (
-            (attachment := attachment_of(trainer))
-            and attachment.decision.fixes_sizes
-            and not trainer.is_deepspeed_enabled
-        ):
+        attachment = attachment_of(trainer)
+        if attachment and attachment.decision.fixes_sizes and not trainer.is_deepspeed_enabled:
             _checkpoint_plainly(trainer.model)
 
 
