@@ -44,7 +44,9 @@ _ACCELERATOR_ARGUMENTS = "_build_accelerator_args"
 
 def patch(module: ModuleType) -> None:
     if module.__name__ == HPARAMS:
-        _patch_parser(sys.modules.get(f"{HPARAMS}.parser"))
+        parser = sys.modules.get(f"{HPARAMS}.parser")
+        if not (hasattr(parser, "read_args") and _route(parser, "_parse_args", partial(_parse_args, parser))):
+            _without_parser("hparams.parser._parse_args")
     elif module.__name__ == LOADER:
         _route(module, _PREPROCESS, _preprocess, needs=("data_args", "training_args", "tokenizer", "is_eval"))
     elif module.__name__ == TUNER:
@@ -89,11 +91,6 @@ def _missing_seam(stage: str) -> str | None:
 
 def _missing_export_seam() -> str | None:
     return None if hasattr(_find(TUNER, "load_model"), _PATCHED) else "train.tuner.load_model as smartpad knows it"
-
-
-def _patch_parser(module: Any) -> None:
-    if not (hasattr(module, "read_args") and _route(module, "_parse_args", partial(_parse_args, module))):
-        _without_parser("hparams.parser._parse_args")
 
 
 def _without_parser(seam: str) -> None:

@@ -36,10 +36,7 @@ class _Finder:
         if name not in _WATCHED:
             return None
         for finder in sys.meta_path:
-            if finder is self or not hasattr(finder, "find_spec"):
-                continue
-            spec = finder.find_spec(name, path, target)
-            if spec is not None:
+            if finder is not self and hasattr(finder, "find_spec") and (spec := finder.find_spec(name, path, target)):
                 if spec.loader is not None:
                     spec.loader = _Loader(spec.loader)  # type: ignore[assignment]
                 return spec

@@ -17,13 +17,14 @@ def rule(constraint: Constraint, shards: int) -> str:
     verb = "needs" if constraint.hard else "prefers"
     if constraint.applies_to == "minimum":
         return f"{constraint.reason} {verb} a multiple of {constraint.multiple} or more"
-    return f"{constraint.reason} {verb} {_demand(constraint, shards)}"
+    split = constraint.applies_to == "tokens_per_rank" and shards > 1
+    per_rank = f" ({constraint.multiple} tokens on each of {shards} ranks)" if split else ""
+    return f"{constraint.reason} {verb} a multiple of {constraint.on_sequence(shards)}{per_rank}"
 
 
 def automatic(base: int, multiple: int) -> str:
-    if base == multiple:
-        return f"auto: {multiple} is the smallest value that meets every rule"
-    return f"auto: {multiple} is the smallest multiple of {base} that meets every rule"
+    what = "value" if base == multiple else f"multiple of {base}"
+    return f"auto: {multiple} is the smallest {what} that meets every rule"
 
 
 def manual(value: int, automatic: int) -> str:
@@ -47,10 +48,3 @@ def limits(rounding: Rounding) -> Iterator[str]:
         for limit in dict.fromkeys((rounding.max_length, rounding.learned_positions)):
             if limit and limit % rounding.multiple:
                 yield f"a batch that would pass the limit of {limit} tokens rounds to {firm} instead"
-
-
-def _demand(constraint: Constraint, shards: int) -> str:
-    demand = f"a multiple of {constraint.on_sequence(shards)}"
-    if constraint.applies_to == "tokens_per_rank" and shards > 1:
-        demand += f" ({constraint.multiple} tokens on each of {shards} ranks)"
-    return demand

@@ -19,20 +19,22 @@ _TRL_STAGES = {
 
 
 def trainer_facts(trainer: Any, facts: RunFacts) -> RunFacts:
-    sharding = _sharding(trainer)
+    args, sharding = trainer.args, _sharding(trainer)
     # Axolotl runs Ulysses on accelerate's ring axis, so for an equal size the config knows the kind better.
     if sharding is None or sharding.shards == facts.sharding.shards:
         sharding = facts.sharding
+    if facts.host == "trainer":
+        multiple = int(getattr(trainer.data_collator, "pad_to_multiple_of", None) or 1)
+        facts = replace(facts, stage=_stage(trainer), host_multiple=multiple)
+    own_order = grouping_key(getattr(args, "train_sampling_strategy", None), getattr(args, "group_by_length", False))
     return replace(
         facts,
-        stage=_stage(trainer) if facts.host == "trainer" else facts.stage,
         model=_model_shape(trainer.model, facts.model),
         fp8=fp8_in_use(trainer) or facts.fp8,
         sharding=sharding,
-        host_multiple=_host_multiple(trainer) if facts.host == "trainer" else facts.host_multiple,
-        max_length=facts.max_length or getattr(trainer.args, "max_length", None),
+        max_length=facts.max_length or getattr(args, "max_length", None),
         host_layout=facts.host_layout or _host_layout(trainer),
-        own_order=facts.own_order or _own_order(trainer.args),
+        own_order=facts.own_order or own_order,
         compiled=facts.compiled or _is_compiled(trainer),
     )
 
@@ -42,31 +44,17 @@ def _stage(trainer: Any) -> str:
     return next((_TRL_STAGES[name] for name in names if name in _TRL_STAGES), "sft")
 
 
-def _host_multiple(trainer: Any) -> int:
-    return int(getattr(trainer.data_collator, "pad_to_multiple_of", None) or 1)
-
-
 def _host_layout(trainer: Any) -> HostLayout | None:
     if getattr(trainer.data_collator, "padding", None) == "max_length":
         return HostLayout.FIXED_LENGTH_COLLATOR
     return next((HostLayout.of(key) for key in ("packing", "padding_free") if getattr(trainer.args, key, False)), None)
 
 
-def _own_order(args: Any) -> str | None:
-    return grouping_key(getattr(args, "train_sampling_strategy", None), getattr(args, "group_by_length", False))
-
-
 def _is_compiled(trainer: Any) -> bool:
     backend = getattr(getattr(trainer.accelerator.state, "dynamo_plugin", None), "backend", "NO")
-    return (
-        bool(trainer.args.torch_compile)
-        or getattr(backend, "value", backend) != "NO"
-        # The first is set by `torch.compile(module)`, the second by `module.compile()`.
-        or any(
-            "_orig_mod" in module._modules or module._compiled_call_impl is not None
-            for module in trainer.model.modules()
-        )
-    )
+    # The first is set by `torch.compile(module)`, the second by `module.compile()`.
+    by_hand = ("_orig_mod" in each._modules or each._compiled_call_impl is not None for each in trainer.model.modules())
+    return bool(trainer.args.torch_compile) or getattr(backend, "value", backend) != "NO" or any(by_hand)
 
 
 def _model_shape(model: Any, known: ModelShape) -> ModelShape:
@@ -75,9 +63,8 @@ def _model_shape(model: Any, known: ModelShape) -> ModelShape:
         return known if known.heads else ModelShape(source="the model has no transformers config")
     loaded = shape_from_config(config.to_dict(), "the loaded model's config")
     loaded = replace(loaded, learned_positions=position_table(model) or loaded.learned_positions)
-    return (
-        known if replace(loaded, source=known.source, vocabulary=known.vocabulary) == known and known.heads else loaded
-    )
+    same = replace(loaded, source=known.source, vocabulary=known.vocabulary) == known
+    return known if same and known.heads else loaded
 
 
 def _sharding(trainer: Any) -> Sharding | None:

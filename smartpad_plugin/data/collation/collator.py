@@ -71,11 +71,6 @@ class SmartPadCollator:
         rounding = self.batch_format.kept or self.rounding
         return lcm(rounding.fixed or rounding.multiple, (self.batch_format.kept and self.host_multiple) or 1)
 
-    @property
-    def _always_pads_right(self) -> bool:
-        """TRL's collators take a pad id in place of a tokenizer, and ignore its side."""
-        return hasattr(self.fallback, "pad_token_id")
-
     def __call__(self, features: Sequence[Any]) -> Any:
         if not len(features):
             raise ValueError("smartpad: cannot collate an empty batch.")
@@ -109,11 +104,9 @@ class SmartPadCollator:
         return self._through_fallback(features, tokenizer, self.batch_format.kept)
 
     def _through_fallback(self, features: Sequence[Any], tokenizer: Any, kept: Rounding | None) -> Any:
-        batch_format, rounding, collate = (
-            self.batch_format,
-            kept or self.rounding,
-            self._collator(as_the_host=bool(kept)),
-        )
+        assert self.fallback is not None
+        batch_format, rounding = self.batch_format, kept or self.rounding
+        collate = with_multiple(self.fallback, self.host_multiple) if kept and self.host_multiple else self.fallback
         batch = collate(copied(features))
         if not isinstance(batch, MutableMapping):
             return batch
@@ -128,7 +121,8 @@ class SmartPadCollator:
             self.relabel(collate, batch)
         others = {name: batch.pop(name) for name, fill in self.fills.items() if fill is None and name in batch}
         pad_id = pad_id_of(collate, tokenizer) if batch_format.pad_id is None else batch_format.pad_id
-        left = getattr(tokenizer, "padding_side", "right") == "left" and not self._always_pads_right
+        # TRL's collators take a pad id in place of a tokenizer, and ignore its side.
+        left = getattr(tokenizer, "padding_side", "right") == "left" and not hasattr(self.fallback, "pad_token_id")
         pad_type_id = getattr(tokenizer, "pad_token_type_id", 0)
         align_batch(batch, rounding, pad_id, pad_type_id, None if batch_format.at_end else left, self.fills)
         batch_format.move_padding(batch)
@@ -137,12 +131,8 @@ class SmartPadCollator:
 
     def learn_fields(self, samples: Sequence[Any]) -> None:
         """Find out from these samples which fields of `fallback` have a value for each token."""
-        multiple = (self.batch_format.kept or self.rounding).multiple
-        self.fills.update(survey(self._collator(as_the_host=False), samples, multiple))
-
-    def _collator(self, as_the_host: bool) -> Callable[..., Any]:
         assert self.fallback is not None
-        return with_multiple(self.fallback, self.host_multiple) if as_the_host and self.host_multiple else self.fallback
+        self.fills.update(survey(self.fallback, samples, (self.batch_format.kept or self.rounding).multiple))
 
     # Hosts and their plugins read and set options on whatever the trainer holds as its collator.
     def __getattr__(self, name: str) -> Any:

@@ -45,9 +45,8 @@ def survey(collate: Callable[..., Any], samples: Sequence[Any], multiple: int) -
             if len(set(widths)) == 1 or not _is_open(name, value) or (is_per_token(name, value) and name != "labels"):
                 continue
             shapes = [batch[prefix + name].shape for batch in batches]
-            gaps = [
-                {shape[axis] - width for shape, width in zip(shapes, widths, strict=True)} for axis in _axes(shapes)
-            ]
+            axes = range(1, min(map(len, shapes)))
+            gaps = [{shape[axis] - width for shape, width in zip(shapes, widths, strict=True)} for axis in axes]
             if gaps[:1] == [{0}] and all(len(other) > 1 for other in gaps[1:]):
                 fills[prefix + name] = _fill(name, value, fields.get("attention_mask"))
             elif any(len(gap) == 1 for gap in gaps):
@@ -69,10 +68,6 @@ def undecided(field: str, multiple: int) -> ConfigError:
 
 def _is_open(name: str, value: Any) -> bool:
     return bool(torch.is_tensor(value) and value.ndim > 1 and not is_foreign(name))
-
-
-def _axes(shapes: list[torch.Size]) -> range:
-    return range(1, min(map(len, shapes)))
 
 
 def _fill(name: str, value: torch.Tensor, mask: Any) -> float:

@@ -7,6 +7,8 @@ from ...errors import ConfigError
 from ...hookspecs import hookimpl
 from ..step_rules import uneven_world
 
+_KEYS = {"llamafactory": "`sequence_parallel_size`", "axolotl": "`context_parallel_size`"}
+
 
 @hookimpl
 def smartpad_constraints(facts: RunFacts) -> None:
@@ -17,7 +19,8 @@ def smartpad_constraints(facts: RunFacts) -> None:
     valid = [str(other) for other in candidates if not any(_problems(facts, other))]
     remedy = f"Valid Ulysses degrees here: {', '.join(valid)}." if valid else "Launch another number of processes."
     kind = f"Ulysses of degree {degree}" if degree > 1 else f"context parallelism of size {facts.sharding.shards}"
-    raise ConfigError(f"{kind} cannot run: {problem}, and padding cannot mend that. {remedy} Change {_keys(facts)}.")
+    remedy += f" Change {_KEYS.get(facts.host, '`sp_size`')}, or the launcher's setting that gave this degree."
+    raise ConfigError(f"{kind} cannot run: {problem}, and padding cannot mend that. {remedy}")
 
 
 def _problems(facts: RunFacts, degree: int) -> Iterator[str]:
@@ -29,11 +32,5 @@ def _problems(facts: RunFacts, degree: int) -> Iterator[str]:
             yield f"{degree} does not divide the {model.kv_heads} KV heads"
         elif degree % model.kv_heads:
             yield f"neither of {degree} and the {model.kv_heads} KV heads divides the other"
-    group = degree * sharding.ring * sharding.tensor_parallel
-    if uneven := uneven_world(facts.world_size, group):
+    if uneven := uneven_world(facts.world_size, degree * sharding.ring * sharding.tensor_parallel):
         yield uneven
-
-
-def _keys(facts: RunFacts) -> str:
-    keys = {"llamafactory": "`sequence_parallel_size`", "axolotl": "`context_parallel_size`"}
-    return f"{keys.get(facts.host, '`sp_size`')}, or the launcher's setting that gave this degree"
