@@ -1,11 +1,9 @@
 """Picks the few padded lengths that waste least."""
 
 import numpy as np
-from numpy.typing import NDArray
 
+from ..arrays import Ints
 from .rounding import Rounding
-
-Ints = NDArray[np.int64]
 
 _SIMULATED_SAMPLES = 100_000
 _MOST_CANDIDATES = 1024

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from itertools import accumulate
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ..arrays import Ints
 from ..data.packing.bfd import pack, ranges
@@ -20,7 +19,7 @@ def as_drawn(sizes: Sequence[int]) -> Groups:
     return [list(range(end - size, end)) for size, end in zip(sizes, accumulate(sizes), strict=True)]
 
 
-def deal(lengths: NDArray[np.int64], ranks: int) -> NDArray[np.int64]:
+def deal(lengths: Ints, ranks: int) -> Ints:
     """Give each rank equally many samples and about equally many tokens. Row r holds rank r's indices."""
     hands: Groups = [[] for _ in range(ranks)]
     heap = [(0, rank) for rank in range(ranks)]

@@ -5,12 +5,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
+from ...arrays import Ints
 from .fields import TEXT_FIELDS, fill_value
 
 Sample = Mapping[str, Any]
-Array = NDArray[np.int64]
 
 
 def text_lengths(samples: Sequence[Sample], ignorable: frozenset[str] = frozenset()) -> list[int] | None:
@@ -43,7 +42,7 @@ def text_lengths(samples: Sequence[Sample], ignorable: frozenset[str] = frozense
 
 def pad_text(
     samples: Sequence[Sample], lengths: list[int], width: int, pad_id: int, pad_type_id: int, left: bool
-) -> dict[str, Array] | None:
+) -> dict[str, Ints] | None:
     """Pad each field to `width`. Returns None if a field turns out not to hold integers."""
     starts = [width - length for length in lengths] if left else [0] * len(lengths)
     names = [name for name in samples[0] if name in TEXT_FIELDS]
@@ -67,21 +66,21 @@ def pad_text(
     return batch
 
 
-def _mask(lengths: list[int], starts: list[int], width: int) -> Array:
+def _mask(lengths: list[int], starts: list[int], width: int) -> Ints:
     mask = np.zeros((len(lengths), width), dtype=np.int64)
     for index, (start, length) in enumerate(zip(starts, lengths, strict=True)):
         mask[index, start : start + length] = 1
     return mask
 
 
-def _number_padding(padded: Array, lengths: list[int], left: bool) -> None:
+def _number_padding(padded: Ints, lengths: list[int], left: bool) -> None:
     # A run of zeros would read as many one-token sequences, which crashes FlashAttention.
     padded[:] = np.arange(padded.shape[1])
     if not left:
         padded -= np.array(lengths)[:, None]
 
 
-def _copy_rows(padded: Array, rows: list[Any], starts: list[int]) -> bool:
+def _copy_rows(padded: Ints, rows: list[Any], starts: list[int]) -> bool:
     memory, width = padded.data, padded.shape[1]
     for index, (row, start) in enumerate(zip(rows, starts, strict=True)):
         if type(row) is list:
