@@ -27,9 +27,8 @@ def create_manager() -> pluggy.PluginManager:
                 manager.register(plugin, entry.name)
                 manager.check_pending()
         except Exception as error:
-            raise PluginError(
-                f"the plugin {entry.name!r} ({entry.value}) failed to load: {error}. Mend or uninstall it."
-            ) from error
+            problem = f"the plugin {entry.name!r} ({entry.value}) failed to load: {error}"
+            raise PluginError(f"{problem}. Mend or uninstall it.") from error
     return manager
 
 

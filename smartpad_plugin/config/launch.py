@@ -82,10 +82,8 @@ def environment_of(accelerate_config: Mapping[str, Any]) -> dict[str, str]:
 def _sharding(variables: Keys) -> Sharding:
     if not variables.flag("ACCELERATE_USE_PARALLELISM_CONFIG"):
         return Sharding()
-    return Sharding(
-        ulysses=variables.count("PARALLELISM_CONFIG_SP_SIZE") or 1,
-        ring=variables.count("PARALLELISM_CONFIG_CP_SIZE") or 1,
-    )
+    ulysses, ring = (variables.count(f"PARALLELISM_CONFIG_{kind}_SIZE") or 1 for kind in ("SP", "CP"))
+    return Sharding(ulysses=ulysses, ring=ring)
 
 
 def _deepspeed_keys(given: object) -> Keys:

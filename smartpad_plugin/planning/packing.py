@@ -26,9 +26,8 @@ def choose_packing(facts: RunFacts, settings: Settings, rounding: Rounding) -> P
         raise ConfigError(f"{key} cannot be used: {problem}.")
     limit = min(filter(None, (facts.max_length, rounding.learned_positions)))
     isolated = settings.packing_strategy != "wrapped" and not facts.packs_attend
-    return Packing(
-        rounding.length(limit), settings.packing_strategy, isolated, settings.packing, settings.packs_evaluation
-    )
+    capacity = rounding.length(limit)
+    return Packing(capacity, settings.packing_strategy, isolated, settings.packing, settings.packs_evaluation)
 
 
 def _problem(facts: RunFacts, settings: Settings) -> str | None:

@@ -49,22 +49,14 @@ def make_plan(facts: RunFacts, settings: Settings, manager: pluggy.PluginManager
     reasons.extend(explain.limits(rounding))
     side = choose_side(facts, settings)
     decision = decide(facts, settings).checked()
-    batching = decision.layout
     warnings.extend(decision.warnings())
-    if batching == "group_by_length":
+    if decision.layout == "group_by_length":
         warnings.append(GROUPING_WARNING)
     packing = choose_packing(facts, settings, rounding)
     reasons.extend(explain_packing(packing, facts))
     warnings.extend(packing_warnings(packing, facts))
-    plan = Plan(
-        rounding=rounding,
-        batching=batching,
-        padding_side=side,
-        packing=packing,
-        constraints=constraints,
-        reasons=tuple(reasons),
-        warnings=tuple(warnings),
-    )
+    plan = Plan(rounding=rounding, batching=decision.layout, padding_side=side, packing=packing)
+    plan = replace(plan, constraints=constraints, reasons=tuple(reasons), warnings=tuple(warnings))
     seen = decision.declined.get("pad")
     return plan.leaving_padding(seen, packing is not None) if seen else plan
 

@@ -1,7 +1,7 @@
 """Turns the longest sample of a batch into the batch's padded length."""
 
 from bisect import bisect_left
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ..errors import ConfigError
 
@@ -38,22 +38,14 @@ class Rounding:
 
     def without_soft_rules(self) -> "Rounding":
         """All that a batch gets where padding may change the training. Buckets are the user's own choice."""
-        if self.hard_multiple is None or self.buckets:
+        if (hard := self.hard_multiple) is None or self.buckets:
             return self
-        return Rounding(
-            self.hard_multiple,
-            self.hard_multiple,
-            self.max_length,
-            self.learned_positions,
-            hard_multiple=self.hard_multiple,
-        )
+        return replace(self, multiple=hard, kernel_multiple=hard, fixed=None)
 
     def holds(self, length: int) -> bool:
         """Whether `length` is one that this gives. Rounding it again may not keep one that gave way at a limit."""
-        rounded_at_limit = (
-            not self.fixed and self.max_length is not None and length == round_up(self.max_length, self.kernel_multiple)
-        )
-        return rounded_at_limit or self.length(length) == length
+        at_limit = self.max_length is not None and length == round_up(self.max_length, self.kernel_multiple)
+        return (at_limit and not self.fixed) or self.length(length) == length
 
     def flat_length(self, tokens: int, cap: int) -> int:
         """The length of a flattened row. Where the host's rows gave way at the limit (`cap` positions), it does too."""

@@ -6,33 +6,22 @@ from ...hookspecs import hookimpl
 from ...hooktypes import Constraint
 
 _NAMES = {"torchao": "TorchAO", "te": "Transformer Engine", "msamp": "MS-AMP"}
+_IN_BLOCKS = {"mxfp8": 32, "blockwise": 128, "nvfp4": 128}
 _MULTIPLES = {
-    "torchao": {
-        "tensorwise": 16,
-        "rowwise": 16,
-        "rowwise_with_gw_hp": 1,  # Only the weight gradient has tokens as its inner dimension.
-        "mxfp8": 32,
-        "blockwise": 128,
-        "nvfp4": 128,
-    },
-    "te": {"delayed": 16, "current": 16, "mxfp8": 32, "blockwise": 128, "nvfp4": 128},
+    # Only the weight gradient has tokens as its inner dimension, and `gw_hp` keeps that out of FP8.
+    "torchao": {"tensorwise": 16, "rowwise": 16, "rowwise_with_gw_hp": 1, **_IN_BLOCKS},
+    "te": {"delayed": 16, "current": 16, **_IN_BLOCKS},
     "msamp": {"delayed": 16},
 }
 
 
 @hookimpl
 def smartpad_constraints(facts: RunFacts) -> Constraint | None:
-    if facts.fp8 is None:
+    if facts.fp8 is None or (multiple := tokens_multiple(facts.fp8, facts.training)) == 1:
         return None
-    multiple = tokens_multiple(facts.fp8, facts.training)
-    if multiple == 1:
-        return None
-    return Constraint(
-        multiple,
-        f"{_NAMES[facts.fp8.backend]} FP8 ({facts.fp8.recipe})",
-        applies_to="tokens_per_rank",
-        consequence="the run will crash in an FP8 matrix multiplication on the first misaligned batch",
-    )
+    name = f"{_NAMES[facts.fp8.backend]} FP8 ({facts.fp8.recipe})"
+    consequence = "the run will crash in an FP8 matrix multiplication on the first misaligned batch"
+    return Constraint(multiple, name, applies_to="tokens_per_rank", consequence=consequence)
 
 
 def tokens_multiple(fp8: Fp8, training: bool = True) -> int:

@@ -8,26 +8,20 @@ from ...hooktypes import Constraint
 
 _FLEX_BLOCK = 128
 _UNEVEN = "the run will crash on the first batch that does not split evenly"
+_UNBALANCED = "the run will crash, or turn balancing off without a word"
 
 
 @hookimpl
 def smartpad_constraints(facts: RunFacts) -> Iterator[Constraint]:
-    sharding = facts.sharding
+    sharding, ring = facts.sharding, facts.sharding.ring
     splits = {
         "Ulysses sequence parallelism": sharding.ulysses,
-        "ring context parallelism": sharding.ring,
+        "ring context parallelism": ring,
         "tensor parallelism with a sharded sequence": sharding.tensor_parallel,
     }
-    names = [f"{name} of degree {size}" for name, size in splits.items() if size > 1]
-    if names:
+    if names := [f"{name} of degree {size}" for name, size in splits.items() if size > 1]:
         yield Constraint(sharding.shards, " with ".join(names), consequence=_UNEVEN)
-    if sharding.ring > 1 and sharding.balanced_ring:
-        yield Constraint(
-            2 * sharding.ring,
-            f"load balancing in a ring of {sharding.ring}",
-            consequence="the run will crash, or turn balancing off without a word",
-        )
-    if sharding.ring > 1 and sharding.flex_attention:
-        yield Constraint(
-            _FLEX_BLOCK * sharding.ring, f"flex attention in a ring of {sharding.ring}", consequence=_UNEVEN
-        )
+    if ring > 1 and sharding.balanced_ring:
+        yield Constraint(2 * ring, f"load balancing in a ring of {ring}", consequence=_UNBALANCED)
+    if ring > 1 and sharding.flex_attention:
+        yield Constraint(_FLEX_BLOCK * ring, f"flex attention in a ring of {ring}", consequence=_UNEVEN)
