@@ -101,9 +101,8 @@ def after_step(budget: Budget, reading: Reading) -> Budget:
             slower = budget.strikes + 1 == _STRIKES and speed.seconds_per_token > best.seconds_per_token
             return replace(budget, strikes=budget.strikes + 1, target=best.largest if slower else budget.target)
         budget = replace(budget, best=speed, strikes=0)
-    return (
-        budget if budget.strikes else replace(budget, target=max(budget.target, min(2 * speed.largest, MOST_POSITIONS)))
-    )
+    doubled = min(2 * speed.largest, MOST_POSITIONS)
+    return budget if budget.strikes else replace(budget, target=max(budget.target, doubled))
 
 
 def after_running_out(budget: Budget, positions: int) -> Budget:

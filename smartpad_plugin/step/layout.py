@@ -50,9 +50,8 @@ class PassPlan:
 
     def size(self, rows_per_sample: int) -> int:
         """What the budget counts: the most positions that any part of the model holds."""
-        return max(
-            rows_per_sample * len(self.samples) * (self.width or 0), self.flat_length or 0, self.memory_positions
-        )
+        padded = rows_per_sample * len(self.samples) * (self.width or 0)
+        return max(padded, self.flat_length or 0, self.memory_positions)
 
 
 @dataclass(frozen=True)
@@ -111,9 +110,8 @@ class StepLayout:
     def drawn(self, lengths: Ints, sizes: Sequence[int]) -> HostBatchStats:
         groups, rows = partition.as_drawn(sizes), lengths.shape[1]
         widths = [round_up(int(lengths[group].max()), self.host_multiple) for group in groups]
-        largest = max(
-            size * round_up(width, self.rounding.kernel_multiple) for size, width in zip(sizes, widths, strict=True)
-        )
+        aligned = [round_up(width, self.rounding.kernel_multiple) for width in widths]
+        largest = max(size * width for size, width in zip(sizes, aligned, strict=True))
         return HostBatchStats(rows * largest, rows * int(np.dot(sizes, widths)) - int(lengths.sum()))
 
     def merged(
@@ -125,12 +123,10 @@ class StepLayout:
             (count,) = all_reduce_max([len(partition.fill(tokens, usable_sizes(self.fixed_sizes, budget)[0]))])
             sized = into_sizes(tokens, self.fixed_sizes, budget, self.rounding.kernel_multiple, count)
             return [PassPlan(group, None, size) for size, group in sized]
-        flat = self.flatten and lengths.shape[1] == 1
-        groups = (
-            self._flat_groups(lengths, budget, all_reduce_max)
-            if flat
-            else self._rows(lengths, sizes, budget, all_reduce_max)
-        )
+        if self.flatten and lengths.shape[1] == 1:
+            groups = self._flat_groups(lengths, budget, all_reduce_max)
+        else:
+            groups = self._rows(lengths, sizes, budget, all_reduce_max)
         if len(groups) > len(sizes) and budget >= drawn.largest:
             return self.as_many_as_drawn(lengths, sizes)
         # A soft rule, such as head alignment, gives way where it would pass the budget or the host's padding.
@@ -181,10 +177,8 @@ class StepLayout:
         planned = self._pass_of_text(lengths, group, rounding, cap)
         if self.patches is None:
             return planned
-        return replace(
-            planned,
-            memory_positions=(planned.memory_positions or int(lengths[group].sum())) + int(self.patches[group].sum()),
-        )
+        of_text = planned.memory_positions or int(lengths[group].sum())
+        return replace(planned, memory_positions=of_text + int(self.patches[group].sum()))
 
     def _pass_of_text(self, lengths: Ints, group: list[int], rounding: Rounding, cap: int) -> PassPlan:
         own, rows = lengths[group], lengths.shape[1]
@@ -205,6 +199,5 @@ class StepLayout:
         if planned.trie is None:
             return planned
         whole = round_up(tokens, rounding.kernel_multiple)
-        return replace(
-            planned, unshared_length=whole, memory_positions=whole if self.full_logits else planned.memory_positions
-        )
+        memory = whole if self.full_logits else planned.memory_positions
+        return replace(planned, unshared_length=whole, memory_positions=memory)

@@ -90,9 +90,8 @@ def build_pass(samples: Samples, planned: PassPlan, pad_id: int, target_multiple
         padding = (planned.unshared_length or planned.positions(rows)) - tokens
         source = np.pad(whole, (0, padding), constant_values=-1)[None]
         positions = ranges(np.zeros(len(lengths) + 1, dtype=np.int64), np.append(lengths, padding))
-        inputs = _flat(
-            samples, samples.tokens, source, torch.from_numpy(positions[None]).to(device, non_blocking=True), pad_id
-        )
+        position_ids = torch.from_numpy(positions[None]).to(device, non_blocking=True)
+        inputs = _flat(samples, samples.tokens, source, position_ids, pad_id)
         # Otherwise the last token of each sample would be trained to predict the first of the next.
         inputs["labels"].masked_fill_(inputs["position_ids"] == 0, IGNORE_INDEX)
 

@@ -122,9 +122,7 @@ def _supervised(batch: Mapping[str, Any]) -> Any:
         return (batch["shift_labels"] != IGNORE_INDEX).sum()
     if "completion_mask" in batch:
         return batch["completion_mask"].count_nonzero()
-    labels = [
-        batch[name] for name in ("labels", "chosen_labels", "rejected_labels", "completion_labels") if name in batch
-    ]
+    labels: Any = map(batch.get, ("labels", "chosen_labels", "rejected_labels", "completion_labels"))
     # A row's first token has nothing to be predicted from.
     found = [(each[:, 1:] != IGNORE_INDEX).sum() for each in labels if getattr(each, "ndim", 0) == 2]
     if not found and "prompt_input_ids" in batch:

@@ -49,9 +49,8 @@ def sizes_for_compiler(trainer: Any, rounding: Rounding, decision: Decision) -> 
     data, args = trainer.train_dataset, trainer.args
     reads = decision.fixes_sizes and is_indexed(data)
     lengths = row_lengths(data, trainer.data_collator, _MOST_READ)[0] if reads else np.zeros((0, 1), int)
-    return with_sizes(
-        decision, lengths[:, 0], args.train_batch_size, args.gradient_accumulation_steps, rounding.kernel_multiple
-    )
+    step = args.train_batch_size, args.gradient_accumulation_steps
+    return with_sizes(decision, lengths[:, 0], *step, rounding.kernel_multiple)
 
 
 def longest_row(trainer: Any, facts: RunFacts, rounding: Rounding) -> int | None:

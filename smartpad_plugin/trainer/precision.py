@@ -19,10 +19,8 @@ _TORCHAO_RECIPES = {
 
 def fp8_in_use(trainer: Any) -> Fp8 | None:
     """The strictest of what the accelerator will do and what the model already holds."""
-    found = [fp8 for _, fp8 in fp8_layers(trainer.model)]
-    if planned := _accelerator_fp8(trainer.accelerator):
-        found.insert(0, planned)
-    return max(found, key=tokens_multiple, default=None)
+    found = [_accelerator_fp8(trainer.accelerator), *(fp8 for _, fp8 in fp8_layers(trainer.model))]
+    return max(filter(None, found), key=tokens_multiple, default=None)
 
 
 def fp8_layers(model: Any) -> Iterator[tuple[str, Fp8]]:

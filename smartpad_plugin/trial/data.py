@@ -36,10 +36,8 @@ class Data:
         if self.ids is None or self.starts is None:
             return None
         bounds = zip(self.starts[samples].ravel().tolist(), self.lengths[samples].ravel().tolist(), strict=True)
-        rows, media = (
-            [self.ids[start : start + length].astype(np.int64) for start, length in bounds],
-            self.media(samples),
-        )
+        rows = [self.ids[start : start + length].astype(np.int64) for start, length in bounds]
+        media = self.media(samples)
         return build_trie(media.with_contents(rows) if media else rows)
 
     def media(self, samples: Ints) -> Towers | None:

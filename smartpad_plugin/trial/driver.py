@@ -6,6 +6,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Protocol
 
+import numpy as np
 import pluggy
 
 from ..arrays import Ints
@@ -78,11 +79,9 @@ def shuffled(count: int, seed: int | None) -> Ints:
     """The order of a trainer's first epoch."""
     import torch
 
-    order = (
-        torch.arange(count) if seed is None else torch.randperm(count, generator=torch.Generator().manual_seed(seed))
-    )
-    found: Ints = order.numpy()
-    return found
+    if seed is None:
+        return np.arange(count)
+    return np.asarray(torch.randperm(count, generator=torch.Generator().manual_seed(seed)))
 
 
 def without_keys(config: Mapping[str, Any], *beginnings: str) -> dict[str, Any]:

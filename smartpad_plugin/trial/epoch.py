@@ -54,9 +54,8 @@ def laid_out(data: Data, facts: RunFacts, decision: Decision, rounding: Rounding
     """The budget does not grow, as without a card."""
     setting, rows = decision.settings.tokens_per_pass, data.lengths.shape[1]
     budget = setting if isinstance(setting, int) else None
-    decision, sizes = with_sizes(
-        decision, data.lengths[:, 0], facts.micro_batch, facts.accumulation, rounding.kernel_multiple
-    )
+    step = facts.micro_batch, facts.accumulation
+    decision, sizes = with_sizes(decision, data.lengths[:, 0], *step, rounding.kernel_multiple)
     layout = layout_of(decision, rounding, facts.host_multiple, sizes, full_logits=not decision.skips_unlabelled)
     budget, pool = sizes[0] if sizes else budget, partial(_pool, data, decision, facts.stage == "rm")
     steps, real, shared, floor, passes = 0, 0, 0, 0, []

@@ -46,10 +46,8 @@ def forecast(data: Data, facts: RunFacts, decision: Decision, plan: Plan) -> dic
 
 def loss_at_limit(data: Data, facts: RunFacts, decision: Decision) -> list[str]:
     """A warning if the host drops or cuts much of the data. Packing that splits samples loses nothing."""
-    longest, splits = (
-        data.whole.max(axis=1),
-        decision.settings.splits_samples or (facts.stage == "pt" and facts.host_packs),
-    )
+    longest = data.whole.max(axis=1)
+    splits = decision.settings.splits_samples or (facts.stage == "pt" and facts.host_packs)
     if splits or data.whole_labels is None or data.labels is None or not (longest > (facts.max_length or np.inf)).any():
         return []
     samples, labels = 1 - len(data.lengths) / len(longest), 1 - data.labels / max(int(data.whole_labels.sum()), 1)

@@ -75,10 +75,8 @@ def simulate(data: Data, facts: RunFacts, settings: Settings, plan: Plan) -> lis
     outcomes.append(outcome("group_by_length", _padded_rows(data, order, unpacked, dynamic), False))
     if data.lengths.shape[1] == 1 and facts.stage in ("sft", "pt") and facts.max_length:
         packs = _packed(data, facts, settings, dynamic.length(facts.max_length), dynamic)
-        skips = expected_decision(
-            unpacked, settings.model_copy(update={"packing": True, "batching": "auto"})
-        ).skips_unlabelled
-        outcomes.append(outcome("packing", packs, False, skips))
+        decision = expected_decision(unpacked, settings.model_copy(update={"packing": True, "batching": "auto"}))
+        outcomes.append(outcome("packing", packs, False, decision.skips_unlabelled))
     return outcomes
 
 
@@ -102,11 +100,8 @@ def histogram(lengths: Ints, bins: int = 8) -> list[tuple[int, int, int]]:
 def _forced(facts: RunFacts, settings: Settings) -> Decision:
     """Also a layout that would not be exact gets its row."""
     decision = expected_decision(facts, settings)
-    if settings.batching not in decision.declined:
-        return decision
-    return replace(
-        decision, declined={name: why for name, why in decision.declined.items() if name != settings.batching}
-    )
+    declined = {name: why for name, why in decision.declined.items() if name != settings.batching}
+    return replace(decision, declined=declined)
 
 
 def _stock_rounding(facts: RunFacts) -> Rounding:
@@ -149,8 +144,7 @@ def _padded_rows(data: Data, order: Ints, facts: RunFacts, rounding: Rounding) -
 
 def _rounded(widths: Ints, rounding: Rounding) -> Ints:
     distinct, which = np.unique(widths, return_inverse=True)
-    rounded: Ints = np.array([rounding.length(width) for width in distinct.tolist()])[which]
-    return rounded
+    return np.array([rounding.length(width) for width in distinct.tolist()]).take(which)
 
 
 def _epoch(passes: Ints, real: int, facts: RunFacts) -> Epoch:

@@ -106,10 +106,8 @@ class Packer:
             f"holds about {min(rows / count, 1) * samples:.0f} samples in place of {rows}, which bears on the "
             "learning rate."
         )
-        if pieces.cut_tokens:
-            self._log.info(
-                f"{pieces.split_samples:,} samples were split: {pieces.cut_tokens:,} tokens go on in another pack."
-            )
+        if cut := pieces.cut_tokens:
+            self._log.info(f"{pieces.split_samples:,} samples were split: {cut:,} tokens go on in another pack.")
         if too_long := int((tokens > capacity).sum()):
             self._log.warning(f"{too_long:,} samples are longer than a pack of {capacity} tokens. {KEPT_WHOLE}")
 
