@@ -5,7 +5,7 @@ called once, as a module, so that ZeRO-3 and FSDP gather its weights as they alw
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -31,8 +31,7 @@ def fused_on_labelled(model: Any, targets: Targets) -> Iterator[None]:
         yield
 
 
-@contextmanager
-def loss_from_logits(model: Any, targets: Targets) -> Iterator[None]:
+def loss_from_logits(model: Any, targets: Targets) -> AbstractContextManager[None]:
     def weigh(forward: Callable[..., Any], *args: Any, labels: torch.Tensor, **kwargs: Any) -> Any:
         output = forward(*args, **kwargs)
         logits = output["logits"].flatten(0, 1).float()
@@ -40,8 +39,7 @@ def loss_from_logits(model: Any, targets: Targets) -> Iterator[None]:
         losses = torch.nn.functional.cross_entropy(logits, shifted, reduction="none").to(labels.device)
         return type(output)(**{**output, "loss": (losses[targets.positions] * targets.weights).sum()})
 
-    with routed(model, "forward", weigh):
-        yield
+    return routed(model, "forward", weigh)
 
 
 @contextmanager

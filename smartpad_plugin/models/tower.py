@@ -5,7 +5,7 @@ trains, and an optimizer decays a weight whose gradient is zero, but skips one t
 """
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -27,16 +27,15 @@ class Tower:
         self._weights = [weight for weight in self._backbone.parameters() if weight not in of_text]
         self._sharded = is_sharded(model)
 
-    def without_types(self) -> AbstractContextManager[Any]:
+    @contextmanager
+    def without_types(self) -> Iterator[None]:
         """For a pass of plain text. Axolotl's trainer adds token types for Gemma 4, which then builds dense masks."""
 
         def drop(backbone: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
             return args, {name: each for name, each in kwargs.items() if name != "mm_token_type_ids"}
 
-        handle: AbstractContextManager[Any] = self._backbone.register_forward_pre_hook(
-            drop, with_kwargs=True, prepend=True
-        )
-        return handle
+        with self._backbone.register_forward_pre_hook(drop, with_kwargs=True, prepend=True):
+            yield
 
     @contextmanager
     def idling(self, blanks: Blanks) -> Iterator[None]:

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,37 +23,33 @@ class Part(NamedTuple):
     stop: int
 
 
+@dataclass(eq=False, repr=False)
 class PackedDataset(Dataset):
+    data: Any
+    pieces: Pieces
+    padding: Padding
     column_names = None  # Axolotl asks every data set for them.
-
-    def __init__(self, data: Any, pieces: Pieces, padding: Padding) -> None:
-        self.data = data
-        self.pieces = pieces
-        self._padding = padding
 
     def __len__(self) -> int:
         return len(self.pieces)
 
     def __getitem__(self, index: int) -> list[Part]:
-        return [Part(self._padding.remove(self.data[at]), start, stop) for at, start, stop in self.pieces.of(index)]
+        return [Part(self.padding.remove(self.data[at]), start, stop) for at, start, stop in self.pieces.of(index)]
 
 
+@dataclass(eq=False, repr=False)
 class PackedStream(IterableDataset):
     """Packs a stream in a bounded buffer. Each worker's count of packs is a multiple of `unit`."""
 
+    data: Iterable[Any]
+    capacity: int
+    strategy: str
+    unit: int
+    fill: bool
+    seed: int
+    padding: Padding
+    _epoch = 0
     column_names = None
-
-    def __init__(
-        self, data: Iterable[Any], capacity: int, strategy: str, unit: int, fill: bool, seed: int, padding: Padding
-    ) -> None:
-        self.data = data
-        self._padding = padding
-        self._capacity = capacity
-        self._strategy = strategy
-        self._unit = unit
-        self._fill = fill
-        self._seed = seed
-        self._epoch = 0
 
     def set_epoch(self, epoch: int) -> None:
         self._epoch = epoch
@@ -60,14 +57,14 @@ class PackedStream(IterableDataset):
             self.data.set_epoch(epoch)
 
     def __iter__(self) -> Iterator[list[Part]]:
-        rng = np.random.default_rng([self._seed, self._epoch])
-        most_tokens = max(_BUFFER_TOKENS, _BUFFER_PACKS * self._capacity)
+        rng = np.random.default_rng([self.seed, self._epoch])
+        most_tokens = max(_BUFFER_TOKENS, _BUFFER_PACKS * self.capacity)
         buffer: list[Part] = []
         tokens = given = 0
-        for sample in map(self._padding.remove, self.data):
+        for sample in map(self.padding.remove, self.data):
             buffer.append(Part(sample, 0, len(sample["input_ids"])))
             tokens += buffer[-1].stop
-            if buffer[-1].stop > self._capacity and self._strategy == "bfd":
+            if buffer[-1].stop > self.capacity and self.strategy == "bfd":
                 warnings.warn(f"smartpad: some samples are longer than a pack. {KEPT_WHOLE}", stacklevel=1)
             if len(buffer) >= BUFFER_SAMPLES or tokens >= most_tokens:
                 pieces = self._lay_out(buffer)
@@ -77,12 +74,12 @@ class PackedStream(IterableDataset):
                 tokens = sum(part.stop - part.start for part in buffer)
                 given += len(packs)
                 yield from (packs[index] for index in rng.permutation(len(packs)))
-        packs = _packs(buffer, self._lay_out(buffer).evened(self._unit, given, self._fill))
+        packs = _packs(buffer, self._lay_out(buffer).evened(self.unit, given, self.fill))
         yield from (packs[index] for index in rng.permutation(len(packs)))
 
     def _lay_out(self, buffer: list[Part]) -> Pieces:
         lengths = np.array([part.stop - part.start for part in buffer], dtype=np.int64)
-        return lay_out(lengths, self._capacity, self._strategy)
+        return lay_out(lengths, self.capacity, self.strategy)
 
 
 def _packs(buffer: list[Part], pieces: Pieces) -> list[list[Part]]:
