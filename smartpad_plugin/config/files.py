@@ -84,8 +84,7 @@ _Loader.add_implicit_resolver(
 
 def _load_yaml(content: bytes) -> object:
     loader = _Loader(content)
-    root = loader.get_single_node()
-    if root is None:
+    if (root := loader.get_single_node()) is None:
         return None
     _expanded_size(root, {})
     return loader.construct_document(root)

@@ -137,10 +137,12 @@ def _mask(stock: str, **arguments: Any) -> Any:
 
 def _attend(
     stock: str, module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any
-) -> Any:
+) -> tuple[Tensor, Any]:
     # Each sample goes through the function that the model would have used, so grouped KV heads, soft-capping
     # and attention sinks behave as they do without smartpad.
-    attend: Callable[..., Any] = _eager_function(module) if stock == "eager" else ALL_ATTENTION_FUNCTIONS[stock]
+    attend: Callable[..., tuple[Tensor, Any]] = (
+        _eager_function(module) if stock == "eager" else ALL_ATTENTION_FUNCTIONS[stock]
+    )
     if not isinstance(attention_mask, SpanMask | PatternMask):
         return attend(module, query, key, value, attention_mask, **options)
     on_row = partial(_attend_row, stock, partial(attend, module, **options), attention_mask, options)

@@ -25,8 +25,7 @@ def is_plain_linear(layer: Any, forward: Callable[..., Any]) -> bool:
 
 def linear_loss(layer: Any, hidden: Tensor, targets: Targets, support: ModelSupport) -> Tensor:
     """For a plain linear layer. `hidden` has a line for each target. It costs no more products than full logits."""
-    loss: Tensor = _LinearLoss.apply(hidden, layer.weight, layer.bias, targets, support, torch.is_grad_enabled())
-    return loss
+    return _LinearLoss.apply(hidden, layer.weight, layer.bias, targets, support, torch.is_grad_enabled())
 
 
 def recomputed_loss(

@@ -41,8 +41,7 @@ def attend_across(
 
 def whole_row(group: SequenceGroup, own: Tensor) -> Tensor:
     """Joins the ranks' stretches of [tokens, size]. Collective, also in the backward pass."""
-    joined: Tensor = _Joined.apply(own, group)
-    return joined
+    return _Joined.apply(own, group)
 
 
 @cache

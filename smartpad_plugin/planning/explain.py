@@ -34,11 +34,9 @@ def manual(value: int, automatic: int) -> str:
 
 def broken(constraint: Constraint, value: int, shards: int, instead: int) -> str:
     given = "1 (no rounding)" if value == 1 else value
-    default = "the run will fail on a misaligned batch" if constraint.hard else "the run may be slower"
-    return (
-        f"pad_to_multiple_of: {given} breaks a rule: {rule(constraint, shards)}, so "
-        f"{constraint.consequence or default}. Use {instead}, or auto."
-    )
+    usual = "the run will fail on a misaligned batch" if constraint.hard else "the run may be slower"
+    problem = f"{rule(constraint, shards)}, so {constraint.consequence or usual}"
+    return f"pad_to_multiple_of: {given} breaks a rule: {problem}. Use {instead}, or auto."
 
 
 def limits(rounding: Rounding) -> Iterator[str]:

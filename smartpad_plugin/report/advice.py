@@ -31,9 +31,7 @@ def padding_advice(plan: Plan, layout: str, facts: RunFacts, settings: Settings)
 
 def savings(counts: Counts, declined: Mapping[Transform, str]) -> str:
     """The last line of a run's log."""
-    line = (
-        f"this run took {counts.passes:,} passes in place of the stock host's {counts.stock_passes:,}, and "
-        f"{counts.positions:,} positions in place of {counts.stock_positions:,}."
-    )
+    passes = f"{counts.passes:,} passes in place of the stock host's {counts.stock_passes:,}"
+    line = f"this run took {passes}, and {counts.positions:,} positions in place of {counts.stock_positions:,}."
     by_reason = {why: [name for name in declined if declined[name] == why] for why in declined.values()}
     return " ".join([line, *(f"No {', '.join(names)}: {why}." for why, names in by_reason.items())])

@@ -88,10 +88,9 @@ class TokenCounter:
 
     def _count(self, seen: Mapping[str, Any], given: Mapping[str, Any]) -> None:
         tokens: Any = seen.get("input_ids") if seen.get("input_ids") is not None else seen.get("inputs_embeds")
-        if not torch.is_tensor(tokens) or tokens.ndim < 2:
-            return
-        positions = tokens.shape[0] * tokens.shape[1]
-        self._add(real=self._real(seen, given, positions), positions=positions)
+        if torch.is_tensor(tokens) and tokens.ndim >= 2:
+            positions = tokens.shape[0] * tokens.shape[1]
+            self._add(real=self._real(seen, given, positions), positions=positions)
 
     def _real(self, seen: Mapping[str, Any], given: Mapping[str, Any], positions: int) -> Any:
         masks: Any = (batch.get("attention_mask") for batch in (seen, given))

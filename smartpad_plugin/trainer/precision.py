@@ -24,9 +24,7 @@ def fp8_in_use(trainer: Any) -> Fp8 | None:
 
 
 def fp8_layers(model: Any) -> Iterator[tuple[str, Fp8]]:
-    for name, module in model.named_modules():
-        if fp8 := layer_fp8(module):
-            yield name, fp8
+    return ((name, fp8) for name, module in model.named_modules() if (fp8 := layer_fp8(module)))
 
 
 def layer_fp8(module: Any) -> Fp8 | None:

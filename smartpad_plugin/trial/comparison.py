@@ -80,11 +80,10 @@ def table(comparison: Mapping[str, Any]) -> list[list[str]]:
 
 def notes(comparison: Mapping[str, Any]) -> list[str]:
     run, difference = comparison["runs"][1], comparison["largest_loss_difference"]
-    cause = (
-        "Rounding in 16 bits and dropout make small differences."
-        if comparison["same_samples"]
-        else "The steps hold different samples, so the curves are not meant to match."
-    )
+    if comparison["same_samples"]:
+        cause = "Rounding in 16 bits and dropout make small differences."
+    else:
+        cause = "The steps hold different samples, so the curves are not meant to match."
     memory = "the process's resident memory" if run["device"] in ("CPU", "MPS") else "the most that tensors took"
     return [
         f"Largest difference in loss: {'unknown' if difference is None else f'{difference:.2g}'}. {cause}",

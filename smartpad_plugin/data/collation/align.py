@@ -89,8 +89,7 @@ def _extend_varlen(fields: dict[str, Any], length: int, extra: int) -> dict[str,
     """Describe the padding to FlashAttention as one more sequence at the end of each row."""
     extended = {}
     for side in "qk":
-        bounds = fields.get(f"cu_seq_lens_{side}")
-        if bounds is None:
+        if (bounds := fields.get(f"cu_seq_lens_{side}")) is None:
             continue
         rows = len(fields["input_ids"])
         moved = bounds[1:] + (bounds[1:] - 1) // length * extra
