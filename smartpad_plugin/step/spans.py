@@ -82,5 +82,17 @@ class Spans:
 
 
 def pick(lines: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
-    """`lines[index]`. On a card, an embedding adds up the gradients of a repeated line in float32, in a fixed order."""
-    return torch.nn.functional.embedding(index, lines)
+    """Return `lines[index]`. The gradients of a repeated line add up in float32 at least, and in a fixed order."""
+    return _Pick.apply(lines, index)
+
+
+class _Pick(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, lines: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
+        ctx.index, ctx.count = index, len(lines)
+        return torch.nn.functional.embedding(index, lines)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
+        wide = gradient.to(torch.promote_types(gradient.dtype, torch.float32))
+        return torch.ops.aten.embedding_dense_backward(wide, ctx.index, ctx.count, -1, False).to(gradient.dtype), None

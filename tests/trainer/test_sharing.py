@@ -22,6 +22,7 @@ from smartpad_plugin.planning.rounding import Rounding
 from smartpad_plugin.step.layout import StepLayout
 from smartpad_plugin.step.passes import build_pass
 from smartpad_plugin.step.samples import take_samples
+from smartpad_plugin.step.spans import pick
 
 SAMPLE = st.lists(st.tuples(st.sampled_from([5, 6]), st.sampled_from([-100, 5, 6, 7])), min_size=1, max_size=9)
 
@@ -164,3 +165,12 @@ def test_true_stops_where_sharing_is_not_exact(both, join_branches):
     join_branches()
     with pytest.raises(ConfigError, match=r"`smartpad.share_prefixes: true` cannot give.*Use auto or false"):
         both(settings={"share_prefixes": True})
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_the_gradient_of_a_shared_token_is_summed_in_float32(dtype):
+    lines = torch.ones(2, 4, dtype=dtype, requires_grad=True)
+    index = torch.zeros(4096, dtype=torch.long)
+    (ours,), (plain,) = (torch.autograd.grad(f(lines, index).sum(), lines) for f in (pick, torch.embedding))
+    assert ours[0, 0] == 4096
+    assert plain[0, 0] < 4096
