@@ -10,9 +10,10 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from ..data.randomness import same_random_state
-from ..seams import swapped
+from ..models.parts import unwrap_model
 
 _TORCHAO_LAYERS = ("Float8Linear", "MXLinear", "MXFP8Linear", "Float8BlockwiseLinear", "NVFP4Linear")
+_CHECKPOINT = "_gradient_checkpointing_func"
 _NOISE = re.compile("dropout|pdrop|layerdrop|drop_p|drop_rate|jitter")
 # Larger buffers are quantised weights and tables, which no pass changes.
 _LARGEST_KEPT_BUFFER = 1 << 20
@@ -37,8 +38,17 @@ def undisturbed(model: Any, device: torch.device, training: bool) -> Iterator[No
             is_dropout = "Dropout" in type(owner).__name__
             noise = [name for name in numbers if _NOISE.search(name) or (is_dropout and name == "p")]
             vars(owner).update({name: 0.0 for name in noise if 0 < numbers[name] < 1})
-        for module in modules:
-            _adapt(module, stack)
+        # Rows of one micro-batch share FP8 scales, which would look like a leak.
+        for module in filter(_is_torchao_training_layer, modules):
+            vars(module)["forward"] = partial(_without_fp8, module)
+            stack.callback(vars(module).pop, "forward")
+        if layers := [vars(module) for module in modules if _CHECKPOINT in vars(module)]:
+            for layer in layers:
+                stack.callback(layer.update, {_CHECKPOINT: layer[_CHECKPOINT]})
+            _not_reentrant(layers)
+            stack.enter_context(
+                unwrap_model(model).base_model.register_forward_pre_hook(partial(_not_reentrant, layers))
+            )
         if offload := getattr(getattr(model, "optimizer", None), "parameter_offload", None):
             stack.enter_context(model.register_forward_hook(partial(_forget_trace, offload), always_call=True))
         model.train(training)
@@ -79,14 +89,10 @@ def _same_tensors(model: Any, modules: list[Any]) -> Iterator[None]:
             module._buffers[name] = buffer
 
 
-def _adapt(module: Any, stack: ExitStack) -> None:
-    # Rows of one micro-batch share FP8 scales, which would look like a leak.
-    if isinstance(module, torch.nn.Linear) and _is_torchao_training_layer(module):
-        vars(module)["forward"] = partial(_without_fp8, module)
-        stack.callback(vars(module).pop, "forward")
-    # The reentrant kind gives gradients only by adding them to the weights' own.
-    if "_gradient_checkpointing_func" in vars(module):
-        stack.enter_context(swapped(module, _gradient_checkpointing_func=partial(checkpoint, use_reentrant=False)))
+def _not_reentrant(layers: list[dict[str, Any]], *_: Any) -> None:
+    """The reentrant kind only adds gradients to the weights' own. TRL sets it anew around the reference's pass."""
+    for layer in layers:
+        layer[_CHECKPOINT] = partial(checkpoint, use_reentrant=False)
 
 
 def _without_fp8(layer: Any, states: torch.Tensor) -> torch.Tensor:
@@ -103,4 +109,8 @@ def _forget_trace(offload: Any, *_: Any) -> None:
 
 
 def _is_torchao_training_layer(module: Any) -> bool:
-    return "forward" not in vars(module) and any(cls.__name__ in _TORCHAO_LAYERS for cls in type(module).__mro__)
+    return (
+        isinstance(module, torch.nn.Linear)
+        and "forward" not in vars(module)
+        and any(cls.__name__ in _TORCHAO_LAYERS for cls in type(module).__mro__)
+    )
