@@ -51,7 +51,7 @@ def gather_samples(
         return None
 
     stride, rows, per_sample = int(buffer_sizes.max()), samples.lengths.size, samples.lengths.shape[1]
-    denominators = tables[:, _HEADER + 2 * rows : _HEADER + 2 * rows + len(samples.lengths)].ravel()
+    denominators = tables[:, _HEADER + 2 * rows : _HEADER + 2 * rows + len(samples.lengths)].ravel().view(np.float64)
     if not any_weights and (denominators != denominators[0]).any():
         return None
     starts = tables[:, _HEADER + rows : _HEADER + 2 * rows] + stride * np.arange(len(tables))[:, None]
@@ -74,6 +74,7 @@ def _describe(samples: Samples | None, most_rows: int) -> NDArray[np.int64]:
     if samples and not samples.media and len(set(samples.sizes)) == 1 and samples.lengths.size <= most_rows:
         fields = len(samples.tokens) + len(samples.extras)
         header = [len(samples.sizes), samples.sizes[0], fields, len(samples.tokens["input_ids"])]
-        content = np.concatenate([header, samples.lengths.ravel(), samples.starts.ravel(), samples.denominators])
+        bits = samples.denominators.astype(np.float64).view(np.int64)
+        content = np.concatenate([header, samples.lengths.ravel(), samples.starts.ravel(), bits])
         table[: len(content)] = content
     return table

@@ -24,6 +24,10 @@ class Unsuitable(Exception):
     """Micro-batches that cannot be laid out anew. The message says why."""
 
 
+class OddRows(Unsuitable):
+    """The fault is in these rows, and the next batch may not have it."""
+
+
 @dataclass(frozen=True)
 class Samples:
     """Each sample is one row of the host's, or the two rows of a preference pair. Tokens stay on their device."""
@@ -37,7 +41,7 @@ class Samples:
     """Fields with one value per sample."""
     sizes: list[int]
     """How many samples each of the host's micro-batches held."""
-    denominators: NDArray[np.int64]
+    denominators: NDArray[Any]
     """What the host's loss divides each label of a sample by, or each pair. Its weight is one over this."""
     media: Media | None = None
     blanks: Blanks = field(default_factory=dict)
@@ -50,14 +54,14 @@ class Samples:
         tables = {name: getattr(self, name)[samples] for name in ("starts", "lengths", "denominators")}
         return replace(self, **tables, extras=extras, sizes=sizes)
 
-    def over_labels(self, counts: Sequence[int | None]) -> "Samples":
+    def over_labels(self, counts: Sequence[float | None]) -> "Samples":
         """Weigh by a count of labels for each micro-batch. Where that is None, by the micro-batch's own labels."""
         if None in counts:
             before = np.concatenate([[0], self.labelled.cumsum()])
             labels = (before[self.starts + self.lengths] - before[self.starts]).sum(axis=1)
             own = np.add.reduceat(labels, np.cumsum([0, *self.sizes[:-1]])).tolist()
             counts = [drawn if count is None else count for count, drawn in zip(counts, own, strict=True)]
-        return replace(self, denominators=np.repeat(np.array(counts), self.sizes).clip(1))
+        return replace(self, denominators=np.repeat([float(count or 1) for count in counts], self.sizes))
 
     @cached_property
     def labelled(self) -> NDArray[np.bool_]:
@@ -107,7 +111,7 @@ def take_samples(batches: Sequence[Any], rows_per_sample: int, token_fields: Seq
         _check_fields(batch, batches[0], rows_per_sample, token_fields)
     found = torch.cat([_row_lengths(batch) for batch in batches]).cpu().numpy()
     if (found <= 0).any():
-        raise Unsuitable("the batches have empty rows, gaps in their mask, or labels that depend on padding")
+        raise OddRows("the batches have empty rows, gaps in their mask, or labels that depend on padding")
 
     starts, lengths, row, offset = [], [], 0, 0
     for batch in batches:
