@@ -1,6 +1,7 @@
 """Finds the parts of a model behind PEFT, value heads and distributed wrappers."""
 
 from collections.abc import Mapping
+from itertools import takewhile
 from typing import Any
 
 import torch
@@ -14,6 +15,11 @@ def unwrap_model(model: Any) -> Any:
     return next((module for module in model.modules() if isinstance(module, PreTrainedModel)), None)
 
 
+def wrappers_of(model: Any) -> list[Any]:
+    """The modules around the transformers model, outermost first."""
+    return list(takewhile(lambda module: not isinstance(module, PreTrainedModel), model.modules()))
+
+
 def models_of(trainer: Any, model: Any) -> list[Any]:
     reference = getattr(trainer, "ref_model", None)
     return [model] if reference is None else [model, reference]
@@ -24,10 +30,12 @@ def text_config(model: Any) -> Any:
 
 
 def output_layer(model: Any) -> Any:
-    """The module that makes the logits, or None. PEFT wraps one that it trains in full."""
+    """The module that makes the logits, or None. PEFT has a copy of it for each adapter that trains it."""
     layer = unwrap_model(model).get_output_embeddings()
-    copies = getattr(layer, "modules_to_save", None)
-    return next(iter(copies.values())) if copies is not None and len(copies) == 1 else layer
+    if (copies := getattr(layer, "modules_to_save", None)) is None:
+        return layer
+    active = [copies[name] for name in layer.active_adapters if name in copies and not layer.disable_adapters]
+    return active[0] if active else layer.original_module
 
 
 def position_table(model: Any) -> int | None:
