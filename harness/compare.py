@@ -21,6 +21,12 @@ def assert_same_training(ours: Record, stock: Record, resumed: bool = False) -> 
     np.testing.assert_allclose(ours.weights.float().cpu(), weights, rtol=TOLERANCE, atol=TOLERANCE * weights.std())
 
 
+def assert_close_in_bf16(ours: Record, stock: Record, pairs: bool = False) -> None:
+    """A pair's loss is made of differences between long sums, and so shows more of their rounding."""
+    np.testing.assert_allclose(ours.logged("loss"), stock.logged("loss"), rtol=5e-2 if pairs else 5e-3)
+    np.testing.assert_allclose(ours.logged("grad_norm"), stock.logged("grad_norm"), rtol=1e-1 if pairs else 3e-2)
+
+
 def assert_same_rewards(ours: Record, stock: Record) -> None:
     for key in ("rewards/chosen", "rewards/rejected", "rewards/margins", "logps/chosen", "logps/rejected"):
         assert len(ours.logged(key)) >= len(stock.logged("loss")) > 0, key

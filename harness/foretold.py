@@ -45,7 +45,7 @@ def assert_as_forecast(planned: dict[str, Any], report: dict[str, Any]) -> None:
 
 
 def assert_foretold(config: Path, environment: dict[str, str], trainer: Any) -> None:
-    """Every job that a host trains goes through this. The two may differ only by the probe or the lengths.
+    """Every job that a host trains goes through this. The two may differ only by what the probe finds, or the lengths.
 
     No config shows what a trainer does that comes from a test's own plugin.
     """
@@ -58,4 +58,4 @@ def assert_foretold(config: Path, environment: dict[str, str], trainer: Any) -> 
     parsed = parse_config(create_manager(), load_config(config), None, {**os.environ, **environment})
     expected, found = expected_decision(parsed.facts, parsed.settings).transforms(), attachment.decision.transforms()
     wrong = {name: (expected[name], why) for name, why in found.items() if bool(why) != bool(expected[name])}
-    assert all(re.search("probe|not causal|on this data", why or "") for _, why in wrong.values()), wrong
+    assert all(re.search("in the probe,|not causal|on this data", why or "") for _, why in wrong.values()), wrong

@@ -1,6 +1,6 @@
 """Builds small, randomly initialised models with a small vocabulary, so that no download is needed."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -58,6 +58,12 @@ def as_class(cls: type) -> Any:
     model = build_model()
     model.__class__ = cls
     return model
+
+
+def changing(module: Any, change: Callable[[Any], Any]) -> None:
+    """Have an inner module's own `forward` change its result, which no rule can see."""
+    forward = module.forward
+    module.forward = lambda *args, **kwargs: change(forward(*args, **kwargs))
 
 
 def save_model(folder: Path, rows: list[dict[str, str]], vocab_size: int = 384, **shape: Any) -> Path:

@@ -17,6 +17,7 @@ from smartpad_plugin import attach
 
 from .shrink import tiny_model
 from .shrink_rules import BOS, EOS, LONGEST, PAD, VOCABULARY
+from .watch import in_probe
 
 LENGTHS = (LONGEST, 9, 43, 58, 27, 35, 5, 70, 31, 66, 22, 49, 13, 74, 38, 53)
 TOLERANCE = 1e-4
@@ -48,7 +49,7 @@ class Outcome:
 
 @dataclass
 class Training(TrainerCallback):
-    """Watches within the steps only, which leaves out the probe's passes."""
+    """Watches the passes that train."""
 
     passes: list[torch.Tensor] = field(default_factory=list)
     """The ids that the model got."""
@@ -63,7 +64,8 @@ class Training(TrainerCallback):
         self._hook.remove()
 
     def _note(self, model: Any, args: tuple, kwargs: dict[str, Any]) -> None:
-        self.passes.append(args[0] if args else kwargs["input_ids"])
+        if not in_probe():
+            self.passes.append(args[0] if args else kwargs["input_ids"])
 
     @property
     def groups(self) -> list[list[int]]:

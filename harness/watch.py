@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from transformers import PreTrainedModel, Trainer, TrainerCallback
+from transformers import PreTrainedModel, Trainer
 
 from smartpad_plugin.models.parts import output_layer
 from smartpad_plugin.seams import around
@@ -31,12 +31,11 @@ class Record:
     """The optimizer step that each of `batches` belongs to."""
     output_positions: list[int] = field(default_factory=list)
     """How many the output layer got in each pass that trains."""
-    stepping: bool = False
 
     @property
     def trains(self) -> bool:
-        """Whether the running pass does. The probe's passes have gradients too, but come before the first step."""
-        return torch.is_grad_enabled() and (self.stepping or not getattr(self.trainer, "is_in_train", False))
+        """Whether the running pass does. The probe's passes have gradients too."""
+        return torch.is_grad_enabled() and not in_probe()
 
     def logged(self, key: str) -> list[float]:
         return [float(entry[key]) for entry in self.history or self.trainer.state.log_history if key in entry]
@@ -81,7 +80,7 @@ class Record:
     def follow(self, trainer: Any) -> None:
         def evaluates() -> bool:
             begun = getattr(trainer.callback_handler, "eval_dataloader", None) is not None
-            return begun and not torch.is_grad_enabled() and not _in_probe()
+            return begun and not torch.is_grad_enabled() and not in_probe()
 
         def note(module: Any, args: tuple, kwargs: dict[str, Any]) -> None:
             inputs = {"input_ids": args[0], **kwargs} if args else dict(kwargs)
@@ -104,8 +103,6 @@ class Record:
                 self.output_positions.append(args[0].shape[:-1].numel())
 
         self.trainer = trainer
-        if hasattr(trainer, "callback_handler"):
-            trainer.add_callback(_Stepping(self))
         if getattr(trainer.args, "torch_compile", False):  # Hooks would become part of the graph.
             around(trainer, "compute_loss", partial(self._note_inputs, trainer))
             return
@@ -123,18 +120,7 @@ class Record:
         return original(model, inputs, **options)
 
 
-class _Stepping(TrainerCallback):
-    def __init__(self, record: Record) -> None:
-        self._record = record
-
-    def on_step_begin(self, *args: Any, **kwargs: Any) -> None:
-        self._record.stepping = True
-
-    def on_step_end(self, *args: Any, **kwargs: Any) -> None:
-        self._record.stepping = False
-
-
-def _in_probe() -> bool:
+def in_probe() -> bool:
     modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
     return any(name.startswith("smartpad_plugin.verify") for name in modules)
 

@@ -114,6 +114,8 @@ class ModelSupport:
             that the model would work out for it as [axes, rows, tokens], or None for those of plain text.
         both_ways: Whether the tokens of an image attend to each other in both directions. Each sample then gets its
             part of the model's own mask, and samples with images share no start.
+        known_forward: True vouches for a `forward` or `loss_function` from outside the packages that smartpad knows:
+            it treats each row by itself, and its loss is the plain one over the next tokens.
     """
 
     layer_types: frozenset[str] = ATTENTION
@@ -126,6 +128,7 @@ class ModelSupport:
     media: tuple[Medium, ...] = ()
     positions: Callable[[Mapping[str, Any]], Any] | None = None
     both_ways: bool = False
+    known_forward: bool = False
 
     @property
     def has_state(self) -> bool:

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import time
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -33,6 +34,10 @@ class RankZeroLog:
     def from_this_rank(self, message: str) -> None:
         self._logger.warning("smartpad: on rank %s, %s", _rank(), message)
 
+    def own_error(self, error: Exception) -> None:
+        message = "smartpad: this is an error in smartpad's own code, so the run does without the part that failed"
+        self._logger.error(message, exc_info=error)
+
     def announce(self, plan: Plan) -> None:
         self.info(f"pad_to_multiple_of = {plan.pad_to_multiple_of}")
         for reason in plan.reasons:
@@ -62,6 +67,10 @@ class Run:
         """Set by an adapter that has chosen the pad token before the data was tokenised."""
         self.fp8_warning: str | None = None
         """Set by an adapter that knows why FP8 cannot take effect."""
+        self.probe_seconds = 0.0
+
+    def add_probe_time(self, start: float) -> None:
+        self.probe_seconds += time.perf_counter() - start
 
     # A trainer is copied and pickled with all that it holds, and a manager holds modules.
     def __getstate__(self) -> dict[str, Any]:

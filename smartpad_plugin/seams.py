@@ -10,20 +10,28 @@ class _Wrapper(partial[Any]):
     pass
 
 
+class _OfClass(partial[Any]):
+    pass
+
+
 def around(owner: Any, name: str, *wrappers: Callable[..., Any]) -> None:
-    """Route `owner.name(...)` through each `wrapper(inner, ...)`, outermost first."""
-    method = original = getattr(owner, name)
+    """Route `owner.name(...)` through each `wrapper(inner, ...)`, outermost first. The class may be patched later."""
+    method = vars(owner).get(name) or _OfClass(_call_class, owner, name)
     for wrapper in reversed(wrappers):
         method = _Wrapper(wrapper, method)
-    setattr(owner, name, update_wrapper(method, original, updated=()))
+    setattr(owner, name, update_wrapper(method, getattr(owner, name), updated=()))
+
+
+def _call_class(owner: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
+    return getattr(type(owner), name)(owner, *args, **kwargs)
 
 
 @contextmanager
 def routed(owner: Any, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
-    """Like `around`, for the length of the block."""
-    attributes = vars(owner)
+    """Route `owner.name(...)` through `wrapper(inner, ...)` for the length of the block."""
+    attributes, method = vars(owner), getattr(owner, name)
     before = {name: attributes[name]} if name in attributes else {}
-    around(owner, name, wrapper)
+    attributes[name] = update_wrapper(_Wrapper(wrapper, method), method, updated=())
     try:
         yield
     finally:
@@ -46,7 +54,7 @@ def swapped(owner: Any, **values: Any) -> Iterator[None]:
 
 def is_replaced(owner: Any, name: str) -> bool:
     """Whether someone other than smartpad has set this method on the instance."""
-    method = _innermost(vars(owner).get(name))
+    method = innermost(vars(owner).get(name))
     return method is not None and getattr(method, "__func__", method) is not getattr(type(owner), name, None)
 
 
@@ -55,15 +63,16 @@ def remove_wrappers(owner: Any) -> None:
     for name, method in list(vars(owner).items()):
         if isinstance(method, _Wrapper):
             if is_replaced(owner, name):
-                setattr(owner, name, _innermost(method))
+                setattr(owner, name, innermost(method))
             else:
                 delattr(owner, name)
 
 
-def _innermost(method: Any) -> Any:
+def innermost(method: Any) -> Any:
+    """The method below smartpad's wrappers, or None if that is the class's own."""
     while isinstance(method, _Wrapper):
         method = method.args[-1]  # A wrapper that is a partial itself has put its own arguments first.
-    return method
+    return None if isinstance(method, _OfClass) else method
 
 
 def comes_from(function: Any, packages: Collection[str]) -> bool:

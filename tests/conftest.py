@@ -2,6 +2,7 @@ import json
 import logging
 import os
 import shutil
+from dataclasses import replace
 from functools import cache
 
 import pytest
@@ -119,6 +120,38 @@ def said():
     yield messages
     for logger in LOGGERS:
         logger.removeHandler(handler)
+
+
+@pytest.fixture(autouse=True)
+def own_errors():
+    """An error in smartpad's own code fails the test, although the run goes on."""
+    handler, errors = logging.Handler(logging.ERROR), []
+    handler.emit = lambda record: errors.append(handler.format(record))
+    for logger in LOGGERS:
+        logger.addHandler(handler)
+    yield errors
+    for logger in LOGGERS:
+        logger.removeHandler(handler)
+    assert not errors, errors[0]
+
+
+@pytest.fixture
+def vouch(monkeypatch):
+    """A plugin vouches for every model's `forward`, which leaves it to the probe."""
+    from smartpad_plugin import hookimpl
+    from smartpad_plugin.plugins import create_manager
+
+    class Vouches:
+        @hookimpl(wrapper=True)
+        def smartpad_model_support(self):
+            return replace((yield), known_forward=True)
+
+    def with_plugin():
+        manager = create_manager()
+        manager.register(Vouches())
+        return manager
+
+    monkeypatch.setattr("smartpad_plugin.trainer.attach.create_manager", with_plugin)
 
 
 @pytest.fixture

@@ -92,6 +92,7 @@ def _expected(keys: Keys, plugins: object) -> TrainerFacts:
         (ModelFacts(attention=attention),),
         router_loss=keys.block("model_config").flag("output_router_logits"),
         tensor_parallel=(keys.count("tensor_parallel_size") or 1) > 1,
+        trusts_remote_code=keys.flag("trust_remote_code"),
         updates_in_backward=(keys.text("optimizer") or "").endswith(("lomo", "layerwise")),
     )
 

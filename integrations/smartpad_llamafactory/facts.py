@@ -10,7 +10,7 @@ from smartpad_plugin.config.facts import Fp8, HostLayout, RunFacts, Sharding, gr
 from smartpad_plugin.config.hub import Hub
 from smartpad_plugin.config.launch import RAY_WARNING, Environment, accelerate_recipe, named_backend
 from smartpad_plugin.config.model import read_shape
-from smartpad_plugin.config.trainer import TrainerFacts
+from smartpad_plugin.config.trainer import ModelFacts, TrainerFacts
 from smartpad_plugin.config.values import Keys
 from smartpad_plugin.hooktypes import Loss
 from smartpad_plugin.verify.loss import pair_loss
@@ -32,8 +32,6 @@ def read_facts(config: Mapping[str, Any], environment: Environment) -> RunFacts:
     hub = Hub(keys.text("model_revision"), keys.text("cache_dir"), not other_hub, keys.text("hf_hub_token"))
     model = read_shape(keys.text("model_name_or_path"), hub)
     resizes = keys.flag("resize_vocab") or keys.given("add_tokens") or keys.given("add_special_tokens")
-    optimizer = keys.text("optim") or ""
-    layerwise = keys.first_set("galore_layerwise", "apollo_layerwise") or optimizer.endswith(("lomo", "wise"))
     return RunFacts(
         host=HOST,
         stage=stage,
@@ -54,7 +52,7 @@ def read_facts(config: Mapping[str, Any], environment: Environment) -> RunFacts:
         scores_by_position=True,
         wants_predictions=keys.first_set("predict_with_generate", "compute_accuracy", "do_predict") is not None,
         unsupported=_unsupported(keys, environment),
-        expected=TrainerFacts(_loss(keys, stage), updates_in_backward=bool(layerwise)),
+        expected=_expected(keys, stage),
         gets_media=True,
         warnings=(RAY_WARNING,) if _is_on(environment, "USE_RAY") else (),
         model=replace(model, vocabulary=None) if resizes else model,
@@ -82,6 +80,16 @@ def other_engine(config: Mapping[str, Any]) -> str | None:
         return _V1
     megatron = {"model_name_or_path", "tensor_model_parallel_size"} <= set(config)
     return "LLaMA-Factory's Megatron path" if megatron else None
+
+
+def _expected(keys: Keys, stage: str) -> TrainerFacts:
+    layerwise = keys.flag("galore_layerwise") or keys.flag("apollo_layerwise")
+    return TrainerFacts(
+        _loss(keys, stage),
+        (ModelFacts(foreign_code="Unsloth's `forward`" if keys.flag("use_unsloth") else None),),
+        updates_in_backward=layerwise or (keys.text("optim") or "").endswith(("lomo", "wise")),
+        trusts_remote_code=keys.flag("trust_remote_code"),
+    )
 
 
 def _loss(keys: Keys, stage: str) -> Loss | None:

@@ -34,6 +34,8 @@ class ModelShape:
     """The model's type, if it has a tower for images or audio."""
     text: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)
     """The language model's part of the config."""
+    has_code: bool = field(default=False, compare=False)
+    """Whether its repository has a model class of its own."""
 
 
 def shape_from_config(config: Mapping[str, Any], origin: str) -> ModelShape:
@@ -49,6 +51,7 @@ def shape_from_config(config: Mapping[str, Any], origin: str) -> ModelShape:
                 vocabulary=whole_number(section.get("vocab_size")),
                 with_towers=str(config.get("model_type")) if any(map(config.get, _TOWERS)) else None,
                 text=section,
+                has_code="AutoModel" in str(config.get("auto_map")),
             )
     return ModelShape(source=f"{origin} names no head count")
 

@@ -17,7 +17,7 @@ class ModelFacts:
     kind: Literal["decoder", "pooling", "encoder-decoder", "prompt learning", "not transformers"] = "decoder"
     name: str = "the model"
     attention: str = "sdpa"
-    output_layer: Literal["linear", "other", "none"] = "linear"
+    output_layer: Literal["linear", "other", "foreign", "none"] = "linear"
     attention_interface: bool = True
     takes_positions: bool = True
     recurrent: bool = False
@@ -25,8 +25,8 @@ class ModelFacts:
     row_adapter: bool = False
     zero_3: bool = False
     towers: bool = False
-    own_forward: str | None = None
-    logit_hook: bool = False
+    foreign_code: str | None = None
+    """Its `forward` or `loss_function`, if smartpad has not read that."""
     own_backward: str | None = None
     """An autograd function in the model's own code, where the probe has no backward pass."""
 
@@ -55,3 +55,9 @@ class TrainerFacts:
     fp16: bool = False
     fp8_in_evaluation: bool = False
     updates_in_backward: bool = False
+    trusts_remote_code: bool = False
+    acting_hook: str | None = None
+    """Like the next three, this names foreign code."""
+    logit_hook: str | None = None
+    sees_micro_batches: str | None = None
+    counts_labels: str | None = None

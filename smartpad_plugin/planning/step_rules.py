@@ -131,8 +131,12 @@ def _for_trainer(trainer: TrainerFacts, loss: Loss, decision: Decision) -> Itera
     scales = "Transformer Engine keeps FP8 on in evaluation, so a probe would change its scales"
     yield trainer.fp8_in_evaluation and scales, *_ALL, "probe"
     yield len(trainer.models) > 1 and "the loss uses a reference model, which gets no boundaries", "isolate"
+    yield trainer.acting_hook and f"the hook `{trainer.acting_hook}` may change or keep a tensor", *_ALL, "pad"
+    yield trainer.logit_hook and f"the forward hook `{trainer.logit_hook}` may read the logits", "skip"
+    yield trainer.counts_labels and f"{trainer.counts_labels} may count padding", "pad"
     yield loss.caveat, "regroup"
     yield trainer.updates_in_backward and "the optimizer updates the weights within each backward pass", "regroup"
+    yield trainer.sees_micro_batches and f"{trainer.sees_micro_batches} runs for each micro-batch", "regroup"
     one_pass = "without gradient accumulation, ZeRO-2's offloading expects one pass in a step"
     yield trainer.zero_2_offloads_at_once and one_pass, "merge", "shard"
     counts = "before accelerate 1.8, DeepSpeed finds a step's end by counting its passes"
@@ -151,7 +155,7 @@ def _for_model(model: ModelFacts, trainer: TrainerFacts, decision: Decision) -> 
     yield (balances or config.get("aux_loss_alpha")) and _BALANCE_LOSS, *_ALL, "pad"
     yield any(map(config.get, _EXPERT_CAPACITY)) and "the experts' capacity depends on the micro-batch", *_ALL, "pad"
     yield scales_with_rows(config, trainer.longest), *_ALL, "pad"
-    yield model.own_forward and f"{model.own_forward} has a `forward` that transformers did not write", "pad"
+    yield model.foreign_code and f"{model.foreign_code} is code that smartpad does not know", *_ALL, "pad"
     backward = (
         f"the model's code has a backward pass of its own in {model.own_backward}, which the probe cannot run here"
     )
@@ -169,7 +173,7 @@ def _for_model(model: ModelFacts, trainer: TrainerFacts, decision: Decision) -> 
     yield not model.attention_interface and "the model does not use transformers' attention interface", "pad"
 
     yield model.output_layer == "none" and "the model names no output layer", "skip"
-    yield model.logit_hook and "a forward hook on the model or on its output layer may read the logits", "skip"
+    yield model.output_layer == "foreign" and "the output layer's `forward` is code that smartpad does not know", "skip"
     # Each chunk would gather the weights again, and ranks differ in their number of chunks.
     gathers = trainer.engine and (trainer.fp16 or model.output_layer != "linear")
     yield gathers and "the output layer is sharded, and is in float16, in FP8, quantised or has an adapter", "skip"

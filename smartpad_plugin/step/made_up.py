@@ -1,4 +1,4 @@
-"""Samples for the probe, which are the same on every rank."""
+"""Samples for the probe: made-up ones, which are the same on every rank, and short cuts of real ones."""
 
 from collections.abc import Sequence
 
@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from ..data.collation.fields import IGNORE_INDEX
+from ..data.packing.bfd import ranges
 from .samples import Samples
 
 # A pair's loss is of a difference between sums over the answers, in which long answers would leave only rounding.
@@ -24,19 +25,28 @@ def made_up(lengths: Sequence[Sequence[int]], vocabulary: int, device: torch.dev
     return Samples(tokens, starts, sizes, {}, [len(sizes)], np.ones(len(sizes), dtype=np.int64))
 
 
-def made_up_like(real: Samples, longest: int, vocabulary: int) -> Samples:
-    """Three samples with the fields of `real`, of which the second is long. All rows begin alike."""
-    pairs = real.lengths.shape[1] == 2
-    lengths = np.minimum([[7, 11], [longest, 9], [13, 6]] if pairs else [[7], [longest], [13]], longest)
-    samples = made_up(lengths.tolist(), vocabulary, real.tokens["input_ids"].device)
-    ids, sizes = samples.tokens["input_ids"], lengths.ravel()
-    start = np.arange(min(_COMMON_START, sizes.min() - 1))
-    ids[samples.starts.reshape(-1, 1) + start] = ids[start]
-    prompts = np.maximum(sizes - _ANSWER if pairs else sizes // 3, 1)
-    answered = torch.from_numpy(np.arange(len(ids)) >= np.repeat(samples.starts.ravel() + prompts, sizes)).to(
-        ids.device
+def cut_from(real: Samples, longest: int, media_tokens: Sequence[int]) -> Samples:
+    """Three of the `real` samples as plain text on the CPU, of which the second is the longest.
+
+    Each row keeps the stretch that ends at its last label. All begin as the first one does, so that they can share.
+    """
+    pairs, chosen = real.lengths.shape[1] == 2, [0, int(real.lengths[:, 0].argmax()), len(real.lengths) - 1]
+    starts, whole = real.starts[chosen], real.lengths[chosen]
+    places = np.append(-1, np.flatnonzero(real.labelled))
+    last = places[places.searchsorted(starts + whole) - 1]
+    ends = np.where(last > starts, last + 1, starts + whole)
+    lengths = np.minimum([[7, 11], [longest, 9], [13, 6]] if pairs else [[7], [longest], [13]], ends - starts).clip(
+        max=longest
     )
-    known = {"input_ids": ids, "labels": ids.where(answered, IGNORE_INDEX), "completion_mask": answered}
-    tokens = {name: known.get(name, torch.zeros_like(ids)).to(each.dtype) for name, each in real.tokens.items()}
-    extras = {name: each.new_zeros(len(lengths)) for name, each in real.extras.items()}
-    return Samples(tokens, samples.starts, samples.lengths, extras, samples.sizes, samples.denominators)
+    sizes, begins = lengths.ravel(), lengths.cumsum().reshape(lengths.shape) - lengths
+    source, common = ranges((ends - lengths).ravel(), sizes), np.arange(min(_COMMON_START, sizes.min() - 1))
+    source[begins.reshape(-1, 1) + common] = starts[0, 0] + common
+    tokens = {name: each[torch.from_numpy(source)].cpu() for name, each in real.tokens.items()}
+    ids, is_media = tokens["input_ids"], torch.isin(tokens["input_ids"], torch.tensor(media_tokens, dtype=torch.long))
+    ids[is_media] = ids[~is_media][0]
+    prompts = np.maximum(sizes - _ANSWER if pairs else sizes // 3, 1)
+    answered = torch.from_numpy(np.arange(len(ids)) >= np.repeat(begins.ravel() + prompts, sizes))
+    known = {"labels": ids.where(answered, IGNORE_INDEX), "completion_mask": answered}
+    tokens = {name: known.get(name, each).to(each.dtype) for name, each in tokens.items()}
+    extras = {name: torch.zeros(len(lengths), dtype=each.dtype) for name, each in real.extras.items()}
+    return Samples(tokens, begins, lengths, extras, [len(lengths)], np.ones(len(lengths)))

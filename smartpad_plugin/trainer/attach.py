@@ -14,6 +14,7 @@ from ..planning.plan import Plan
 from ..planning.planner import make_plan
 from ..plugins import create_manager
 from ..run import RankZeroLog, Run, supported
+from ..verify.facts import COUNT_LABELS
 from . import bridge
 from .attachment import Attachment
 from .loaders.collators import Collators
@@ -92,7 +93,7 @@ def _connect(attachment: Attachment) -> None:
         ],
         bridge.GET_TRAIN_SAMPLER: [order.for_training if order.grouped_by_us or order.grouped_by_host else None],
         bridge.GET_EVAL_SAMPLER: [order.for_evaluation if order.grouped_by_host else None],
-        bridge.COUNT_LABELS: [at_least_one if packing else None],
+        COUNT_LABELS: [at_least_one if packing else None],
         # The ranks compare their plans before a step's first collective, which would hang if they differed.
         "get_batch_samples": [
             reporter.start_clock,

@@ -13,7 +13,10 @@ from ..planning.plan import Plan
 from ..planning.planner import make_plan
 from ..planning.rounding import Rounding
 from ..run import Run
+from ..step.exchange import all_reduce_max
+from ..verify.changes import Changes
 from ..verify.checks import Checks
+from ..verify.findings import Ruling
 from .budgeting import Budgeting
 from .counter import TokenCounter
 from .facts import trainer_facts
@@ -33,6 +36,12 @@ class Attachment:
         """By rule alone until the first step, when the probe has its say."""
         self.sees_padding: str | None = None
         """Why the loss or the model may see padding. Soft rules then leave the host's batches alone."""
+        self.padded_too_far = False
+        """Whether that came to light only when loaders were running."""
+        self.configured: Plan
+        """The plan before any rule has taken its padding away. It is the same on every rank, and passes follow it."""
+        self.ruling: Ruling
+        self.changes = Changes()
         self.plan = self._plan(self.facts)
         self.counter = TokenCounter(trainer, self.pad_id, self.facts.compiled)
         self.budgeting = Budgeting(trainer, run.settings.tokens_per_pass)
@@ -62,11 +71,30 @@ class Attachment:
 
     def checks(self, rounding: Rounding, training: bool = False) -> Checks:
         longest = longest_row(self.trainer, self.facts, rounding)
-        return Checks(self.trainer, self.run, self.facts, rounding, self.pad_id, self.loss(), longest, training)
+        return Checks(
+            self.trainer,
+            self.run,
+            self.facts,
+            rounding,
+            self.pad_id,
+            self.loss(),
+            longest,
+            training,
+            self.changes.hooks,
+        )
+
+    def review(self, model: Any, training: bool = False) -> None:
+        """Apply the rules again if the run has changed on any rank. Collective."""
+        training = training or self.trainer.is_in_train
+        if all_reduce_max(self.trainer.args.device, [self.changes.noticed(self.trainer, training)])[0]:
+            self.ruling = self.checks(self.configured.rounding, training).on_all_ranks(model, self.sees_padding)
+            self.changes.noticed(self.trainer, training)
+            if not self.sees_padding and (reason := self.ruling.decision.declined.get("pad")):
+                self.leave_padding(reason)
 
     def leave_padding(self, reason: str) -> None:
         """For a reason that shows only after the plan is made."""
-        self.sees_padding = reason
+        self.sees_padding, self.padded_too_far = reason, self.started
         self.plan = self.plan.leaving_padding(reason, self.decision.lays_out or self.plan.packing is not None)
         self.run.log.announce(self.plan)
 
@@ -79,10 +107,14 @@ class Attachment:
 
     def _plan(self, facts: RunFacts) -> Plan:
         plan = make_plan(facts, self.run.settings, self.run.manager)
-        self.decision = self.checks(plan.rounding).by_rule().checked()
-        layout = self.decision.layout
-        plan = replace(plan, batching=layout, pad_token=self._pad_token, reasons=(*plan.reasons, *self._pad_reasons))
+        self.changes.scan(self.trainer)
+        self.decision, layout = self.checks(plan.rounding).by_rule().checked(), plan.batching
+        self.ruling = Ruling(self.decision)
+        plan = replace(
+            plan, batching=self.decision.layout, pad_token=self._pad_token, reasons=(*plan.reasons, *self._pad_reasons)
+        )
         plan = fit_to_data(plan, self.trainer, facts, self.run.settings)
+        self.configured = replace(plan, batching=layout)
         self.sees_padding = self.decision.declined.get("pad")
         if self.sees_padding and not facts.batch_effect:  # Which the planner has seen to.
             plan = plan.leaving_padding(self.sees_padding, self.decision.lays_out or plan.packing is not None)

@@ -1,4 +1,4 @@
-"""smartpad's way into a Trainer. Every private name of transformers' and TRL's trainers is in this file."""
+"""smartpad's way into a Trainer. Every private name that it calls on transformers' and TRL's trainers is here."""
 
 import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -12,14 +12,14 @@ import torch.distributed as dist
 from accelerate import Accelerator
 
 from ..seams import around, remove_wrappers, routed, swapped
+from ..verify.facts import COUNT_LABELS
 
 Layer = Callable[..., Any]
 """Gets the method below it, and then that method's arguments."""
 
-# Trainer has no public way to its samplers, to the loss's denominator, or to the moment before it saves its state.
+# Trainer has no public way to its samplers, or to the moment before it saves its state.
 GET_TRAIN_SAMPLER = "_get_train_sampler"
 GET_EVAL_SAMPLER = "_get_eval_sampler"
-COUNT_LABELS = "_get_num_items_in_batch"
 SAVE_CHECKPOINT = "_save_checkpoint"
 
 

@@ -41,7 +41,7 @@ class Reporter(TrainerCallback):
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if control.should_log:
             self._collect(state)
-        self._seconds += time.perf_counter() - self._step_start
+        self._seconds += self._clock() - self._step_start
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if control.should_log:
@@ -72,8 +72,11 @@ class Reporter(TrainerCallback):
             advice = padding_advice(own.plan, own.decision.layout, own.facts, own.run.settings)
             own.run.log.warning(f"{self._total.padding_share:.0%} of the positions so far are padding. {advice}")
 
+    def _clock(self) -> float:
+        return time.perf_counter() - self._attachment.run.probe_seconds
+
     def start_clock(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        self._step_start = time.perf_counter()
+        self._step_start = self._clock()
         return original(*args, **kwargs)
 
     def add_to_log(self, original: Callable[..., Any], logs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:

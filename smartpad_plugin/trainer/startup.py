@@ -20,7 +20,7 @@ class StartupChecks:
         return loader
 
     def _publish(self) -> None:
-        self._agreement.publish(self._attachment.plan, self._attachment.run.settings)
+        self._agreement.publish(self._attachment.configured, self._attachment.run.settings)
 
     def check_once(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         attachment = self._attachment

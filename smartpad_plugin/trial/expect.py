@@ -19,7 +19,15 @@ def expected_decision(facts: RunFacts, settings: Settings) -> Decision:
     """The decision that training makes, if the probe finds nothing."""
     model, (known,) = facts.model, facts.expected.models
     towers, support = bool(model.with_towers), support_of_layers(model.text)
-    known = replace(known, config=model.text, support=support, zero_3=facts.zero_3, towers=towers)
+    remote = "the `forward` in the model's repository" if facts.expected.trusts_remote_code and model.has_code else None
+    known = replace(
+        known,
+        foreign_code=known.foreign_code or remote,
+        config=model.text,
+        support=support,
+        zero_3=facts.zero_3,
+        towers=towers,
+    )
     longest = facts.max_length and round_up(facts.max_length, facts.host_multiple)
     decision = decide(facts, settings, replace(facts.expected, models=(known,), longest=longest))
     if model.with_towers not in (None, *TOWERS) and facts.gets_media:  # Training finds this in its first batch.

@@ -1,6 +1,7 @@
 """Decides on a live trainer: first by rule, then by probe, and the same on every rank."""
 
 import inspect
+import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
@@ -16,8 +17,18 @@ from ..config.facts import RunFacts
 from ..data.collation.formats import BatchFormat
 from ..errors import ConfigError
 from ..hooktypes import Loss, ModelSupport
+from ..models.hooks import Hooks
 from ..models.objective import Tokens
-from ..models.parts import is_float32, is_recurrent, is_sharded, models_of, text_config, unwrap_model
+from ..models.parts import (
+    is_float32,
+    is_recurrent,
+    is_sharded,
+    models_of,
+    output_layer,
+    text_config,
+    unwrap_model,
+    wrappers_of,
+)
 from ..models.runner import Models
 from ..models.state_kernels import has_state_kernels
 from ..models.varlen import has_varlen_kernel, kernel_is_right
@@ -28,8 +39,8 @@ from ..planning.step_rules import decide
 from ..run import Run
 from ..seams import comes_from
 from .facts import read_model, read_trainer, updates_in_backward
-from .findings import Findings, narrowed
-from .probe import Probe, probe_samples
+from .findings import Findings, Ruling, narrowed
+from .probe import NOT_CAUSAL, Probe, probe_samples
 from .ranks import Ranks, from_every_rank
 from .undisturbed import undisturbed
 
@@ -49,6 +60,7 @@ class Checks:
     longest: int | None
     """The longest padded row that the run can make, if that is known."""
     training: bool
+    hooks: Hooks
 
     def support_of(self, model: Any) -> ModelSupport:
         own = unwrap_model(model)
@@ -69,6 +81,12 @@ class Checks:
         engine = trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled or is_sharded(trainer.model)
         return self._training_mode and not engine and not updates_in_backward(trainer)
 
+    @property
+    def count(self) -> torch.Tensor | None:
+        """What stands for the trainer's count of labels, if it has one. It is no micro-batch's own."""
+        counts = self.loss.unit != "pair" and (self.trainer.model_accepts_loss_kwargs or self.trainer.compute_loss_func)
+        return torch.tensor(101, device=self.trainer.args.device) if counts else None
+
     def probe_length(self, model: Any) -> int:
         table = self.rounding.learned_positions
         limits = filter(None, (self.longest, table and table - table % self.probe_rounding.least_multiple))
@@ -82,7 +100,9 @@ class Checks:
     @contextmanager
     def running(self, model: Any) -> Iterator[Any]:
         """Sets the trained model and any reference model up for the probe, and yields the first."""
+        self.run.log.info("the probe is running: it tries the layouts on this model with a few short samples")
         with ExitStack() as stack:
+            stack.callback(self.run.add_probe_time, time.perf_counter())
             if self.facts.compiled:  # It would compile for the probe's shapes, and miss its hooks.
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
             for each in models_of(self.trainer, _for_probe(model)):
@@ -100,8 +120,43 @@ class Checks:
             read_model(each, self.support_of(each), unprobed) for each in models_of(self.trainer, self.trainer.model)
         ]
         lengths: dict[str, Any] = {"longest": self.longest, "kernel_multiple": self.rounding.kernel_multiple}
-        trainer = replace(read_trainer(self.trainer), loss=self.loss, models=tuple(models), **lengths)
+        trainer = replace(read_trainer(self.trainer, self.hooks), loss=self.loss, models=tuple(models), **lengths)
         return decide(self.facts, self.run.settings, trainer)
+
+    def on_all_ranks(self, model: Any, sees_padding: str | None) -> Ruling:
+        """Apply the rules, having tried any new hook, and take the most cautious result of any rank. Collective."""
+        decision, untried = (
+            self.by_rule(),
+            {(hook.code, self.training) for hook in self.hooks.forward} - self.hooks.tried,
+        )
+        matters = decision.lays_out or decision.skips_unlabelled or "pad" not in decision.declined
+        if any(from_every_rank(bool(untried and matters and "probe" not in decision.declined))):
+            self.hooks.tried |= untried
+            with self.running(model) as trained, self.hooks.watching(trying=True):
+                for each in models_of(self.trainer, trained):
+                    self.agreed(partial(self._probe(each).run_once, self.compares_gradients and each is trained))
+            decision = self.by_rule()
+        probed = [(id(each), self._probed_parts(each)) for each in models_of(self.trainer, self.trainer.model)]
+        own = decision.without(sees_padding, "pad"), repr([self.loss, probed]), bool(self.hooks.forward)
+        decisions, keys, hooked = zip(*from_every_rank(own), strict=True)
+        decision = reduce(or_, decisions)
+        return Ruling(decision, (*keys, *(each for each in decision.declined.items() if each[0] != "pad")), any(hooked))
+
+    def _probed_parts(self, model: Any) -> list[Any]:
+        """What the probe's findings depend on. Of the config only the flags: a callback may change a number often."""
+        if unwrap_model(model) is None:
+            return []
+        support, config = self.support_of(model), vars(text_config(model))
+        adapters = [vars(each).get("active_adapter") for each in wrappers_of(model)]
+        flags = {name: value for name, value in config.items() if type(value) is bool and name != "use_cache"}
+        return [
+            id(output_layer(model)),
+            adapters,
+            flags,
+            text_config(model)._attn_implementation,
+            support.logit_scale,
+            support.logit_cap,
+        ]
 
     def padding_by_probe(self, model: Any) -> str | None:
         """Collective."""
@@ -117,8 +172,9 @@ class Checks:
     def by_probe(self, decision: Decision, model: Any) -> Findings:
         """Collective. `model` is ready to run."""
         restarts = bool(self.support_of(model).mixers) and has_state_kernels(self.trainer.args.device)
-        agreed = reduce(or_, from_every_rank(decision))
-        findings = Findings(agreed, self._has_varlen_kernel(), restarts=all(from_every_rank(restarts)))
+        findings = Findings(
+            reduce(or_, from_every_rank(decision)), self._has_varlen_kernel(), restarts=all(from_every_rank(restarts))
+        )
         if findings.decision.checked().lays_out:
             with self.running(model) as trained:
                 for each in models_of(self.trainer, trained):
@@ -147,11 +203,11 @@ class Checks:
         _require_isolation(decision.declined.get("isolate"))
         with self.running(model) as runnable:
             probe = self._probe(runnable)
-            _require_isolation(self.agreed(probe.check_rows) or self.agreed(probe.check_causal))
+            _require_isolation(self._check_causal(probe))
             reason, findings = self._check_flat(probe, findings)
             _require_isolation(reason)
             if decision.skips_unlabelled:
-                reason = self.agreed(partial(probe.check_loss, self.trainer.model_accepts_loss_kwargs))
+                reason = self.agreed(probe.check_loss)
                 findings = replace(findings, decision=decision.without(reason, "skip"))
                 findings = findings if reason else self._choose_route(findings, probe)
         findings.decision.checked()
@@ -172,30 +228,44 @@ class Checks:
     def _probe(self, model: Any) -> Probe:
         samples = probe_samples(self.probe_length(model), text_config(model).vocab_size, self.trainer.args.device)
         support, pairs = self.support_of(model), self.loss.unit == "pair"
-        return Probe(model, support, self.probe_rounding, self.pad_id, pairs, self.is_precise(model), samples)
+        return Probe(
+            model,
+            support,
+            self.probe_rounding,
+            self.pad_id,
+            pairs,
+            self.is_precise(model),
+            samples,
+            self.count if self.trainer.model_accepts_loss_kwargs else None,
+        )
 
     def _lay_out(self, findings: Findings, probe: Probe, trained: bool) -> Findings:
-        reason = self.agreed(probe.check_rows)
-        if not reason and (both_ways := self.agreed(probe.check_causal)):
+        if (reason := self._check_causal(probe)) == NOT_CAUSAL:
             # The boundaries of a flat row are causal. Padded rows keep the model's own mask.
-            findings = replace(findings, decision=findings.decision.without(both_ways, "flatten"))
+            findings = replace(findings, decision=findings.decision.without(reason, "flatten"))
             reason = unprobed(text_config(probe.model), self.longest, causal=False)
             reason = reason or (_READS_PADDING if is_recurrent(probe.model) else None)
         if not reason and self.loss.unit == "token" and not self.loss.by_function:
-            reason = self.agreed(partial(probe.check_loss, self.trainer.model_accepts_loss_kwargs))
+            reason = self.agreed(probe.check_loss)
         if reason:
             return replace(findings, decision=findings.decision.without(reason))
         if self.loss.unit == "token" and trained:
             findings = self._choose_route(findings, probe)
             if not (findings.tokens.summed or findings.tokens.weighs_labels):
                 findings = replace(findings, decision=findings.decision.without(_TAKES_NO_WEIGHTS, "regroup"))
-        if findings.decision.checked().layout != "flatten":
-            return findings
-        reason, findings = self._check_flat(probe, findings)
+        if findings.decision.checked().layout == "flatten":
+            reason, findings = self._check_flat(probe, findings)
         decision = findings.decision.without(reason, "flatten")
+        if decision.layout == "regroup":
+            decision = decision.without(self.agreed(probe.check_rows))
         if decision.shares:
             decision = decision.without(self.agreed(partial(self._check_shared, probe, findings.varlen)), "share")
         return replace(findings, decision=decision)
+
+    def _check_causal(self, probe: Probe) -> str | None:
+        if (reason := self.agreed(probe.check_causal)) != NOT_CAUSAL:
+            return reason
+        return self.agreed(probe.check_rows) or self.agreed(probe.check_causal)
 
     def _check_shared(self, probe: Probe, varlen: bool) -> str | None:
         kernel_forks = not varlen or kernel_is_right(self.trainer.args.device, forks=True)
@@ -225,14 +295,10 @@ class Checks:
             findings = replace(findings, decision=decision.without(reason, "skip"))
         # Another library's loss function may need less memory than full logits in float32 do.
         stock = comes_from(unwrap_model(probe.model).loss_function, ["transformers"]) and not probe.fused
-        if (
-            not stock
-            or self.loss.reads_logits
-            or self.facts.compiled
-            or self.agreed(partial(probe.check_route, Tokens("smartpad")))
-        ):
-            return findings
-        return replace(findings, tokens=Tokens("smartpad", summed=summed))
+        weighs = stock and not (self.loss.reads_logits or self.facts.compiled)
+        if weighs and not self.agreed(partial(probe.check_route, route := Tokens("smartpad", summed=summed))):
+            return replace(findings, tokens=route)
+        return findings
 
 
 def _require_isolation(obstacle: str | None) -> None:

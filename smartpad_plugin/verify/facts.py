@@ -6,17 +6,27 @@ from typing import Any
 
 import torch
 from accelerate.utils import compare_versions
+from transformers.loss import loss_utils
 
 from ..config.trainer import ModelFacts, TrainerFacts
 from ..hooktypes import ModelSupport
-from ..models.parts import engine_recipe, is_recurrent, is_under_zero_3, output_layer, pools, text_config, unwrap_model
-from ..seams import comes_from
+from ..models.hooks import Hooks
+from ..models.parts import (
+    engine_recipe,
+    is_recurrent,
+    is_under_zero_3,
+    output_layer,
+    pools,
+    text_config,
+    unwrap_model,
+    wrappers_of,
+)
+from ..origins import is_foreign, overrides
 
-_LIBRARIES = ("torch", "transformers", "accelerate", "deepspeed", "peft", "trl", "axolotl", "llamafactory")
-_KERNELS = (*_LIBRARIES, "bitsandbytes", "fla", "liger_kernel", "torchao", "transformer_engine")
+COUNT_LABELS = "_get_num_items_in_batch"
 
 
-def read_trainer(trainer: Any) -> TrainerFacts:
+def read_trainer(trainer: Any, hooks: Hooks) -> TrainerFacts:
     """Return all but the loss, the models and the lengths."""
     args, accelerator = trainer.args, trainer.accelerator
     zero = accelerator.state.deepspeed_plugin if trainer.is_deepspeed_enabled else None
@@ -24,6 +34,10 @@ def read_trainer(trainer: Any) -> TrainerFacts:
         zero.get_value("zero_optimization.offload_optimizer.device", "none") != "none"
         or bool(zero.get_value("zero_optimization.cpu_offload"))
     )
+    callbacks = [each for each in trainer.callback_handler.callbacks if overrides(each, "on_substep_end")]
+    observers = [f"`{type(each).__name__}.on_substep_end`" for each in callbacks]
+    observers += ["a replaced `accelerator.backward`"] * overrides(accelerator, "backward")
+    observers += [f"the hook `{name}` on a weight" for name in [hooks.name_of("weight")] if name]
     return TrainerFacts(
         world_size=args.world_size,
         neftune=bool(getattr(trainer, "neftune_noise_alpha", None)),
@@ -41,6 +55,10 @@ def read_trainer(trainer: Any) -> TrainerFacts:
         fp16=args.fp16,
         fp8_in_evaluation=getattr(engine_recipe(accelerator), "use_autocast_during_eval", False),
         updates_in_backward=updates_in_backward(trainer),
+        acting_hook=hooks.name_of(acting=True),
+        logit_hook=hooks.name_of("logits"),
+        sees_micro_batches=next(iter(observers), None),
+        counts_labels=f"the trainer's own `{COUNT_LABELS}`" if overrides(trainer, COUNT_LABELS) else None,
     )
 
 
@@ -56,18 +74,14 @@ def read_model(model: Any, support: ModelSupport, unprobed_backward: bool) -> Mo
         return ModelFacts(kind="encoder-decoder")
     config, layer, classes = text_config(model), output_layer(model), set(map(type, own.get_decoder().modules()))
     linear = getattr(getattr(layer, "forward", None), "__func__", None) is torch.nn.Linear.forward
-    # The class that FSDP2 makes for a model adds no `forward`.
-    author = next(cls for cls in type(own).__mro__ if "forward" in vars(cls))
-    hooks = [
-        hook for each in (model, own, own.get_output_embeddings()) if each for hook in each._forward_hooks.values()
-    ]
+    head: Any = "foreign" if layer and overrides(layer, "forward") else "linear" if linear else "other"
     return ModelFacts(
         config={**config.to_dict(), "layer_types": _layer_types(config)},
         support=support,
         kind="pooling" if pools(model) else "decoder",
         name=type(own).__name__,
         attention=str(config._attn_implementation),
-        output_layer="none" if layer is None else "linear" if linear else "other",
+        output_layer="none" if layer is None else head,
         attention_interface=getattr(own, "_supports_attention_backend", False)
         or any(hasattr(inspect.getmodule(cls), "ALL_ATTENTION_FUNCTIONS") for cls in classes),
         takes_positions="position_ids" in inspect.signature(type(own.base_model).forward).parameters,
@@ -76,8 +90,7 @@ def read_model(model: Any, support: ModelSupport, unprobed_backward: bool) -> Mo
         row_adapter=any(getattr(adapter, "alora_invocation_tokens", None) for adapter in adapters),
         zero_3=is_under_zero_3(model),
         towers=bool(support.media),
-        own_forward=None if comes_from(author, ["transformers"]) else author.__name__,
-        logit_hook=not all(comes_from(hook, _LIBRARIES) for hook in hooks),
+        foreign_code=None if support.known_forward else _foreign_code(model),
         own_backward=_own_backward(model) if unprobed_backward else None,
     )
 
@@ -94,9 +107,23 @@ def _layer_types(config: Any) -> Any:
     return getattr(config, "layer_types", None) or getattr(config, "layers_block_type", None)
 
 
+def _foreign_code(model: Any) -> str | None:
+    """Of all that lies between the trainer and the layers. The layers themselves are left to the probe."""
+    own = unwrap_model(model)
+    for module in (*wrappers_of(model), own, own.base_model):
+        for name in (name for name in ("forward", "__call__") if overrides(module, name)):
+            return f"`{type(module).__name__}.{name}`"
+    functions = (
+        vars(own).get("_loss_function"),
+        loss_utils.LOSS_MAPPING.get(getattr(own, "loss_type", None) or "ForCausalLM"),
+    )
+    changed = overrides(own, "loss_function") or any(map(is_foreign, (*functions, loss_utils.fixed_cross_entropy)))
+    return f"`{type(own).__name__}.loss_function`" if changed else None
+
+
 def _own_backward(model: Any) -> str | None:
-    files = {inspect.getmodule(cls) for cls in set(map(type, model.modules())) if not comes_from(cls, _KERNELS)}
+    files = {inspect.getmodule(cls) for cls in set(map(type, model.modules())) if is_foreign(cls)}
     for name, value in (item for file in files if file for item in vars(file).items()):
-        if isinstance(value, type) and issubclass(value, torch.autograd.Function) and not comes_from(value, _KERNELS):
+        if isinstance(value, type) and issubclass(value, torch.autograd.Function) and is_foreign(value):
             return name
     return None

@@ -2,10 +2,21 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 from ..hooktypes import Loss
 from ..models.objective import Objective, Pairs, Tokens
 from ..planning.decision import Decision
+
+
+class Ruling(NamedTuple):
+    """What the rules allow, the same on every rank."""
+
+    decision: Decision
+    key: tuple[Any, ...] = ()
+    """Equal wherever the probe would find the same."""
+    has_hooks: bool = False
+    """Whether any rank has foreign forward hooks."""
 
 
 @dataclass(frozen=True)

@@ -5,21 +5,13 @@ from typing import Any
 
 from ..hookspecs import hookimpl
 from ..hooktypes import Loss
+from ..origins import is_foreign, methods_of
 from ..seams import class_name, comes_from, is_replaced
 
-_LOSS_METHODS = (
-    "training_step",
-    "compute_loss",
-    "_compute_loss",
-    "get_batch_samples",
-    "get_batch_loss_metrics",
-    "concatenated_forward",
-    "compute_preference_loss",
-    "dpo_loss",
-    "cpo_loss",
-    "odds_ratio_loss",
-    "get_batch_logps",
-)
+_LOSS_METHODS: tuple[str, ...] = ("training_step", "compute_loss", "_compute_loss", "get_batch_samples")
+_LOSS_METHODS += ("get_batch_loss_metrics", "concatenated_forward", "compute_preference_loss", "get_batch_logps")
+_LOSS_METHODS += ("dpo_loss", "cpo_loss", "odds_ratio_loss")
+_LOOPS = ("_inner_training_loop", "_run_epoch")
 _TRAINER = "transformers.trainer.Trainer"
 _SFT = "trl.trainer.sft_trainer.SFTTrainer"
 _DPO = "trl.trainer.dpo_trainer.DPOTrainer"
@@ -90,13 +82,25 @@ def _smooths_next_tokens(trainer: Any) -> bool:
     return type(model).__name__ in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()
 
 
+def step_methods(cls: type) -> tuple[str, ...]:
+    """The methods of this trainer that have a part in a step's loss."""
+    return tuple(dict.fromkeys([*_LOSS_METHODS, *_LOOPS, *methods_of(cls, "training_step")]))
+
+
 def _custom_trainer(trainer: Any, known: Collection[str]) -> Loss | None:
-    vouched = {_TRAINER, _SFT, _DPO, _REWARD, *_ORPO, *_CPO, *known}
-    if replaced := next((method for method in _LOSS_METHODS if is_replaced(trainer, method)), None):
-        return Loss(None, f"the trainer's `{replaced}` was replaced, so its loss is not known")
-    others = [cls for cls in type(trainer).__mro__ if class_name(cls) not in vouched]
-    if own := [(cls, method) for method in _LOSS_METHODS for cls in others if method in vars(cls)]:
-        (first, method), *_ = own
-        masks = all(comes_from(cls, ["trl"]) and cls.__name__ in _MASK_PADDING for cls, _ in own)
-        return Loss(None, f"{first.__name__} has its own `{method}`, so its loss is not known", masks_padding=masks)
-    return None
+    """The known packages have trainers too whose loss smartpad has not read."""
+    vouched, methods = {_TRAINER, _SFT, _DPO, _REWARD, *_ORPO, *_CPO, *known}, step_methods(type(trainer))
+    for name in methods:
+        if is_foreign(vars(trainer).get(name)) or (name in _LOSS_METHODS and is_replaced(trainer, name)):
+            return Loss(None, f"the trainer's `{name}` was replaced, so its loss is not known")
+    own = [
+        (cls, name)
+        for name in methods
+        for cls in type(trainer).__mro__
+        if is_foreign(vars(cls).get(name))
+        or (name in vars(cls) and name in _LOSS_METHODS and class_name(cls) not in vouched)
+    ]
+    if not own:
+        return None
+    masks = all(cls.__name__ in _MASK_PADDING and not is_foreign(vars(cls)[name]) for cls, name in own)
+    return Loss(None, f"{own[0][0].__name__} has its own `{own[0][1]}`, so its loss is not known", masks_padding=masks)

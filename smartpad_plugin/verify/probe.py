@@ -5,8 +5,10 @@ result, and the samples are the same on every rank.
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
-from functools import partial
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -27,245 +29,213 @@ from ..step.samples import Samples
 from ..step.trie import Trie
 from .rehearsal import Rehearsal, as_it_is
 
-# The watched sample sits between two neighbours. The next two samples stand in for those neighbours, and the last
-# two are the watched one with other second halves.
+# Two short samples and a long one, and twice the long one with another second half.
+_SHORT, _LONG, _OTHER, _CONTINUED, _BRANCH = range(5)
+_PLAIN = [_SHORT, _LONG]
 _NEIGHBOUR = 7
-_PLAIN, _REPLACED, _SWAPPED, _CONTINUED = [0, 1, 2], [3, 1, 4], [2, 1, 0], [0, 5, 2]
-_FORKS = [0, 1, 5], [0, 6, 5]
-_WATCHED = 1
 _EXTRA_PADDING = 24
 _COMPARED_FEATURES = 2048
-_DENOMINATOR = 101
-_UNEQUAL_DENOMINATORS = (11, 101, 3, 1, 1, 1, 1)
+_UNEQUAL_DENOMINATORS = (11, 101, 1, 1, 1)
 _FLOAT32_TOLERANCE = 1e-4
 _LOW_PRECISION_TOLERANCE = 0.1
-_SEES_PADDING = "in the probe, the amount of padding changed the model's output"
+NOT_CAUSAL = "the model's attention is not causal"
 
 
+@dataclass
 class Probe:
     """`pairs` compares the layers' output, since there only the layers are flattened; otherwise the logits."""
 
-    def __init__(
-        self,
-        model: Any,
-        support: ModelSupport,
-        rounding: Rounding,
-        pad_id: int,
-        pairs: bool,
-        precise: bool,
-        samples: Samples,
-    ) -> None:
-        self.model = model
-        self._support = support
-        self._pairs = pairs
-        self._rounding = rounding
-        self._pad_id = pad_id
-        self._samples = samples
-        self._lengths: list[int] = samples.lengths[:, 0].tolist()
-        self._rows: list[torch.Tensor] = []
-        self._rows_are_stable = False
-        self._precise = precise
-        self._tolerance = _FLOAT32_TOLERANCE if precise else _LOW_PRECISION_TOLERANCE
-        self._loss_arguments: dict[str, Any] = {}
-        self.reduction: str | None = None
-        self.fused = False
-        """Whether the model trains without making logits, as under Liger or cut-cross-entropy."""
+    model: Any
+    support: ModelSupport
+    rounding: Rounding
+    pad_id: int
+    pairs: bool
+    precise: bool
+    samples: Samples
+    count: torch.Tensor | None
+    """The count of labels to hand the model, if it takes one."""
+    reduction: str | None = None
+    fused: bool = False
+    """Whether the model trains without making logits, as under Liger or cut-cross-entropy."""
+    _rows_are_stable: bool = True
+    _projected: torch.Tensor | None = None
+    """The output layer's result for the short sample."""
+
+    def run_once(self, with_gradients: bool) -> None:
+        with torch.set_grad_enabled(with_gradients):
+            self._run(self._pass(_PLAIN).inputs, _PLAIN, with_loss=not (self.pairs or pools(self.model)))
 
     def check_padding(self, with_loss: bool, backward: bool) -> str | None:
         """Why a sample's output, the loss or, with `backward`, a gradient depends on the amount of padding, or None."""
-        tight = self._rounding.without_soft_rules().length(max(self._lengths))
-        wide = round_up(tight + _EXTRA_PADDING, self._rounding.least_multiple)
-        if wide > (self._rounding.learned_positions or wide):
-            wide = tight
-        # Short samples show an effect of padding best, and leave room for it in a small table of positions.
-        narrow = self._rounding.without_soft_rules().length(self._lengths[0])
-        cases = [([0, 2], narrow), ([0, 2], wide), ([0, _WATCHED], tight), ([0, _WATCHED], wide)]
-        batches = [
-            build_pass(self._samples, PassPlan(group, width, None), self._pad_id).inputs for group, width in cases
-        ]
-        outputs = [self._outputs(batch, group) for batch, (group, _) in zip(batches, cases, strict=True)]
-        scores = [self._score(batch, with_loss) for batch in batches[:2]]
-        if self._differ([*outputs[1], *outputs[3]], [*outputs[0], *outputs[2]]):
-            return _SEES_PADDING
-        scale = max(float(scores[0].abs().max()), 1)
-        if (scores[1] - scores[0]).abs().max() > self._tolerance * scale:
-            return _SEES_PADDING
+        required, group = self.rounding.without_soft_rules(), [_LONG]
+        tight = required.length(self._length(_LONG))
+        wide = round_up(tight + _EXTRA_PADDING, required.least_multiple)
+        if wide > (required.learned_positions or wide):
+            group, tight, wide = [_SHORT], required.length(self._length(_SHORT)), tight
+        batches = [build_pass(self.samples, PassPlan(group, each, None), self.pad_id).inputs for each in (tight, wide)]
+        seen = []
 
         def loss_of(batch: dict[str, Any]) -> torch.Tensor:
-            return (
-                self._score(batch, True) if with_loss else torch.cat(self._outputs(batch, [0, 2])).logsumexp(-1).sum()
-            )
+            output, (states,) = self._run(batch, group, with_loss)
+            seen.append((states.detach(), output["logits"].detach().float() if pools(self.model) else torch.zeros(1)))
+            return output["loss"] if with_loss else states.logsumexp(-1).sum()
 
-        ids = batches[0]["input_ids"][batches[0]["attention_mask"].bool()]
-        rehearsal = Rehearsal(self.model, loss_of, batches[0], ids, self._precise, pairs=False, backward=True)
-        differs = backward and rehearsal.check([as_it_is(batches[1])])
-        return "in the probe, the amount of padding changed the gradient" if differs else None
+        ids = batches[0]["input_ids"][0, : self._length(group[0])]
+        changed = Rehearsal(self.model, loss_of, batches[0], ids, self.precise, False, backward).check(
+            [as_it_is(batches[1])]
+        )
+        for (states, scores), (wider, other) in pairwise(seen):
+            if self._differ([wider], [states]) or (
+                other - scores
+            ).abs().max() > self._tolerance * scores.abs().max().clamp_min(1):
+                return "in the probe, the amount of padding changed the model's output"
+        return "in the probe, the amount of padding changed the loss or its gradient" if changed else None
 
     def check_left(self, batch_format: BatchFormat) -> str | None:
         """Why rows in this left-padded format give other outputs than right-padded ones, or None."""
-        batch = self._rows_batch(_PLAIN)
-        expected = self._outputs(batch, _PLAIN)
+        batch = self._pass(_PLAIN).inputs
+        expected = self._run(batch, _PLAIN)[1]
         batch_format.move_padding(batch)
         batch_format.finish(batch, len(_PLAIN))
-        differs = self._differ(self._outputs(batch, _PLAIN), expected)
+        differs = self._differ(self._run(batch, _PLAIN)[1], expected)
         return "in the probe, padding on the left changed a sample's output" if differs else None
 
-    def check_rows(self) -> str | None:
-        """Why a sample's output depends on its micro-batch, or None. Runs first: the other checks build on it."""
-        self._rows = self._outputs(self._rows_batch(_PLAIN), _PLAIN)
-        replaced = self._outputs(self._rows_batch(_REPLACED), _REPLACED)
-        alone = self._outputs(self._rows_batch([0]), [0])
-        self._rows_are_stable = torch.equal(replaced[_WATCHED], self._rows[_WATCHED])
-        if self._differ([replaced[_WATCHED], *alone], [self._rows[_WATCHED], self._rows[0]]):
-            return "in the probe, a sample's output depended on its padding or on the other rows"
-        return None
-
     def check_causal(self) -> str | None:
-        """Why a token sees those after it, or None."""
-        half = self._lengths[_WATCHED] // 2
-        found = self._outputs(self._rows_batch(_CONTINUED), _CONTINUED)[_WATCHED][:half]
-        return "the model's attention is not causal" if self._moved(found, self._rows[_WATCHED][:half]) else None
+        """Why a token sees those after it, or None. It may be another row that it sees, which `check_rows` tells."""
+        half = self._length(_LONG) // 2
+        return NOT_CAUSAL if self._moved(self._rows[_CONTINUED][:half], self._rows[_LONG][:half]) else None
+
+    def check_rows(self) -> str | None:
+        """Why a sample's output depends on its micro-batch, or None. A flat row that passes has shown this too."""
+        (_, replaced), (alone,) = self._outputs([_OTHER, _LONG]), self._outputs([_SHORT])
+        self._rows_are_stable = torch.equal(replaced, self._rows[_LONG])
+        differs = self._differ([replaced, alone], [self._rows[_LONG], self._rows[_SHORT]])
+        return "in the probe, a sample's output depended on its padding or on the other rows" if differs else None
 
     def check_shared(self, varlen: bool) -> str | None:
         """Why a sample's output changes when it takes its first half from another, or None."""
-        models, half = Models([self.model], lambda _: self._support, varlen), self._lengths[_WATCHED] // 2
-        expected, found = self._outputs(self._rows_batch(_CONTINUED), _CONTINUED)[_WATCHED], []
-        for group in _FORKS:
-            each = self._pass(group, True, Trie(np.arange(3), np.array([0, 0, half])))
-            found.append(run_pass(each, models, Tokens(), None, partial(self._outputs, group=group)).output[-1])
-        if self._moved(found[0], found[1]):
+        models, half = Models([self.model], lambda _: self.support, varlen), self._length(_LONG) // 2
+        trie = Trie(np.arange(3), np.array([0, 0, half]))
+        found, other = (self._outputs([_SHORT, first, _CONTINUED], models, trie)[-1] for first in (_LONG, _BRANCH))
+        if self._moved(found, other):
             return "in the probe, one branch's tokens changed the other's output"
-        differs = self._differ(found[0].split(half or 1), expected.split(half or 1))
+        differs = self._differ(found.split(half or 1), self._rows[_CONTINUED].split(half or 1))
         return "in the probe, sharing a start changed a sample's output" if differs else None
 
-    def check_loss(self, counts_tokens: bool) -> str | None:
+    def check_loss(self) -> str | None:
         """Why the loss is neither the sum nor the mean of the tokens' cross-entropies, or None. Sets `reduction`."""
-        # The best guess for short samples and the worst for the long one: any weighting by sample then shows.
-        labels = self._samples.tokens["labels"]
-        for sample, logits in zip(_PLAIN, self._rows, strict=True):
-            start = int(self._samples.starts[sample, 0])
-            guesses = logits.argmin(-1) if sample == _WATCHED else logits.argmax(-1)
+        # The best guess for the short sample and the worst for the long one: any weighting by sample then shows.
+        labels = self.samples.tokens["labels"]
+        for sample in _PLAIN:
+            start, logits = int(self.samples.starts[sample, 0]), self._rows[sample]
+            guesses = logits.argmin(-1) if sample == _LONG else logits.argmax(-1)
             labels[start + 1 : start + len(logits)] = guesses[:-1].to(labels.device)
-        self._samples = replace(self._samples)  # It has cached which tokens have labels.
-        if counts_tokens:
-            self._loss_arguments = {"num_items_in_batch": torch.tensor(_DENOMINATOR, device=labels.device)}
-        self.reduction = self._reduction(self._rows_batch(_PLAIN), self._rows)
+        self.samples = replace(self.samples)  # It has cached which tokens have labels.
+        self.reduction = self._reduction(self._with_loss(self._pass(_PLAIN).inputs))
         return None if self.reduction else "in the probe, the model's loss was not the plain next-token loss"
 
     def check_flat(self, varlen: bool, restarts: bool) -> str | None:
-        """Why flattening changes a sample's output or the loss, or None."""
-        models = Models([self.model], lambda _: self._support, varlen, restarts)
-        outputs = []
-        for group in (_PLAIN, _REPLACED, _SWAPPED):
-            outputs.append(
-                run_pass(self._pass(group, True), models, Tokens(), None, partial(self._outputs, group=group)).output
-            )
-        plain, replaced, swapped = outputs
-        if self.reduction:
-            ran = run_pass(self._pass(_PLAIN, True), models, Tokens(), None, partial(self._reduction, logits=plain))
-            if ran.output != self.reduction:
-                return "in the probe, flattening changed the loss"
-
-        # Rounding cannot hide a leak from this test, because it allows no difference at all. With experts even
-        # separate rows fail it, as kernels round by each expert's load; swapping the neighbours keeps those loads.
-        watched = plain[_WATCHED]
-        isolated = torch.equal(replaced[_WATCHED], watched)
-        if not isolated and not self._bits_are_stable:
-            isolated = torch.equal(swapped[_WATCHED], watched) or (
-                self._precise and not self._differ([replaced[_WATCHED]], [watched])
-            )
-        if not isolated:
+        """Why flattening changes a sample's output, or None."""
+        models = Models([self.model], lambda _: self.support, varlen, restarts)
+        # Rounding cannot hide a leak from this test, because it allows no difference at all. Kernels round by each
+        # expert's load, which swapping the neighbours keeps. Some also round by the order within a load.
+        groups = [[_SHORT, _LONG, _OTHER], [_OTHER, _LONG, _SHORT]]
+        groups += [[_OTHER, _LONG, _OTHER]] * (has_experts(self.model) and not self.precise)
+        plain, *others = (self._outputs(group, models) for group in groups)
+        tolerated = self.precise and not self._bits_are_stable and not self._differ([others[0][1]], [plain[1]])
+        if not (tolerated or any(torch.equal(each[1], plain[1]) for each in others)):
             return "in the probe, one sample's tokens changed its neighbour's output"
-        if self._differ(plain, self._rows):
-            return "in the probe, flattening changed a sample's output"
-        return None
+        differs = self._differ(plain, [self._rows[sample] for sample in groups[0]])
+        return "in the probe, flattening changed a sample's output" if differs else None
 
-    def check_route(self, route: Tokens) -> str | None:
-        """Why the loss would be wrong if it were computed by this route, or None."""
-        losses = self._losses(self._rows)
-        own = _DENOMINATOR if self.reduction == "sum" else sum(map(len, losses))
-        denominators = np.array(_UNEQUAL_DENOMINATORS if route.weighs_labels else [own] * len(self._lengths))
-        shape = PassPlan(_PLAIN, self._rounding.length(max(self._lengths)), None)
+    def check_route(self, objective: Tokens) -> str | None:
+        """Why the loss would be wrong if it were computed in this way, or None."""
+        losses = self._losses()
+        own = int(self.count) if self.count is not None and self.reduction == "sum" else sum(map(len, losses))
+        denominators = np.array(_UNEQUAL_DENOMINATORS if objective.weighs_labels else [own] * len(self.samples.lengths))
+        planned = PassPlan(_PLAIN, self.rounding.length(self._length(_LONG)), None)
         each = build_pass(
-            replace(self._samples, denominators=denominators), shape, self._pad_id, self._rounding.kernel_multiple
+            replace(self.samples, denominators=denominators), planned, self.pad_id, self.rounding.kernel_multiple
         )
-        loss = float(
-            run_pass(each, Models([self.model], lambda _: self._support, False), route, None, self._with_loss).output[
-                "loss"
-            ]
-        )
-        if route.skips and route.weighs_labels and not self._logits_are_as_described():
+        ran = run_pass(each, Models([self.model], lambda _: self.support, False), objective, None, self._with_loss)
+        if objective.skips and objective.weighs_labels and not self._logits_are_as_described():
             return "the model changes its logits in a way that no plugin describes"
         expected = sum(float(part.sum()) / denominators[sample] for sample, part in zip(_PLAIN, losses, strict=True))
-        return None if self._close(loss, expected) else "in the probe, reading fewer positions changed the loss"
+        return (
+            None
+            if self._close(float(ran.output["loss"]), expected)
+            else "in the probe, reading fewer positions changed the loss"
+        )
+
+    @cached_property
+    def _rows(self) -> list[torch.Tensor]:
+        """The output of the first four samples, in padded rows."""
+
+        def keep(layer: Any, args: Any, output: torch.Tensor) -> None:
+            self._projected = output[0, : self._length(_SHORT)].clone()
+
+        layer = None if self.pairs else output_layer(self.model)
+        with nullcontext() if layer is None else layer.register_forward_hook(keep):
+            plain = self._outputs(_PLAIN)
+        return [*plain, *self._outputs([_OTHER, _CONTINUED])]
 
     def _logits_are_as_described(self) -> bool:
-        seen: list[torch.Tensor] = []
-        with output_layer(self.model).register_forward_hook(lambda _, __, output: seen.append(output.clone())):
-            (logits,) = self._outputs(self._rows_batch([0]), [0])
-        described = finish_logits(seen[0][0, : len(logits)], self._support).to(logits)
-        return bool(described.shape == logits.shape and torch.allclose(described, logits, self._tolerance / 5, 1e-6))
+        if self._projected is None or self._projected.shape != (logits := self._rows[_SHORT]).shape:
+            return False
+        return bool(
+            torch.allclose(finish_logits(self._projected, self.support).to(logits), logits, self._tolerance / 5, 1e-6)
+        )
 
-    def _rows_batch(self, group: Sequence[int]) -> dict[str, Any]:
-        return self._pass(group, flatten=False).inputs
+    def _length(self, sample: int) -> int:
+        return int(self.samples.lengths[sample, 0])
 
-    def _pass(self, group: Sequence[int], flatten: bool, trie: Trie | None = None) -> Pass:
-        lengths = self._samples.lengths[list(group)]
-        width = self._rounding.length(int(lengths.max()))
-        shape = StepLayout(self._rounding, flatten, trie=trie).one_pass(lengths, len(group) * width)
-        shape = replace(shape, samples=list(group), width=width if self._pairs else shape.width)
-        return build_pass(self._samples, shape, self._pad_id)
+    def _pass(self, group: list[int], flatten: bool = False, trie: Trie | None = None) -> Pass:
+        lengths = self.samples.lengths[group]
+        width = self.rounding.length(int(lengths.max()))
+        planned = StepLayout(self.rounding, flatten, trie=trie).one_pass(lengths, len(group) * width)
+        return build_pass(
+            self.samples, replace(planned, samples=group, width=width if self.pairs else planned.width), self.pad_id
+        )
 
-    def _outputs(self, batch: dict[str, Any], group: Sequence[int]) -> list[torch.Tensor]:
-        """Run the model, and return each sample's output at its real positions."""
-        inputs = {name: value for name, value in batch.items() if name != "labels"}
-        if self._pairs:
-            seen: list[torch.Tensor] = []
-            with unwrap_model(self.model).base_model.register_forward_hook(
-                lambda _, __, output: seen.append(output[0])
-            ):
-                self.model(**inputs, use_cache=False)
-            output = seen[0]
-        else:
-            output = self.model(**inputs, use_cache=False)["logits"]
-        lengths = [self._lengths[sample] for sample in group]
-        flat = len(batch["input_ids"]) < len(group) or "attention_mask" not in batch
-        real = output[0, : sum(lengths)] if flat else output[batch["attention_mask"].bool().to(output.device)]
-        return list(real.to(torch.float32, copy=True).split(lengths))
+    def _outputs(self, group: list[int], flat: Models | None = None, trie: Trie | None = None) -> list[torch.Tensor]:
+        each, run = self._pass(group, flat is not None, trie), partial(self._run, group=group)
+        return list((run_pass(each, flat, Tokens(), None, run).output if flat else run(each.inputs))[1])
 
-    def _score(self, batch: dict[str, Any], with_loss: bool) -> torch.Tensor:
-        """What the model makes of whole rows: its loss, or a reward model's scores."""
+    def _run(self, batch: dict[str, Any], group: list[int], with_loss: bool = False) -> tuple[Any, list[torch.Tensor]]:
+        """Return the model's output, and each sample's part of it at its real positions."""
+        inputs, hidden = {name: value for name, value in batch.items() if name != "labels"}, []
         if with_loss:
-            labels = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, IGNORE_INDEX)
-            return self.model(**{**batch, "labels": labels}, use_cache=False)["loss"].float()
-        if not pools(self.model):
-            return torch.zeros(1)
-        return self.model(batch["input_ids"], attention_mask=batch["attention_mask"], use_cache=False)["logits"].float()
+            inputs["labels"] = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, IGNORE_INDEX)
+        with unwrap_model(self.model).base_model.register_forward_hook(lambda _, __, out: hidden.append(out[0])):
+            output = self.model(**inputs, use_cache=False)
+        states = hidden[0] if self.pairs or pools(self.model) or output.get("logits") is None else output["logits"]
+        lengths = list(map(self._length, group))
+        flat = len(batch["input_ids"]) < len(group) or "attention_mask" not in batch
+        real = states[0, : sum(lengths)] if flat else states[batch["attention_mask"].bool().to(states.device)]
+        return output, list(real.to(torch.float32, copy=True).split(lengths))
 
-    def _reduction(self, batch: dict[str, Any], logits: list[torch.Tensor]) -> str | None:
-        output, losses = self._with_loss(batch), torch.cat(self._losses(logits))
-        self.fused = output.get("logits") is None
+    def _reduction(self, output: Any) -> str | None:
+        losses, self.fused = torch.cat(self._losses()), output.get("logits") is None
         # From the very same logits, a loss in float32 is precise even if the layers are not.
-        same = not self.fused and torch.equal(output["logits"][0, 0].float(), logits[0][0])
-        precise = same and self._rows_are_stable and output["loss"].dtype == torch.float32
-        for name, expected in (("sum", float(losses.sum()) / _DENOMINATOR), ("mean", float(losses.mean()))):
-            if self._close(float(output["loss"]), expected, precise):
-                return name
-        return None
+        same = not self.fused and torch.equal(output["logits"][1, : self._length(_LONG)].float(), self._rows[_LONG])
+        expected = {"mean": losses.mean()} | ({} if self.count is None else {"sum": losses.sum() / int(self.count)})
+        close = partial(self._close, float(output["loss"]), precise=same and output["loss"].dtype == torch.float32)
+        return next((name for name, each in expected.items() if close(float(each))), None)
 
     def _with_loss(self, batch: dict[str, Any]) -> Any:
-        return self.model(**batch, **self._loss_arguments, use_cache=False)
+        return self.model(**batch, **{} if self.count is None else {"num_items_in_batch": self.count}, use_cache=False)
 
-    def _losses(self, logits: list[torch.Tensor]) -> list[torch.Tensor]:
+    def _losses(self) -> list[torch.Tensor]:
         """Of each label, for each of the plain samples."""
-        labels = self._samples.tokens["labels"].to(logits[0].device).split(self._lengths)
-        return [
-            -rows[:-1].log_softmax(-1).gather(1, labels[sample][1:, None])[:, 0]
-            for sample, rows in zip(_PLAIN, logits, strict=True)
-        ]
+        labels = self.samples.tokens["labels"].to(self._rows[0].device).split(self.samples.lengths[:, 0].tolist())
+        return [-self._rows[each][:-1].log_softmax(-1).gather(1, labels[each][1:, None])[:, 0] for each in _PLAIN]
 
     def _close(self, loss: float, expected: float, precise: bool = False) -> bool:
         return abs(loss - expected) <= (_FLOAT32_TOLERANCE if precise else self._tolerance) / 10 * abs(expected)
+
+    @property
+    def _tolerance(self) -> float:
+        return _FLOAT32_TOLERANCE if self.precise else _LOW_PRECISION_TOLERANCE
 
     @property
     def _bits_are_stable(self) -> bool:
@@ -283,15 +253,15 @@ class Probe:
             ours, theirs = ours - ours.mean(-1, keepdim=True), theirs - theirs.mean(-1, keepdim=True)
             errors = (ours - theirs).norm(dim=-1) / theirs.norm(dim=-1).clamp_min(1e-12)
             # In low precision a token now and then gets another expert, so the typical token decides.
-            error = errors.max() if self._precise else errors.median()
-            if not error <= self._tolerance:
+            if not (errors.max() if self.precise else errors.median()) <= self._tolerance:
                 return True
         return False
 
 
 def probe_samples(longest: int, vocabulary: int, device: torch.device) -> Samples:
     short = min(_NEIGHBOUR, longest)
-    samples = made_up([[short], [longest], [short], [short], [short], [longest], [longest]], vocabulary, device)
+    samples = made_up([[short], [longest], [short], [longest], [longest]], vocabulary, device)
     ids, half = samples.tokens["input_ids"], np.arange(longest // 2)
-    ids[samples.starts[-2:] + half] = ids[samples.starts[_WATCHED] + half]
+    ids[samples.starts[_CONTINUED:] + half] = ids[samples.starts[_LONG] + half]
+    ids[samples.starts[_OTHER]] = ids[samples.starts[_SHORT]]  # A flat row's padding repeats its first token.
     return samples

@@ -3,8 +3,10 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
+from traceback import walk_tb
 from typing import Any, TypeVar
 
+import torch
 import torch.distributed as dist
 
 from ..errors import SmartPadError
@@ -16,6 +18,7 @@ WAIT_FOR_PEERS = 30
 """Seconds. Ranks that share weights run in step, so they meet the same error within a layer of each other."""
 WAIT_FOR_INDEPENDENT_PEERS = 300
 """The others finish the whole check first, unless the model has a collective of its own."""
+_CALLS_OTHERS = ("_call_impl", "_engine_run_backward", "loss_of", "_watch")
 
 
 @dataclass(frozen=True)
@@ -31,7 +34,10 @@ class Ranks:
             reason = check()
         except Exception as error:  # Whatever a model raises here, the host's layout may still work.
             failure = error
-            reason = f"the probe failed ({type(error).__name__}: {str(error).strip().partition(chr(10))[0][:160]})"
+            if ours := _is_ours(error):
+                self.log.own_error(error)
+            said = str(error).strip().partition("\n")[0][:160]
+            reason = f"{'smartpad' if ours else 'the probe'} failed ({type(error).__name__}: {said})"
         if not has_peers():
             return reason
         if failure:
@@ -45,6 +51,16 @@ class Ranks:
         if failed and self.share_weights and len(failed) < len(answers):
             raise _stopped(_on_rank(failed[0], answers[failed[0]][0])) from failure
         return next((reason for reason, _ in answers if reason), None)
+
+
+def _is_ours(error: Exception) -> bool:
+    """Whether smartpad raised it by mistake. Otherwise it is a refusal, or comes from the model or the trainer."""
+    frames = [(frame.f_globals.get("__name__", ""), frame.f_code.co_name) for frame, _ in walk_tb(error.__traceback__)]
+    last = max(index for index, (module, _) in enumerate(frames) if module.startswith("smartpad_plugin."))
+    theirs = any(
+        name in _CALLS_OTHERS or module.startswith(("transformers.", "trl.")) for module, name in frames[last:]
+    )
+    return not (theirs or isinstance(error, NotImplementedError | torch.OutOfMemoryError))
 
 
 def has_peers() -> bool:

@@ -1,4 +1,4 @@
-"""Runs made-up samples through the trainer's own loss and back, once as a micro-batch and once as passes."""
+"""Runs a few samples through the trainer's own loss and back, once as a micro-batch and once as passes."""
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
@@ -19,9 +19,9 @@ Part = tuple[Callable[[Compute], Ran], float]
 _COMPARED_WEIGHTS = 1 << 21
 # Keeps float16's gradients clear of zero.
 _LOSS_SCALE = 64
-_FLOAT32_TOLERANCE = 1e-4
+_LOSS_TOLERANCES = ((0.02, 1e-4), (0.15, 1e-3))
+"""For tokens and for pairs, each in low precision and in float32."""
 _FLOAT32_GRADIENT_TOLERANCE = 2e-3
-_LOW_PRECISION_TOLERANCE = 0.02
 _LOW_PRECISION_GRADIENT_TOLERANCE = 0.5
 
 
@@ -114,10 +114,9 @@ class Rehearsal:
         return _Outcome(loss.item(), by_token, by_weight)
 
     def _loss_differs(self, found: float, expected: float) -> bool:
-        if self._pairs and not self._precise:  # It is made of differences that are as small as their rounding.
-            return found != found and expected == expected
-        tolerance = _FLOAT32_TOLERANCE if self._precise else _LOW_PRECISION_TOLERANCE
-        return not abs(found - expected) <= tolerance * (10 * max(abs(expected), 1) if self._pairs else abs(expected))
+        # A pair's loss is made of differences that are nearly as small as their rounding.
+        tolerance = _LOSS_TOLERANCES[self._pairs][self._precise] * max(abs(expected), 1 if self._pairs else 0.1)
+        return not abs(found - expected) <= tolerance
 
     def _gradient_differs(self, found: _Outcome, expected: _Outcome) -> bool:
         compared = [(found.by_token, expected.by_token), (found.by_weight, expected.by_weight)]

@@ -12,6 +12,7 @@ LLAMAFACTORY = {"do_train": True, "per_device_train_batch_size": 1, "gradient_ac
 AXOLOTL = {"plugins": ["smartpad_axolotl.SmartPadPlugin"], "micro_batch_size": 2, "gradient_accumulation_steps": 4}
 TEXT = {"model_type": "llama", "num_attention_heads": 32}
 V1 = {"model": "Qwen/Qwen3-0.6B", "model_class": "llm", "train_dataset": "data.yaml"}
+OWN_CODE = {"auto_map": {"AutoModelForCausalLM": "modeling_own.OwnForCausalLM"}}
 
 
 def with_tower(kind, **text):
@@ -56,6 +57,10 @@ def plan(*words):
         (LLAMAFACTORY | {"neftune_noise_alpha": 5}, TEXT, "", "Without `neftune_noise_alpha`"),
         (LLAMAFACTORY, TEXT | {"output_router_logits": True}, "", "balance loss"),
         ({"adapter_name_or_path": "lora", "export_dir": "merged"}, TEXT, "", "does not train"),
+        (LLAMAFACTORY | {"use_unsloth": True}, TEXT, "", "Unsloth's `forward`"),
+        (LLAMAFACTORY | {"trust_remote_code": True}, TEXT, "passes logits", ""),
+        (LLAMAFACTORY | {"trust_remote_code": True}, TEXT | OWN_CODE, "", "in the model's repository"),
+        (AXOLOTL, TEXT | OWN_CODE, "padding passes logits", ""),
         (V1, TEXT, "", "v1 engine"),
         (AXOLOTL, with_tower("mllama"), "padding passes logits", "removes the padding"),
         (

@@ -15,7 +15,7 @@ from transformers import TrainerCallback
 from harness.flash import standing_in_for_flash, use_flash
 from harness.fp8 import cuda_shape_rule, to_float8
 from harness.hosts import HOST, Job
-from harness.models import no_dropout
+from harness.models import changing, no_dropout
 from harness.ranks import ROOT
 from smartpad_plugin import ConfigError
 from smartpad_plugin.models.objective import Pairs
@@ -42,9 +42,32 @@ class LeakOnRankOne:
     def run(self):
         def leak(trainer):
             if dist.get_rank() == 1:
-                trainer.model.model.norm.register_forward_hook(lambda _, __, output: output + _before(output))
+                changing(trainer.model.model.norm, lambda output: output + _before(output))
 
         return self.job.run(leak)
+
+
+@dataclass
+class ChangesOnRankOne:
+    """From the second step on, a hook there changes the states. With `substeps`, a callback acts all along."""
+
+    job: Job
+    substeps: bool
+
+    def run(self):
+        def prepare(trainer):
+            def begin(*_, **__):
+                if trainer.state.global_step == 1:
+                    trainer.model.model.norm.register_forward_hook(lambda _, __, output: output + _before(output))
+
+            def halve(*_, **__):
+                trainer.model.model.norm.weight.grad /= 2
+
+            events = {"on_step_begin": begin} | ({"on_substep_end": halve} if self.substeps else {})
+            if dist.get_rank() == 1:
+                trainer.add_callback(type("Own", (TrainerCallback,), events))
+
+        return self.job.run(prepare)
 
 
 @dataclass
@@ -136,15 +159,15 @@ class FailsAtTheEnd:
     job: Fsdp2
 
     def run(self):
-        check_rows = Probe.check_rows
+        check_causal = Probe.check_causal
 
         def fail(probe):
-            reason = check_rows(probe)
+            reason = check_causal(probe)
             if dist.get_rank() == 1:
                 raise RuntimeError(CAUSE)
             return reason
 
-        with mock.patch.object(Probe, "check_rows", fail):
+        with mock.patch.object(Probe, "check_causal", fail):
             return self.job.run()
 
 

@@ -4,7 +4,7 @@ from functools import cache
 
 import pytest
 
-from harness.compare import assert_same_training, samples_in
+from harness.compare import assert_close_in_bf16, assert_same_training, samples_in
 from harness.hosts import HOST
 from harness.models import no_dropout
 from smartpad_plugin import ConfigError
@@ -99,3 +99,21 @@ def test_forcing_a_layout_over_the_users_packing_stops_before_the_model_loads(jo
     packing = {"llamafactory": {"packing": True}, "axolotl": {"sample_packing": True}}
     with pytest.raises(ConfigError, match="packing` lays out the batches"):
         job(model=tmp_path / "none", keys={"smartpad": {"batching": "flatten"}}, **packing).run()
+
+
+def test_pairs_in_bf16_under_reentrant_checkpointing(job, monkeypatch):
+    """Axolotl has no key for bf16 on a CPU, so the check for a card is stood in for."""
+    monkeypatch.setattr("transformers.training_args.is_torch_bf16_gpu_available", lambda: True)
+    reentrant = {"gradient_checkpointing_kwargs": {"use_reentrant": True}}
+    options = {
+        "lora": True,
+        "checkpointing": True,
+        "learning_rate": 0.005,
+        "keys": {"bf16": True},
+        "axolotl": reentrant,
+    }
+    ours, host = (job("dpo", stock=stock, **options).run(no_dropout) for stock in (False, True))
+    assert ours.trainer.args.bf16
+    assert ours.flattened
+    assert ours.real_tokens <= host.real_tokens
+    assert_close_in_bf16(ours, host, pairs=True)

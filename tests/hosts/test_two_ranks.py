@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import replace
+from itertools import product
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ from harness.compare import assert_same_training, counted, samples_in
 from harness.fp8 import MISALIGNED
 from harness.hosts import HOST
 from harness.ranks import ROOT, run_on_ranks
-from tests.hosts.rank_jobs import DiffersOnRankOne, FlatUnderSdpa, Fsdp2, LeakOnRankOne, MeshOnCpu
+from tests.hosts.rank_jobs import ChangesOnRankOne, DiffersOnRankOne, FlatUnderSdpa, Fsdp2, LeakOnRankOne, MeshOnCpu
 from tests.hosts.ulysses import Ulysses
 
 ZERO_3 = ROOT / "configs" / "deepspeed" / "zero3.json"
@@ -43,6 +44,8 @@ def runs(job, assets, tmp_path_factory):
     checkpoint = jobs["unbroken"].folder / "out" / "checkpoint-6"
     jobs["resumed"] = make("sft", "auto", True, resume_from_checkpoint=str(checkpoint))
     jobs["leak on one rank"] = LeakOnRankOne(make("sft", "auto", True, max_steps=2))
+    for layout, substeps in product((None, "auto"), (False, True)):
+        jobs["change", layout, substeps] = ChangesOnRankOne(make("sft", layout, True, max_steps=3), substeps)
     epoch = {"max_steps": -1, "num_train_epochs": 1} if HOST == "llamafactory" else {"max_steps": None, "num_epochs": 1}
     jobs["packed"] = make("sft", None, True, smartpad={"packing": True}, **epoch)
     jobs["packed"] = replace(jobs["packed"], stock=False)
@@ -82,6 +85,15 @@ def test_samples_change_rank(runs, stage, layout, average):
     ours, stock = ([record.real_tokens for record in runs[stage, name, average]] for name in (layout, None))
     assert sum(ours) == sum(stock)
     assert ours != stock
+
+
+@pytest.mark.parametrize("substeps", [False, True])
+def test_a_change_on_one_rank_takes_both_along(runs, substeps):
+    for ours, stock in zip(runs["change", "auto", substeps], runs["change", None, substeps], strict=True):
+        assert {step for step, batch in zip(ours.steps, ours.batches, strict=True) if len(batch["input_ids"]) == 1} == {
+            0
+        }
+        assert_same_training(ours, stock)
 
 
 def test_ranks_are_balanced(runs):

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 import torch
 
-from harness.compare import assert_same_training, sample_losses
+from harness.compare import assert_close_in_bf16, assert_same_training, sample_losses
 from harness.fp8 import to_float8
-from harness.models import build_model
+from harness.models import build_model, changing
 from smartpad_plugin import attach
 from smartpad_plugin.models import attention
 
@@ -19,11 +19,6 @@ SHAPE = {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 4,
 MODELS = pytest.mark.parametrize(
     "model", [partial(build_model, **SHAPE), partial(build_model, "mistral", sliding_window=25, **SHAPE)]
 )
-
-
-def assert_close_in_bf16(ours, stock):
-    np.testing.assert_allclose(ours.logged("loss"), stock.logged("loss"), rtol=5e-3)
-    np.testing.assert_allclose(ours.logged("grad_norm"), stock.logged("grad_norm"), rtol=3e-2)
 
 
 @MODELS
@@ -132,13 +127,14 @@ def test_a_step_that_really_runs_out_of_memory_is_redone(trainer, samples, said)
         if gradient.shape[1] > 200:
             torch.empty(2 * torch.cuda.mem_get_info()[1], dtype=torch.uint8, device="cuda")
 
-    def watch(layer, args, output):
+    def watch(output):
         if output.requires_grad:
             output.register_hook(exhaust)
+        return output
 
     stock, ours = (trainer(build_model(**SHAPE), samples(64), tf32=False, **ONE_BY_SIXTEEN) for _ in range(2))
     stock.trainer.train()
-    ours.trainer.model.model.layers[0].register_forward_hook(watch)
+    changing(ours.trainer.model.model.layers[0].mlp, watch)
     attach(ours.trainer, tokens_per_pass=4096)
     ours.trainer.train()
     assert any("ran out of memory" in line for line in said)

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from harness.compare import assert_same_training
 from harness.fp8 import cuda_shape_rule, to_float8
-from harness.models import build_model
+from harness.models import build_model, changing
 from harness.shrink import tiny_model
 from smartpad_plugin import RunFacts, Settings, attach
 from smartpad_plugin.config.model import shape_from_config
@@ -92,7 +92,7 @@ def test_a_recurrent_layer_that_looks_ahead_keeps_the_hosts_rows(both):
     def looking_ahead():
         model = HYBRID()
         mixer = model.model.layers[0].conv
-        mixer.register_forward_hook(lambda _, __, output: output + 1e-6 * output.mean(1, keepdim=True))
+        changing(mixer, lambda output: output + 1e-6 * output.mean(1, keepdim=True))
         return model
 
     stock, ours, line = both(looking_ahead, {"pad_to_multiple_of": 1})

@@ -10,6 +10,7 @@ from transformers import (
     DataCollatorForSeq2Seq,
     DataCollatorWithFlattening,
     Trainer,
+    TrainerCallback,
     default_data_collator,
 )
 
@@ -37,7 +38,43 @@ class Case:
     micro_batch: int
     accumulation: int
     lengths: list[int]
+    foreign: str | None
+    when: str
 
+
+def cutting(trainer, inputs):
+    return {name: each[:, :41] for name, each in Trainer._prepare_inputs(trainer, inputs).items()}
+
+
+def weigh_eos(trainer):
+    stock = trainer.model.loss_function
+    trainer.model.loss_function = lambda logits, labels, **options: stock(
+        logits, labels.where(labels != EOS, 5), **options
+    )
+
+
+def callback(trainer, event, act):
+    trainer.add_callback(type("Own", (TrainerCallback,), {event: lambda *_, **__: (act(), None)[1]}))
+
+
+def clip(trainer):
+    torch.nn.utils.clip_grad_norm_(trainer.model.parameters(), 0.1)
+
+
+def embedding(trainer):
+    return trainer.model.get_input_embeddings()
+
+
+FOREIGN = {
+    "an override": lambda t: setattr(t, "__class__", type("Own", (type(t),), {"_prepare_inputs": cutting})),
+    "a loss function": weigh_eos,
+    "a callback for each micro-batch": lambda t: callback(t, "on_substep_end", lambda: clip(t)),
+    "a callback for each step": lambda t: callback(t, "on_pre_optimizer_step", lambda: clip(t)),
+    "a hook that looks": lambda t: embedding(t).register_forward_hook(lambda _, __, out: [].append(out.shape)),
+    "a hook on the logits": lambda t: t.model.lm_head.register_forward_hook(lambda _, __, out: out / 2),
+    "a hook on the states": lambda t: embedding(t).register_forward_hook(lambda _, __, out: out.cumsum(1)),
+    "a hook on a weight": lambda t: embedding(t).weight.register_hook(lambda gradient: gradient.clamp(-0.01, 0.01)),
+}
 
 # The usual choices come twice, so that many runs get a layout.
 CASES = st.builds(
@@ -52,6 +89,8 @@ CASES = st.builds(
     micro_batch=st.integers(1, 4),
     accumulation=st.integers(1, 3),
     lengths=st.lists(st.integers(3, 40), min_size=5, max_size=14),
+    foreign=st.sampled_from([None, None, *FOREIGN]),
+    when=st.sampled_from(["before attaching", "after attaching", "in a step", "between two calls"]),
 )
 
 
@@ -134,15 +173,29 @@ def test_any_run_learns_the_same(trainer, tokenizer, said):
         arguments |= {"per_device_train_batch_size": case.micro_batch, "gradient_accumulation_steps": case.accumulation}
         model = build_model(case.model, num_hidden_layers=1, **MODELS[case.model])
         record = trainer(model, rows_of(case), options=options, max_steps=2, **arguments)
+        own = record.trainer
+
+        def change(now):
+            if case.foreign and case.when == now:
+                FOREIGN[case.foreign](own)
+
+        change("before attaching")
         if active:
-            attach(record.trainer)
-        record.trainer.train()
+            attach(own)
+        change("after attaching")
+        callback(own, "on_step_begin", lambda: own.state.global_step == 1 and change("in a step"))
+        own.train()
+        if case.when == "between two calls":
+            change(case.when)
+            own.train()
         return record
 
-    @settings(max_examples=120, suppress_health_check=list(HealthCheck))
+    @settings(max_examples=150, suppress_health_check=list(HealthCheck))
     @given(CASES)
     def check(case):
         said.clear()
+        # A run whose left padding is mended only for its first steps has no stock run to compare with.
+        case = case if case.when.endswith("attaching") else replace(case, side="right")
         ours = train(case, active=True)
         layouts.append(any("batching = flatten" in line for line in said))
         assert_same_training(ours, train(mended(case, said), active=False))

@@ -140,7 +140,7 @@ def with_a_hook_that_reads_logits():
     ("model", "reason"),
     [(partial(as_class, DoublesItsLogits), "no plugin describes"), (with_a_hook_that_reads_logits, "forward hook")],
 )
-def test_it_steps_aside_and_says_why(both, said, model, reason):
+def test_it_steps_aside_and_says_why(both, said, vouch, model, reason):
     stock, ours, _ = both(model)
     assert any("skip_unlabelled = false" in line and reason in line for line in said)
     assert ours.flattened
@@ -149,7 +149,7 @@ def test_it_steps_aside_and_says_why(both, said, model, reason):
         both(model, {"skip_unlabelled": True})
 
 
-def test_the_control_without_the_probe_is_wrong(both, blind):
+def test_the_control_without_the_probe_is_wrong(both, blind, vouch):
     blind("check_route")
     stock, ours, _ = both(partial(as_class, DoublesItsLogits))
     with pytest.raises(AssertionError, match="loss"):
@@ -182,7 +182,7 @@ def fused():
     return model
 
 
-def test_a_fused_loss_stays_and_gets_the_labelled_positions(both, data):
+def test_a_fused_loss_stays_and_gets_the_labelled_positions(both, vouch, data):
     stock, ours, _ = both(fused, data=data, max_steps=2)
     assert not ours.output_positions
     ours.output_positions = ours.trainer.model.read[-len(ours.batches) :]  # The first are the probe's.
@@ -190,7 +190,7 @@ def test_a_fused_loss_stays_and_gets_the_labelled_positions(both, data):
     assert_same_training(ours, stock)
 
 
-def test_under_a_fused_mean_samples_stay_in_their_micro_batch(trainer, data):
+def test_under_a_fused_mean_samples_stay_in_their_micro_batch(trainer, vouch, data):
     stock, ours, forced = (trainer(fused(), data, max_steps=2) for _ in range(3))
     for record in (stock, ours, forced):
         record.trainer.model_accepts_loss_kwargs = False

@@ -9,26 +9,27 @@ import torch
 from transformers import Trainer, TrainerCallback
 
 from harness.compare import assert_same_training, samples_in
-from harness.models import build_model
+from harness.models import build_model, changing
 from smartpad_plugin import ConfigError, attach
 
 ONE_BY_EIGHT = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 8}
 
 
 class Events(TrainerCallback):
-    def __init__(self):
+    def __init__(self, *more):
         self.seen = []
-        for name in ("step_begin", "substep_end", "pre_optimizer_step", "step_end", "epoch_end", "log"):
+        for name in ("step_begin", "pre_optimizer_step", "step_end", "epoch_end", "log", *more):
             setattr(self, f"on_{name}", lambda _, state, *a, name=name, **k: self.seen.append((name, state.epoch)))
 
 
-def test_callbacks_and_counters_stay_the_trainers(trainer):
-    events, options = (Events(), Events()), {**ONE_BY_EIGHT, "include_num_input_tokens_seen": "non_padding"}
+@pytest.mark.parametrize("more", [(), ("substep_end",)])
+def test_callbacks_and_counters_stay_the_trainers(trainer, more):
+    events, options = (Events(*more), Events(*more)), {**ONE_BY_EIGHT, "include_num_input_tokens_seen": "non_padding"}
     stock, ours = (trainer(options={"callbacks": [each]}, max_steps=6, **options) for each in events)
     attach(ours.trainer)
     for record in (stock, ours):
         record.trainer.train()
-    assert len(ours.batches) < 0.75 * len(stock.batches)
+    assert (len(ours.batches) < 0.75 * len(stock.batches)) != bool(more)
     assert events[1].seen == events[0].seen
     assert ours.logged("num_input_tokens_seen") == stock.logged("num_input_tokens_seen")
     assert_same_training(ours, stock)
@@ -63,7 +64,7 @@ def test_a_stream_that_ends_within_a_step(both, samples):
 def running_out(when):
     """A model whose backward pass runs out of memory halfway, when the last layer already has its gradients."""
 
-    def watch(layer, args, output):
+    def watch(output):
         def fail(gradient):
             halfway = model.model.layers[1].mlp.up_proj.weight.grad is not None  # Never in the probe.
             if halfway and when(gradient.shape[:2].numel(), model):
@@ -72,10 +73,11 @@ def running_out(when):
 
         if output.requires_grad:
             output.register_hook(fail)
+        return output
 
     model = build_model()
     model.failures = 0
-    model.model.layers[0].register_forward_hook(watch)
+    changing(model.model.layers[0].mlp, watch)
     return model
 
 
@@ -185,6 +187,7 @@ def test_an_optimizer_that_steps_in_the_backward_pass_keeps_its_micro_batches(tr
     with pytest.raises(ConfigError, match="within each backward pass"):
         attach(trainer(optim="adalomo").trainer, tokens_per_pass=512)
     monkeypatch.setattr("smartpad_plugin.verify.facts.updates_in_backward", lambda _: False)
+    monkeypatch.setattr("smartpad_plugin.models.hooks.is_foreign", lambda _: False)
     with pytest.raises(AssertionError, match="loss"):
         assert_same_training(train({}), stock)
 

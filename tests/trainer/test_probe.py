@@ -8,8 +8,9 @@ import torch
 from transformers import LlamaForCausalLM, Trainer
 
 from harness.compare import assert_same_training, samples_in
-from harness.models import as_class, build_model
-from smartpad_plugin import ConfigError, attach
+from harness.models import as_class, build_model, changing
+from smartpad_plugin import ConfigError, Loss, attach
+from smartpad_plugin.trainer.attachment import Attachment
 
 
 def first_step(record, **settings):
@@ -34,11 +35,11 @@ def test_a_leak_is_found_and_its_absence_too(trainer, said, lose_boundaries, dty
 
 
 def test_a_leak_smaller_than_bf16_tolerances_is_found(trainer, said):
-    def leak(module, args, output):
+    def leak(output):
         return output + 0.01 * torch.nn.functional.pad(output, (0, 0, 1, -1))
 
     model = build_model().to(torch.bfloat16)
-    model.model.layers[0].mlp.register_forward_hook(leak)
+    changing(model.model.layers[0].mlp, leak)
     first_step(trainer(model))
     assert "changed its neighbour's output" in said[-1]
 
@@ -46,9 +47,7 @@ def test_a_leak_smaller_than_bf16_tolerances_is_found(trainer, said):
 def test_the_probe_leaves_no_trace(trainer, said):
     model = build_model(attention_dropout=0.5).train()
     model.model.layers[1].eval()
-    model.model.norm.register_forward_hook(
-        lambda _, __, out: out + 0 * random.random() * np.random.rand() * torch.rand(1)
-    )
+    changing(model.model.norm, lambda out: out + 0 * random.random() * np.random.rand() * torch.rand(1))
     record = trainer(model)
     attach(record.trainer)
     batches = iter(list(record.trainer.get_train_dataloader()))
@@ -80,6 +79,7 @@ def test_the_probe_leaves_a_running_mean_of_the_trainers_alone(trainer, said, mo
         return compute_loss(trainer, *args, **kwargs)
 
     monkeypatch.setattr(Trainer, "compute_loss", counting)
+    monkeypatch.setattr(Attachment, "loss", lambda _: Loss("token"))
     record.trainer.baseline = Baseline()
     attach(record.trainer)
     record.trainer.train()
@@ -101,7 +101,7 @@ class IgnoresTheCount(LlamaForCausalLM):
         return super().forward(input_ids, attention_mask, labels=labels, **options)
 
 
-def test_a_model_with_a_loss_of_its_own_is_declined(both):
+def test_a_model_with_a_loss_of_its_own_is_declined(both, vouch):
     stock, ours, line = both(partial(as_class, MeanOverSamples))
     assert "host: in the probe, the model's loss" in line
     assert_same_training(ours, stock)
@@ -109,7 +109,9 @@ def test_a_model_with_a_loss_of_its_own_is_declined(both):
 
 @pytest.mark.parametrize("layout", ["flatten", "regroup"])
 @pytest.mark.parametrize("skip", [True, False])
-def test_under_a_mean_for_each_micro_batch_samples_move_with_their_weight(both, monkeypatch, blind, layout, skip):
+def test_under_a_mean_for_each_micro_batch_samples_move_with_their_weight(
+    both, monkeypatch, blind, vouch, layout, skip
+):
     settings = {"batching": layout, "skip_unlabelled": skip}
     stock, ours, _ = both(partial(as_class, IgnoresTheCount), settings)
     assert samples_in(ours.batches) != samples_in(stock.batches)

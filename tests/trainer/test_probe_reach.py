@@ -8,7 +8,7 @@ import torch
 from transformers import AutoModelForCausalLM, LlamaForCausalLM, Trainer
 
 from harness.compare import assert_same_training
-from harness.models import as_class, build_model
+from harness.models import as_class, build_model, changing
 from harness.shrink import tiny_model
 from smartpad_plugin import ConfigError, Loss, attach
 from smartpad_plugin.trainer.attachment import Attachment
@@ -27,33 +27,37 @@ class CountsRowsInTraining(LlamaForCausalLM):
 def mixes_gradients():
     """The output is right. Its gradient is averaged over the row."""
 
-    def mix(module, args, output):
+    def mix(output):
         shared = output.mean(1, keepdim=True)
         return output + (shared - shared.detach())
 
     model = build_model()
-    model.model.layers[0].mlp.register_forward_hook(mix)
+    changing(model.model.layers[0].mlp, mix)
     return model
 
 
 def mixes_past_64_tokens():
-    def mix(module, args, output):
+    def mix(output):
         return output + torch.nn.functional.pad(output, (0, 0, 64, 0))[:, : output.shape[1]]
 
     model = build_model()
-    model.model.layers[0].mlp.register_forward_hook(mix)
+    changing(model.model.layers[0].mlp, mix)
     return model
 
 
 @pytest.mark.parametrize(
     ("model", "reason", "checks"),
     [
-        (partial(as_class, CountsRowsInTraining), "host: in the probe, the model's loss", ["check_loss", "check_flat"]),
+        (
+            partial(as_class, CountsRowsInTraining),
+            "host: in the probe, the model's loss",
+            ["check_loss", "check_route", "check_flat"],
+        ),
         (mixes_gradients, "host: in the probe, the gradient changed", []),
         (mixes_past_64_tokens, "regroup.*in the probe", ["check_flat"]),
     ],
 )
-def test_it_is_found_and_would_have_been_wrong(both, blind, model, reason, checks):
+def test_it_is_found_and_would_have_been_wrong(both, blind, vouch, model, reason, checks):
     stock, ours, line = both(model, **SHORT)
     assert re.search(reason, line)
     assert_same_training(ours, stock)
@@ -139,7 +143,7 @@ def test_left_padding_that_no_positions_can_mend_stops(both):
 
 
 def shifted_by_column(model):
-    model.model.embed_tokens.register_forward_hook(lambda _, __, out: out + torch.arange(out.shape[1])[:, None] / 50)
+    changing(model.model.embed_tokens, lambda out: out + torch.arange(out.shape[1])[:, None] / 50)
     return model
 
 

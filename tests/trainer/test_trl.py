@@ -3,15 +3,17 @@
 from importlib import import_module
 
 import datasets
+import peft
 import pytest
 import trl
 
 from harness import data
-from harness.compare import assert_same_rewards, assert_same_training
+from harness.compare import assert_close_in_bf16, assert_same_rewards, assert_same_training
 from harness.fp8 import MISALIGNED, cuda_shape_rule, to_float8
 from harness.metrics import changed_metrics, listed_in_docs
-from harness.watch import Record
+from harness.watch import Record, in_probe
 from smartpad_plugin import attach
+from smartpad_plugin.models.objective import Pairs
 
 KINDS = pytest.mark.parametrize("kind", ["sft", "dpo"])
 OLD_TRL = trl.__version__.startswith("0.")
@@ -27,10 +29,16 @@ def classes(kind):
 def build(assets, tokenizer, tmp_path):
     from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, set_seed
 
-    def make(kind, start="", **arguments):
+    def make(kind, start="", parts=None, **arguments):
         arguments = {"per_device_train_batch_size": 3, "gradient_accumulation_steps": 2, "max_steps": 3, **arguments}
         arguments = {"use_cpu": True, "bf16": False, "optim": "sgd", "learning_rate": 0.005, **arguments}
-        arguments |= {"report_to": "none", "save_strategy": "no", "gradient_checkpointing": False, "logging_steps": 1}
+        arguments = {
+            "gradient_checkpointing": False,
+            **arguments,
+            "report_to": "none",
+            "save_strategy": "no",
+            "logging_steps": 1,
+        }
         set_seed(0)  # For a reward model's new head.
         if kind == "reward":
             model = AutoModelForSequenceClassification.from_pretrained(assets.model, num_labels=1)
@@ -45,7 +53,7 @@ def build(assets, tokenizer, tmp_path):
         cls, config = classes(kind)
         record = Record()
         dataset = datasets.Dataset.from_list(rows)
-        parts = {"train_dataset": dataset, "eval_dataset": dataset, "processing_class": tokenizer}
+        parts = {"train_dataset": dataset, "eval_dataset": dataset, "processing_class": tokenizer, **(parts or {})}
         record.follow(cls(model, args=config(tmp_path, **arguments), **parts))
         return record
 
@@ -122,3 +130,46 @@ def test_a_long_prompt_is_computed_once(build, case):
     # Against stored results the first step's rewards are rounding errors, and so is which of two is higher.
     ties = {"rewards/accuracies"} if "precompute_ref_log_probs" in arguments else set()
     assert changed_metrics(ours, stock).keys() - ties <= listed_in_docs() - {"num_tokens"}
+
+
+PAIRS = "reward" if OLD_TRL else "dpo"
+LORA = {"peft_config": peft.LoraConfig(target_modules=["q_proj", "v_proj"], init_lora_weights=False)}
+
+
+@pytest.mark.parametrize("parts", [{}, {} if OLD_TRL else LORA])
+def test_pairs_keep_their_gains_under_reentrant_checkpointing(build, parts):
+    arguments = {"gradient_checkpointing": True, "gradient_checkpointing_kwargs": {"use_reentrant": True}}
+    stock, ours, calls = *(build(PAIRS, parts=parts, **arguments) for _ in range(2)), []
+    ours.trainer.model.register_forward_pre_hook(lambda *_: calls.append(in_probe()))
+    attach(ours.trainer)
+    for record in (stock, ours):
+        record.trainer.train()
+    assert ours.flattened
+    assert sum(calls) <= 15
+    assert_same_training(ours, stock)
+
+
+def test_pairs_in_bf16(build, said):
+    stock, ours = (build(PAIRS, bf16=True) for _ in range(2))
+    attach(ours.trainer)
+    for record in (stock, ours):
+        record.trainer.train()
+    assert "batching = flatten" in said[-2]
+    assert_close_in_bf16(ours, stock, pairs=True)
+
+
+@pytest.mark.parametrize("factor", [1.5, 100])
+def test_in_bf16_the_probe_compares_the_loss_of_pairs(build, monkeypatch, blind, factor):
+    """A wrong factor leaves the gradient's direction, which is all that is compared of it."""
+    scale = Pairs.scale
+    monkeypatch.setattr(Pairs, "scale", lambda *args: factor * scale(*args))
+
+    def flattens():
+        ours = build(PAIRS, bf16=True, max_steps=1)
+        attach(ours.trainer)
+        ours.trainer.train()
+        return ours.flattened
+
+    assert not flattens()
+    blind()
+    assert flattens()

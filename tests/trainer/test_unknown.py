@@ -15,7 +15,7 @@ from transformers import (
 
 from harness.compare import assert_same_training
 from harness.fp8 import cuda_shape_rule, to_float8
-from harness.models import as_class, build_model
+from harness.models import as_class, build_model, changing
 from harness.shrink import tiny_model
 from smartpad_plugin import ConfigError, attach
 
@@ -53,11 +53,21 @@ def centred_by_a_hook():
     return model
 
 
+def centred_by_a_layer():
+    model = build_model()
+    changing(model.model.layers[0].mlp, lambda output: output - output.mean(1, keepdim=True))
+    return model
+
+
 LONG_ROPE = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 1e4}
 SEE_PADDING = {
     "a loss of the trainer's": ({"cls": MeanOverPositions}, "its own `compute_loss`"),
-    "a loss of the model's": ({"model": partial(as_class, PenalisesEveryPosition)}, "transformers did not write"),
-    "a hook": ({"model": centred_by_a_hook}, "the amount of padding changed"),
+    "a loss of the model's": (
+        {"model": partial(as_class, PenalisesEveryPosition)},
+        "`PenalisesEveryPosition.forward` is code",
+    ),
+    "a hook": ({"model": centred_by_a_hook}, "the hook `<lambda>` may change"),
+    "a layer": ({"model": centred_by_a_layer}, "the amount of padding changed"),
     "NEFTune": ({"neftune_noise_alpha": 15}, "NEFTune"),
     "RoPE": ({"model": partial(build_model, rope_parameters=LONG_ROPE, max_position_embeddings=16)}, "dynamic RoPE"),
 }

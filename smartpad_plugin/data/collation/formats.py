@@ -41,11 +41,11 @@ class BatchFormat:
 
     def move_padding(self, batch: Batch) -> None:
         """For collators that ignore their tokenizer's side."""
-        mask = _plain_mask(batch)
+        mask = plain_mask(batch)
         if self.side is None or mask is None or bool(mask[:, 0 if self.side == "right" else -1].all()):
             return
         order = ((mask == 0) if self.side == "right" else (mask != 0)).byte().argsort(dim=1, stable=True)
-        for name, value in _per_token(batch):
+        for name, value in per_token(batch):
             batch[name] = value.gather(-1, order.expand_as(value))
 
     def finish(self, batch: Batch, samples: int) -> None:
@@ -59,12 +59,12 @@ def _is_one_set(batch: Batch) -> bool:
     return [name for name in batch if name.endswith("input_ids")] == ["input_ids"]
 
 
-def _plain_mask(batch: Batch) -> torch.Tensor | None:
+def plain_mask(batch: Batch) -> torch.Tensor | None:
     mask: Any = batch.get("attention_mask")
     return mask if torch.is_tensor(mask) and mask.ndim == 2 and mask.numel() and _is_one_set(batch) else None
 
 
-def _per_token(batch: Batch) -> list[tuple[str, torch.Tensor]]:
+def per_token(batch: Batch) -> list[tuple[str, torch.Tensor]]:
     shape = batch["input_ids"].shape
     return [
         (name, value)
@@ -74,7 +74,7 @@ def _per_token(batch: Batch) -> list[tuple[str, torch.Tensor]]:
 
 
 def _supply_positions(batch: Batch) -> None:
-    ids, mask = batch["input_ids"], _plain_mask(batch)
+    ids, mask = batch["input_ids"], plain_mask(batch)
     if batch.get("position_ids") is not None:
         return
     columns = torch.arange(ids.shape[1]).repeat(len(ids), 1)
@@ -88,6 +88,6 @@ def _supply_positions(batch: Batch) -> None:
 
 def _fill_rows(batch: Batch, extra: int) -> None:
     # Copies of a real row, because a row that is all padding gives NaN in some attention kernels.
-    for name, value in _per_token(batch):
+    for name, value in per_token(batch):
         filler = value[..., :1, :].repeat_interleave(extra, dim=-2)
         batch[name] = torch.cat([value, filler.fill_(IGNORE_INDEX) if name.endswith("labels") else filler], dim=-2)

@@ -29,9 +29,10 @@ class Collators:
         self._built_for = attachment.plan
         self._pairs: dict[str, tuple[Any, Any]] = {}
         """For each attribute, the host's collator and ours."""
-        self._in_loaders: list[tuple[SmartPadCollator, Any, bool]] = []
-        """Until the probe: each of ours, the host's that it stands for, and whether it is for training."""
+        self._in_loaders: dict[tuple[int, bool], tuple[SmartPadCollator, Any]] = {}
+        """Ours and the host's, by the host's id and whether they are for training."""
         self._probed = False
+        self._formatted_for = attachment.sees_padding
         self._left_positions = True
         # Axolotl's context parallelism looks for the host's own collator, and may come after smartpad.
         if attachment.facts.sharding.engine != "ringmaster":
@@ -40,6 +41,7 @@ class Collators:
     def for_training(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self._attachment.confirm()
         self._refresh()
+        self._probed = False  # Each `train()` makes a loader, and may have another model.
         return original(*args, **kwargs)
 
     def for_evaluation(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -62,21 +64,20 @@ class Collators:
 
     def _probe(self, training: bool) -> None:
         """A loader collates nothing, and starts no worker, until its first batch is drawn. Collective."""
-        attachment = self._attachment
-        if self._probed:
-            return
-        checks, model = attachment.checks(attachment.plan.rounding, training), self._trainer.model_wrapped
-        if "probe" not in attachment.decision.declined:
-            pads = attachment.plan.rounding.multiple > 1 or attachment.plan.rounding.buckets
-            if pads and not attachment.sees_padding and (reason := checks.padding_by_probe(model)):
-                attachment.leave_padding(reason)
-                self._built_for = attachment.plan
-            if attachment.plan.padding_side == "left":
-                self._choose_left_positions(checks, model)
-        self._probed = True
-        for ours, host, for_training in self._in_loaders:
-            ours.batch_format = self._format(host, for_training)
-        self._in_loaders.clear()
+        attachment, model = self._attachment, self._trainer.model_wrapped
+        if not self._probed:
+            attachment.review(model, training)
+            checks = attachment.checks(attachment.plan.rounding, training)
+            if "probe" not in attachment.ruling.decision.declined:
+                pads = not attachment.sees_padding and (checks.rounding.multiple > 1 or checks.rounding.buckets)
+                if pads and (reason := checks.padding_by_probe(model)):
+                    attachment.leave_padding(reason)
+                if attachment.plan.padding_side == "left":
+                    self._choose_left_positions(checks, model)
+        if not self._probed or self._formatted_for != attachment.sees_padding:
+            self._probed, self._formatted_for = True, attachment.sees_padding
+            for (_, for_training), (ours, host) in self._in_loaders.items():
+                ours.batch_format = self._format(host, for_training)
 
     def _choose_left_positions(self, checks: Checks, model: Any) -> None:
         """Most models count positions from 0 and need to be given them. Some count from elsewhere, by themselves."""
@@ -136,8 +137,7 @@ class Collators:
                 return collator
             collator = SmartPadCollator(self._attachment.tokenizer, None, fallback=collator, fast=False)
         formatted = collator.with_format(wanted)
-        if not self._probed:
-            self._in_loaders.append((formatted, host, training))
+        self._in_loaders[id(host), training] = formatted, host
         return formatted
 
     def _format(self, host: Any, training: bool) -> BatchFormat:
@@ -171,5 +171,6 @@ class Collators:
         pads_left = getattr(text_tokenizer(getattr(host, "tokenizer", None)), "padding_side", None) == "left"
         if not (known and pads_left and getattr(host, "label_pad_token_id", IGNORE_INDEX) == IGNORE_INDEX):
             return BatchFormat()
-        attachment.run.log.info(_TURNED)
+        if self._probed:
+            attachment.run.log.info(_TURNED)
         return BatchFormat("right")

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from ...data.collation.align import align_batch
+from ...data.collation.formats import per_token, plain_mask
 from ...models.parts import unwrap_model
 from ...planning.rounding import Rounding
 from ...step.passes import Pass
@@ -55,6 +56,20 @@ def _aligned(attachment: Attachment, each: Pass | None, original: Callable[..., 
             stack.enter_context(module.register_forward_pre_hook(hook.pad, with_kwargs=True, prepend=not inner))
             stack.enter_context(module.register_forward_hook(hook.trim, prepend=inner))
         return original(*args, **kwargs)
+
+
+def as_the_host(attachment: Attachment, batch: Any) -> Any:
+    """Take back the soft rules' padding from a batch that was collated before padding could be seen."""
+    plain = isinstance(batch, Mapping) and not (attachment.facts.host_layout or attachment.plan.packing)
+    if not (attachment.padded_too_far and plain) or (mask := plain_mask(batch)) is None:
+        return batch
+    rounding, longest = attachment.configured.rounding, int(mask.any(0).cumsum(0).argmax()) + 1
+    if (required := rounding.without_soft_rules()) is rounding or rounding.length(longest) != mask.shape[1]:
+        return batch
+    cut = {**batch, **{name: each[..., :longest] for name, each in per_token(batch)}}
+    multiple = lcm(required.multiple, attachment.facts.host_multiple)
+    align_batch(cut, replace(required, multiple=multiple, kernel_multiple=multiple), attachment.pad_id, 0, left=None)
+    return cut
 
 
 def _hooked_modules(trainer: Any, compiled: bool) -> dict[Any, bool]:

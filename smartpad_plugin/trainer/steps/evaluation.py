@@ -14,12 +14,15 @@ import torch
 
 from ...data.collation.fields import IGNORE_INDEX
 from ...data.packing.datasets import gives_packs
-from ...seams import comes_from, swapped
+from ...origins import methods_of, overrides
+from ...seams import swapped
 from ...step.passes import Pass
 from ...step.samples import Samples
+from ...verify.facts import COUNT_LABELS
+from ...verify.loss import step_methods
 from .. import bridge
 from ..attachment import Attachment
-from .alignment import Align
+from .alignment import Align, as_the_host
 from .pass_builder import PassBuilder
 from .probe_cache import ProbeCache
 
@@ -36,12 +39,14 @@ class _Loop:
     windows: "_Windows | None" = None
     pack_sums: list[torch.Tensor] | None = None
     """For packs: the summed loss and the labels of each batch, over all ranks."""
+    known: bool | None = None
+    """Whether the trainer's `prediction_step` only takes the loss. None until the first batch."""
 
 
 class Evaluation:
     def __init__(self, attachment: Attachment, probes: ProbeCache, align: Align) -> None:
         self._attachment, self._trainer, self._probes, self._align = attachment, attachment.trainer, probes, align
-        self._loop = _Loop()
+        self._loop = _Loop(known=False)
 
     def loop(self, original: Callable[..., Any], dataloader: Any, *args: Any, **kwargs: Any) -> Any:
         if gives_packs(dataloader):
@@ -57,8 +62,14 @@ class Evaluation:
         self, original: Callable[..., Any], model: Any, inputs: Any, prediction_loss_only: bool, *args: Any, **kw: Any
     ) -> Any:
         def evaluate(each: Pass | None, given: Any) -> Any:
+            given = given if each else as_the_host(self._attachment, given)
             return self._align(each, original, model, given, prediction_loss_only, *args, **kw)
 
+        if self._loop.known is None:
+            self._attachment.review(model)
+            cls: type = type(self._trainer)
+            own = set(methods_of(cls, "prediction_step")) - {*step_methods(cls), COUNT_LABELS}
+            self._loop.known = not any(overrides(self._trainer, name) for name in own)
         builder = self._builder(model, inputs, prediction_loss_only)
         if (sums := self._loop.pack_sums) is None:
             return self._run(evaluate, builder, inputs)
@@ -107,9 +118,7 @@ class Evaluation:
             return self._probes.for_packs(model) if packed else None
         if self._attachment.decision.fixes_sizes:  # Single batches would be mostly padding in those sizes.
             return None
-        # A `prediction_step` of the user's may do more with the rows than take their loss.
-        known = comes_from(type(self._trainer).prediction_step, ("transformers", "trl", self._attachment.facts.host))
-        return self._probes.for_rows(model, [batch]) if loss_only and known else None
+        return self._probes.for_rows(model, [batch]) if loss_only and self._loop.known else None
 
     def _mean_loss(self, evaluate: Evaluate, builder: PassBuilder, batches: list[Any]) -> torch.Tensor | None:
         """None if each batch is to run by itself. Collective."""

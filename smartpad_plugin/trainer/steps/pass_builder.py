@@ -1,6 +1,7 @@
 """Turns a trainer's micro-batches into passes, once the probe has shown how that can be done on its model."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -70,7 +71,7 @@ class PassBuilder:
         A pass that holds exactly one micro-batch need not be `weighed`.
         """
         objective, multiple = self.objective, self.layout.rounding.kernel_multiple
-        model_can = objective.summed and count is not None and bool((samples.denominators == int(count)).all())
+        model_can = objective.summed and count is not None and bool((samples.denominators == float(count)).all())
         targets = objective.skips or (objective.weighs_labels and weighed and not model_can)
         passes = [build_pass(samples, each, self.attachment.pad_id, multiple if targets else None) for each in planned]
         group = self.group if samples.pooled else None
@@ -98,4 +99,9 @@ class PassBuilder:
         return bool(self.decision.settings.batching == "auto" and unpadded and as_drawn and whole)
 
     def run(self, each: Pass, compute: Compute) -> Ran:
-        return run_pass(each, self.models, self.objective, self.attachment.trainer, compute)
+        hooks, log = self.attachment.changes.hooks, self.attachment.run.log
+        with nullcontext() if self.decision.compiled else hooks.watching():
+            ran = run_pass(each, self.models, self.objective, self.attachment.trainer, compute)
+        if hooks.found and not self.packed and (name := hooks.name_of(acting=True)):
+            log.warning(f"the hook `{name}` has begun to act within a pass, so the run goes back to the host's rows.")
+        return ran

@@ -16,9 +16,10 @@ from ...step.layout import StepLayout
 from ...step.media import Blanks
 from ...step.media_reader import MultimodalReader
 from ...step.plan import layout_of
-from ...step.samples import Samples, Unsuitable, take_packed, take_samples
+from ...step.samples import OddRows, Samples, Unsuitable, take_packed, take_samples
 from ...step.shards import SequenceGroup
 from ...step.sides import has_sides
+from ...verify.checks import Checks
 from ...verify.findings import Findings
 from ...verify.ranks import from_every_rank
 from ..attachment import Attachment
@@ -28,46 +29,57 @@ from .rehearsal import rehearse_batch, rehearsing
 
 
 class _Made(NamedTuple):
-    model: Any
-    training: bool
+    decision: Decision
     builder: PassBuilder | None
+    training: bool = False
     has_met_media: bool = False
+    stands: bool = True
+    """False if it is only for the batches that the probe was given."""
 
 
 class ProbeCache:
-    """Probes at the first batch, when ZeRO-3 or FSDP has made the model runnable, and again for a new model."""
+    """Probes at the first batch, when ZeRO-3 or FSDP has made the model runnable, and again for each new ruling."""
 
     def __init__(self, attachment: Attachment) -> None:
         self._attachment = attachment
-        self._made: dict[str, _Made] = {}
+        self._made: dict[Any, _Made] = {}
+        self._state: Any = None
+        self._told_seconds = 0.0
         self._group: SequenceGroup | None = None
 
     def for_rows(self, model: Any, batches: Sequence[Any], training: bool = False) -> PassBuilder | None:
-        """None if the batches keep the host's layout. Collective the first time, and until it has met an image."""
+        """None if the batches keep the host's layout. Collective until it has a result, and has met an image."""
         if self._attachment.isolates_packs:
             return None
-        builder = self._once("rows", partial(self._probe_rows, model, batches), training)
-        if builder and isinstance(builder.reader, MultimodalReader) and not self._made["rows"].has_met_media:
-            return self._probe_media(model, batches, builder, builder.reader)
-        return builder
-
-    def for_packs(self, model: Any) -> PassBuilder | None:
-        """Collective the first time."""
-        return self._once("packs", partial(self._probe_packs, model), training=False)
-
-    def _once(self, kind: str, make: Callable[[bool], PassBuilder | None], training: bool) -> PassBuilder | None:
-        """What was probed for an evaluation alone is probed again when training starts."""
-        trainer, made = self._attachment.trainer, self._made.get(kind)
-        training = training or trainer.is_in_train
-        if made is None or made.model is not trainer.model or (training and not made.training):
-            made = self._made[kind] = _Made(trainer.model, training, make(training))
+        made = self._once("rows", partial(self._probe_rows, model, batches), training)
+        if made.builder and isinstance(made.builder.reader, MultimodalReader) and not made.has_met_media:
+            made = self._probe_media(model, batches, made, made.builder, made.builder.reader)
         return made.builder
 
-    def _probe_rows(self, model: Any, batches: Sequence[Any], training: bool) -> PassBuilder | None:
-        attachment = self._attachment
-        checks = attachment.checks(attachment.plan.rounding, training)
+    def for_packs(self, model: Any, training: bool = False) -> PassBuilder | None:
+        """Collective the first time."""
+        return self._once("packs", partial(self._probe_packs, model), training).builder
+
+    def _once(self, kind: str, make: Callable[[Checks], _Made], training: bool) -> _Made:
+        """Each `train()` has a state of its own, and is probed anew. So is what was probed for an evaluation alone."""
+        attachment, trainer, key = self._attachment, self._attachment.trainer, (kind, self._attachment.ruling.key)
+        if self._state is not trainer.state:
+            self._state, self._made = trainer.state, {}
+        trains, made = training or trainer.is_in_train, self._made.get(key)
+        if made is None or not made.stands or (trains and not made.training):
+            made = self._made[key] = make(attachment.checks(attachment.configured.rounding, trains))._replace(
+                training=trains
+            )
+        if made.decision is not attachment.decision and (training or not trainer.state.global_step):
+            self._announce(made.decision)
+        return made
+
+    def _probe_rows(self, model: Any, batches: Sequence[Any], checks: Checks) -> _Made:
+        attachment, decision = self._attachment, self._attachment.ruling.decision.checked()
+        if not decision.lays_out:
+            return _Made(decision, None)
         rows = 2 if checks.loss.unit == "pair" else 1
-        read, decision = _reader(rows, checks.support_of(model), is_sharded(model)), checks.by_rule()
+        read = _reader(rows, checks.support_of(model), is_sharded(model))
         sided, args = has_sides(batches[0]), attachment.trainer.args
         decision, sizes = sizes_for_compiler(attachment.trainer, checks.rounding, decision)
 
@@ -79,15 +91,17 @@ class ProbeCache:
             group = self._group if decided.shards else None
             return PassBuilder(attachment, decided, layout, models, objective, read, group=group)
 
-        blanks = _blanks(read, batches) if isinstance(read, MultimodalReader) else {}
+        real, refusal = None, None
         try:
-            real = (
-                replace(read.as_text(batches), blanks=blanks) if isinstance(read, MultimodalReader) else read(batches)
-            )
+            real = read.as_text(batches) if isinstance(read, MultimodalReader) else read(batches)
         except Unsuitable as reason:
-            decision = decision.without(str(reason))
+            refusal = reason
+        if refusal := next(filter(None, from_every_rank(refusal)), None):
+            decision = decision.without(str(refusal))
+            return _Made(decision if isinstance(refusal, OddRows) else decision.checked(), None, stands=False)
         findings = checks.by_probe(decision, model)
-        if findings.decision.lays_out:
+        if real and findings.decision.lays_out:
+            real = replace(real, blanks=_blanks(read, batches)) if isinstance(read, MultimodalReader) else real
             with rehearsing(checks, model, real, sided, builder_of) as check:
                 findings = checks.by_rehearsal(findings, check)
                 if findings.decision.shards:
@@ -95,44 +109,43 @@ class ProbeCache:
                 if findings.decision.shards:
                     self._group = self._group or SequenceGroup(findings.decision.degree, attachment.trainer.args.device)
                     findings = checks.when_sharded(findings, partial(check, sharded=True))
-        self._announce(findings.decision)
         if findings.decision.fixes_sizes:
             attachment.budgeting.fix(sizes[0])
             attachment.run.log.info(f"the model is compiled, so passes have these sizes: {', '.join(map(str, sizes))}")
-        return builder_of(findings) if findings.decision.lays_out else None
+        return _Made(findings.decision, builder_of(findings) if findings.decision.lays_out else None)
 
     def _probe_media(
-        self, model: Any, batches: Sequence[Any], builder: PassBuilder, reader: MultimodalReader
-    ) -> PassBuilder:
-        """Made-up samples have no images, so the first real ones are tried. Until then only text is taken."""
-        attachment, made = self._attachment, self._made["rows"]
+        self, model: Any, batches: Sequence[Any], made: _Made, builder: PassBuilder, reader: MultimodalReader
+    ) -> _Made:
+        """The probe's samples have no images, so the first real ones are tried. Until then only text is taken."""
+        attachment = self._attachment
         last = max((turn for turn, holds in enumerate(reader.holding_media(batches)) if holds), default=-1)
         # Ranks that share weights run the batches of one turn together, as they would without smartpad.
         (turn,) = all_reduce_max(attachment.trainer.args.device, [last])
         if turn < 0:
-            return replace(builder, reader=replace(reader, refusal="the probe has not seen an image yet"))
-        checks = attachment.checks(attachment.plan.rounding, made.training)
+            return made._replace(
+                builder=replace(builder, reader=replace(reader, refusal="the probe has not seen an image yet"))
+            )
+        checks = attachment.checks(attachment.configured.rounding, made.training)
         if reason := rehearse_batch(checks, model, builder, batches[min(turn, len(batches) - 1)]):
             builder = replace(builder, reader=replace(reader, refusal=f"with images or video, {reason}"))
-        self._made["rows"] = made._replace(builder=builder, has_met_media=True)
-        return builder
+        made = self._made["rows", attachment.ruling.key] = made._replace(builder=builder, has_met_media=True)
+        return made
 
-    def _probe_packs(self, model: Any, training: bool) -> PassBuilder:
-        attachment = self._attachment
-        checks = attachment.checks(replace(attachment.plan.rounding, fixed=None), training)
-        findings = checks.for_packs(checks.by_rule(), model)
-        if attachment.run.settings.packing:
-            self._announce(findings.decision)
+    def _probe_packs(self, model: Any, checks: Checks) -> _Made:
+        checks = replace(checks, rounding=replace(checks.rounding, fixed=None))
+        findings = checks.for_packs(self._attachment.ruling.decision, model)
         layout = StepLayout(checks.rounding, True, full_logits=findings.tokens.full_logits)
-        models = checks.models([model], findings)
-        return PassBuilder(attachment, findings.decision, layout, models, findings.tokens, _read_packs, packed=True)
+        parts = layout, checks.models([model], findings), findings.tokens, _read_packs
+        return _Made(findings.decision, PassBuilder(self._attachment, findings.decision, *parts, packed=True))
 
     def _announce(self, decision: Decision) -> None:
-        self._attachment.decision = decision
-        for line in decision.explain():
-            self._attachment.run.log.info(line)
+        self._attachment.decision, run = decision, self._attachment.run
+        seconds, self._told_seconds = run.probe_seconds - self._told_seconds, run.probe_seconds
+        for line in [f"the probe took {seconds:.1f} s"] * (seconds > 0) + decision.explain():
+            run.log.info(line)
         for line in decision.warnings():
-            self._attachment.run.log.warning(line)
+            run.log.warning(line)
 
 
 def _reader(rows: int, support: ModelSupport, sharded: bool) -> Callable[[Sequence[Any]], Samples]:

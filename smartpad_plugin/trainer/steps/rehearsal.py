@@ -1,4 +1,4 @@
-"""Has the probe train on made-up samples by the very code that a step takes."""
+"""Has the probe train on a few real samples by the very code that a step takes."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -8,20 +8,19 @@ from typing import Any
 
 import numpy as np
 import torch
+from accelerate.utils import send_to_device
 
-from ...models.parts import text_config
 from ...step.layout import PassPlan
-from ...step.made_up import made_up_like
+from ...step.made_up import cut_from
 from ...step.passes import build_pass
 from ...step.samples import Samples
 from ...step.sides import by_side
 from ...verify.checks import Checks
 from ...verify.findings import Findings
+from ...verify.ranks import from_every_rank
 from ...verify.rehearsal import Rehearsal, as_it_is
 from .. import bridge
 from .pass_builder import PassBuilder
-
-_COUNT = 101
 
 
 @contextmanager
@@ -30,13 +29,16 @@ def rehearsing(
 ) -> Iterator[Callable[..., str | None]]:
     """Yields what tells why the passes of some findings would not train as the host's micro-batch does."""
     rounding = checks.probe_rounding
-    samples = made_up_like(real, checks.probe_length(model), text_config(model).vocab_size)
+    media = [medium.token for medium in checks.support_of(model).media]
+    samples = from_every_rank(cut_from(real, checks.probe_length(model), media))[0]
+    tokens, extras = send_to_device((samples.tokens, samples.extras), checks.trainer.args.device)
+    samples = replace(samples, tokens=tokens, extras=extras)
     # A tiled MLP's gradient may be right for one row only. No sample then leaves its micro-batch.
     drawn = [1] if checks.facts.tiles() > 1 else list(range(len(samples.lengths)))
     everyone = list(range(len(drawn)))
     width = rounding.without_soft_rules().length(int(samples.lengths.max()))
     batch = build_pass(samples, PassPlan(drawn, width, None), checks.pad_id).inputs
-    count = _count(checks)
+    count = checks.count
 
     def check(rehearsal: Rehearsal, findings: Findings, sharded: bool = False) -> str | None:
         builder = builder_of(findings)
@@ -62,7 +64,7 @@ def rehearse_batch(checks: Checks, model: Any, builder: PassBuilder, batch: Any)
     """Why one of the host's own micro-batches would train otherwise as a pass, or None. Collective."""
 
     def check() -> str | None:
-        only = builder.in_place(batch, _count(checks), insist=True)
+        only = builder.in_place(batch, checks.count, insist=True)
         rehearsal = _rehearsal(checks, runnable, batch, batch["input_ids"][batch["attention_mask"] != 0])
         return rehearsal.check([(partial(builder.run, only), 1.0) if only else as_it_is(batch)])
 
@@ -70,13 +72,7 @@ def rehearse_batch(checks: Checks, model: Any, builder: PassBuilder, batch: Any)
         return checks.agreed(check)
 
 
-def _count(checks: Checks) -> torch.Tensor | None:
-    trainer = checks.trainer
-    counts = checks.loss.unit == "token" and (trainer.model_accepts_loss_kwargs or trainer.compute_loss_func)
-    return torch.tensor(_COUNT, device=trainer.args.device) if counts else None
-
-
 def _rehearsal(checks: Checks, model: Any, batch: Any, ids: torch.Tensor) -> Rehearsal:
-    loss_of = partial(bridge.loss_of, checks.trainer, model, count=_count(checks))
+    loss_of = partial(bridge.loss_of, checks.trainer, model, count=checks.count)
     pairs, precise = checks.loss.unit == "pair", checks.is_precise(model)
     return Rehearsal(model, loss_of, batch, ids, precise, pairs, checks.compares_gradients)

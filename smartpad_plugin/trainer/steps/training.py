@@ -6,7 +6,7 @@ and the last plans and runs all passes of the step.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -15,13 +15,13 @@ import torch.distributed as dist
 from accelerate.utils.memory import clear_device_cache, should_reduce_batch_size
 
 from ...models.objective import Pairs
-from ...step.exchange import exchange_group, gather_samples
+from ...step.exchange import all_reduce_max, exchange_group, gather_samples
 from ...step.layout import PassPlan
 from ...step.passes import Pass
 from ...step.samples import Samples
 from .. import bridge
 from ..attachment import Attachment
-from .alignment import Align
+from .alignment import Align, as_the_host
 from .pass_builder import PassBuilder
 from .probe_cache import ProbeCache
 
@@ -29,46 +29,66 @@ Train = Callable[[Pass | None, Any], torch.Tensor]
 """The trainer's own `training_step`. It gets the inputs of a pass, or None and a micro-batch of the host's."""
 
 
+class _HookActed(Exception):
+    """A hook that had only looked so far has acted on a pass. The step starts again on the host's rows."""
+
+
 @dataclass
 class _Step:
     """What the trainer's loop has drawn, and how far it has come."""
 
     batches: list[Any]
-    builder: PassBuilder | None
     turn: int = 0
+    builder: PassBuilder | None = None
+    waiting: list[Any] = field(default_factory=list)
+    """The micro-batches that have been put off."""
 
 
 class Steps:
     def __init__(self, attachment: Attachment, probes: ProbeCache, align: Align) -> None:
         self._attachment, self._trainer, self._budgeting = attachment, attachment.trainer, attachment.budgeting
         self._probes, self._align = probes, align
-        self._step = _Step([], None)
+        self._step = _Step([])
 
     def draw(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         batches, count = original(*args, **kwargs)
-        builder = self._probes.for_rows(self._trainer.model_wrapped, batches, training=True) if batches else None
-        self._step = _Step(list(batches), builder)
+        if batches and not self._step.batches:  # The first probe then comes before the step's callbacks.
+            self._probes.for_rows(self._trainer.model_wrapped, batches, training=True)
+        self._step = _Step(list(batches))
         return batches, count
 
     def train(self, original: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        step, count = self._step, args[0] if args else kwargs.get("num_items_in_batch")
-        builder = self._probes.for_packs(model) if self._attachment.isolates_packs else step.builder
+        attachment, step = self._attachment, self._step
+        expected = step.turn < len(step.batches) and inputs is step.batches[step.turn]
+        if expected and (not step.turn or (step.builder and not step.waiting)):
+            attachment.review(model, training=True)
+            step.builder = self._probes.for_rows(model, step.batches[step.turn :], training=True)
+        builder = self._probes.for_packs(model, training=True) if attachment.isolates_packs else step.builder
+        count = args[0] if args else kwargs.get("num_items_in_batch")
 
         def train(each: Pass | None, given: Any) -> torch.Tensor:
             if builder and isinstance(builder.objective, Pairs) and builder.objective.skips:
                 bridge.count_withheld(self._trainer, each.withheld_tokens if each else 0)
             aligned = partial(self._align, each, original)
-            return (aligned if each else partial(self._attachment.counter.count_batch, aligned))(
-                model, given, *args, **kwargs
-            )
+            if each is None:
+                return attachment.counter.count_batch(aligned, model, as_the_host(attachment, given), *args, **kwargs)
+            return aligned(model, given, *args, **kwargs)
 
-        expected = step.turn < len(step.batches) and inputs is step.batches[step.turn]
-        step.turn = step.turn + 1 if expected else len(step.batches)
-        if not (expected and builder and builder.decision.moves_samples):
-            return self._train_in_place(train, builder, count, inputs)
-        if step.turn < len(step.batches):
-            return torch.zeros((), device=self._trainer.args.device)
-        return self._train_step(train, model, builder, count, step.batches)
+        with attachment.changes.own_hooks():
+            if not expected:  # Such as a callback's own batch. It runs as it is, and ends the step if it is to sync.
+                rest, step.waiting = (
+                    (step.waiting, []) if self._trainer.accelerator.sync_gradients else ([], step.waiting)
+                )
+                alone = partial(self._train_in_place, train, builder if attachment.isolates_packs else None, count)
+                return self._in_turn(model, [*rest, inputs], alone) if rest else alone(inputs)
+            step.turn += 1
+            if not (builder and builder.decision.moves_samples and len(step.waiting) == step.turn - 1):
+                return self._train_in_place(train, builder, count, inputs)
+            step.waiting.append(inputs)
+            if step.turn < len(step.batches):
+                return torch.zeros((), device=self._trainer.args.device)
+            step.waiting = []
+            return self._train_step(train, model, builder, count, step.batches)
 
     @cached_property
     def _traders(self) -> Any:
@@ -110,6 +130,10 @@ class Steps:
             passes = builder.build(*plan, count)
             try:
                 return self._train_passes(train, model, builder, passes, len(batches))
+            except _HookActed:
+                model.zero_grad()
+                self._attachment.review(model, training=True)
+                break
             except Exception as error:
                 if not (merges and alone and _is_out_of_memory(error)):
                     raise
@@ -131,10 +155,20 @@ class Steps:
                 results.append(builder.run(each, partial(train, each)))
             return results[-1].output
 
+        trainer, hooks = self._trainer, self._attachment.changes.hooks
+        known = len(hooks.acting)
+        # DeepSpeed steps its optimizer within the last backward pass.
+        redoes = (
+            self._attachment.ruling.has_hooks
+            and trainer.accelerator.sync_gradients
+            and not trainer.is_deepspeed_enabled
+        )
         answers = isinstance(builder.objective, Pairs) and builder.objective.reads == "answer"
         metrics = bridge.averaging_metrics(self._trainer, "train", [each.weight for each in passes], batches)
         with metrics, self._budgeting.measuring(passes, answers) as results:
             loss = self._in_turn(model, passes, train_pass)
+            if redoes and all_reduce_max(trainer.args.device, [len(hooks.acting) > known])[0]:
+                raise _HookActed
         self._attachment.counter.add_passes(passes)
         return loss
 

@@ -1,0 +1,75 @@
+"""Notices that a run has changed in something that the rules read. It is cheap enough for every step."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from operator import is_
+from typing import Any
+
+from torch.utils.hooks import RemovableHandle
+from transformers.loss import loss_utils
+
+from ..models.hooks import Hooks
+from ..models.parts import models_of, text_config, unwrap_model, wrappers_of
+from .loss import step_methods
+
+_OF_TRAINERS: tuple[str, ...] = ("state", "model", "ref_model", "optimizer", "compute_loss_func", "label_smoother")
+_OF_TRAINERS += ("neftune_noise_alpha", "aux_loss_enabled", "loss_type", "loss_types", "cpo_alpha")
+_OF_MODULES = ("forward", "loss_function", "_loss_function", "active_adapter", "_active_adapter", "_disable_adapters")
+
+_Source = tuple[Mapping[str, Any], Sequence[str] | None]
+"""Where to look, and at which names. None stands for all."""
+
+
+class Changes:
+    def __init__(self) -> None:
+        self.hooks = Hooks()
+        self._sources: list[_Source] = []
+        self._seen: list[Any] = []
+        self._next_hook = -1
+        """torch numbers its hooks, so nobody has added one as long as this is the next number."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Changes, ()  # A copy of the trainer looks for itself.
+
+    def noticed(self, trainer: Any, training: bool) -> bool:
+        """Return whether anything differs from the last call."""
+        if RemovableHandle.next_id != self._next_hook:
+            self.scan(trainer)
+        now = self._fingerprint(trainer, training)
+        if len(now) == len(self._seen) and all(map(is_, now, self._seen)):
+            return False
+        self.scan(trainer)
+        self._sources = list(_sources(trainer))
+        self._seen = self._fingerprint(trainer, training)
+        return True
+
+    def scan(self, trainer: Any) -> Hooks:
+        self.hooks.scan(models_of(trainer, trainer.model))
+        self._next_hook = RemovableHandle.next_id
+        return self.hooks
+
+    @contextmanager
+    def own_hooks(self) -> Iterator[None]:
+        """The hooks that smartpad and the engines add within a step need no scan."""
+        scanned = RemovableHandle.next_id == self._next_hook
+        yield
+        self._next_hook = RemovableHandle.next_id if scanned else self._next_hook
+
+    def _fingerprint(self, trainer: Any, training: bool) -> list[Any]:
+        found = [training, type(trainer), len(self.hooks.acting), *trainer.callback_handler.callbacks]
+        found += [each for hook in self.hooks.found if hook.key in hook.table for each in (hook.code, hook.place)]
+        for source, names in self._sources:
+            found += source.values() if names is None else map(source.get, names)
+        return found
+
+
+def _sources(trainer: Any) -> Iterator[_Source]:
+    methods = step_methods(type(trainer))
+    yield from ((vars(trainer), (*_OF_TRAINERS, *methods)), (vars(trainer.args), None))
+    yield from ((vars(cls), methods) for cls in type(trainer).__mro__[:-1])
+    for model in filter(unwrap_model, models_of(trainer, trainer.model)):
+        own = unwrap_model(model)
+        for module in filter(None, (*wrappers_of(model), own, own.base_model, own.get_output_embeddings())):
+            yield from ((vars(module), _OF_MODULES), (vars(type(module)), _OF_MODULES[:2]), (module._modules, None))
+        yield from ((vars(config), None) for config in (own.config, text_config(model)))
+    yield from ((loss_utils.LOSS_MAPPING, None), (vars(loss_utils), ("fixed_cross_entropy",)))
