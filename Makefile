@@ -116,6 +116,7 @@ bench-hosts bench-sharing bench-compiled: bench-%: $(HOSTS:%=$(VENVS)/%/.ready)
 bench-overhead: $(VENVS)/$(HOST)/.ready
 	$(VENVS)/$(HOST)/bin/python -m benchmarks.attached --data "$(DATA)"
 	$(VENVS)/$(HOST)/bin/python -m benchmarks.planning
+	$(VENVS)/$(HOST)/bin/python -m benchmarks.checking
 
 # Set GPU_PYTHON to use an environment that already has torch, transformers, accelerate and requirements/test.txt.
 GPU_PYTHON ?= $(VENVS)/gpu/bin/python
@@ -129,6 +130,7 @@ gpu-run: $(if $(filter $(VENVS)/gpu/%,$(GPU_PYTHON)),$(VENVS)/gpu/.ready)
 	CUDA_VISIBLE_DEVICES=$${CUDA_VISIBLE_DEVICES:-0} $(GPU_PYTHON) -m pytest -q -m gpu tests/trainer/test_gpu.py
 	CUDA_VISIBLE_DEVICES=$${CUDA_VISIBLE_DEVICES:-0} $(GPU_PYTHON) -m benchmarks.attached $(if $(DATA),--data "$(DATA)")
 	CUDA_VISIBLE_DEVICES=$${CUDA_VISIBLE_DEVICES:-0} $(GPU_PYTHON) -m benchmarks.multiples $(if $(DATA),--data "$(DATA)")
+	CUDA_VISIBLE_DEVICES=$${CUDA_VISIBLE_DEVICES:-0} $(GPU_PYTHON) -m benchmarks.checking
 	$(MAKE) bench-hosts bench-sharing bench-compiled
 
 clean:

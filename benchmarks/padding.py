@@ -6,16 +6,16 @@ from dataclasses import replace
 from itertools import product
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import torch
-from transformers import AutoTokenizer, Trainer
+from transformers import AutoTokenizer
 
 from harness.hosts import HOST, ONE_EPOCH, Job
 from harness.models import build_model
 
 from .datasets import SETS, write_chats
 from .report import output_to, print_table
+from .runs import without_passes
 
 LOG = Path("outputs") / f"bench-{HOST}.log"
 SETTINGS = {"stock": None, "defaults": {}, "4096": {"tokens_per_pass": 4096}, "null": {"tokens_per_pass": None}}
@@ -29,7 +29,7 @@ def epoch(job: Job) -> list[str]:
         masks.append(inputs["attention_mask"])
         return torch.zeros(())
 
-    with output_to(LOG), mock.patch.object(Trainer, "training_step", count):
+    with output_to(LOG), without_passes(count):
         steps = job.run().trainer.state.global_step
     sizes = [mask.numel() for mask in masks]
     padding = 1 - sum(int(mask.sum()) for mask in masks) / sum(sizes)

@@ -1,6 +1,6 @@
 """Measured runs of the real host, on models with random weights, so that nothing is downloaded."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
@@ -10,9 +10,10 @@ from typing import Any
 from unittest import mock
 
 import torch
-from transformers import AutoConfig, PreTrainedModel
+from transformers import AutoConfig, PreTrainedModel, Trainer
 
 from harness.hosts import HOST, Job
+from smartpad_plugin import origins
 
 from .meter import Meter, peak_memory
 from .report import output_to
@@ -45,6 +46,14 @@ def _with_random_weights(cls: Any, path: str, *args: Any, config: Any = None, **
 @contextmanager
 def on_random_weights() -> Iterator[None]:
     with output_to(LOG), mock.patch.object(PreTrainedModel, "from_pretrained", classmethod(_with_random_weights)):
+        yield
+
+
+@contextmanager
+def without_passes(step: Callable[..., torch.Tensor]) -> Iterator[None]:
+    """`step` takes the place of the trainer's own `training_step`, and smartpad takes it for known code."""
+    known = origins.KNOWN | {"benchmarks", "__main__"}
+    with mock.patch.object(Trainer, "training_step", step), mock.patch.object(origins, "KNOWN", known):
         yield
 
 

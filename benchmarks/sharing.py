@@ -9,10 +9,8 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import torch
-from transformers import Trainer
 
 from harness import data, models
 from harness.hosts import HOST, ONE_EPOCH, Job
@@ -22,7 +20,7 @@ from . import speed
 from .datasets import SETS, Conversation, as_conversation, as_messages, conversations, preference_pairs
 from .meter import Meter, tokens_per_second
 from .report import print_table
-from .runs import GPU, SHAPES, TOKENIZER_SIZE, lora_job, measure, measure_apart
+from .runs import GPU, SHAPES, TOKENIZER_SIZE, lora_job, measure, measure_apart, without_passes
 
 # The output layer has a fifth to a quarter of the weights in both.
 SHAPE = SHAPES["Llama-3.2-1B"] if GPU else {**speed.SHAPE, "vocab_size": 4096}
@@ -44,7 +42,7 @@ def distinct_share(meter: Meter) -> float:
 def count_epoch(job: Job) -> list[str]:
     """Lays out every step of an epoch as training would, without the passes through the model."""
     job = replace(job, keys={**job.keys, **ONE_EPOCH[str(HOST)]})
-    with mock.patch.object(Trainer, "training_step", lambda trainer, *_: torch.zeros((), device=trainer.args.device)):
+    with without_passes(lambda trainer, *_: torch.zeros((), device=trainer.args.device)):
         meter, _ = measure(job, warm_up=0, memory=False)
     report = json.loads((job.folder / "out" / "smartpad_report.json").read_text())
     return [f"{1 - report['shared_tokens'] / report['real_tokens']:.1%}", f"{distinct_share(meter):.1%}"]
