@@ -11,7 +11,6 @@ from ..hooktypes import ModelSupport
 from ..seams import swapped
 from ..step.passes import Pass, Targets
 from ..step.samples import Samples
-from ..step.sides import by_side
 from .output import fused_on_labelled, logits_of_answers, logits_of_labelled, loss_from_logits, loss_in_chunks
 from .token_loss import weighted
 
@@ -29,7 +28,7 @@ class Tokens:
     """Whether the output layer, or the model's fused loss, gets only the positions that have a label."""
     summed: bool = False
     """Whether it is divided by the trainer's count of labels, where that has one, and not by a micro-batch's own."""
-    rows = 1
+    rows, reads, sided = 1, "row", False
 
     @property
     def weighs_labels(self) -> bool:
@@ -51,9 +50,6 @@ class Tokens:
 
     def scale(self, each: Pass) -> float:
         return each.share
-
-    def handed(self, inputs: dict[str, Any]) -> dict[str, Any]:
-        return inputs
 
     def changes(self, trainer: Any, supports: Mapping[Any, ModelSupport], targets: Targets) -> Changes:
         """Yield what makes the first of these models, or the trainer, compute this loss."""
@@ -96,9 +92,6 @@ class Pairs:
     def scale(self, each: Pass) -> float:
         """The trainer takes the mean over a pass's pairs, which may be more or fewer than a micro-batch's."""
         return each.share * each.weight
-
-    def handed(self, inputs: dict[str, Any]) -> dict[str, Any]:
-        return by_side(inputs) if self.sided else inputs
 
     def changes(self, trainer: Any, supports: Mapping[Any, ModelSupport], targets: Targets) -> Changes:
         yield from (logits_of_answers(model, targets) for model in supports)

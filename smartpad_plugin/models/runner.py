@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from ..hooktypes import ModelSupport
 from ..step.passes import Pass
+from ..step.sides import by_side
 from .compiled import CompiledFlattener
 from .flatten import Flattener
 from .mixers import find_mixers, in_rows
@@ -69,4 +70,4 @@ def run_pass(each: Pass, models: Models, objective: Objective, trainer: Any, com
                     stack.enter_context(support.boundaries(model, spans.lengths))
         for change in objective.changes(trainer, models.supports, each.targets) if each.targets else ():
             stack.enter_context(change)
-        return Ran(compute(objective.handed(inputs)), linear())
+        return Ran(compute(by_side(inputs) if objective.sided else inputs), linear())

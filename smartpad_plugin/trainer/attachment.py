@@ -4,14 +4,12 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from ..config.facts import RunFacts
 from ..data.collation.fields import pad_id_of, text_tokenizer
 from ..hooktypes import Loss
 from ..models.parts import pools, text_config, unwrap_model
 from ..planning.decision import Decision
 from ..planning.plan import Plan
 from ..planning.planner import make_plan
-from ..planning.rounding import Rounding
 from ..run import Run
 from ..step.exchange import all_reduce_max
 from ..verify.changes import Changes
@@ -40,9 +38,9 @@ class Attachment:
         """Whether that came to light only when loaders were running."""
         self.configured: Plan
         """The plan before any rule has taken its padding away. It is the same on every rank, and passes follow it."""
-        self.ruling: Ruling
         self.changes = Changes()
-        self.plan = self._plan(self.facts)
+        self.plan: Plan
+        self._make_plan()
         self.counter = TokenCounter(trainer, self.pad_id, self.facts.compiled)
         self.budgeting = Budgeting(trainer, run.settings.tokens_per_pass)
         self.count_packs: Callable[[], int | None] = _no_packs
@@ -69,25 +67,16 @@ class Attachment:
         described: Loss = self.run.manager.hook.smartpad_describe_loss(trainer=self.trainer)
         return described
 
-    def checks(self, rounding: Rounding, training: bool = False) -> Checks:
-        longest = longest_row(self.trainer, self.facts, rounding)
-        return Checks(
-            self.trainer,
-            self.run,
-            self.facts,
-            rounding,
-            self.pad_id,
-            self.loss(),
-            longest,
-            training,
-            self.changes.hooks,
-        )
+    def checks(self, training: bool = False) -> Checks:
+        trainer, rounding, hooks = self.trainer, self.configured.rounding, self.changes.hooks
+        longest = longest_row(trainer, self.facts, rounding)
+        return Checks(trainer, self.run, self.facts, rounding, self.pad_id, self.loss(), longest, training, hooks)
 
     def review(self, model: Any, training: bool = False) -> None:
         """Apply the rules again if the run has changed on any rank. Collective."""
         training = training or self.trainer.is_in_train
         if all_reduce_max(self.trainer.args.device, [self.changes.noticed(self.trainer, training)])[0]:
-            self.ruling = self.checks(self.configured.rounding, training).on_all_ranks(model, self.sees_padding)
+            self.ruling = self.checks(training).on_all_ranks(model, self.sees_padding)
             self.changes.noticed(self.trainer, training)
             if not self.sees_padding and (reason := self.ruling.decision.declined.get("pad")):
                 self.leave_padding(reason)
@@ -103,23 +92,20 @@ class Attachment:
         facts = trainer_facts(self.trainer, self.run.facts)
         if facts.fp8 != self.facts.fp8 and not self.started:
             self.facts = replace(self.facts, fp8=facts.fp8)
-            self.plan = self._plan(self.facts)
+            self._make_plan()
 
-    def _plan(self, facts: RunFacts) -> Plan:
-        plan = make_plan(facts, self.run.settings, self.run.manager)
+    def _make_plan(self) -> None:
+        self.configured = made = make_plan(self.facts, self.run.settings, self.run.manager)
         self.changes.scan(self.trainer)
-        self.decision, layout = self.checks(plan.rounding).by_rule().checked(), plan.batching
-        self.ruling = Ruling(self.decision)
-        plan = replace(
-            plan, batching=self.decision.layout, pad_token=self._pad_token, reasons=(*plan.reasons, *self._pad_reasons)
-        )
-        plan = fit_to_data(plan, self.trainer, facts, self.run.settings)
-        self.configured = replace(plan, batching=layout)
+        self.decision = self.checks().by_rule().checked()
+        self.ruling, reasons = Ruling(self.decision), (*made.reasons, *self._pad_reasons)
+        plan = replace(made, batching=self.decision.layout, pad_token=self._pad_token, reasons=reasons)
+        self.plan = fit_to_data(plan, self.trainer, self.facts, self.run.settings)
+        self.configured = replace(self.plan, batching=made.batching)
         self.sees_padding = self.decision.declined.get("pad")
-        if self.sees_padding and not facts.batch_effect:  # Which the planner has seen to.
-            plan = plan.leaving_padding(self.sees_padding, self.decision.lays_out or plan.packing is not None)
-        self.run.log.announce(plan)
-        return plan
+        if self.sees_padding and not self.facts.batch_effect:  # Which the planner has seen to.
+            self.leave_padding(self.sees_padding)
+        self.run.log.announce(self.plan)
 
 
 def _no_packs() -> None:

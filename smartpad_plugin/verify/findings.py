@@ -32,11 +32,8 @@ class Findings:
     """Whether the kernels of recurrent layers take the boundaries of a flat row."""
 
     def objective(self, loss: Loss, sided: bool = False) -> Objective:
-        return (
-            Pairs(loss.reads if self.decision.skips_unlabelled else "row", sided)
-            if self.decision.pairs
-            else self.tokens
-        )
+        reads = loss.reads if self.decision.skips_unlabelled else "row"
+        return Pairs(reads, sided) if self.decision.pairs else self.tokens
 
 
 def narrowed(findings: Findings, reason: str) -> Iterator[Findings]:
@@ -47,11 +44,9 @@ def narrowed(findings: Findings, reason: str) -> Iterator[Findings]:
     if findings.decision.shares:
         findings = replace(findings, decision=findings.decision.without(reason, "share"))
         yield findings
-    decision = findings.decision
-    own_loss = replace(
-        findings, tokens=Tokens(summed=findings.tokens.summed), decision=decision.without(reason, "skip")
-    )
-    if not (findings.tokens.summed or decision.pairs):
+    decision, summed = findings.decision, findings.tokens.summed
+    own_loss = replace(findings, tokens=Tokens(summed=summed), decision=decision.without(reason, "skip"))
+    if not (summed or decision.pairs):
         own_loss = replace(own_loss, decision=own_loss.decision.without(reason, "regroup"))
     choices = [findings] if findings.tokens.by == "model" and not decision.skips_unlabelled else [findings, own_loss]
     in_rows = [replace(each, decision=each.decision.without(reason, "flatten")) for each in choices]

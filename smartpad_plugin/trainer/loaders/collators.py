@@ -67,7 +67,7 @@ class Collators:
         attachment, model = self._attachment, self._trainer.model_wrapped
         if not self._probed:
             attachment.review(model, training)
-            checks = attachment.checks(attachment.plan.rounding, training)
+            checks = attachment.checks(training)
             if "probe" not in attachment.ruling.decision.declined:
                 pads = not attachment.sees_padding and (checks.rounding.multiple > 1 or checks.rounding.buckets)
                 if pads and (reason := checks.padding_by_probe(model)):
@@ -91,9 +91,7 @@ class Collators:
     def _refresh(self) -> None:
         """Another plugin may set its own collator after smartpad has attached, and the plan may have changed."""
         attachment = self._attachment
-        if not attachment.sees_padding and (
-            reason := attachment.checks(attachment.plan.rounding).by_rule().declined.get("pad")
-        ):
+        if not attachment.sees_padding and (reason := attachment.checks().by_rule().declined.get("pad")):
             attachment.leave_padding(reason)
         hosts = {id(ours): host for host, ours in self._pairs.values()}
         for name in _ATTRIBUTES:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from ...models.objective import Objective, Pairs, Reader
+from ...models.objective import Objective, Reader
 from ...models.runner import Compute, Models, Ran, run_pass
 from ...planning.decision import Decision
 from ...step.exchange import all_reduce_max
@@ -88,8 +88,7 @@ class PassBuilder:
                 return None
             planned = replace(self, layout=replace(self.layout, flatten=False)).plan(samples, area=area).passes
         (built,) = self.build(samples, planned, count, weighed=False)
-        keeps_fields = self.packed or (isinstance(objective, Pairs) and objective.sided)
-        return replace(built, inputs={**batch, **built.inputs}) if keeps_fields else built
+        return replace(built, inputs={**batch, **built.inputs}) if self.packed or objective.sided else built
 
     def gains_nothing(self, samples: Samples, planned: Sequence[PassPlan]) -> bool:
         """Whether these passes would compute just what the micro-batches do."""

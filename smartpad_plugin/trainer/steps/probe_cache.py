@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from ...errors import ConfigError
 from ...hooktypes import ModelSupport
+from ...models.objective import Reader
 from ...models.parts import is_sharded, models_of
 from ...models.ulysses import start_deepspeed
 from ...planning.decision import Decision
@@ -52,9 +53,7 @@ class ProbeCache:
         if self._attachment.isolates_packs:
             return None
         made = self._once("rows", partial(self._probe_rows, model, batches), training)
-        if made.builder and isinstance(made.builder.reader, MultimodalReader) and not made.has_met_media:
-            made = self._probe_media(model, batches, made, made.builder, made.builder.reader)
-        return made.builder
+        return self._probe_media(model, batches, made).builder
 
     def for_packs(self, model: Any, training: bool = False) -> PassBuilder | None:
         """Collective the first time."""
@@ -67,9 +66,7 @@ class ProbeCache:
             self._state, self._made = trainer.state, {}
         trains, made = training or trainer.is_in_train, self._made.get(key)
         if made is None or not made.stands or (trains and not made.training):
-            made = self._made[key] = make(attachment.checks(attachment.configured.rounding, trains))._replace(
-                training=trains
-            )
+            made = self._made[key] = make(attachment.checks(trains))._replace(training=trains)
         if made.decision is not attachment.decision and (training or not trainer.state.global_step):
             self._announce(made.decision)
         return made
@@ -114,20 +111,20 @@ class ProbeCache:
             attachment.run.log.info(f"the model is compiled, so passes have these sizes: {', '.join(map(str, sizes))}")
         return _Made(findings.decision, builder_of(findings) if findings.decision.lays_out else None)
 
-    def _probe_media(
-        self, model: Any, batches: Sequence[Any], made: _Made, builder: PassBuilder, reader: MultimodalReader
-    ) -> _Made:
+    def _probe_media(self, model: Any, batches: Sequence[Any], made: _Made) -> _Made:
         """The probe's samples have no images, so the first real ones are tried. Until then only text is taken."""
-        attachment = self._attachment
+        attachment, builder = self._attachment, made.builder
+        if made.has_met_media or builder is None or not isinstance(reader := builder.reader, MultimodalReader):
+            return made
         last = max((turn for turn, holds in enumerate(reader.holding_media(batches)) if holds), default=-1)
         # Ranks that share weights run the batches of one turn together, as they would without smartpad.
         (turn,) = all_reduce_max(attachment.trainer.args.device, [last])
         if turn < 0:
-            return made._replace(
-                builder=replace(builder, reader=replace(reader, refusal="the probe has not seen an image yet"))
-            )
-        checks = attachment.checks(attachment.configured.rounding, made.training)
-        if reason := rehearse_batch(checks, model, builder, batches[min(turn, len(batches) - 1)]):
+            reader = replace(reader, refusal="the probe has not seen an image yet")
+            return made._replace(builder=replace(builder, reader=reader))
+        if reason := rehearse_batch(
+            attachment.checks(made.training), model, builder, batches[min(turn, len(batches) - 1)]
+        ):
             builder = replace(builder, reader=replace(reader, refusal=f"with images or video, {reason}"))
         made = self._made["rows", attachment.ruling.key] = made._replace(builder=builder, has_met_media=True)
         return made
@@ -148,11 +145,10 @@ class ProbeCache:
             run.log.warning(line)
 
 
-def _reader(rows: int, support: ModelSupport, sharded: bool) -> Callable[[Sequence[Any]], Samples]:
+def _reader(rows: int, support: ModelSupport, sharded: bool) -> Reader:
     take = partial(take_samples, rows_per_sample=rows, token_fields=support.token_fields)
-    return (
-        MultimodalReader(take, support.media, support.positions, support.both_ways, sharded) if support.media else take
-    )
+    media = support.media
+    return MultimodalReader(take, media, support.positions, support.both_ways, sharded) if media else take
 
 
 def _blanks(read: MultimodalReader, batches: Sequence[Any]) -> Blanks:

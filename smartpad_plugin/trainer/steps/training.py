@@ -6,7 +6,8 @@ and the last plans and runs all passes of the step.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -14,7 +15,6 @@ import torch
 import torch.distributed as dist
 from accelerate.utils.memory import clear_device_cache, should_reduce_batch_size
 
-from ...models.objective import Pairs
 from ...step.exchange import all_reduce_max, exchange_group, gather_samples
 from ...step.layout import PassPlan
 from ...step.passes import Pass
@@ -30,7 +30,7 @@ Train = Callable[[Pass | None, Any], torch.Tensor]
 
 
 class _HookActed(Exception):
-    """A hook that had only looked so far has acted on a pass. The step starts again on the host's rows."""
+    pass
 
 
 @dataclass
@@ -40,8 +40,10 @@ class _Step:
     batches: list[Any]
     turn: int = 0
     builder: PassBuilder | None = None
-    waiting: list[Any] = field(default_factory=list)
-    """The micro-batches that have been put off."""
+    defers: bool = False
+    """Whether the micro-batches so far have been put off."""
+    mixed: bool = False
+    """Whether another batch has added its gradients, which starting again would drop."""
 
 
 class Steps:
@@ -60,35 +62,52 @@ class Steps:
     def train(self, original: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         attachment, step = self._attachment, self._step
         expected = step.turn < len(step.batches) and inputs is step.batches[step.turn]
-        if expected and (not step.turn or (step.builder and not step.waiting)):
+        if expected and (step.turn == 0 or (step.builder and not step.defers)):
             attachment.review(model, training=True)
             step.builder = self._probes.for_rows(model, step.batches[step.turn :], training=True)
-        builder = self._probes.for_packs(model, training=True) if attachment.isolates_packs else step.builder
+            step.defers = step.turn == 0 and step.builder is not None and step.builder.decision.moves_samples
+        packs = self._probes.for_packs(model, training=True) if attachment.isolates_packs else None
         count = args[0] if args else kwargs.get("num_items_in_batch")
 
         def train(each: Pass | None, given: Any) -> torch.Tensor:
-            if builder and isinstance(builder.objective, Pairs) and builder.objective.skips:
+            if step.builder and step.builder.objective.reads != "row":
                 bridge.count_withheld(self._trainer, each.withheld_tokens if each else 0)
             aligned = partial(self._align, each, original)
             if each is None:
                 return attachment.counter.count_batch(aligned, model, as_the_host(attachment, given), *args, **kwargs)
             return aligned(model, given, *args, **kwargs)
 
+        step.turn, step.mixed = step.turn + expected, step.mixed or not expected
+        in_place = partial(self._train_in_place, train, packs or (step.builder if expected else None), count)
         with attachment.changes.own_hooks():
-            if not expected:  # Such as a callback's own batch. It runs as it is, and ends the step if it is to sync.
-                rest, step.waiting = (
-                    (step.waiting, []) if self._trainer.accelerator.sync_gradients else ([], step.waiting)
-                )
-                alone = partial(self._train_in_place, train, builder if attachment.isolates_packs else None, count)
-                return self._in_turn(model, [*rest, inputs], alone) if rest else alone(inputs)
-            step.turn += 1
-            if not (builder and builder.decision.moves_samples and len(step.waiting) == step.turn - 1):
-                return self._train_in_place(train, builder, count, inputs)
-            step.waiting.append(inputs)
-            if step.turn < len(step.batches):
+            if not (step.builder and step.defers):
+                return in_place(inputs)
+            if expected and step.turn < len(step.batches):
                 return torch.zeros((), device=self._trainer.args.device)
-            step.waiting = []
-            return self._train_step(train, model, builder, count, step.batches)
+            # Such as a callback's own batch. If it ends the step, what was put off runs first.
+            if not (expected or self._trainer.accelerator.sync_gradients):
+                return in_place(inputs)
+            step.defers = False
+            if not expected:
+                return self._in_turn(model, [*step.batches[: step.turn], inputs], in_place)
+            return self._watching(train, model, partial(self._train_step, train, model, step.builder, count))
+
+    def _watching(self, train: Train, model: Any, attempt: Callable[[], torch.Tensor]) -> torch.Tensor:
+        """If a hook that had only looked so far acts on a pass, all ranks start the step again on the host's rows."""
+        trainer, acting, step = self._trainer, self._attachment.changes.hooks.acting, self._step
+        # DeepSpeed steps its optimizer within the last backward pass.
+        can_redo = trainer.accelerator.sync_gradients and not trainer.is_deepspeed_enabled
+        if not (can_redo and self._attachment.ruling.has_hooks):
+            return attempt()
+        with suppress(_HookActed), bridge.averaging_metrics(trainer, "train", [], 0):
+            known, loss = len(acting), attempt()
+            acted, mixed = all_reduce_max(trainer.args.device, [len(acting) > known, step.mixed])
+            if mixed or not acted:
+                return loss
+            raise _HookActed
+        model.zero_grad()
+        self._attachment.review(model, training=True)
+        return self._in_turn(model, step.batches, partial(train, None))
 
     @cached_property
     def _traders(self) -> Any:
@@ -117,11 +136,12 @@ class Steps:
         self._attachment.counter.add_passes([only])
         return loss
 
-    def _train_step(self, train: Train, model: Any, builder: PassBuilder, count: Any, batches: list[Any]) -> Any:
+    def _train_step(self, train: Train, model: Any, builder: PassBuilder, count: Any) -> torch.Tensor:
         """Until the optimizer steps, a step that runs out of memory can start again with smaller passes."""
-        alone = bridge.can_redo_step(self._trainer)
+        alone, batches = bridge.can_redo_step(self._trainer), self._step.batches
         # A stream that ends within a step leaves its gradients to the next one, where a redo would drop them.
-        merges = builder.decision.merges and (self._trainer.accelerator.sync_gradients or not alone)
+        fresh = self._trainer.accelerator.sync_gradients and not self._step.mixed
+        merges = builder.decision.merges and (fresh or not alone)
         drawn = builder.take(batches, [count] * len(batches))
         if (plan := self._plan(builder, drawn, merges)) is None:
             # They too run in the last call, so that all ranks' collectives come in one order.
@@ -130,10 +150,6 @@ class Steps:
             passes = builder.build(*plan, count)
             try:
                 return self._train_passes(train, model, builder, passes, len(batches))
-            except _HookActed:
-                model.zero_grad()
-                self._attachment.review(model, training=True)
-                break
             except Exception as error:
                 if not (merges and alone and _is_out_of_memory(error)):
                     raise
@@ -155,20 +171,9 @@ class Steps:
                 results.append(builder.run(each, partial(train, each)))
             return results[-1].output
 
-        trainer, hooks = self._trainer, self._attachment.changes.hooks
-        known = len(hooks.acting)
-        # DeepSpeed steps its optimizer within the last backward pass.
-        redoes = (
-            self._attachment.ruling.has_hooks
-            and trainer.accelerator.sync_gradients
-            and not trainer.is_deepspeed_enabled
-        )
-        answers = isinstance(builder.objective, Pairs) and builder.objective.reads == "answer"
         metrics = bridge.averaging_metrics(self._trainer, "train", [each.weight for each in passes], batches)
-        with metrics, self._budgeting.measuring(passes, answers) as results:
+        with metrics, self._budgeting.measuring(passes, builder.objective.reads == "answer") as results:
             loss = self._in_turn(model, passes, train_pass)
-            if redoes and all_reduce_max(trainer.args.device, [len(hooks.acting) > known])[0]:
-                raise _HookActed
         self._attachment.counter.add_passes(passes)
         return loss
 
