@@ -35,9 +35,7 @@ def methods_of(cls: type, entry: str) -> tuple[str, ...]:
     for name in found:
         versions = [inspect.unwrap(vars(base)[name]) for base in cls.__mro__ if name in vars(base)]
         called = (each for version in versions for each in _read_from_self(getattr(version, "__code__", None)))
-        found += [
-            each for each in dict.fromkeys(called) if each not in found and inspect.isfunction(getattr(cls, each, None))
-        ]
+        found += sorted(each for each in set(called) - set(found) if inspect.isfunction(getattr(cls, each, None)))
     return tuple(found)
 
 

@@ -10,13 +10,9 @@ class _Wrapper(partial[Any]):
     pass
 
 
-class _OfClass(partial[Any]):
-    pass
-
-
 def around(owner: Any, name: str, *wrappers: Callable[..., Any]) -> None:
     """Route `owner.name(...)` through each `wrapper(inner, ...)`, outermost first. The class may be patched later."""
-    method = vars(owner).get(name) or _OfClass(_call_class, owner, name)
+    method = vars(owner).get(name) or partial(_call_class, owner, name)
     for wrapper in reversed(wrappers):
         method = _Wrapper(wrapper, method)
     setattr(owner, name, update_wrapper(method, getattr(owner, name), updated=()))
@@ -72,7 +68,7 @@ def innermost(method: Any) -> Any:
     """The method below smartpad's wrappers, or None if that is the class's own."""
     while isinstance(method, _Wrapper):
         method = method.args[-1]  # A wrapper that is a partial itself has put its own arguments first.
-    return None if isinstance(method, _OfClass) else method
+    return None if getattr(method, "func", None) is _call_class else method
 
 
 def comes_from(function: Any, packages: Collection[str]) -> bool:

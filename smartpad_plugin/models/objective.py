@@ -41,9 +41,8 @@ class Tokens:
 
     def read(self, reader: Reader, batches: Sequence[Any], counts: Sequence[Any]) -> Samples:
         """`counts` holds the trainer's count of labels for each micro-batch, or None. Raises Unsuitable."""
-        return reader(batches).over_labels(
-            [float(each) if self.summed and each is not None else None for each in counts]
-        )
+        denominators = [float(each) if self.summed and each is not None else None for each in counts]
+        return reader(batches).over_labels(denominators)
 
     def ends(self, samples: Samples) -> Ints | None:
         return None

@@ -35,9 +35,8 @@ class Models:
         multiple: int = 1,
         compiled_for: int | None = None,
     ) -> None:
-        self.flattener: Any = (
-            CompiledFlattener(models[0], varlen, compiled_for) if compiled_for else Flattener(models, varlen)
-        )
+        compiled = CompiledFlattener(models[0], varlen, compiled_for) if compiled_for else None
+        self.flattener: Any = compiled or Flattener(models, varlen)
         self.supports = {unwrap_model(model): support_of(model) for model in models}
         self.mixers = [each for model, support in self.supports.items() for each in find_mixers(model, support.mixers)]
         self.towers = [Tower(model) for model, support in self.supports.items() if support.media]

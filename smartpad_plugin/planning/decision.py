@@ -153,15 +153,13 @@ class Decision:
         """It needs passes of smartpad's making."""
         if self.settings.batching in ("host", "group_by_length"):
             return f"`batching: {self.settings.batching}` keeps the host's micro-batches"
-        reason = self.declined.get(transform) or (
-            self.declined.get("regroup") if transform in ("merge", "shard") else None
-        )
+        needs_moving = transform in ("merge", "shard")
+        reason = self.declined.get(transform) or (self.declined.get("regroup") if needs_moving else None)
         needs_flat: dict[Transform, bool] = {"skip": self.pairs, "merge": self.compiled}
         if self.layout != "flatten" and (transform in ("share", "shard") or needs_flat.get(transform)):
             reason = reason or self.declined.get("flatten") or self._stays_host or "`batching: regroup` keeps rows"
-        return (
-            reason if self.lays_out or self.settings.packing else reason or self._stays_host or self.declined["flatten"]
-        )
+        has_passes = self.lays_out or self.settings.packing
+        return reason if has_passes else reason or self._stays_host or self.declined["flatten"]
 
     def _why_merge(self) -> str:
         budget = self.settings.tokens_per_pass

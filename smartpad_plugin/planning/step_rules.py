@@ -31,11 +31,9 @@ _OTHER_KINDS = {
 
 def decide(run: RunFacts, settings: Settings, trainer: TrainerFacts | None = None) -> Decision:
     """Apply the rules. Without a `trainer`, only those of which the config leaves no doubt."""
-    other_order = "`smartpad.packing`" if settings.packing else run.host_layout or run.own_order
-    if settings.batching == "group_by_length" and other_order:
-        raise ConfigError(
-            f"`smartpad.batching: group_by_length` cannot work with {other_order}. Turn one of the two off."
-        )
+    other = "`smartpad.packing`" if settings.packing else run.host_layout or run.own_order
+    if settings.batching == "group_by_length" and other:
+        raise ConfigError(f"`smartpad.batching: group_by_length` cannot work with {other}. Turn one of the two off.")
     trainer = trainer or TrainerFacts(models=(ModelFacts(support=support_of_layers(run.model.text)),))
     loss, degree = trainer.loss or _usual_loss(run), 1 if run.sharding.in_effect else run.sharding.shards
     decision = Decision(settings, pairs=loss.unit == "pair", degree=degree)
@@ -45,10 +43,8 @@ def decide(run: RunFacts, settings: Settings, trainer: TrainerFacts | None = Non
     if "flatten" not in decision.declined:
         left_alone = f"{run.own_order} orders the samples" if run.own_order and not shards else None
         decision = replace(decision, compiled=run.compiled, left_alone=left_alone)
-    rules = [*_for_shapes(run, decision), *_for_trainer(trainer, loss, decision)]
-    return _applied(
-        decision, rules + [rule for model in trainer.models for rule in _for_model(model, trainer, decision)]
-    )
+    of_models = [rule for model in trainer.models for rule in _for_model(model, trainer, decision)]
+    return _applied(decision, [*_for_shapes(run, decision), *_for_trainer(trainer, loss, decision), *of_models])
 
 
 def uneven_world(world_size: int | None, degree: int) -> str | None:
@@ -102,23 +98,14 @@ def _for_shapes(run: RunFacts, decision: Decision) -> Iterator[Rule]:
     if settings.packing:
         return
     yield run.compiled and "a compiled model would compile again for each new shape", "skip", "share", "shard"
-    yield (
-        settings.length_buckets and "`length_buckets` asks for few shapes",
-        "flatten",
-        "merge",
-        "skip",
-        "share",
-        "shard",
-    )
+    buckets = settings.length_buckets and "`length_buckets` asks for few shapes"
+    yield buckets, "flatten", "merge", "skip", "share", "shard"
     yield run.fixed_buffers and f"{run.fixed_buffers} sizes its buffers for a micro-batch", "merge"
     if tiling := run.tiling:
         yield run.tiles() > 1 and f"{tiling.key} may give a pass of several rows a wrong gradient", "regroup"
         budget = settings.tokens_per_pass if isinstance(settings.tokens_per_pass, int) else 0
-        misaligned = run.fp8 and run.tiles(run.micro_batch * (1 + decision.pairs), budget) > run.tiles()
-        yield (
-            misaligned and f"{tiling.key} would cut a long flat row into more tiles than are aligned for FP8",
-            "flatten",
-        )
+        more = run.fp8 and run.tiles(run.micro_batch * (1 + decision.pairs), budget) > run.tiles()
+        yield more and f"{tiling.key} would cut a long flat row into more tiles than are aligned for FP8", "flatten"
 
 
 def _for_trainer(trainer: TrainerFacts, loss: Loss, decision: Decision) -> Iterator[Rule]:
@@ -156,10 +143,8 @@ def _for_model(model: ModelFacts, trainer: TrainerFacts, decision: Decision) -> 
     yield any(map(config.get, _EXPERT_CAPACITY)) and "the experts' capacity depends on the micro-batch", *_ALL, "pad"
     yield scales_with_rows(config, trainer.longest), *_ALL, "pad"
     yield model.foreign_code and f"{model.foreign_code} is code that smartpad does not know", *_ALL, "pad"
-    backward = (
-        f"the model's code has a backward pass of its own in {model.own_backward}, which the probe cannot run here"
-    )
-    yield model.own_backward and backward, *_ALL
+    own = f"the model's code has a backward pass of its own in {model.own_backward}, which the probe cannot run here"
+    yield model.own_backward and own, *_ALL
     pools = model.kind == "pooling" and not decision.pairs
     yield pools and f"{model.name} predicts no next token, and may pool over padding", "pad"
 

@@ -35,9 +35,8 @@ def cut_from(real: Samples, longest: int, media_tokens: Sequence[int]) -> Sample
     places = np.append(-1, np.flatnonzero(real.labelled))
     last = places[places.searchsorted(starts + whole) - 1]
     ends = np.where(last > starts, last + 1, starts + whole)
-    lengths = np.minimum([[7, 11], [longest, 9], [13, 6]] if pairs else [[7], [longest], [13]], ends - starts).clip(
-        max=longest
-    )
+    wanted = np.minimum([[7, 11], [longest, 9], [13, 6]] if pairs else [[7], [longest], [13]], longest)
+    lengths = np.minimum(wanted, ends - starts)
     sizes, begins = lengths.ravel(), lengths.cumsum().reshape(lengths.shape) - lengths
     source, common = ranges((ends - lengths).ravel(), sizes), np.arange(min(_COMMON_START, sizes.min() - 1))
     source[begins.reshape(-1, 1) + common] = starts[0, 0] + common

@@ -100,6 +100,5 @@ def _layout_for(pool: Pool, samples: Ints, layout: StepLayout) -> StepLayout:
     if trie and len(samples) < len(pool.lengths):
         trie = trie.of(np.arange(pool.lengths.size).reshape(pool.lengths.shape)[samples].ravel())
     ends, patches = (each if each is None else each[samples] for each in (pool.ends, pool.patches))
-    return replace(
-        layout, trie=trie and trie.worthwhile(int(lengths.sum()), layout.shares is True), ends=ends, patches=patches
-    )
+    worthwhile = trie and trie.worthwhile(int(lengths.sum()), layout.shares is True)
+    return replace(layout, trie=worthwhile, ends=ends, patches=patches)

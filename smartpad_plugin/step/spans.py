@@ -63,11 +63,8 @@ class Spans:
         if not self.forks:
             return states
         by_token = states.transpose(1, 2).squeeze(0)
-        return (
-            pick(by_token.flatten(1), self._on(states.device, "gather"))
-            .view(1, -1, *by_token.shape[1:])
-            .transpose(1, 2)
-        )
+        picked = pick(by_token.flatten(1), self._on(states.device, "gather"))
+        return picked.view(1, -1, *by_token.shape[1:]).transpose(1, 2)
 
     def flash_arguments(self, device: torch.device) -> dict[str, Any]:
         queries, keys = self.cu_seq_lens(device)

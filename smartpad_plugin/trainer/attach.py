@@ -42,9 +42,8 @@ def attach(trainer: Any, *, max_length: int | None = None, **settings: Any) -> P
         raise TypeError(f"smartpad: attach() takes a transformers.Trainer, not {type(trainer).__name__}.")
     configured = bool(settings)
     config = {MULTIPLE_KEY: settings.pop(MULTIPLE_KEY, "auto"), BLOCK_KEY: settings}
-    facts = with_launch(
-        RunFacts(max_length=count("max_length", max_length)), getattr(trainer.args, "deepspeed", None), os.environ
-    )
+    facts = RunFacts(max_length=count("max_length", max_length))
+    facts = with_launch(facts, getattr(trainer.args, "deepspeed", None), os.environ)
     run_config = supported(RunConfig(read_settings(config), facts), configured)
     return attach_run(trainer, Run(run_config, create_manager(), RankZeroLog(_transformers_logger())))
 
@@ -80,17 +79,14 @@ def _connect(attachment: Attachment) -> None:
     check_labels = Supervision(attachment).check_labels if Supervision.applies(facts) else None
     pack_training = packer.for_training if packing and packing.training else None
     pack_evaluation = packer.for_evaluation if packing and packing.evaluation else None
+    keep_order = order.for_prediction if order.grouped_by_host else None
     as_given = facts.host_layout or packing or facts.sharding.in_effect
     count_stock = partial(attachment.counter.count_stock, None if as_given else facts.host_multiple)
     routes: dict[str, list[bridge.Layer | None]] = {
         # The collators may change the plan, so it is published after them. The packer wraps the collator in use.
         "get_train_dataloader": [startup.publish_plan, collators.for_training, pack_training],
         "get_eval_dataloader": [startup.publish_plan, collators.for_evaluation, pack_evaluation],
-        "get_test_dataloader": [
-            startup.publish_plan,
-            collators.for_evaluation,
-            order.for_prediction if order.grouped_by_host else None,
-        ],
+        "get_test_dataloader": [startup.publish_plan, collators.for_evaluation, keep_order],
         bridge.GET_TRAIN_SAMPLER: [order.for_training if order.grouped_by_us or order.grouped_by_host else None],
         bridge.GET_EVAL_SAMPLER: [order.for_evaluation if order.grouped_by_host else None],
         COUNT_LABELS: [at_least_one if packing else None],

@@ -19,16 +19,7 @@ from ..errors import ConfigError
 from ..hooktypes import Loss, ModelSupport
 from ..models.hooks import Hooks
 from ..models.objective import Tokens
-from ..models.parts import (
-    is_float32,
-    is_recurrent,
-    is_sharded,
-    models_of,
-    output_layer,
-    text_config,
-    unwrap_model,
-    wrappers_of,
-)
+from ..models.parts import is_float32, is_recurrent, is_sharded, models_of, text_config, unwrap_model
 from ..models.runner import Models
 from ..models.state_kernels import has_state_kernels
 from ..models.varlen import has_varlen_kernel, kernel_is_right
@@ -38,7 +29,7 @@ from ..planning.rounding import Rounding
 from ..planning.step_rules import decide
 from ..run import Run
 from ..seams import comes_from
-from .facts import read_model, read_trainer, updates_in_backward
+from .facts import identity_of, read_model, read_trainer, updates_in_backward
 from .findings import Findings, Ruling, narrowed
 from .probe import NOT_CAUSAL, Probe, probe_samples
 from .ranks import Ranks, from_every_rank
@@ -115,20 +106,15 @@ class Checks:
         return Models(models, self.support_of, findings.varlen, findings.restarts, multiple, compiled_for)
 
     def by_rule(self) -> Decision:
-        unprobed = self.training and not self.compares_gradients
-        models = [
-            read_model(each, self.support_of(each), unprobed) for each in models_of(self.trainer, self.trainer.model)
-        ]
-        lengths: dict[str, Any] = {"longest": self.longest, "kernel_multiple": self.rounding.kernel_multiple}
-        trainer = replace(read_trainer(self.trainer, self.hooks), loss=self.loss, models=tuple(models), **lengths)
-        return decide(self.facts, self.run.settings, trainer)
+        unprobed, models = self.training and not self.compares_gradients, models_of(self.trainer, self.trainer.model)
+        found = tuple(read_model(each, self.support_of(each), unprobed) for each in models)
+        trainer = replace(read_trainer(self.trainer, self.hooks), loss=self.loss, models=found, longest=self.longest)
+        return decide(self.facts, self.run.settings, replace(trainer, kernel_multiple=self.rounding.kernel_multiple))
 
     def on_all_ranks(self, model: Any, sees_padding: str | None) -> Ruling:
         """Apply the rules, having tried any new hook, and take the most cautious result of any rank. Collective."""
-        decision, untried = (
-            self.by_rule(),
-            {(hook.code, self.training) for hook in self.hooks.forward} - self.hooks.tried,
-        )
+        decision = self.by_rule()
+        untried = {(hook.code, self.training) for hook in self.hooks.forward} - self.hooks.tried
         matters = decision.lays_out or decision.skips_unlabelled or "pad" not in decision.declined
         if any(from_every_rank(bool(untried and matters and "probe" not in decision.declined))):
             self.hooks.tried |= untried
@@ -136,27 +122,11 @@ class Checks:
                 for each in models_of(self.trainer, trained):
                     self.agreed(partial(self._probe(each).run_once, self.compares_gradients and each is trained))
             decision = self.by_rule()
-        probed = [(id(each), self._probed_parts(each)) for each in models_of(self.trainer, self.trainer.model)]
+        probed = [identity_of(each, self.support_of(each)) for each in models_of(self.trainer, self.trainer.model)]
         own = decision.without(sees_padding, "pad"), repr([self.loss, probed]), bool(self.hooks.forward)
         decisions, keys, hooked = zip(*from_every_rank(own), strict=True)
         decision = reduce(or_, decisions)
         return Ruling(decision, (*keys, *(each for each in decision.declined.items() if each[0] != "pad")), any(hooked))
-
-    def _probed_parts(self, model: Any) -> list[Any]:
-        """What the probe's findings depend on. Of the config only the flags: a callback may change a number often."""
-        if unwrap_model(model) is None:
-            return []
-        support, config = self.support_of(model), vars(text_config(model))
-        adapters = [vars(each).get("active_adapter") for each in wrappers_of(model)]
-        flags = {name: value for name, value in config.items() if type(value) is bool and name != "use_cache"}
-        return [
-            id(output_layer(model)),
-            adapters,
-            flags,
-            text_config(model)._attn_implementation,
-            support.logit_scale,
-            support.logit_cap,
-        ]
 
     def padding_by_probe(self, model: Any) -> str | None:
         """Collective."""
@@ -172,14 +142,12 @@ class Checks:
     def by_probe(self, decision: Decision, model: Any) -> Findings:
         """Collective. `model` is ready to run."""
         restarts = bool(self.support_of(model).mixers) and has_state_kernels(self.trainer.args.device)
-        findings = Findings(
-            reduce(or_, from_every_rank(decision)), self._has_varlen_kernel(), restarts=all(from_every_rank(restarts))
-        )
-        if findings.decision.checked().lays_out:
-            with self.running(model) as trained:
-                for each in models_of(self.trainer, trained):
-                    if findings.decision.checked().lays_out:
-                        findings = self._lay_out(findings, self._probe(each), trained=each is trained)
+        decision = reduce(or_, from_every_rank(decision))
+        findings = Findings(decision, self._has_varlen_kernel(), restarts=all(from_every_rank(restarts)))
+        with self.running(model) as trained:
+            for each in models_of(self.trainer, trained):
+                if findings.decision.checked().lays_out:
+                    findings = self._lay_out(findings, self._probe(each), trained=each is trained)
         findings.decision.checked()
         return findings
 
@@ -228,16 +196,8 @@ class Checks:
     def _probe(self, model: Any) -> Probe:
         samples = probe_samples(self.probe_length(model), text_config(model).vocab_size, self.trainer.args.device)
         support, pairs = self.support_of(model), self.loss.unit == "pair"
-        return Probe(
-            model,
-            support,
-            self.probe_rounding,
-            self.pad_id,
-            pairs,
-            self.is_precise(model),
-            samples,
-            self.count if self.trainer.model_accepts_loss_kwargs else None,
-        )
+        count = self.count if self.trainer.model_accepts_loss_kwargs else None
+        return Probe(model, support, self.probe_rounding, self.pad_id, pairs, self.is_precise(model), samples, count)
 
     def _lay_out(self, findings: Findings, probe: Probe, trained: bool) -> Findings:
         if (reason := self._check_causal(probe)) == NOT_CAUSAL:

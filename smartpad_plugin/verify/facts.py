@@ -10,17 +10,8 @@ from transformers.loss import loss_utils
 
 from ..config.trainer import ModelFacts, TrainerFacts
 from ..hooktypes import ModelSupport
+from ..models import parts
 from ..models.hooks import Hooks
-from ..models.parts import (
-    engine_recipe,
-    is_recurrent,
-    is_under_zero_3,
-    output_layer,
-    pools,
-    text_config,
-    unwrap_model,
-    wrappers_of,
-)
 from ..origins import is_foreign, overrides
 
 COUNT_LABELS = "_get_num_items_in_batch"
@@ -29,11 +20,6 @@ COUNT_LABELS = "_get_num_items_in_batch"
 def read_trainer(trainer: Any, hooks: Hooks) -> TrainerFacts:
     """Return all but the loss, the models and the lengths."""
     args, accelerator = trainer.args, trainer.accelerator
-    zero = accelerator.state.deepspeed_plugin if trainer.is_deepspeed_enabled else None
-    offloads = zero is not None and (
-        zero.get_value("zero_optimization.offload_optimizer.device", "none") != "none"
-        or bool(zero.get_value("zero_optimization.cpu_offload"))
-    )
     callbacks = [each for each in trainer.callback_handler.callbacks if overrides(each, "on_substep_end")]
     observers = [f"`{type(each).__name__}.on_substep_end`" for each in callbacks]
     observers += ["a replaced `accelerator.backward`"] * overrides(accelerator, "backward")
@@ -47,13 +33,10 @@ def read_trainer(trainer: Any, hooks: Hooks) -> TrainerFacts:
         other_parallelism=getattr(getattr(accelerator, "parallelism_config", None), "non_data_parallel_size", 1) > 1,
         has_deepspeed=find_spec("deepspeed") is not None,
         engine=trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled,
-        zero_2_offloads_at_once=offloads
-        and args.gradient_accumulation_steps == 1
-        and zero is not None
-        and not zero.is_zero3(),
-        deepspeed_counts_passes=zero is not None and compare_versions("accelerate", "<", "1.8.0"),
+        zero_2_offloads_at_once=args.gradient_accumulation_steps == 1 and _zero_2_offloads(trainer),
+        deepspeed_counts_passes=trainer.is_deepspeed_enabled and compare_versions("accelerate", "<", "1.8.0"),
         fp16=args.fp16,
-        fp8_in_evaluation=getattr(engine_recipe(accelerator), "use_autocast_during_eval", False),
+        fp8_in_evaluation=getattr(parts.engine_recipe(accelerator), "use_autocast_during_eval", False),
         updates_in_backward=updates_in_backward(trainer),
         acting_hook=hooks.name_of(acting=True),
         logit_hook=hooks.name_of("logits"),
@@ -63,7 +46,7 @@ def read_trainer(trainer: Any, hooks: Hooks) -> TrainerFacts:
 
 
 def read_model(model: Any, support: ModelSupport, unprobed_backward: bool) -> ModelFacts:
-    if (own := unwrap_model(model)) is None:
+    if (own := parts.unwrap_model(model)) is None:
         return ModelFacts(kind="not transformers")
     # PEFT keeps the configs of prompt learning under the second name.
     held = (vars(module).get(name) or {} for module in model.modules() for name in ("peft_config", "_peft_config"))
@@ -72,27 +55,42 @@ def read_model(model: Any, support: ModelSupport, unprobed_backward: bool) -> Mo
         return ModelFacts(kind="prompt learning")
     if own.config.is_encoder_decoder:
         return ModelFacts(kind="encoder-decoder")
-    config, layer, classes = text_config(model), output_layer(model), set(map(type, own.get_decoder().modules()))
+    config, layer, classes = (
+        parts.text_config(model),
+        parts.output_layer(model),
+        set(map(type, own.get_decoder().modules())),
+    )
     linear = getattr(getattr(layer, "forward", None), "__func__", None) is torch.nn.Linear.forward
     head: Any = "foreign" if layer and overrides(layer, "forward") else "linear" if linear else "other"
+    kinds = getattr(config, "layer_types", None) or getattr(config, "layers_block_type", None)  # Some are not stored.
     return ModelFacts(
-        config={**config.to_dict(), "layer_types": _layer_types(config)},
+        config={**config.to_dict(), "layer_types": kinds},
         support=support,
-        kind="pooling" if pools(model) else "decoder",
+        kind="pooling" if parts.pools(model) else "decoder",
         name=type(own).__name__,
         attention=str(config._attn_implementation),
         output_layer="none" if layer is None else head,
         attention_interface=getattr(own, "_supports_attention_backend", False)
         or any(hasattr(inspect.getmodule(cls), "ALL_ATTENTION_FUNCTIONS") for cls in classes),
         takes_positions="position_ids" in inspect.signature(type(own.base_model).forward).parameters,
-        recurrent=is_recurrent(model),
+        recurrent=parts.is_recurrent(model),
         batch_norm=any(issubclass(cls, torch.nn.BatchNorm1d | torch.nn.SyncBatchNorm) for cls in classes),
         row_adapter=any(getattr(adapter, "alora_invocation_tokens", None) for adapter in adapters),
-        zero_3=is_under_zero_3(model),
+        zero_3=parts.is_under_zero_3(model),
         towers=bool(support.media),
         foreign_code=None if support.known_forward else _foreign_code(model),
         own_backward=_own_backward(model) if unprobed_backward else None,
     )
+
+
+def identity_of(model: Any, support: ModelSupport) -> list[Any]:
+    """What the probe's findings depend on. Of the config only the flags: a callback may change a number often."""
+    if parts.unwrap_model(model) is None:
+        return []
+    config, adapters = parts.text_config(model), [vars(each).get("active_adapter") for each in parts.wrappers_of(model)]
+    flags = {name: value for name, value in vars(config).items() if type(value) is bool and name != "use_cache"}
+    layer = id(parts.output_layer(model)), support.logit_scale, support.logit_cap
+    return [id(model), adapters, flags, config._attn_implementation, layer]
 
 
 def updates_in_backward(trainer: Any) -> bool:
@@ -102,22 +100,22 @@ def updates_in_backward(trainer: Any) -> bool:
     return optimizer.endswith(("Lomo", "DummyOptimizer")) or named.endswith(("lomo", "layerwise"))
 
 
-def _layer_types(config: Any) -> Any:
-    """Some configs work them out, and do not store them."""
-    return getattr(config, "layer_types", None) or getattr(config, "layers_block_type", None)
+def _zero_2_offloads(trainer: Any) -> bool:
+    if not trainer.is_deepspeed_enabled or (zero := trainer.accelerator.state.deepspeed_plugin).is_zero3():
+        return False
+    offloads = zero.get_value("zero_optimization.offload_optimizer.device", "none") != "none"
+    return bool(offloads or zero.get_value("zero_optimization.cpu_offload"))
 
 
 def _foreign_code(model: Any) -> str | None:
     """Of all that lies between the trainer and the layers. The layers themselves are left to the probe."""
-    own = unwrap_model(model)
-    for module in (*wrappers_of(model), own, own.base_model):
+    own = parts.unwrap_model(model)
+    for module in (*parts.wrappers_of(model), own, own.base_model):
         for name in (name for name in ("forward", "__call__") if overrides(module, name)):
             return f"`{type(module).__name__}.{name}`"
-    functions = (
-        vars(own).get("_loss_function"),
-        loss_utils.LOSS_MAPPING.get(getattr(own, "loss_type", None) or "ForCausalLM"),
-    )
-    changed = overrides(own, "loss_function") or any(map(is_foreign, (*functions, loss_utils.fixed_cross_entropy)))
+    listed = loss_utils.LOSS_MAPPING.get(getattr(own, "loss_type", None) or "ForCausalLM")
+    functions = vars(own).get("_loss_function", listed), loss_utils.fixed_cross_entropy
+    changed = overrides(own, "loss_function") or any(map(is_foreign, functions))
     return f"`{type(own).__name__}.loss_function`" if changed else None
 
 

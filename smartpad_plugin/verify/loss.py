@@ -72,9 +72,8 @@ def custom_loss(trainer: Any, known: Collection[str]) -> Loss | None:
 
 def _smooths_next_tokens(trainer: Any) -> bool:
     """The trainer shifts the labels for its smoother only if it knows the model's class as a causal one."""
-    if getattr(trainer, "compute_loss_func", None) or not comes_from(
-        getattr(trainer, "label_smoother", None), ["transformers"]
-    ):
+    smoother = getattr(trainer, "label_smoother", None)
+    if getattr(trainer, "compute_loss_func", None) or not comes_from(smoother, ["transformers"]):
         return False
     from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
@@ -93,14 +92,10 @@ def _custom_trainer(trainer: Any, known: Collection[str]) -> Loss | None:
     for name in methods:
         if is_foreign(vars(trainer).get(name)) or (name in _LOSS_METHODS and is_replaced(trainer, name)):
             return Loss(None, f"the trainer's `{name}` was replaced, so its loss is not known")
-    own = [
-        (cls, name)
-        for name in methods
-        for cls in type(trainer).__mro__
-        if is_foreign(vars(cls).get(name))
-        or (name in vars(cls) and name in _LOSS_METHODS and class_name(cls) not in vouched)
-    ]
+    defined = [(cls, name) for name in methods for cls in type(trainer).__mro__ if name in vars(cls)]
+    foreign = [(cls, name) for cls, name in defined if is_foreign(vars(cls)[name])]
+    own = foreign or [(cls, name) for cls, name in defined if name in _LOSS_METHODS and class_name(cls) not in vouched]
     if not own:
         return None
-    masks = all(cls.__name__ in _MASK_PADDING and not is_foreign(vars(cls)[name]) for cls, name in own)
+    masks = not foreign and all(cls.__name__ in _MASK_PADDING for cls, _ in own)
     return Loss(None, f"{own[0][0].__name__} has its own `{own[0][1]}`, so its loss is not known", masks_padding=masks)

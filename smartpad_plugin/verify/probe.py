@@ -81,13 +81,11 @@ class Probe:
             return output["loss"] if with_loss else states.logsumexp(-1).sum()
 
         ids = batches[0]["input_ids"][0, : self._length(group[0])]
-        changed = Rehearsal(self.model, loss_of, batches[0], ids, self.precise, False, backward).check(
-            [as_it_is(batches[1])]
-        )
+        rehearsal = Rehearsal(self.model, loss_of, batches[0], ids, self.precise, False, backward)
+        changed = rehearsal.check([as_it_is(batches[1])])
         for (states, scores), (wider, other) in pairwise(seen):
-            if self._differ([wider], [states]) or (
-                other - scores
-            ).abs().max() > self._tolerance * scores.abs().max().clamp_min(1):
+            scored = (other - scores).abs().max() > self._tolerance * scores.abs().max().clamp_min(1)
+            if scored or self._differ([wider], [states]):
                 return "in the probe, the amount of padding changed the model's output"
         return "in the probe, the amount of padding changed the loss or its gradient" if changed else None
 
@@ -154,18 +152,14 @@ class Probe:
         own = int(self.count) if self.count is not None and self.reduction == "sum" else sum(map(len, losses))
         denominators = np.array(_UNEQUAL_DENOMINATORS if objective.weighs_labels else [own] * len(self.samples.lengths))
         planned = PassPlan(_PLAIN, self.rounding.length(self._length(_LONG)), None)
-        each = build_pass(
-            replace(self.samples, denominators=denominators), planned, self.pad_id, self.rounding.kernel_multiple
-        )
+        weighed = replace(self.samples, denominators=denominators)
+        each = build_pass(weighed, planned, self.pad_id, self.rounding.kernel_multiple)
         ran = run_pass(each, Models([self.model], lambda _: self.support, False), objective, None, self._with_loss)
         if objective.skips and objective.weighs_labels and not self._logits_are_as_described():
             return "the model changes its logits in a way that no plugin describes"
         expected = sum(float(part.sum()) / denominators[sample] for sample, part in zip(_PLAIN, losses, strict=True))
-        return (
-            None
-            if self._close(float(ran.output["loss"]), expected)
-            else "in the probe, reading fewer positions changed the loss"
-        )
+        same = self._close(float(ran.output["loss"]), expected)
+        return None if same else "in the probe, reading fewer positions changed the loss"
 
     @cached_property
     def _rows(self) -> list[torch.Tensor]:
@@ -182,9 +176,8 @@ class Probe:
     def _logits_are_as_described(self) -> bool:
         if self._projected is None or self._projected.shape != (logits := self._rows[_SHORT]).shape:
             return False
-        return bool(
-            torch.allclose(finish_logits(self._projected, self.support).to(logits), logits, self._tolerance / 5, 1e-6)
-        )
+        described = finish_logits(self._projected, self.support).to(logits)
+        return bool(torch.allclose(described, logits, self._tolerance / 5, 1e-6))
 
     def _length(self, sample: int) -> int:
         return int(self.samples.lengths[sample, 0])
@@ -193,9 +186,8 @@ class Probe:
         lengths = self.samples.lengths[group]
         width = self.rounding.length(int(lengths.max()))
         planned = StepLayout(self.rounding, flatten, trie=trie).one_pass(lengths, len(group) * width)
-        return build_pass(
-            self.samples, replace(planned, samples=group, width=width if self.pairs else planned.width), self.pad_id
-        )
+        planned = replace(planned, samples=group, width=width if self.pairs else planned.width)
+        return build_pass(self.samples, planned, self.pad_id)
 
     def _outputs(self, group: list[int], flat: Models | None = None, trie: Trie | None = None) -> list[torch.Tensor]:
         each, run = self._pass(group, flat is not None, trie), partial(self._run, group=group)

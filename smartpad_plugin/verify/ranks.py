@@ -57,9 +57,7 @@ def _is_ours(error: Exception) -> bool:
     """Whether smartpad raised it by mistake. Otherwise it is a refusal, or comes from the model or the trainer."""
     frames = [(frame.f_globals.get("__name__", ""), frame.f_code.co_name) for frame, _ in walk_tb(error.__traceback__)]
     last = max(index for index, (module, _) in enumerate(frames) if module.startswith("smartpad_plugin."))
-    theirs = any(
-        name in _CALLS_OTHERS or module.startswith(("transformers.", "trl.")) for module, name in frames[last:]
-    )
+    theirs = any(name in _CALLS_OTHERS or file.startswith(("transformers.", "trl.")) for file, name in frames[last:])
     return not (theirs or isinstance(error, NotImplementedError | torch.OutOfMemoryError))
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -33,63 +33,55 @@ class _Outcome:
     by_weight: torch.Tensor | None = None
 
 
+@dataclass
 class Rehearsal:
     """`batch` is the micro-batch, and `ids` holds its real tokens.
 
     Gradients are compared if `backward` allows, and never reach a weight's `grad`.
     """
 
-    def __init__(
-        self,
-        model: Any,
-        loss_of: Callable[[dict[str, Any]], torch.Tensor],
-        batch: dict[str, Any],
-        ids: torch.Tensor,
-        precise: bool,
-        pairs: bool,
-        backward: bool,
-    ) -> None:
-        self._loss_of = loss_of
-        self._batch = batch
-        self._precise = precise
-        self._pairs = pairs
-        self._embedding = input_embedding(unwrap_model(model))
-        self._backward = backward and self._embedding is not None
-        self._ids = ids.unique()
-        self._weights = _smallest(model.parameters())
-        self._expected: _Outcome | None = None
+    model: Any
+    loss_of: Callable[[dict[str, Any]], torch.Tensor]
+    batch: dict[str, Any]
+    ids: torch.Tensor
+    precise: bool
+    pairs: bool
+    backward: bool
+
+    def __post_init__(self) -> None:
+        self._embedding, self._weights = input_embedding(unwrap_model(self.model)), _smallest(self.model.parameters())
+        self.ids, self.backward = self.ids.unique(), self.backward and self._embedding is not None
 
     def check(self, parts: Sequence[Part], total: Callable[[torch.Tensor], torch.Tensor] | None = None) -> str | None:
         """Why these passes do not train as the micro-batch does, or None. `total` adds up the ranks that share them."""
-        if self._expected is None:
-            self._expected = self._as_micro_batch()
-        found, expected = self._run(parts), self._expected
+        expected, found = self._as_micro_batch, self._run(parts)
         if total:
             gradients = (each if each is None else total(each) for each in (found.by_token, found.by_weight))
-            found = _Outcome(float(total(torch.tensor(found.loss, device=self._ids.device))), *gradients)
+            found = _Outcome(float(total(torch.tensor(found.loss, device=self.ids.device))), *gradients)
         if self._loss_differs(found.loss, expected.loss):
             return "in the probe, the trainer's loss changed with the layout"
         return "in the probe, the gradient changed with the layout" if self._gradient_differs(found, expected) else None
 
+    @cached_property
     def _as_micro_batch(self) -> _Outcome:
-        if self._backward:
+        if self.backward:
             # Reentrant checkpointing in a model's own code refuses to hand gradients out.
             with suppress(RuntimeError):
-                return self._run([as_it_is(self._batch)])
-        self._backward = False
-        return self._run([as_it_is(self._batch)])
+                return self._run([as_it_is(self.batch)])
+        self.backward = False
+        return self._run([as_it_is(self.batch)])
 
     def _run(self, parts: Sequence[Part]) -> _Outcome:
-        compute = self._with_gradients if self._backward else self._forward
+        compute = self._with_gradients if self.backward else self._forward
         outcomes = [run(partial(compute, scale=scale)).output for run, scale in parts]
         loss = sum(each.loss for each in outcomes)
-        if not self._backward:
+        if not self.backward:
             return _Outcome(loss)
         by_token, by_weight = zip(*((each.by_token, each.by_weight) for each in outcomes), strict=True)
         return _Outcome(loss, sum(by_token), sum(by_weight))
 
     def _forward(self, inputs: dict[str, Any], scale: float) -> _Outcome:
-        return _Outcome(float(self._loss_of(inputs)) * scale)
+        return _Outcome(float(self.loss_of(inputs)) * scale)
 
     def _with_gradients(self, inputs: dict[str, Any], scale: float) -> _Outcome:
         ids: list[torch.Tensor] = []
@@ -98,30 +90,30 @@ class Rehearsal:
         def tap(module: Any, args: tuple[Any, ...], output: torch.Tensor) -> torch.Tensor:
             if not (torch.is_grad_enabled() and args and output.shape[:-1] == args[0].shape):
                 return output
-            ids.append(args[0].flatten().to(self._ids.device))
+            ids.append(args[0].flatten().to(self.ids.device))
             taps.append(torch.zeros_like(output, requires_grad=True))
             return output + taps[-1]
 
         with torch.enable_grad(), self._embedding.register_forward_hook(tap):
-            loss = self._loss_of(inputs) * scale
+            loss = self.loss_of(inputs) * scale
             gradients = torch.autograd.grad(loss * _LOSS_SCALE, [*taps, *self._weights], materialize_grads=True)
-        gradients = [each.to(self._ids.device, torch.float32) for each in gradients]
-        by_token = torch.zeros(len(self._ids), taps[0].shape[-1] if taps else 1, device=self._ids.device)
+        gradients = [each.to(self.ids.device, torch.float32) for each in gradients]
+        by_token = torch.zeros(len(self.ids), taps[0].shape[-1] if taps else 1, device=self.ids.device)
         for drawn, gradient in zip(ids, gradients, strict=False):
-            own = torch.isin(drawn, self._ids)
-            by_token.index_add_(0, torch.searchsorted(self._ids, drawn[own]), gradient.flatten(0, -2)[own])
+            own = torch.isin(drawn, self.ids)
+            by_token.index_add_(0, torch.searchsorted(self.ids, drawn[own]), gradient.flatten(0, -2)[own])
         by_weight = torch.cat([by_token.new_zeros(1), *(each.flatten() for each in gradients[len(taps) :])])
         return _Outcome(loss.item(), by_token, by_weight)
 
     def _loss_differs(self, found: float, expected: float) -> bool:
         # A pair's loss is made of differences that are nearly as small as their rounding.
-        tolerance = _LOSS_TOLERANCES[self._pairs][self._precise] * max(abs(expected), 1 if self._pairs else 0.1)
+        tolerance = _LOSS_TOLERANCES[self.pairs][self.precise] * max(abs(expected), 1 if self.pairs else 0.1)
         return not abs(found - expected) <= tolerance
 
     def _gradient_differs(self, found: _Outcome, expected: _Outcome) -> bool:
         compared = [(found.by_token, expected.by_token), (found.by_weight, expected.by_weight)]
         sound = [(a, b) for a, b in compared if a is not None and b is not None and b.isfinite().all()]
-        if self._precise:
+        if self.precise:
             return not all((a - b).norm() <= _FLOAT32_GRADIENT_TOLERANCE * b.norm() + 1e-6 for a, b in sound)
         return any(not a.isfinite().all() or (a.ndim == 2 and self._most_tokens_differ(a, b)) for a, b in sound)
 
@@ -129,7 +121,7 @@ class Rehearsal:
         """In low precision a token now and then gets another expert, so the typical token decides."""
         reached = (expected != 0).any(-1)
         found, expected = found[reached], expected[reached]
-        if self._pairs:  # Rounding also moves the slope of a pair's loss, which scales all of its gradient.
+        if self.pairs:  # Rounding also moves the slope of a pair's loss, which scales all of its gradient.
             found, expected = (torch.nn.functional.normalize(each, eps=1e-30) for each in (found, expected))
         errors = (found - expected).norm(dim=-1) / expected.norm(dim=-1)
         return bool(len(errors) and errors.median() > _LOW_PRECISION_GRADIENT_TOLERANCE)

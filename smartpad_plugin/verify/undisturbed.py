@@ -46,9 +46,8 @@ def undisturbed(model: Any, device: torch.device, training: bool) -> Iterator[No
             for layer in layers:
                 stack.callback(layer.update, {_CHECKPOINT: layer[_CHECKPOINT]})
             _not_reentrant(layers)
-            stack.enter_context(
-                unwrap_model(model).base_model.register_forward_pre_hook(partial(_not_reentrant, layers))
-            )
+            backbone = unwrap_model(model).base_model
+            stack.enter_context(backbone.register_forward_pre_hook(partial(_not_reentrant, layers)))
         if offload := getattr(getattr(model, "optimizer", None), "parameter_offload", None):
             stack.enter_context(model.register_forward_hook(partial(_forget_trace, offload), always_call=True))
         model.train(training)
@@ -109,8 +108,5 @@ def _forget_trace(offload: Any, *_: Any) -> None:
 
 
 def _is_torchao_training_layer(module: Any) -> bool:
-    return (
-        isinstance(module, torch.nn.Linear)
-        and "forward" not in vars(module)
-        and any(cls.__name__ in _TORCHAO_LAYERS for cls in type(module).__mro__)
-    )
+    named = any(cls.__name__ in _TORCHAO_LAYERS for cls in type(module).__mro__)
+    return named and isinstance(module, torch.nn.Linear) and "forward" not in vars(module)

@@ -29,8 +29,8 @@ class Collators:
         self._built_for = attachment.plan
         self._pairs: dict[str, tuple[Any, Any]] = {}
         """For each attribute, the host's collator and ours."""
-        self._in_loaders: dict[tuple[int, bool], tuple[SmartPadCollator, Any]] = {}
-        """Ours and the host's, by the host's id and whether they are for training."""
+        self._in_loaders: list[tuple[SmartPadCollator, Any, bool]] = []
+        """Each of ours, the host's that it stands for, and whether it is for training."""
         self._probed = False
         self._formatted_for = attachment.sees_padding
         self._left_positions = True
@@ -76,7 +76,7 @@ class Collators:
                     self._choose_left_positions(checks, model)
         if not self._probed or self._formatted_for != attachment.sees_padding:
             self._probed, self._formatted_for = True, attachment.sees_padding
-            for (_, for_training), (ours, host) in self._in_loaders.items():
+            for ours, host, for_training in self._in_loaders:
                 ours.batch_format = self._format(host, for_training)
 
     def _choose_left_positions(self, checks: Checks, model: Any) -> None:
@@ -135,7 +135,7 @@ class Collators:
                 return collator
             collator = SmartPadCollator(self._attachment.tokenizer, None, fallback=collator, fast=False)
         formatted = collator.with_format(wanted)
-        self._in_loaders[id(host), training] = formatted, host
+        self._in_loaders.append((formatted, host, training))
         return formatted
 
     def _format(self, host: Any, training: bool) -> BatchFormat:

@@ -122,9 +122,7 @@ class ProbeCache:
         if turn < 0:
             reader = replace(reader, refusal="the probe has not seen an image yet")
             return made._replace(builder=replace(builder, reader=reader))
-        if reason := rehearse_batch(
-            attachment.checks(made.training), model, builder, batches[min(turn, len(batches) - 1)]
-        ):
+        if reason := rehearse_batch(attachment.checks(made.training), model, builder, batches[: turn + 1][-1]):
             builder = replace(builder, reader=replace(reader, refusal=f"with images or video, {reason}"))
         made = self._made["rows", attachment.ruling.key] = made._replace(builder=builder, has_met_media=True)
         return made

@@ -32,13 +32,12 @@ def rehearsing(
     media = [medium.token for medium in checks.support_of(model).media]
     samples = from_every_rank(cut_from(real, checks.probe_length(model), media))[0]
     tokens, extras = send_to_device((samples.tokens, samples.extras), checks.trainer.args.device)
-    samples = replace(samples, tokens=tokens, extras=extras)
+    samples, count = replace(samples, tokens=tokens, extras=extras), checks.count
     # A tiled MLP's gradient may be right for one row only. No sample then leaves its micro-batch.
     drawn = [1] if checks.facts.tiles() > 1 else list(range(len(samples.lengths)))
     everyone = list(range(len(drawn)))
     width = rounding.without_soft_rules().length(int(samples.lengths.max()))
     batch = build_pass(samples, PassPlan(drawn, width, None), checks.pad_id).inputs
-    count = checks.count
 
     def check(rehearsal: Rehearsal, findings: Findings, sharded: bool = False) -> str | None:
         builder = builder_of(findings)
@@ -55,9 +54,7 @@ def rehearsing(
         return rehearsal.check([(partial(builder.run, each), builder.objective.scale(each)) for each in passes], total)
 
     with checks.running(model) as runnable:
-        yield partial(
-            check, _rehearsal(checks, runnable, by_side(batch) if sided else batch, samples.tokens["input_ids"])
-        )
+        yield partial(check, _rehearsal(checks, runnable, by_side(batch) if sided else batch, tokens["input_ids"]))
 
 
 def rehearse_batch(checks: Checks, model: Any, builder: PassBuilder, batch: Any) -> str | None:
