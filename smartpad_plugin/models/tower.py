@@ -47,6 +47,8 @@ class Tower:
                 output = getattr(self._backbone, f"get_{medium.name}_features")(**inputs, return_dict=True)
                 features = tree_leaves([getattr(output, name, None) for name in _FEATURES])
                 nothing = [each.flatten()[:0].to(states) for each in features if each is not None]
+                if not nothing:
+                    raise NotImplementedError(f"the tower's {medium.name} features have no name that smartpad knows")
                 states = states + torch.cat(nothing).sum()
             return args, {**kwargs, "inputs_embeds": states}
 

@@ -14,6 +14,7 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from ..config.facts import RunFacts
+from ..config.trainer import TrainerFacts
 from ..data.collation.formats import BatchFormat
 from ..errors import ConfigError
 from ..hooktypes import Loss, ModelSupport
@@ -108,7 +109,8 @@ class Checks:
     def by_rule(self) -> Decision:
         unprobed, models = self.training and not self.compares_gradients, models_of(self.trainer, self.trainer.model)
         found = tuple(read_model(each, self.support_of(each), unprobed) for each in models)
-        trainer = replace(read_trainer(self.trainer, self.hooks), loss=self.loss, models=found, longest=self.longest)
+        trainer = TrainerFacts() if self.facts.stage == "ppo" else read_trainer(self.trainer, self.hooks)  # No Trainer.
+        trainer = replace(trainer, loss=self.loss, models=found, longest=self.longest)
         return decide(self.facts, self.run.settings, replace(trainer, kernel_multiple=self.rounding.kernel_multiple))
 
     def on_all_ranks(self, model: Any, sees_padding: str | None) -> Ruling:

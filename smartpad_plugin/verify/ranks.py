@@ -34,10 +34,10 @@ class Ranks:
             reason = check()
         except Exception as error:  # Whatever a model raises here, the host's layout may still work.
             failure = error
-            if ours := _is_ours(error):
+            if _is_ours(error):
                 self.log.own_error(error)
             said = str(error).strip().partition("\n")[0][:160]
-            reason = f"{'smartpad' if ours else 'the probe'} failed ({type(error).__name__}: {said})"
+            reason = f"the probe failed ({type(error).__name__}: {said})"
         if not has_peers():
             return reason
         if failure:

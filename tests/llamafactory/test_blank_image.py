@@ -58,7 +58,7 @@ def test_the_control_whose_tower_does_not_run_fails(make, monkeypatch):
 
 def test_a_tower_that_cannot_idle_is_found_by_the_probe(make, monkeypatch, said):
     monkeypatch.setattr("smartpad_plugin.models.tower._FEATURES", ())
-    ours, host = (each.run() for each in make("llava", **TRAINS_TOWER))
+    ours, host = (each.run(lambda _: None) for each in make("llava", **TRAINS_TOWER))  # No plan foresees this.
     assert any("batching = host: the probe failed" in line for line in said)
     assert_same_training(ours, host)
 

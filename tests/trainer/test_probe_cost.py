@@ -70,7 +70,7 @@ def test_an_error_of_smartpads_own_is_logged_as_that(both, monkeypatch, own_erro
     stock, ours, _ = both(max_steps=2)
     assert "smartpad's own code" in own_errors[0]
     assert "Traceback" in own_errors[0]
-    assert any("smartpad failed (TypeError" in line for line in said)
+    assert any("the probe failed (TypeError" in line for line in said)
     assert_same_training(ours, stock)
     own_errors.clear()
 
