@@ -71,7 +71,7 @@ class SmartPadPlugin(BasePlugin):
             packing.limit_stream(cfg, trainer)
         attach_run(trainer, run)
         show_host_collator_to_sampler(trainer)
-        if run.settings.packing and (attachment := attachment_of(trainer)) and (packs := attachment.count_packs()):
+        if (attachment := attachment_of(trainer)) and attachment.count_packs and (packs := attachment.count_packs()):
             packing.follow_packs(cfg, trainer, packs)
 
     def add_callbacks_post_trainer(self, cfg: Any, trainer: Any) -> list[Any]:

@@ -15,7 +15,6 @@ class ModelFacts:
     """Of the language model."""
     support: ModelSupport = field(default_factory=ModelSupport)
     kind: Literal["decoder", "pooling", "encoder-decoder", "prompt learning", "not transformers"] = "decoder"
-    name: str = "the model"
     attention: str = "sdpa"
     output_layer: Literal["linear", "other", "foreign", "none"] = "linear"
     attention_interface: bool = True

@@ -28,6 +28,9 @@ class Flattener:
             linear = stack.enter_context(attending_by_span(self._configs, spans, self._varlen))
             if inner is None:
                 _add_boundaries(inputs, spans, self._configs[0])
+                stack.enter_context(
+                    self._backbones[0].register_forward_pre_hook(partial(_whole, spans), with_kwargs=True)
+                )
             else:
                 for backbone in self._backbones:
                     before, after = partial(_go_in, inner, spans), partial(_come_out, inner, spans)
@@ -42,6 +45,11 @@ def _add_boundaries(inputs: dict[str, Any], spans: Spans, config: Any) -> None:
         del inputs["attention_mask"]
         # A vision tower would get these too, and has its own.
         inputs.update({} if spans.has_media else spans.flash_arguments(spans.device))
+
+
+def _whole(spans: Spans, backbone: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    if (ids := args[0] if args else kwargs.get("input_ids")) is not None and ids.shape[-1] < spans.total:
+        raise NotImplementedError("your code cuts smartpad's flat row. Remove the cut, or `smartpad.packing`")
 
 
 def _go_in(

@@ -36,12 +36,8 @@ class Hooks:
         self.tried: set[Any] = set()
 
     def scan(self, models: list[Any]) -> None:
-        self.found = [
-            Hook(table, key, place, _code_of(hook))
-            for table, place in _tables(models)
-            for key, hook in (table or {}).items()
-            if is_foreign(hook) or "neftune" in getattr(hook, "__name__", "")
-        ]
+        every = ((table, key, place) for table, place in _tables(models) for key in table or ())
+        self.found = [Hook(own, key, at, _code_of(own[key])) for own, key, at in every if _is_the_users(own[key])]
         self.acting |= {hook.code for hook in self.found if hook.place != "weight" and _may_return(hook)}
 
     def name_of(self, *places: Place, acting: bool = False) -> str | None:
@@ -66,8 +62,11 @@ class Hooks:
                 hook.table.update({hook.key: function} if hook.key in hook.table else {})
 
     def _watch(self, code: Any, function: Any, module: Any, *given: Any) -> Any:
-        leaves = tree_leaves(given)
-        before, result = _marks(leaves), function(module, *given)
+        before: Any = _marks(_held := tree_leaves(given))  # Held, so that no new object can take an old one's id.
+        try:
+            result = function(module, *given)
+        except (IndexError, ValueError):  # It expects the host's rows.
+            before = result = None
         if result is not None or _marks(tree_leaves(given)) != before:
             self.acting.add(code)
         return result
@@ -96,6 +95,12 @@ def _tables(models: list[Any]) -> Iterator[tuple[Any, Place]]:
         yield getattr(owner, f"{prefix}_forward_pre_hooks"), "layers"
         yield getattr(owner, f"{prefix}_forward_hooks"), "logits" if is_end else "layers"
         yield from ((getattr(owner, f"{prefix}_backward{kind}_hooks"), "backward") for kind in ("", "_pre"))
+
+
+def _is_the_users(hook: Any) -> bool:
+    """Also NEFTune's, and an operation of torch's that the user has made a hook of, such as a partial `clamp`."""
+    operation = not inspect.iscode(code := _code_of(hook)) or code.co_filename.endswith("functional.py")
+    return operation or is_foreign(hook) or "neftune" in code.co_name
 
 
 def _code_of(hook: Any) -> Any:

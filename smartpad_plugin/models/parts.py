@@ -77,10 +77,6 @@ def is_sharded(model: Any) -> bool:
     return any(hasattr(weight, mark) for weight in model.parameters() for mark in marks)
 
 
-def is_under_zero_3(model: Any) -> bool:
-    return any(hasattr(weight, "ds_id") for weight in model.parameters())
-
-
 def is_recurrent(model: Any) -> bool:
     """Whether its language model has convolutional or recurrent layers."""
     return any(

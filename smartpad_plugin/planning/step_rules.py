@@ -146,7 +146,7 @@ def _for_model(model: ModelFacts, trainer: TrainerFacts, decision: Decision) -> 
     own = f"the model's code has a backward pass of its own in {model.own_backward}, which the probe cannot run here"
     yield model.own_backward and own, *_ALL
     pools = model.kind == "pooling" and not decision.pairs
-    yield pools and f"{model.name} predicts no next token, and may pool over padding", "pad"
+    yield pools and "the model predicts no next token, and may pool over padding", "pad"
 
     if decision.compiled:
         plain = flash or (model.attention == "sdpa" and not any(map(config.get, _ATTENTION_DROPOUT)))

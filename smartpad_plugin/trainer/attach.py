@@ -24,7 +24,7 @@ from .loaders.supervision import Supervision
 from .pad_token import PadIdCheck
 from .reporter import Reporter
 from .startup import StartupChecks
-from .steps.alignment import aligner
+from .steps.alignment import round_completions
 from .steps.evaluation import Evaluation
 from .steps.probe_cache import ProbeCache
 from .steps.training import Steps
@@ -64,6 +64,7 @@ def attach_run(trainer: Any, run: Run) -> Plan:
         return make_plan(run.facts, run.settings, run.manager)
 
     attachment = Attachment(trainer, run)
+    round_completions(attachment)
     _connect(attachment)
     setattr(trainer, _ATTACHED, attachment)
     return attachment.plan
@@ -73,9 +74,8 @@ def _connect(attachment: Attachment) -> None:
     """All that smartpad does to a trainer: for each method, the layers around it, outermost first."""
     trainer, facts, packing = attachment.trainer, attachment.facts, attachment.plan.packing
     order, packer, collators = Order(attachment), Packer(attachment), Collators(attachment)
-    startup, reporter, align = StartupChecks(attachment), Reporter(attachment), aligner(attachment)
-    probes = ProbeCache(attachment)
-    steps, evaluation = Steps(attachment, probes, align), Evaluation(attachment, probes, align)
+    startup, reporter, probes = StartupChecks(attachment), Reporter(attachment), ProbeCache(attachment)
+    steps, evaluation = Steps(attachment, probes), Evaluation(attachment, probes)
     check_labels = Supervision(attachment).check_labels if Supervision.applies(facts) else None
     pack_training = packer.for_training if packing and packing.training else None
     pack_evaluation = packer.for_evaluation if packing and packing.evaluation else None

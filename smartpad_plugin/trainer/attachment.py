@@ -43,7 +43,8 @@ class Attachment:
         self._make_plan()
         self.counter = TokenCounter(trainer, self.pad_id, self.facts.compiled)
         self.budgeting = Budgeting(trainer, run.settings.tokens_per_pass)
-        self.count_packs: Callable[[], int | None] = _no_packs
+        self.has_token_loss = self.loss().unit == "token"
+        self.count_packs: Callable[[], int | None] | None = None
 
     @property
     def tokenizer(self) -> Any:
@@ -106,7 +107,3 @@ class Attachment:
         if self.sees_padding and not self.facts.batch_effect:  # Which the planner has seen to.
             self.leave_padding(self.sees_padding)
         self.run.log.announce(self.plan)
-
-
-def _no_packs() -> None:
-    return None

@@ -4,6 +4,7 @@ import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import is_dataclass
+from traceback import walk_stack
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from accelerate import Accelerator
 
 from ..seams import around, remove_wrappers, routed, swapped
 from ..verify.facts import COUNT_LABELS
+from ..verify.loss import LOOPS
 
 Layer = Callable[..., Any]
 """Gets the method below it, and then that method's arguments."""
@@ -31,14 +33,18 @@ def connect(trainer: Any, routes: Mapping[str, Sequence[Layer | None]]) -> None:
             around(trainer, name, *filter(None, layers))
 
 
+def is_called_by_the_loop() -> bool:
+    """Whether the trainer's own loop is the caller. Only that is sure to train on each batch that it draws."""
+    frames = (frame for frame, _ in walk_stack(None) if frame.f_globals.get("__name__", "").startswith("transformers."))
+    return next((frame.f_code.co_name for frame in frames), None) in LOOPS
+
+
 def dropping_unused_columns(trainer: Any, collator: Callable[..., Any]) -> Any:
     return trainer._get_collator_with_removed_columns(collator, "packed")
 
 
-@contextmanager
-def sampling_evaluation_by(trainer: Any, sampler_of: Callable[[Any], Any]) -> Iterator[None]:
-    with swapped(trainer, **{GET_EVAL_SAMPLER: sampler_of}):
-        yield
+def sampling_evaluation_by(trainer: Any, sampler_of: Callable[[Any], Any]) -> AbstractContextManager[None]:
+    return swapped(trainer, **{GET_EVAL_SAMPLER: sampler_of})
 
 
 def count_labels(trainer: Any, batches: Sequence[Any]) -> Any:

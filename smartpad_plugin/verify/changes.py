@@ -13,8 +13,9 @@ from ..models.parts import models_of, text_config, unwrap_model, wrappers_of
 from .loss import step_methods
 
 _OF_TRAINERS: tuple[str, ...] = ("state", "model", "ref_model", "optimizer", "compute_loss_func", "label_smoother")
-_OF_TRAINERS += ("neftune_noise_alpha", "aux_loss_enabled", "loss_type", "loss_types", "cpo_alpha")
-_OF_MODULES = ("forward", "loss_function", "_loss_function", "active_adapter", "_active_adapter", "_disable_adapters")
+_OF_TRAINERS += ("neftune_noise_alpha", "aux_loss_enabled", "loss_type", "cpo_alpha", "model_accepts_loss_kwargs")
+_METHODS, _OF_PEFT = ("forward", "loss_function"), ("active_adapter", "_active_adapter", "_disable_adapters")
+_OF_MODULES = (*_METHODS, *_OF_PEFT, "_loss_function", "router_aux_loss_coef")
 
 _Source = tuple[Mapping[str, Any], Sequence[str] | None]
 """Where to look, and at which names. None stands for all."""
@@ -43,10 +44,9 @@ class Changes:
         self._seen = self._fingerprint(trainer, training)
         return True
 
-    def scan(self, trainer: Any) -> Hooks:
+    def scan(self, trainer: Any) -> None:
         self.hooks.scan(models_of(trainer, trainer.model))
         self._next_hook = RemovableHandle.next_id
-        return self.hooks
 
     @contextmanager
     def own_hooks(self) -> Iterator[None]:
@@ -56,7 +56,8 @@ class Changes:
         self._next_hook = RemovableHandle.next_id if scanned else self._next_hook
 
     def _fingerprint(self, trainer: Any, training: bool) -> list[Any]:
-        found = [training, type(trainer), len(self.hooks.acting), *trainer.callback_handler.callbacks]
+        found = [training, type(trainer), len(self.hooks.acting), *getattr(trainer, "loss_types", ())]
+        found += [each for own in trainer.callback_handler.callbacks for each in (own, vars(own).get("on_substep_end"))]
         found += [each for hook in self.hooks.found if hook.key in hook.table for each in (hook.code, hook.place)]
         for source, names in self._sources:
             found += source.values() if names is None else map(source.get, names)
@@ -66,10 +67,11 @@ class Changes:
 def _sources(trainer: Any) -> Iterator[_Source]:
     methods = step_methods(type(trainer))
     yield from ((vars(trainer), (*_OF_TRAINERS, *methods)), (vars(trainer.args), None))
+    yield vars(trainer.accelerator), ("backward",)
     yield from ((vars(cls), methods) for cls in type(trainer).__mro__[:-1])
     for model in filter(unwrap_model, models_of(trainer, trainer.model)):
         own = unwrap_model(model)
         for module in filter(None, (*wrappers_of(model), own, own.base_model, own.get_output_embeddings())):
-            yield from ((vars(module), _OF_MODULES), (vars(type(module)), _OF_MODULES[:2]), (module._modules, None))
+            yield from ((vars(module), _OF_MODULES), (vars(type(module)), _METHODS), (module._modules, None))
         yield from ((vars(config), None) for config in (own.config, text_config(model)))
     yield from ((loss_utils.LOSS_MAPPING, None), (vars(loss_utils), ("fixed_cross_entropy",)))

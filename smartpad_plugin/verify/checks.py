@@ -125,7 +125,7 @@ class Checks:
                     self.agreed(partial(self._probe(each).run_once, self.compares_gradients and each is trained))
             decision = self.by_rule()
         probed = [identity_of(each, self.support_of(each)) for each in models_of(self.trainer, self.trainer.model)]
-        own = decision.without(sees_padding, "pad"), repr([self.loss, probed]), bool(self.hooks.forward)
+        own = decision.without(sees_padding, "pad"), repr([self.loss, self.count, probed]), bool(self.hooks.forward)
         decisions, keys, hooked = zip(*from_every_rank(own), strict=True)
         decision = reduce(or_, decisions)
         return Ruling(decision, (*keys, *(each for each in decision.declined.items() if each[0] != "pad")), any(hooked))

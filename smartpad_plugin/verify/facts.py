@@ -63,11 +63,11 @@ def read_model(model: Any, support: ModelSupport, unprobed_backward: bool) -> Mo
     linear = getattr(getattr(layer, "forward", None), "__func__", None) is torch.nn.Linear.forward
     head: Any = "foreign" if layer and overrides(layer, "forward") else "linear" if linear else "other"
     kinds = getattr(config, "layer_types", None) or getattr(config, "layers_block_type", None)  # Some are not stored.
+    copied = {name: value for name, value in vars(own).items() if name == "router_aux_loss_coef"}
     return ModelFacts(
-        config={**config.to_dict(), "layer_types": kinds},
+        config={**config.to_dict(), "layer_types": kinds, **copied},
         support=support,
         kind="pooling" if parts.pools(model) else "decoder",
-        name=type(own).__name__,
         attention=str(config._attn_implementation),
         output_layer="none" if layer is None else head,
         attention_interface=getattr(own, "_supports_attention_backend", False)
@@ -76,7 +76,7 @@ def read_model(model: Any, support: ModelSupport, unprobed_backward: bool) -> Mo
         recurrent=parts.is_recurrent(model),
         batch_norm=any(issubclass(cls, torch.nn.BatchNorm1d | torch.nn.SyncBatchNorm) for cls in classes),
         row_adapter=any(getattr(adapter, "alora_invocation_tokens", None) for adapter in adapters),
-        zero_3=parts.is_under_zero_3(model),
+        zero_3=any(hasattr(weight, "ds_id") for weight in model.parameters()),
         towers=bool(support.media),
         foreign_code=None if support.known_forward else _foreign_code(model),
         own_backward=_own_backward(model) if unprobed_backward else None,

@@ -11,7 +11,7 @@ from ..seams import class_name, comes_from, is_replaced
 _LOSS_METHODS: tuple[str, ...] = ("training_step", "compute_loss", "_compute_loss", "get_batch_samples")
 _LOSS_METHODS += ("get_batch_loss_metrics", "concatenated_forward", "compute_preference_loss", "get_batch_logps")
 _LOSS_METHODS += ("dpo_loss", "cpo_loss", "odds_ratio_loss")
-_LOOPS = ("_inner_training_loop", "_run_epoch")
+LOOPS = ("_inner_training_loop", "_run_epoch")
 _TRAINER = "transformers.trainer.Trainer"
 _SFT = "trl.trainer.sft_trainer.SFTTrainer"
 _DPO = "trl.trainer.dpo_trainer.DPOTrainer"
@@ -83,7 +83,7 @@ def _smooths_next_tokens(trainer: Any) -> bool:
 
 def step_methods(cls: type) -> tuple[str, ...]:
     """The methods of this trainer that have a part in a step's loss."""
-    return tuple(dict.fromkeys([*_LOSS_METHODS, *_LOOPS, *methods_of(cls, "training_step")]))
+    return tuple(dict.fromkeys([*_LOSS_METHODS, *LOOPS, *methods_of(cls, "training_step")]))
 
 
 def _custom_trainer(trainer: Any, known: Collection[str]) -> Loss | None:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -25,8 +25,7 @@ _FLOAT32_GRADIENT_TOLERANCE = 2e-3
 _LOW_PRECISION_GRADIENT_TOLERANCE = 0.5
 
 
-@dataclass(frozen=True)
-class _Outcome:
+class _Outcome(NamedTuple):
     loss: float
     by_token: torch.Tensor | None = None
     """The gradient at the embedding's output, with a line for each id. No layout changes its shape."""
@@ -72,16 +71,10 @@ class Rehearsal:
         return self._run([as_it_is(self.batch)])
 
     def _run(self, parts: Sequence[Part]) -> _Outcome:
-        compute = self._with_gradients if self.backward else self._forward
-        outcomes = [run(partial(compute, scale=scale)).output for run, scale in parts]
-        loss = sum(each.loss for each in outcomes)
         if not self.backward:
-            return _Outcome(loss)
-        by_token, by_weight = zip(*((each.by_token, each.by_weight) for each in outcomes), strict=True)
-        return _Outcome(loss, sum(by_token), sum(by_weight))
-
-    def _forward(self, inputs: dict[str, Any], scale: float) -> _Outcome:
-        return _Outcome(float(self.loss_of(inputs)) * scale)
+            return _Outcome(sum(float(run(self.loss_of).output) * scale for run, scale in parts))
+        outcomes = [run(partial(self._with_gradients, scale=scale)).output for run, scale in parts]
+        return _Outcome(*map(sum, zip(*outcomes, strict=True)))
 
     def _with_gradients(self, inputs: dict[str, Any], scale: float) -> _Outcome:
         ids: list[torch.Tensor] = []

@@ -30,7 +30,7 @@ def undisturbed(model: Any, device: torch.device, training: bool) -> Iterator[No
     with ExitStack() as stack:
         stack.enter_context(same_random_state(device))
         stack.enter_context(torch.no_grad())
-        stack.enter_context(_same_modes(modules))
+        stack.callback(_restore_modes, {module: module.training for module in modules})
         stack.enter_context(_same_tensors(model, modules))
         for owner in (*modules, *configs.values()):
             numbers = {name: value for name, value in vars(owner).items() if type(value) in (int, float)}
@@ -54,16 +54,11 @@ def undisturbed(model: Any, device: torch.device, training: bool) -> Iterator[No
         yield
 
 
-@contextmanager
-def _same_modes(modules: list[Any]) -> Iterator[None]:
-    modes = [module.training for module in modules]
-    try:
-        yield
-    finally:
-        # Parents come first, and `train` is called because some layers undo there what `eval` did.
-        for module, training in zip(modules, modes, strict=True):
-            if module.training != training:
-                module.train(training)
+def _restore_modes(modes: dict[Any, bool]) -> None:
+    """Parents come first, and `train` is called because some layers undo there what `eval` did."""
+    for module, training in modes.items():
+        if module.training != training:
+            module.train(training)
 
 
 @contextmanager

@@ -49,7 +49,10 @@ class LeakOnRankOne:
 
 @dataclass
 class ChangesOnRankOne:
-    """From the second step on, a hook there changes the states. With `substeps`, a callback acts all along."""
+    """From the second step on, a hook there changes the states. With `substeps`, a callback acts all along.
+
+    That rank also wraps its `prediction_step`.
+    """
 
     job: Job
     substeps: bool
@@ -66,6 +69,8 @@ class ChangesOnRankOne:
             events = {"on_step_begin": begin} | ({"on_substep_end": halve} if self.substeps else {})
             if dist.get_rank() == 1:
                 trainer.add_callback(type("Own", (TrainerCallback,), events))
+                step = trainer.prediction_step
+                trainer.prediction_step = lambda *args, **options: step(*args, **options)
 
         return self.job.run(prepare)
 

@@ -45,7 +45,8 @@ def runs(job, assets, tmp_path_factory):
     jobs["resumed"] = make("sft", "auto", True, resume_from_checkpoint=str(checkpoint))
     jobs["leak on one rank"] = LeakOnRankOne(make("sft", "auto", True, max_steps=2))
     for layout, substeps in product((None, "auto"), (False, True)):
-        jobs["change", layout, substeps] = ChangesOnRankOne(make("sft", layout, True, max_steps=3), substeps)
+        evaluated = replace(make("sft", layout, True, max_steps=3), evaluate=True)
+        jobs["change", layout, substeps] = ChangesOnRankOne(evaluated, substeps)
     epoch = {"max_steps": -1, "num_train_epochs": 1} if HOST == "llamafactory" else {"max_steps": None, "num_epochs": 1}
     jobs["packed"] = make("sft", None, True, smartpad={"packing": True}, **epoch)
     jobs["packed"] = replace(jobs["packed"], stock=False)

@@ -1,5 +1,6 @@
 """LLaMA-Factory gives every batch of a vision-language model an image, so that the tower runs on each rank."""
 
+import math
 from dataclasses import replace
 
 import pytest
@@ -96,4 +97,10 @@ def test_zero_3_does_not_hang_when_only_one_rank_draws_an_image(on_ranks, family
     assert [steps_with_images(record) for record in on_ranks[family]] == [{1}, set()]
     for ours in on_ranks[family]:
         assert (ours.wrapper, len(ours.logged("loss"))) == ("DeepSpeedEngine", 3)
-        assert {len(batch["input_ids"]) for batch in ours.layer_batches} == {1} or not flat
+        spoilt = not all(map(math.isfinite, ours.logged("grad_norm")))  # The probe then declines the images.
+        rows = {
+            len(batch["input_ids"])
+            for step, batch in zip(ours.steps, ours.layer_batches, strict=True)
+            if not (spoilt and step)
+        }
+        assert rows == {1} or not flat

@@ -57,6 +57,18 @@ def add_clipping(trainer):
     trainer.add_callback(type("Clips", (TrainerCallback,), {"on_substep_end": clip}))
 
 
+def clip_after_backward(trainer):
+    backward, weights = trainer.accelerator.backward, list(trainer.model.parameters())
+    trainer.accelerator.backward = lambda *args, **kw: (
+        backward(*args, **kw),
+        torch.nn.utils.clip_grad_norm_(weights, 0.1),
+    )
+
+
+def average_each_micro_batch(trainer):
+    trainer.model_accepts_loss_kwargs = False
+
+
 def at_step(trainer, actions, event="on_step_begin"):
     def act(_, args, state, control, **__):
         actions.get(state.global_step, lambda _: None)(trainer)
@@ -66,6 +78,7 @@ def at_step(trainer, actions, event="on_step_begin"):
 
 MIXTRAL = partial(build_model, "mixtral", num_local_experts=4, router_aux_loss_coef=0.5)
 CHANGES = [add_hook, add_neftune, add_router_loss, add_smoothing, weigh_by_width, add_clipping]
+CHANGES += [clip_after_backward, average_each_micro_batch]
 
 
 @pytest.fixture
@@ -147,6 +160,18 @@ def test_a_hook_that_starts_to_act_has_its_step_redone(pair, redone, monkeypatch
     else:
         with pytest.raises(AssertionError):
             assert_same_training(ours, stock)
+
+
+def test_a_hook_that_looks_at_a_row_that_is_not_there_has_its_step_redone(pair):
+    def prepare(trainer):
+        seen = []
+        mlp(trainer).register_forward_hook(
+            lambda _, __, out: seen.extend(out[1].shape for _ in range(trainer.state.global_step))
+        )
+
+    stock, ours = pair(prepare, max_steps=2)
+    assert "position_ids" in ours.batches[0]
+    assert_same_training(ours, stock)
 
 
 def with_two_adapters():

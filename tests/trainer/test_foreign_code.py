@@ -1,16 +1,18 @@
 """Code that smartpad has not read stays in charge, and the run keeps every gain that this allows."""
 
-from functools import wraps
+from functools import partial, wraps
+from itertools import islice
 from types import MethodType
 
 import pytest
 import torch
-from transformers import LlamaForCausalLM, Trainer, TrainerCallback
+from transformers import DataCollatorForSeq2Seq, LlamaForCausalLM, Trainer, TrainerCallback
 from transformers.loss import loss_utils
 
 from harness.compare import assert_same_training
 from harness.models import build_model
 from smartpad_plugin import attach
+from smartpad_plugin.seams import around
 
 RARE = 383
 """Only the second step holds this token, so no probe can meet it."""
@@ -126,6 +128,7 @@ GETS_EACH_MICRO_BATCH = {
     "a callback": clips_between,
     "a replaced backward": clips_after_backward,
     "a hook on a weight": lambda t, _: layer(t).up_proj.weight.register_hook(lambda gradient: gradient.sign()),
+    "a hook of torch's making": lambda t, _: layer(t).up_proj.weight.register_hook(partial(torch.clamp, min=0)),
     "a hook on its sum": lambda t, _: layer(t).up_proj.weight.register_post_accumulate_grad_hook(halves_the_sum),
 }
 
@@ -156,6 +159,7 @@ class Everything:
 
 def assert_wrong_if_trusted(train, change, stock, monkeypatch, blind):
     monkeypatch.setattr("smartpad_plugin.origins.KNOWN", Everything())
+    monkeypatch.setattr("smartpad_plugin.models.hooks._is_the_users", lambda _: False)
     blind("check_padding", "check_causal", "check_rows", "check_flat", "check_shared")
     with pytest.raises(AssertionError):
         assert_same_training(train(change, True), stock)
@@ -272,16 +276,68 @@ def test_a_training_step_that_was_not_expected_drops_nothing(train, samples, eve
     assert_same_training(ours, stock)
 
 
-def test_a_last_call_with_another_batch_still_runs_those_that_were_put_off(trainer):
-    gradients = []
-    for active in (False, True):
-        own = trainer().trainer
+def test_a_last_call_with_another_batch_still_runs_those_that_were_put_off(train):
+    def change(trainer, _):
+        def copying(original, model, inputs, *rest):
+            return original(model, dict(inputs) if trainer.accelerator.sync_gradients else inputs, *rest)
+
+        around(trainer, "training_step", copying)
+
+    stock, ours = train(change, False), train(change, True, late=True)
+    assert ours.real_tokens == stock.real_tokens
+    assert_same_training(ours, stock)
+
+
+def test_batches_that_a_callback_draws_are_not_put_off(train):
+    def change(trainer, _):
+        def replay(*_, **__):
+            batches, count = trainer.get_batch_samples(iter(trainer.get_train_dataloader()), 2, trainer.args.device)
+            trainer.training_step(trainer.model, batches[0], count)
+
+        trainer.add_callback(type("Replays", (TrainerCallback,), {"on_step_begin": replay}))
+
+    stock, ours = train(change, False), train(change, True)
+    assert ours.flattened
+    assert ours.real_tokens == stock.real_tokens
+    assert_same_training(ours, stock)
+
+
+def test_an_evaluation_loop_of_the_users_gets_each_batchs_own_loss(trainer, samples, monkeypatch):
+    class FirstThree(Trainer):
+        def evaluation_loop(self, loader, *args, **options):
+            self.losses = [self.prediction_step(self.model, batch, True)[0].item() for batch in islice(loader, 3)]
+            return super().evaluation_loop(loader, *args, **options)
+
+    def losses(active):
+        own = trainer(cls=FirstThree, per_device_eval_batch_size=2).trainer
         if active:
             attach(own)
-        batches, count = own.get_batch_samples(iter(own.get_train_dataloader()), 3, own.args.device)
-        own.current_gradient_accumulation_steps = 3
-        for turn, batch in enumerate((*batches[:2], dict(batches[2]))):
-            own.accelerator.gradient_state._set_sync_gradients(turn == 2)
-            own.training_step(own.model, batch, count)
-        gradients.append([weight.grad for weight in own.model.parameters()])
-    torch.testing.assert_close(*gradients)
+        own.evaluate(samples())
+        return own.losses
+
+    assert losses(True) == pytest.approx(losses(False), rel=1e-5)
+    monkeypatch.setattr("smartpad_plugin.origins.KNOWN", Everything())
+    assert losses(True) != pytest.approx(losses(False), rel=1e-5)
+
+
+def test_a_cut_that_would_shorten_a_row_of_packs_stops_the_run(trainer):
+    def cutting(own, inputs):
+        return {name: each[:, :64] for name, each in Trainer._prepare_inputs(own, inputs).items()}
+
+    ours = trainer(cls=type("Cuts", (Trainer,), {"_prepare_inputs": cutting})).trainer
+    attach(ours, packing=True, max_length=64)
+    with pytest.raises(NotImplementedError, match=r"cuts smartpad's flat row.*smartpad.packing"):
+        ours.train()
+
+
+def test_under_packing_a_batch_of_a_callbacks_runs_as_it_is(trainer, tokenizer, samples):
+    ours, batch = trainer(max_steps=1), DataCollatorForSeq2Seq(tokenizer)(samples(2))
+
+    def replay(*_, **__):
+        ours.trainer.training_step(ours.trainer.model, dict(batch), torch.tensor(50))
+
+    ours.trainer.add_callback(type("Replays", (TrainerCallback,), {"on_step_begin": replay}))
+    attach(ours.trainer, packing=True, max_length=64)
+    ours.trainer.train()
+    assert torch.equal(ours.batches[0]["input_ids"], batch["input_ids"])
+    assert ours.flattened

@@ -5,8 +5,7 @@ The model gets padded rows, and the trainer gets outputs of the length that it p
 
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from dataclasses import replace
-from functools import partial
+from dataclasses import dataclass, replace
 from math import lcm
 from typing import Any
 
@@ -21,30 +20,21 @@ from ..attachment import Attachment
 
 _MODELS = ("model_wrapped", "model", "ref_model", "reward_model")
 
-Align = Callable[..., Any]
-"""Gets the running pass or None, a method that runs the models, and that method's arguments."""
 
-
-def aligner(attachment: Attachment) -> Align:
+def round_completions(attachment: Attachment) -> None:
+    """TRL's trainers that generate join a prompt to a completion, and round each of them by an attribute."""
     trainer, rounding = attachment.trainer, attachment.plan.rounding
     rounding = rounding.without_soft_rules() if attachment.sees_padding else rounding
-    # TRL's trainers that generate join a prompt to a completion, and round each of them by this attribute.
     if "pad_to_multiple_of" in vars(trainer) and not rounding.learned_positions:
         own = attachment.sees_padding and rounding.hard_multiple and trainer.pad_to_multiple_of
         trainer.pad_to_multiple_of = lcm(own or 1, rounding.multiple)
+
+
+def aligned(attachment: Attachment, each: Pass | None, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Call `original`, which runs the models on the pass `each`, or else on a batch of the host's."""
+    rounding, sharded = attachment.plan.rounding, attachment.facts.sharding.in_effect or (each and each.group)
     # A token loss gets the collator's batch as it is, and a shard is aligned before it is cut.
-    if attachment.loss().unit == "token" or attachment.plan.packing or attachment.facts.sharding.in_effect:
-        return _as_given
-    return partial(_aligned, attachment)
-
-
-def _as_given(each: Pass | None, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    return original(*args, **kwargs)
-
-
-def _aligned(attachment: Attachment, each: Pass | None, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    rounding = attachment.plan.rounding
-    if each and each.group:  # It was aligned before it was cut.
+    if attachment.has_token_loss or attachment.plan.packing or sharded:
         return original(*args, **kwargs)
     if each:  # A pass has met the soft rules as far as they were worth it.
         rounding = replace(rounding, multiple=rounding.kernel_multiple)
@@ -84,12 +74,12 @@ def _hooked_modules(trainer: Any, compiled: bool) -> dict[Any, bool]:
     return modules
 
 
+@dataclass
 class AlignmentHook:
-    def __init__(self, rounding: Rounding, pad_id: int, inner: bool) -> None:
-        self._rounding = rounding
-        self._pad_id = pad_id
-        self._inner = inner
-        self._padded: tuple[int, int, int] | None = None
+    _rounding: Rounding
+    _pad_id: int
+    _inner: bool
+    _padded: tuple[int, int, int] | None = None
 
     def pad(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self._padded = None

@@ -16,13 +16,14 @@ from ...data.collation.fields import IGNORE_INDEX
 from ...data.packing.datasets import gives_packs
 from ...origins import methods_of, overrides
 from ...seams import swapped
+from ...step.exchange import all_reduce_max
 from ...step.passes import Pass
 from ...step.samples import Samples
 from ...verify.facts import COUNT_LABELS
 from ...verify.loss import step_methods
 from .. import bridge
 from ..attachment import Attachment
-from .alignment import Align, as_the_host
+from .alignment import aligned, as_the_host
 from .pass_builder import PassBuilder
 from .probe_cache import ProbeCache
 
@@ -44,14 +45,16 @@ class _Loop:
 
 
 class Evaluation:
-    def __init__(self, attachment: Attachment, probes: ProbeCache, align: Align) -> None:
-        self._attachment, self._trainer, self._probes, self._align = attachment, attachment.trainer, probes, align
+    def __init__(self, attachment: Attachment, probes: ProbeCache) -> None:
+        self._attachment, self._trainer, self._probes = attachment, attachment.trainer, probes
         self._loop = _Loop(known=False)
 
     def loop(self, original: Callable[..., Any], dataloader: Any, *args: Any, **kwargs: Any) -> Any:
         if gives_packs(dataloader):
             return self._over_packs(original, dataloader, *args, **kwargs)
-        merges = self._attachment.decision.merges and hasattr(dataloader, "end_of_dataloader")
+        # A loop of the user's may stop early, or weigh the batches, so each has to report a loss of its own.
+        known = not overrides(self._trainer, "evaluation_loop")
+        merges = known and self._attachment.decision.merges and hasattr(dataloader, "end_of_dataloader")
         with swapped(self, _loop=_Loop(_Windows(dataloader) if merges else None)):
             try:
                 return original(self._loop.windows or dataloader, *args, **kwargs)
@@ -63,13 +66,10 @@ class Evaluation:
     ) -> Any:
         def evaluate(each: Pass | None, given: Any) -> Any:
             given = given if each else as_the_host(self._attachment, given)
-            return self._align(each, original, model, given, prediction_loss_only, *args, **kw)
+            return aligned(self._attachment, each, original, model, given, prediction_loss_only, *args, **kw)
 
         if self._loop.known is None:
-            self._attachment.review(model)
-            cls: type = type(self._trainer)
-            own = set(methods_of(cls, "prediction_step")) - {*step_methods(cls), COUNT_LABELS}
-            self._loop.known = not any(overrides(self._trainer, name) for name in own)
+            self._start(model)
         builder = self._builder(model, inputs, prediction_loss_only)
         if (sums := self._loop.pack_sums) is None:
             return self._run(evaluate, builder, inputs)
@@ -81,6 +81,15 @@ class Evaluation:
             # This leaves out the packs that accelerate repeats to fill the last batch of each rank.
             sums.append(self._trainer.accelerator.gather_for_metrics(rows).sum(0))
         return result
+
+    def _start(self, model: Any) -> None:
+        """All ranks take the most cautious way through this loop. Collective."""
+        self._attachment.review(model)
+        cls: type = type(self._trainer)
+        own = set(methods_of(cls, "prediction_step")) - {*step_methods(cls), COUNT_LABELS}
+        found = [any(overrides(self._trainer, name) for name in own), self._loop.windows is None]
+        foreign, unmerged = all_reduce_max(self._trainer.args.device, found)
+        self._loop.known, self._loop.windows = not foreign, None if unmerged else self._loop.windows
 
     def _over_packs(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """A batch that holds only pieces of prompts has no loss, and must not count as one of 0."""

@@ -34,8 +34,7 @@ class _Made(NamedTuple):
     builder: PassBuilder | None
     training: bool = False
     has_met_media: bool = False
-    stands: bool = True
-    """False if it is only for the batches that the probe was given."""
+    stands: bool = True  # False if it is only for the batches that the probe was given.
 
 
 class ProbeCache:

@@ -21,7 +21,7 @@ from ...step.passes import Pass
 from ...step.samples import Samples
 from .. import bridge
 from ..attachment import Attachment
-from .alignment import Align, as_the_host
+from .alignment import aligned, as_the_host
 from .pass_builder import PassBuilder
 from .probe_cache import ProbeCache
 
@@ -47,16 +47,15 @@ class _Step:
 
 
 class Steps:
-    def __init__(self, attachment: Attachment, probes: ProbeCache, align: Align) -> None:
+    def __init__(self, attachment: Attachment, probes: ProbeCache) -> None:
         self._attachment, self._trainer, self._budgeting = attachment, attachment.trainer, attachment.budgeting
-        self._probes, self._align = probes, align
-        self._step = _Step([])
+        self._probes, self._step = probes, _Step([])
 
     def draw(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         batches, count = original(*args, **kwargs)
         if batches and not self._step.batches:  # The first probe then comes before the step's callbacks.
             self._probes.for_rows(self._trainer.model_wrapped, batches, training=True)
-        self._step = _Step(list(batches))
+        self._step = _Step(list(batches)) if bridge.is_called_by_the_loop() else self._step
         return batches, count
 
     def train(self, original: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
@@ -66,16 +65,17 @@ class Steps:
             attachment.review(model, training=True)
             step.builder = self._probes.for_rows(model, step.batches[step.turn :], training=True)
             step.defers = step.turn == 0 and step.builder is not None and step.builder.decision.moves_samples
-        packs = self._probes.for_packs(model, training=True) if attachment.isolates_packs else None
+        packed = attachment.isolates_packs and (expected or "position_ids" in inputs)
+        packs = self._probes.for_packs(model, training=True) if packed else None
         count = args[0] if args else kwargs.get("num_items_in_batch")
 
         def train(each: Pass | None, given: Any) -> torch.Tensor:
             if step.builder and step.builder.objective.reads != "row":
                 bridge.count_withheld(self._trainer, each.withheld_tokens if each else 0)
-            aligned = partial(self._align, each, original)
+            step_on = partial(aligned, attachment, each, original)
             if each is None:
-                return attachment.counter.count_batch(aligned, model, as_the_host(attachment, given), *args, **kwargs)
-            return aligned(model, given, *args, **kwargs)
+                return attachment.counter.count_batch(step_on, model, as_the_host(attachment, given), *args, **kwargs)
+            return step_on(model, given, *args, **kwargs)
 
         step.turn, step.mixed = step.turn + expected, step.mixed or not expected
         in_place = partial(self._train_in_place, train, packs or (step.builder if expected else None), count)
