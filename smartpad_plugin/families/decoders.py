@@ -20,7 +20,7 @@ _HYBRIDS = {
     "qwen3_next|qwen3_5.*": ModelSupport(ATTENTION | {"linear_attention"}, mixers=("GatedDeltaNet",)),
 }
 _LOGIT_SCALES: dict[str, Callable[[Any], float]] = {
-    "cohere": lambda config: getattr(config, "logit_scale", 1.0),
+    "cohere": lambda config: getattr(config, "logit_scale", None) or 1.0,
     "falcon_h1": lambda config: config.lm_head_multiplier,
     "granite": lambda config: 1 / getattr(config, "logits_scaling", 1.0),
 }
