@@ -101,7 +101,7 @@ def updates_in_backward(trainer: Any) -> bool:
 
 
 def _zero_2_offloads(trainer: Any) -> bool:
-    if not trainer.is_deepspeed_enabled or (zero := trainer.accelerator.state.deepspeed_plugin).is_zero3():
+    if not trainer.is_deepspeed_enabled or (zero := trainer.accelerator.state.deepspeed_plugin).zero_stage == 3:
         return False
     offloads = zero.get_value("zero_optimization.offload_optimizer.device", "none") != "none"
     return bool(offloads or zero.get_value("zero_optimization.cpu_offload"))

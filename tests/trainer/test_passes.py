@@ -6,11 +6,13 @@ from collections import Counter
 import datasets
 import pytest
 import torch
+from accelerate import DeepSpeedPlugin
 from transformers import Trainer, TrainerCallback
 
 from harness.compare import assert_same_training, samples_in
 from harness.models import build_model, changing
 from smartpad_plugin import ConfigError, attach
+from smartpad_plugin.trainer.attach import attachment_of
 
 ONE_BY_EIGHT = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 8}
 
@@ -221,3 +223,14 @@ def test_a_prediction_step_of_the_users_gets_the_hosts_rows(trainer, samples):
         record.trainer.evaluate()
     assert rows == [len(batch["input_ids"]) for batch in own.eval_layer_batches] == [4, 4, 3]
     assert {len(batch["input_ids"]) for batch in plain.eval_layer_batches} == {1}
+
+
+@pytest.mark.parametrize(("stage", "device", "merges"), [(2, "cpu", False), (2, "none", True), (3, "cpu", True)])
+def test_only_zero_2_with_offloading_needs_one_pass_without_accumulation(trainer, monkeypatch, stage, device, merges):
+    """accelerate's real plugin, without the engine, whose offloading needs a compiled optimizer."""
+    own = trainer(gradient_accumulation_steps=1).trainer
+    config = {"zero_optimization": {"stage": stage, "offload_optimizer": {"device": device}}}
+    monkeypatch.setattr(type(own.accelerator.state), "deepspeed_plugin", DeepSpeedPlugin(hf_ds_config=config))
+    own.is_deepspeed_enabled = True
+    attach(own)
+    assert attachment_of(own).decision.merges == merges
