@@ -65,7 +65,8 @@ class Steps:
             attachment.review(model, training=True)
             step.builder = self._probes.for_rows(model, step.batches[step.turn :], training=True)
             step.defers = step.turn == 0 and step.builder is not None and step.builder.decision.moves_samples
-        packed = attachment.isolates_packs and (expected or "position_ids" in inputs)
+        drawn = (each["input_ids"].shape for each in step.batches)  # A wrapper may hand on a copy without positions.
+        packed = attachment.isolates_packs and ("position_ids" in inputs or inputs["input_ids"].shape in drawn)
         packs = self._probes.for_packs(model, training=True) if packed else None
         count = args[0] if args else kwargs.get("num_items_in_batch")
 
