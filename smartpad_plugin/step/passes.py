@@ -89,7 +89,7 @@ def build_pass(samples: Samples, planned: PassPlan, pad_id: int, target_multiple
     else:
         padding = (planned.unshared_length or planned.positions(rows)) - tokens
         source = np.pad(whole, (0, padding), constant_values=-1)[None]
-        positions = ranges(np.zeros(len(lengths) + 1, dtype=np.int64), np.append(lengths, padding))
+        positions = ranges(np.zeros(len(lengths) + 1, dtype=np.int64), np.append(lengths, padding)) % lengths.max()
         position_ids = torch.from_numpy(positions[None]).to(device, non_blocking=True)
         inputs = _flat(samples, samples.tokens, source, position_ids, pad_id)
         # Otherwise the last token of each sample would be trained to predict the first of the next.

@@ -14,6 +14,7 @@ from smartpad_plugin.step.spans import Spans
 
 COMPILED = {"torch_compile": True, "torch_compile_backend": "aot_eager"}
 WINDOWED = partial(build_model, "mistral", sliding_window=9, num_hidden_layers=1)
+LEARNED = {"max_position_embeddings": 128, "ffn_dim": 32, "word_embed_proj_dim": 48, "dropout": 0.0}
 
 
 def train(trainer, model, active, **options):
@@ -58,6 +59,17 @@ def test_steps_too_small_to_fill_the_sizes_keep_the_hosts_layout(trainer, sample
     assert positions() == rows
     assert any("batching = host: a compiled model's few sizes would compute" in line for line in said)
     assert positions(batching="flatten") > 1.08 * rows
+
+
+@pytest.mark.parametrize("model", [partial(build_model, "opt", **LEARNED), build_model], ids=["a table", "RoPE"])
+def test_the_filling_of_a_short_step_stays_within_the_samples_positions(both, samples, model):
+    """An epoch's last step has one sample, and the smallest size is longer than the table."""
+    step = {"per_device_train_batch_size": 8, "gradient_accumulation_steps": 4, "max_steps": 3}
+    with torch._dynamo.config.patch(disable=True):
+        stock, ours, _ = both(model, data=samples(65, 40, 120), **step, **COMPILED)
+    assert (ours.batches[-1]["attention_mask"] == 0).sum() > LEARNED["max_position_embeddings"]
+    assert max(int(batch["position_ids"].max()) for batch in ours.batches) < 120
+    assert_same_training(ours, stock)
 
 
 def test_the_probe_finds_lost_boundaries_and_the_control_fails(trainer, monkeypatch, said, blind):
