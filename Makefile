@@ -79,8 +79,9 @@ test-newest: $(VENVS)/newest/.ready
 	$(UV) pip list --quiet --python $(VENVS)/newest | grep -E '^(accelerate|datasets|peft|torch|torchao|transformers|trl) '
 	OMP_NUM_THREADS=1 $(VENVS)/newest/bin/pytest -q -m "not gpu" tests/trainer
 
-test-older: $(VENVS)/llamafactory-0.9.4/.ready $(VENVS)/axolotl-0.19.0/.ready
+test-older: $(VENVS)/llamafactory-0.9.4/.ready $(VENVS)/axolotl-0.19.0/.ready $(VENVS)/torch-2.4/.ready
 	$(MAKE) --jobs=2 --keep-going --output-sync=target test-older-llamafactory-0.9.4 test-older-axolotl-0.19.0
+	OMP_NUM_THREADS=1 $(VENVS)/torch-2.4/bin/pytest -q tests/older
 
 # docs/support.md says why these cannot run.
 LEFT_OUT_llamafactory-0.9.4 := neat_packing or train_sampling_strategy

@@ -2,9 +2,18 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cache
+from importlib.metadata import distributions
 from typing import Any, Literal
 
+from packaging.version import Version
+
 from ..hooktypes import Loss, ModelSupport
+
+
+@cache
+def _installed_torch() -> Version | None:
+    return next((Version(each.version) for each in distributions(name="torch")), None)
 
 
 @dataclass(frozen=True)
@@ -40,6 +49,7 @@ class TrainerFacts:
     """The longest padded row that the run can make, if that is known."""
     kernel_multiple: int = 0
     world_size: int | None = None
+    torch: Version | None = field(default_factory=_installed_torch)
     neftune: bool = False
     router_loss: bool = False
     data_parallel: bool = False

@@ -39,7 +39,7 @@ def decide(run: RunFacts, settings: Settings, trainer: TrainerFacts | None = Non
     decision = Decision(settings, pairs=loss.unit == "pair", degree=degree)
     sharding = list(_for_sharding(run, trainer, degree)) if degree > 1 else []
     shards = _applied(decision, sharding).shards
-    decision = _applied(decision, [*_for_layouts(run, settings, shards), *sharding])
+    decision = _applied(decision, [*_for_torch(run, trainer), *_for_layouts(run, settings, shards), *sharding])
     if "flatten" not in decision.declined:
         left_alone = f"{run.own_order} orders the samples" if run.own_order and not shards else None
         decision = replace(decision, compiled=run.compiled, left_alone=left_alone)
@@ -63,6 +63,14 @@ def _usual_loss(run: RunFacts) -> Loss:
         return Loss("token", reads_logits=False)
     reads_rows = run.stage == "orpo" or (run.stage == "rm" and not run.scores_by_position)
     return Loss("pair", reads="row" if reads_rows else "answer")
+
+
+def _for_torch(run: RunFacts, trainer: TrainerFacts) -> Iterator[Rule]:
+    """Older ones cannot tell what memory a card has free, or run a compiled model without its compiler."""
+    if trainer.torch and trainer.torch.release < (2, 6):
+        reason = f"all but the alignment needs torch 2.6 or later, and {trainer.torch.base_version} is installed"
+        yield reason, *_ALL
+        yield run.compiled and reason, "probe", "isolate"
 
 
 def _for_layouts(run: RunFacts, settings: Settings, shards: bool) -> Iterator[Rule]:

@@ -36,7 +36,7 @@ class Spans:
         bounds = np.cumsum([0, *self.lengths])
         counted = np.arange(self.total) - np.repeat(bounds[:-1] - shared[has_span], self.lengths)
         self.positions = counted % max(sample_lengths)
-        """The padding's stay below the longest sample's: they could pass the model's table, or switch RoPE's scaling."""
+        """The padding's stay below the longest sample's, lest they pass the model's table or switch RoPE's scaling."""
         keys = [self.places[sample] for sample in trie.order[has_span[:-1]]]
         self._tables: dict[str, Ints] = {
             "queries": bounds.astype(np.int32),

@@ -1,6 +1,8 @@
 import pytest
+from packaging.version import Version
 
 from smartpad_plugin import ConfigError, RunFacts, Settings
+from smartpad_plugin.config.trainer import TrainerFacts
 from smartpad_plugin.planning import step_rules
 from smartpad_plugin.planning.decision import Decision
 
@@ -82,3 +84,12 @@ def test_sharing_needs_a_flat_row_of_any_length(facts, settings, line):
 def test_insisting_where_it_cannot_be_done_names_the_key_and_the_reason(key, value):
     with pytest.raises(ConfigError, match=f"`smartpad.{key}: .*`sample_packing` lays out the batches. Use auto"):
         decide({"host_layout": "`sample_packing`"}, **{key: value})
+
+
+@pytest.mark.parametrize(
+    ("torch", "layout"), [("2.5.1+cu121", "host"), ("2.6.0a0+df5bbc0", "flatten"), ("2.10.0", "flatten")]
+)
+def test_an_old_torch_keeps_only_the_alignment(torch, layout):
+    decision = step_rules.decide(RunFacts(), Settings(), TrainerFacts(torch=Version(torch)))
+    assert (decision.layout, "pad" in decision.declined) == (layout, False)
+    assert ("needs torch 2.6 or later, and 2.5.1 is" in decision.explain()[-1]) == (layout == "host")
