@@ -28,10 +28,6 @@ _OWN_LOSSES = ("diffusion", "kd")
 _OTHER_ATTENTION = ("flex_attention", "xformers_attention", "sage_attention")
 _SPECIAL = ("pad_token", "eos_token", "unk_token")
 _TOKENS_IN_A_TILE = 32_768
-_WRONG_GRADIENTS = (
-    "Axolotl's `tiled_mlp` computes wrong gradients for a micro-batch of several rows, with or without smartpad. "
-    "Use one row (`micro_batch_size: 1` or packing, and no pairs), or DeepSpeed."
-)
 _UNKNOWN_TILES = (
     "`tiled_mlp` chooses its number of tiles by a row's length, and padding aligns only 1, 2 or 4 tiles for FP8. "
     "Set `tiled_mlp_num_shards`."
@@ -73,16 +69,8 @@ def read_facts(config: Mapping[str, Any], environment: Environment) -> RunFacts:
 def _with_tiling(facts: RunFacts, keys: Keys) -> RunFacts:
     count = keys.count("tiled_mlp_num_shards")
     facts = replace(facts, tiling=Tiling("`tiled_mlp`", count, _TOKENS_IN_A_TILE))
-    in_one_row = facts.host_packs or keys.block("smartpad").flag("packing")
-    tiles = facts.tiles(facts.micro_batch if in_one_row else 1)
-    if facts.fp8 and count is None and tiles > 2:
-        facts = replace(facts, warnings=(*facts.warnings, _UNKNOWN_TILES))
-    several_rows = facts.stage not in ("sft", "pt") or (facts.micro_batch > 1 and not in_one_row)
-    # Its backward pass pairs each tile with a stretch of memory, which is that tile only in a batch of one row.
-    if tiles > 1 and several_rows and not keys.given("deepspeed"):
-        effect = facts.batch_effect or "`tiled_mlp` on several rows"
-        return replace(facts, batch_effect=effect, warnings=(*facts.warnings, _WRONG_GRADIENTS))
-    return facts
+    unknown = facts.fp8 and count is None and facts.tiles_of_micro_batch(keys.block("smartpad").flag("packing")) > 2
+    return replace(facts, warnings=(*facts.warnings, _UNKNOWN_TILES)) if unknown else facts
 
 
 def _expected(keys: Keys, plugins: object) -> TrainerFacts:

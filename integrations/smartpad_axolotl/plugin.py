@@ -15,7 +15,7 @@ from smartpad_plugin.trainer.attach import attach_run, attachment_of
 from . import packing
 from .args import CARRIED_MULTIPLE, CARRIED_PADDING
 from .facts import HOST, host_packing_off, pads_only_by_default
-from .seams import show_host_collator_to_sampler
+from .seams import give_tiled_mlps_one_row, show_host_collator_to_sampler
 from .tokens import declare_pad_token
 
 _SUPPORTED = "Axolotl 0.21"
@@ -69,6 +69,11 @@ class SmartPadPlugin(BasePlugin):
             packing.end_documents(trainer)
         elif run.settings.packing and cfg.streaming and not run.settings.splits_samples:
             packing.limit_stream(cfg, trainer)
+        if run.facts.tiles() > 1 and give_tiled_mlps_one_row(trainer.model):
+            run.log.info(
+                "`tiled_mlp` gives a batch of several rows wrong gradients in this Axolotl. smartpad has mended that: "
+                "each tiled MLP gets the rows as one."
+            )
         attach_run(trainer, run)
         show_host_collator_to_sampler(trainer)
         if (attachment := attachment_of(trainer)) and attachment.count_packs and (packs := attachment.count_packs()):

@@ -22,6 +22,23 @@ def show_host_collator_to_sampler(trainer: Any) -> None:
         around(trainer, "_get_train_sampler", with_host_collator)
 
 
+def give_tiled_mlps_one_row(model: Any) -> int:
+    """Return how many there are. Their backward pass takes each tile for one stretch of memory, as it is in one row."""
+    tiled = [
+        module for module in model.modules() if getattr(type(module).forward, "__name__", "") == "tiled_mlp_forward"
+    ]
+    for module in tiled:
+        around(module, "forward", _in_one_row)
+    return len(tiled)
+
+
+def _in_one_row(forward: Callable[..., Any], states: Any) -> Any:
+    """A block of experts may also return its router's logits, which have a line for each token either way."""
+    output = forward(states.flatten(0, 1)[None] if states.ndim == 3 else states)
+    shape = (*states.shape[:-1], -1)
+    return (output[0].reshape(shape), *output[1:]) if isinstance(output, tuple) else output.reshape(shape)
+
+
 def configure_warm_up(builder: Any, steps: int) -> dict[str, Any]:
     """The training arguments that the host derives from a step total. `builder` needs only a `cfg`."""
     from axolotl.core.builders.base import TrainerBuilderBase

@@ -128,6 +128,11 @@ class RunFacts:
         longest = max(samples * (self.max_length or 1), tokens)
         return self.tiling.count or -(-longest // (self.tiling.tokens * self.sharding.shards))
 
+    def tiles_of_micro_batch(self, packed: bool) -> int:
+        """Where a sample may be cut, the MLP gets all rows of a micro-batch as one."""
+        rows = self.micro_batch * (1 if self.stage in ("sft", "pt") else 2)
+        return self.tiles(rows if packed or self.host_packs or self.tiles() > 1 else 1)
+
     @property
     def host_packs(self) -> bool:
         return self.host_layout in _PACKERS

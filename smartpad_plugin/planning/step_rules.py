@@ -110,10 +110,10 @@ def _for_shapes(run: RunFacts, decision: Decision) -> Iterator[Rule]:
     yield buckets, "flatten", "merge", "skip", "share", "shard"
     yield run.fixed_buffers and f"{run.fixed_buffers} sizes its buffers for a micro-batch", "merge"
     if tiling := run.tiling:
-        yield run.tiles() > 1 and f"{tiling.key} may give a pass of several rows a wrong gradient", "regroup"
         budget = settings.tokens_per_pass if isinstance(settings.tokens_per_pass, int) else 0
-        more = run.fp8 and run.tiles(run.micro_batch * (1 + decision.pairs), budget) > run.tiles()
-        yield more and f"{tiling.key} would cut a long flat row into more tiles than are aligned for FP8", "flatten"
+        more = run.fp8 and run.tiles(run.micro_batch * (1 + decision.pairs), budget) > run.tiles_of_micro_batch(False)
+        reason = more and f"{tiling.key} would cut a long row into more tiles than are aligned for FP8"
+        yield reason, "merge" if run.tiles() > 1 else "flatten"
 
 
 def _for_trainer(trainer: TrainerFacts, loss: Loss, decision: Decision) -> Iterator[Rule]:

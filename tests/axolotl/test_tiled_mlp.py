@@ -1,10 +1,15 @@
 """Axolotl's real `tiled_mlp`. `harness.fp8` says what stands in for the GPU."""
 
 import pytest
+import torch
+from axolotl.monkeypatch.tiled_mlp.patch import patch_tiled_mlp
 from transformers.models.llama.modeling_llama import LlamaMLP
+from transformers.models.mixtral.modeling_mixtral import MixtralSparseMoeBlock
 
 from harness.compare import assert_same_training
 from harness.fp8 import MISALIGNED, cuda_shape_rule, to_float8
+from harness.models import build_model
+from smartpad_axolotl.seams import give_tiled_mlps_one_row
 
 FOUR = {"tiled_mlp_num_shards": 4}
 
@@ -53,22 +58,44 @@ def test_without_a_count_short_rows_are_one_tile_and_merge_under_fp8(train):
     assert len(ours.batches) == 2
 
 
-def test_one_row_trains_as_in_the_host_and_skips_unlabelled_positions(train):
-    ours = train(FOUR)
+def test_one_row_trains_as_in_the_host_and_merges(train):
+    ours = train({**FOUR, "smartpad": {"tokens_per_pass": 4096}})
+    assert len(ours.batches) == 2
     assert sum(ours.output_positions) < ours.real_tokens
     assert_same_training(ours, train(FOUR, stock=True))
 
 
-def test_several_rows_stay_as_the_host_made_them(train, said):
-    ours, stock = (train(FOUR, micro_batch=2, stock=stock) for stock in (False, True))
-    assert ours.lengths == stock.lengths
-    assert_same_training(ours, stock)
-    assert any(line.startswith("WARNING") and "wrong gradients" in line for line in said)
+@pytest.mark.parametrize(
+    ("stage", "batching"), [("sft", "auto"), ("sft", "regroup"), ("sft", "host"), ("dpo", "auto"), ("kto", "auto")]
+)
+def test_several_rows_get_the_gradient_of_the_untiled_model(train, job, said, stage, batching):
+    untiled = job(stage, micro_batch=2, accumulation=4, steps=2, stock=True).run()
+    ours = train({**FOUR, "smartpad": {"batching": batching}}, micro_batch=2, stage=stage)
+    assert ours.flattened == (batching == "auto" and stage != "kto")
+    assert any("smartpad has mended that" in line for line in said)
+    assert_same_training(ours, untiled)
 
 
-def test_the_control_shows_that_a_pass_of_several_rows_gets_a_wrong_gradient(train, ignore_tiles):
-    ignore_tiles()
-    ours = train({**FOUR, "smartpad": {"batching": "regroup", "tokens_per_pass": 4096}})
-    stock = train(FOUR, stock=True)
-    assert ours.logged("loss")[0] == pytest.approx(stock.logged("loss")[0], rel=1e-4)
-    assert ours.logged("grad_norm")[0] != pytest.approx(stock.logged("grad_norm")[0], rel=1e-2)
+def test_the_control_is_the_stock_host(train, job):
+    untiled = job(micro_batch=2, accumulation=4, steps=2, stock=True).run()
+    stock = train(FOUR, micro_batch=2, stock=True)
+    assert stock.logged("loss")[0] == pytest.approx(untiled.logged("loss")[0], rel=1e-4)
+    assert stock.logged("grad_norm")[0] != pytest.approx(untiled.logged("grad_norm")[0], rel=1e-2)
+
+
+def test_a_block_of_experts_is_mended_too(monkeypatch):
+    """The host tiles it only beside kernels that need a GPU, so its patch is applied by hand."""
+
+    def gradient(mend):
+        model = build_model("mixtral", num_local_experts=4)
+        assert not mend or give_tiled_mlps_one_row(model) == 2
+        ids = torch.arange(3, 51).view(3, 16)
+        model(ids, labels=ids).loss.backward()
+        return torch.cat([weight.grad.flatten() for weight in model.parameters()])
+
+    untiled = gradient(mend=False)
+    monkeypatch.setattr(MixtralSparseMoeBlock, "forward", MixtralSparseMoeBlock.forward)
+    patch_tiled_mlp("mixtral", cfg_num_shards=4, use_scattermoe=True)
+    torch.testing.assert_close(gradient(mend=True), untiled)
+    with pytest.raises(RuntimeError, match="view size"):
+        gradient(mend=False)

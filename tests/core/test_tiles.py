@@ -2,7 +2,7 @@
 
 import pytest
 
-from smartpad_plugin import make_plan
+from smartpad_plugin import ConfigError, make_plan
 from smartpad_plugin.planning.step_rules import decide
 from smartpad_plugin.plugins import create_manager
 from smartpad_plugin.run import parse_config
@@ -45,10 +45,9 @@ def test_each_tile_is_aligned(planned, keys, base):
     ("keys", "layout", "merges"),
     [
         ({}, "flatten", True),
-        (FOUR, "flatten", False),
-        ({**FOUR, "micro_batch_size": 2}, "host", False),
-        ({**FOUR, "rl": "dpo"}, "host", False),
-        ({**FOUR, "micro_batch_size": 2, "deepspeed": {}}, "flatten", False),
+        ({**FOUR, "micro_batch_size": 2}, "flatten", True),
+        ({**FOUR, "rl": "dpo"}, "flatten", True),
+        ({"sequence_len": 40_000, "smartpad": {"tokens_per_pass": 32_768}}, "flatten", True),
         ({"sequence_len": 16_384, "micro_batch_size": 2}, "flatten", True),
         ({"sequence_len": 16_384, "micro_batch_size": 5}, "regroup", True),
         ({"sequence_len": 16_384, "micro_batch_size": 5, "fp8": False}, "flatten", True),
@@ -58,10 +57,12 @@ def test_each_tile_is_aligned(planned, keys, base):
 def test_the_layout(planned, keys, layout, merges):
     plan, decision = planned(**keys)
     assert (plan.batching, decision.merges) == (layout, merges)
-    assert any("wrong gradients" in warning for warning in plan.warnings) == (layout == "host")
 
 
 def test_a_multiple_that_breaks_the_tiles_and_an_unknown_count_get_warnings(planned):
     assert "in 4 tiles needs a multiple of 64" in planned(**FOUR, pad_to_multiple_of=32)[0].warnings[0]
     assert "Set `tiled_mlp_num_shards`" in planned(sequence_len=70_000)[0].warnings[0]
+    assert "Set `tiled_mlp_num_shards`" in planned(sequence_len=40_000, micro_batch_size=2)[0].warnings[0]
+    with pytest.raises(ConfigError, match="more tiles than are aligned"):
+        planned(sequence_len=40_000, smartpad={"tokens_per_pass": 70_000})
     assert not planned(sequence_len=65_536)[0].warnings

@@ -14,7 +14,7 @@ _MOST_FORESEEN = 4
 def smartpad_constraints(facts: RunFacts, settings: Settings) -> Constraint | None:
     if facts.tiling is None:
         return None
-    tiles = facts.tiles(facts.micro_batch if settings.packing or facts.host_packs else 1)
+    tiles = facts.tiles_of_micro_batch(settings.packing)
     if facts.tiling.count is None and tiles > 2:
         tiles = _MOST_FORESEEN
     if tiles == 1:

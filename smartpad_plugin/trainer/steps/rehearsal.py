@@ -33,11 +33,9 @@ def rehearsing(
     samples = from_every_rank(cut_from(real, checks.probe_length(model), media))[0]
     tokens, extras = send_to_device((samples.tokens, samples.extras), checks.trainer.args.device)
     samples, count = replace(samples, tokens=tokens, extras=extras), checks.count
-    # A tiled MLP's gradient may be right for one row only. No sample then leaves its micro-batch.
-    drawn = [1] if checks.facts.tiles() > 1 else list(range(len(samples.lengths)))
-    everyone = list(range(len(drawn)))
+    everyone = list(range(len(samples.lengths)))
     width = rounding.without_soft_rules().length(int(samples.lengths.max()))
-    batch = build_pass(samples, PassPlan(drawn, width, None), checks.pad_id).inputs
+    batch = build_pass(samples, PassPlan(everyone, width, None), checks.pad_id).inputs
 
     def check(rehearsal: Rehearsal, findings: Findings, sharded: bool = False) -> str | None:
         builder = builder_of(findings)
