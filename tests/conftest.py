@@ -199,7 +199,7 @@ def join_branches(monkeypatch, blind):
         def build_joined(spans, *args):
             build(spans, *args)
             ends = zip(np.cumsum(spans.lengths), spans.key_lengths, strict=True)
-            spans._tables["gather"] = np.concatenate([np.arange(end - keys, end) for end, keys in ends])
+            spans.keys = [np.arange(end - keys, end) for end, keys in ends][: len(spans.keys)]
 
         monkeypatch.setattr(Spans, "__init__", build_joined)
         if unnoticed:

@@ -6,7 +6,7 @@ inputs, as a tensor whose shape never changes, and only a kernel or an operator 
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from functools import cache
+from functools import cache, lru_cache, partial
 from itertools import pairwise
 from typing import Any
 
@@ -18,7 +18,7 @@ from transformers.modeling_utils import AttentionInterface
 from ..planning.rounding import round_up
 from ..seams import swapped
 from ..step.spans import Spans
-from .attention import SpanMask, without_cudnn
+from .bucketed import Buckets
 from .parts import compute_dtype, text_config, uses_flash_attention
 from .varlen import attend_within, suits_kernel
 
@@ -45,8 +45,8 @@ class CompiledFlattener:
 
 @cache
 def _registered(varlen: bool) -> str:
-    name = f"smartpad_compiled_{'varlen' if varlen else 'in_turn'}"
-    AttentionInterface.register(name, _attend_by_kernel if varlen else _attend_in_turn)
+    name = f"smartpad_compiled_{'varlen' if varlen else 'in_buckets'}"
+    AttentionInterface.register(name, _attend_by_kernel if varlen else _attend_in_buckets)
     AttentionMaskInterface.register(name, _window)
     return name
 
@@ -62,47 +62,48 @@ def _attend_by_kernel(
     module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor, **kw: Any
 ) -> tuple[Tensor, None]:
     if not suits_kernel(query, value, kw):
-        return _attend_in_turn(module, query, key, value, attention_mask, **kw)
+        return _attend_in_buckets(module, query, key, value, attention_mask, **kw)
     bounds, window = kw["cu_seq_lens_q"].to(query.device), attention_mask.shape[0] or None
     return attend_within(query, key, value, (bounds, bounds), (query.shape[2],) * 2, window, kw.get("scaling")), None
 
 
-def _attend_in_turn(
+def _attend_in_buckets(
     module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor, **kw: Any
 ) -> tuple[Tensor, None]:
     states = (each.to(compute_dtype(query)) for each in (query, key, value))
-    return _in_turn(*states, kw["cu_seq_lens_q"], attention_mask.shape[0], kw.get("scaling")), None
+    return _in_buckets(*states, kw["cu_seq_lens_q"], attention_mask.shape[0], kw.get("scaling")), None
 
 
-def _samples(bounds: Tensor) -> list[slice]:
-    return [slice(start, end) for start, end in pairwise(bounds.tolist()) if end > start]
+def _lengths(bounds: Tensor) -> tuple[int, ...]:
+    return tuple(end - start for start, end in pairwise(bounds.tolist()) if end > start)
 
 
-def _in_sample(window: int, scale: float | None, *states: Tensor) -> Tensor:
-    length, device = states[0].shape[2], states[0].device
-    mask = SpanMask(Spans([length], 0, device), window, False).for_span(length, None, device) if window else None
-    with without_cudnn(), torch.autocast(device.type, enabled=False):
+@lru_cache(maxsize=2)  # A model's layers have up to two kinds of window.
+def _buckets(lengths: tuple[int, ...], window: int, device: torch.device) -> Buckets:
+    return Buckets(Spans(list(lengths), 0, device), eager=False, width=0, window=window)
+
+
+def _attend(bounds: Tensor, window: int, scale: float | None, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    def in_rows(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
         attend = torch.nn.functional.scaled_dot_product_attention
-        return attend(*states, mask, is_causal=mask is None, scale=scale, enable_gqa=True).transpose(1, 2)
+        return attend(query, key, value, mask, is_causal=mask is None, scale=scale).transpose(1, 2)
+
+    with torch.autocast(query.device.type, enabled=False):
+        return _buckets(_lengths(bounds), window, query.device).attend(in_rows, query, key, value, query.dtype)
 
 
 @torch.library.custom_op("smartpad::attend", mutates_args=())
-def _in_turn(query: Tensor, key: Tensor, value: Tensor, bounds: Tensor, window: int, scale: float | None) -> Tensor:
-    parts = [_in_sample(window, scale, *(each[:, :, own] for each in (query, key, value))) for own in _samples(bounds)]
-    return torch.cat(parts, dim=1).contiguous()
+def _in_buckets(query: Tensor, key: Tensor, value: Tensor, bounds: Tensor, window: int, scale: float | None) -> Tensor:
+    return _attend(bounds, window, scale, query, key, value).contiguous()
 
 
 @torch.library.custom_op("smartpad::attend_backward", mutates_args=())
-def _in_turn_backward(
+def _in_buckets_backward(
     gradient: Tensor, query: Tensor, key: Tensor, value: Tensor, bounds: Tensor, window: int, scale: float | None
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Computes each sample's attention again, since an opaque operator keeps no graph."""
-    parts = []
-    for own in _samples(bounds):
-        states = (each[:, :, own] for each in (query, key, value))
-        parts.append(torch.func.vjp(lambda *given: _in_sample(window, scale, *given), *states)[1](gradient[:, own]))
-    to_query, to_key, to_value = (torch.cat(each, dim=2).contiguous() for each in zip(*parts, strict=True))
-    return to_query, to_key, to_value
+    """Computes the attention again, since an opaque operator keeps no graph."""
+    to_query, to_key, to_value = torch.func.vjp(partial(_attend, bounds, window, scale), query, key, value)[1](gradient)
+    return to_query.contiguous(), to_key.contiguous(), to_value.contiguous()
 
 
 def _keep(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -111,9 +112,11 @@ def _keep(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 
 def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-    return *_in_turn_backward(gradient, *ctx.saved_tensors, *ctx.options), None, None, None
+    return *_in_buckets_backward(gradient, *ctx.saved_tensors, *ctx.options), None, None, None
 
 
-_in_turn.register_fake(lambda query, _, value, *__: query.new_empty(1, query.shape[2], query.shape[1], value.shape[3]))
-_in_turn_backward.register_fake(lambda _, *given: tuple(each.new_empty(each.shape) for each in given[:3]))
-_in_turn.register_autograd(_backward, setup_context=_keep)
+_in_buckets.register_fake(
+    lambda query, _, value, *__: query.new_empty(1, query.shape[2], query.shape[1], value.shape[3])
+)
+_in_buckets_backward.register_fake(lambda _, *given: tuple(each.new_empty(each.shape) for each in given[:3]))
+_in_buckets.register_autograd(_backward, setup_context=_keep)

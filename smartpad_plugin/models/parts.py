@@ -1,11 +1,14 @@
 """Finds the parts of a model behind PEFT, value heads and distributed wrappers."""
 
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from itertools import takewhile
 from typing import Any
 
 import torch
 from transformers import PreTrainedModel
+
+from ..seams import swapped
 
 _POSITION_TABLES = ("wpe", "position_embeddings", "embed_positions", "positions_embed")
 
@@ -97,6 +100,11 @@ def _allows_tf32() -> bool:
 
 def uses_flash_attention(config: Any) -> bool:
     return "flash" in str(config._attn_implementation)
+
+
+def in_groups_of(attention: Any, size: int) -> AbstractContextManager[None]:
+    """Tell transformers' attention functions how many heads now share each key and value."""
+    return swapped(attention, **{name: size for name in ["num_key_value_groups"] if hasattr(attention, name)})
 
 
 def compute_dtype(tensor: torch.Tensor) -> torch.dtype:

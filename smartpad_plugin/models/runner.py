@@ -46,7 +46,7 @@ class Models:
 class Ran(NamedTuple):
     output: Any
     linear: bool
-    """Whether attention's memory was in proportion to the tokens. Sample by sample, it may grow with their square."""
+    """Whether attention's memory was in proportion to the tokens. In buckets, it may grow with their square."""
 
 
 def run_pass(each: Pass, models: Models, objective: Objective, trainer: Any, compute: Compute) -> Ran:

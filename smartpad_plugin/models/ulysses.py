@@ -8,9 +8,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..seams import swapped
 from ..step.heads import deal_heads
 from ..step.shards import SequenceGroup
+from .parts import in_groups_of
 
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 """Takes [1, heads, tokens, size], and returns [1, tokens, heads, size]."""
@@ -32,7 +32,7 @@ def attend_across(
     local, queries, keys, kept = _dealt(query.shape[1], key.shape[1], group.degree, query.device)
 
     def on_own_heads(*states: Tensor) -> Tensor:
-        with swapped(module, **{name: local for name in ["num_key_value_groups"] if hasattr(module, name)}):
+        with in_groups_of(module, local):
             return attend(*(each.transpose(1, 2) for each in states))
 
     given = (_heads(each.transpose(1, 2), index) for each, index in ((query, queries), (key, keys), (value, keys)))

@@ -61,17 +61,21 @@ def halve(lengths: Sequence[int], groups: Groups, count: int) -> Groups:
     return _fullest_first(lengths, groups)
 
 
-def cut_into_rows(widths: Sequence[int], capacity: int, pass_costs: Ints, reach: Ints) -> list[int]:
+def cut_into_rows(
+    widths: Sequence[int] | Ints, capacity: float, pass_costs: Ints, reach: Ints, rows_for: Ints | None = None
+) -> list[int]:
     """How many of the samples, in their order, go into each pass of padded rows.
 
     A pass that starts at sample i ends at `reach[i]` or before, and holds at most `capacity` positions. Otherwise a
-    new one starts there only if that saves more than `pass_costs[i]` positions of padding.
+    new one starts there only if that saves more than `pass_costs[i]` positions of padding. A sample may have a width
+    on each of several axes, and a pass of n samples `rows_for[n - 1]` rows.
     """
-    count, given = len(widths), np.array(widths)
+    count, given = len(widths), np.array(widths).reshape(len(widths), -1)
+    heights = np.arange(1, count + 1) if rows_for is None else rows_for
     cost, rows = np.zeros(count + 1), [0] * count
     for start in reversed(range(count)):
-        widest = np.maximum.accumulate(given[start : reach[start]])
-        areas = widest * np.arange(1, len(widest) + 1)
+        widest = np.maximum.accumulate(given[start : reach[start]]).prod(axis=1)
+        areas = widest * heights[: len(widest)]
         options = np.arange(max(int(areas.searchsorted(capacity, "right")), 1), 0, -1)
         costs = areas[options - 1] + pass_costs[start] + cost[start + options]
         cost[start], rows[start] = costs.min(), int(options[costs.argmin()])

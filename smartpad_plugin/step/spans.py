@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..arrays import Ints
+from .buckets import Lookup
 from .trie import Trie
 
 
@@ -37,13 +37,10 @@ class Spans:
         counted = np.arange(self.total) - np.repeat(bounds[:-1] - shared[has_span], self.lengths)
         self.positions = counted % max(sample_lengths)
         """The padding's stay below the longest sample's, lest they pass the model's table or switch RoPE's scaling."""
-        keys = [self.places[sample] for sample in trie.order[has_span[:-1]]]
-        self._tables: dict[str, Ints] = {
-            "queries": bounds.astype(np.int32),
-            "keys": np.cumsum([0, *self.key_lengths]).astype(np.int32),
-            "gather": np.concatenate([*keys, np.arange(self.total - padding, self.total)]),
-        }
-        self._placed: dict[tuple[str, torch.device], torch.Tensor] = {}
+        self.keys = [self.places[sample] for sample in trie.order[has_span[:-1]]]
+        """For each span but the padding's, where its keys are in the row."""
+        self._bounds = [Lookup(each.astype(np.int32)) for each in (bounds, np.cumsum([0, *self.key_lengths]))]
+        self._gather = Lookup(np.concatenate([*self.keys, np.arange(self.total - padding, self.total)]))
 
     def is_row(self, rows: int, length: int) -> bool:
         """Whether states of this shape are the flat row, or this rank's stretch of it."""
@@ -58,26 +55,20 @@ class Spans:
 
     def cu_seq_lens(self, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
         """Of the queries and of the keys."""
-        return self._on(device, "queries"), self._on(device, "keys")
+        return self._bounds[0].on(device), self._bounds[1].on(device)
 
     def gathered(self, states: torch.Tensor) -> torch.Tensor:
         """Keys or values as [1, heads, tokens, size], with those of each span's shared start before its own."""
         if not self.forks:
             return states
         by_token = states.transpose(1, 2).squeeze(0)
-        picked = pick(by_token.flatten(1), self._on(states.device, "gather"))
+        picked = pick(by_token.flatten(1), self._gather.on(states.device))
         return picked.view(1, -1, *by_token.shape[1:]).transpose(1, 2)
 
     def flash_arguments(self, device: torch.device) -> dict[str, Any]:
         queries, keys = self.cu_seq_lens(device)
         longest = {"max_length_q": max(self.lengths), "max_length_k": self.longest}
         return {"cu_seq_lens_q": queries, "cu_seq_lens_k": keys, **longest}
-
-    def _on(self, device: torch.device, name: str) -> torch.Tensor:
-        """Under a `device_map`, each layer needs them on its own device."""
-        if (name, device) not in self._placed:
-            self._placed[name, device] = torch.from_numpy(self._tables[name]).to(device, non_blocking=True)
-        return self._placed[name, device]
 
 
 def pick(lines: torch.Tensor, index: torch.Tensor) -> torch.Tensor:

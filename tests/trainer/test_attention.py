@@ -1,4 +1,4 @@
-"""Attention over a flat row: the loop over samples, and the kernels that take all of them in one call."""
+"""Attention over a flat row: in buckets, and by the kernels that take all samples in one call."""
 
 from functools import partial
 from types import SimpleNamespace
@@ -6,35 +6,107 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from transformers import AttentionInterface
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from harness.compare import assert_same_training
 from harness.flash import FLASH, attend_between, standing_in_for_flash
 from harness.models import build_model
+from harness.watch import in_probe
 from smartpad_plugin import attach
 from smartpad_plugin.models import varlen
+from smartpad_plugin.models.bucketed import Buckets
+from smartpad_plugin.step.spans import Spans
+from smartpad_plugin.step.trie import build_trie
 
 CPU = torch.device("cpu")
 
 
-def test_attention_costs_the_sum_of_squares_and_avoids_cudnn(trainer, monkeypatch):
+@pytest.fixture
+def sdpa_calls(monkeypatch):
+    """The query, key and mask of each call outside the probe."""
     real, calls = torch.nn.functional.scaled_dot_product_attention, []
 
-    def counting(query, key, value, attn_mask=None, **options):
-        if ours.trains:
-            calls.append((query.shape[0], query.shape[2], attn_mask))
+    def noting(query, key, value, attn_mask=None, *args, **options):
+        if not in_probe():
+            calls.append(SimpleNamespace(query=query.shape, key=key.shape, mask=attn_mask))
             assert not torch.backends.cuda.cudnn_sdp_enabled()
-        return real(query, key, value, attn_mask=attn_mask, **options)
+        return real(query, key, value, attn_mask, *args, **options)
 
-    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", counting)
-    ours = trainer()
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", noting)
+    return calls
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_sdpa_gets_a_few_batches_that_its_efficient_kernel_takes(trainer, samples, sdpa_calls, compiled):
+    """On a card, that kernel refuses grouped keys, and the one that is left keeps every score."""
+    step = {"per_device_train_batch_size": 32, "gradient_accumulation_steps": 1, "max_steps": 1}
+    data, options = samples(32, 20, 200), {"torch_compile": True, "torch_compile_backend": "eager"} if compiled else {}
+    ours = trainer(build_model(num_hidden_layers=1), data, **step, **options)
     attach(ours.trainer)
-    ours.trainer.train()
-    assert all(rows == 1 and length <= 60 and mask is None for rows, length, mask in calls)
-    assert sum(length for _, length, _ in calls) == 2 * sum(ours.lengths)
+    with torch._dynamo.config.patch(disable=True):
+        ours.trainer.train()
+    calls = sdpa_calls[: len(sdpa_calls) // (1 + compiled)]
+    assert 1 < len(calls) <= 3
+    assert all(call.query == call.key and call.mask is None for call in calls)
+    assert (
+        sum(call.key[0] * call.key[2] ** 2 for call in calls) < 0.7 * 32 * max(len(row["labels"]) for row in data) ** 2
+    )
     assert ours.trainer.model.config._attn_implementation == "sdpa"
     assert torch.backends.cuda.cudnn_sdp_enabled()
+
+
+def test_all_layers_and_their_recomputation_get_the_same_masks(trainer, sdpa_calls):
+    ours = trainer(build_model("mistral", sliding_window=2), max_steps=1, gradient_checkpointing=True)
+    attach(ours.trainer)
+    ours.trainer.train()
+    assert len({id(call.mask) for call in sdpa_calls}) == len(sdpa_calls) / 4 > 0
+
+
+def test_long_samples_are_not_padded_to_each_other():
+    calls, lengths = [], [9000, 8000, 7000, 6000, 5000, 16, 8]
+    states = [torch.zeros(1, 1, sum(lengths), 1)] * 3
+    buckets = Buckets(Spans(lengths, 0, CPU), eager=False, width=1, window=None)
+    buckets.attend(lambda query, *_: (calls.append(query.shape), query.transpose(1, 2))[1], *states, torch.float32)
+    assert [(shape[0], shape[2]) for shape in calls] == [*((1, length) for length in lengths[:5]), (2, 16)]
+
+
+@given(
+    rows=st.lists(
+        st.tuples(st.integers(0, 40), st.lists(st.integers(1, 2), min_size=1, max_size=30)), min_size=1, max_size=7
+    ),
+    padding=st.integers(0, 50),
+    window=st.none() | st.integers(2, 40),
+    flags=st.tuples(st.booleans(), st.booleans()),
+    width=st.sampled_from([2, 64]),
+)
+def test_buckets_give_each_sample_its_own_attention_and_gradient(rows, padding, window, flags, width):
+    (eager, shares), rows = flags, [np.array([0] * start + rest) for start, rest in rows]
+    spans = Spans(list(map(len, rows)), padding, CPU, build_trie(rows) if shares else None)
+    generator = torch.Generator().manual_seed(0)
+    states = [
+        torch.randn(1, heads, spans.total, 4, generator=generator).double().requires_grad_() for heads in (4, 2, 2)
+    ]
+
+    def in_rows(query, key, value, mask):
+        assert mask is not None or not eager
+        return torch.nn.functional.scaled_dot_product_attention(
+            query, key, value, mask, is_causal=mask is None
+        ).transpose(1, 2)
+
+    def alone(places):
+        own, bounds = (each[0].transpose(0, 1)[places] for each in states), torch.tensor([0, len(places)])
+        return attend_between(bounds, bounds, *own, window=window and window - 1)
+
+    found = Buckets(spans, eager, width, window).attend(in_rows, *states, torch.float64)[
+        0, np.concatenate(spans.places)
+    ]
+    expected = torch.cat([alone(places) for places in spans.places])
+    torch.testing.assert_close(found, expected)
+    gradients = [torch.autograd.grad(each.square().sum(), states, materialize_grads=True) for each in (found, expected)]
+    torch.testing.assert_close(*gradients)
 
 
 @pytest.fixture
@@ -138,5 +210,5 @@ def test_a_kernel_that_cannot_fork_flattens_without_sharing(both, prompted, kern
     assert ours.real_tokens == stock.real_tokens
 
 
-def test_a_build_without_the_kernel_keeps_the_loop():
+def test_a_build_without_the_kernel_keeps_the_buckets():
     assert not varlen.kernel_is_right(CPU)

@@ -73,7 +73,7 @@ def test_the_filling_of_a_short_step_stays_within_the_samples_positions(both, sa
 
 
 def test_the_probe_finds_lost_boundaries_and_the_control_fails(trainer, monkeypatch, said, blind):
-    monkeypatch.setattr(compiled, "_samples", lambda bounds: [slice(0, int(bounds[-1]))])
+    monkeypatch.setattr(compiled, "_lengths", lambda bounds: (int(bounds[-1]),))
     stock = train(trainer, WINDOWED, False)
     with torch.compiler.set_stance("default"), torch._dynamo.config.patch(disable=True):
         assert_same_training(train(trainer, WINDOWED, True), stock)

@@ -43,13 +43,14 @@ def test_each_sequence_starts_anew_in_few_aligned_calls(lengths):
     assert torch.equal(*(torch.autograd.grad(each.sum(), flat)[0] for each in (found, expected)))
     assert len(mixer.shapes) <= MOST_CALLS
     assert {width % 16 for _, width in mixer.shapes} == {0}
+    assert {rows for rows, _ in mixer.shapes} <= {1, 2, 4, 8, 16, 32}  # fla compiles for each number.
 
 
 def test_short_samples_are_not_padded_to_a_long_one():
     mixer, lengths = RunningSum(), [50] * 20 + [2000] + [50] * 20
     with in_rows([mixer], lengths, 1):
         mixer(torch.zeros(1, sum(lengths), 1))
-    assert mixer.shapes == [(1, 2000), (40, 50)]
+    assert sorted(mixer.shapes, key=lambda shape: shape[::-1]) == [(8, 50), (32, 50), (1, 2000)]
 
 
 def test_fp8_layers_within_a_mixer_get_their_multiple(trainer):

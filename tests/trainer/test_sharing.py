@@ -147,7 +147,7 @@ def test_the_probe_finds_branches_that_see_each_other(both, prompted, said, join
 
 
 def test_the_probe_finds_a_start_that_gets_no_gradient_from_its_branches(both, prompted, said, monkeypatch):
-    monkeypatch.setattr("smartpad_plugin.step.spans.pick", lambda lines, index: lines.detach()[index])
+    monkeypatch.setattr("smartpad_plugin.models.bucketed.pick", lambda lines, index: lines.detach()[index])
     stock, ours, line = both(data=prompted())
     assert "batching = flatten" in line
     assert any("share_prefixes = false: in the probe, the gradient changed" in each for each in said)
