@@ -61,7 +61,6 @@ class TrainerFacts:
     """Whether DeepSpeed or FSDP runs the model."""
     zero_2_offloads_at_once: bool = False
     deepspeed_counts_passes: bool = False
-    fp16: bool = False
     fp8_in_evaluation: bool = False
     updates_in_backward: bool = False
     trusts_remote_code: bool = False

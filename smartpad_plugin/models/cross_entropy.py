@@ -1,4 +1,4 @@
-"""The weighted cross-entropy of an output layer, computed a few positions at a time."""
+"""The weighted cross-entropy of an output layer, computed a chunk of positions at a time."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,13 +8,20 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from ..hooktypes import ModelSupport
+from ..planning.rounding import round_up
 from ..step.passes import Targets
 from .parts import compute_dtype
 
-# 512 positions of a 128,000-word vocabulary in 16 bits, which keeps a card's matrix units busy.
-CHUNK_BYTES = 1 << 27
+# Each chunk sweeps the whole weight and its gradient. So its logits may take what one float32 copy of the host's would,
+# of which the host holds three, within these bounds. The upper one is 4,096 positions of 128,000 words in 16 bits.
+CHUNK_BYTES = (1 << 27, 1 << 30)
+# A chunk's softmax is in float32, for this much at a time.
+SOFTMAX_BYTES = 1 << 27
 # Every FP8 recipe's multiple divides this.
 _CHUNK_MULTIPLE = 128
+# Float16 needs a loss scale, which only the backward pass knows. So each side of a product gets a scale of its own: the
+# largest under which no sum can overflow.
+_SLOPE_SCALE, _SUM_SCALE = 256, 128
 
 
 def is_plain_linear(layer: Any, forward: Callable[..., Any]) -> bool:
@@ -28,18 +35,21 @@ def linear_loss(layer: Any, hidden: Tensor, targets: Targets, support: ModelSupp
     return _LinearLoss.apply(hidden, layer.weight, layer.bias, targets, support, torch.is_grad_enabled())
 
 
-def recomputed_loss(
-    forward: Callable[..., Tensor], vocabulary: int, hidden: Tensor, targets: Targets, support: ModelSupport
+def loss_through_layer(
+    forward: Callable[..., Tensor], vocabulary: int | None, hidden: Tensor, targets: Targets, support: ModelSupport
 ) -> Tensor:
-    """For any other layer, such as one in FP8 or with an adapter. Each chunk runs again in the backward pass."""
+    """For any other layer, such as one in FP8 or with an adapter. Without a `vocabulary` there is only one chunk.
+
+    Each chunk but the last runs again in the backward pass.
+    """
 
     def of_chunk(states: Tensor, labels: Tensor, weights: Tensor) -> Tensor:
         logits = finish_logits(forward(states[None])[0], support).float()
         return (torch.nn.functional.cross_entropy(logits, labels, reduction="none") * weights).sum()
 
-    size = _chunk_size(vocabulary, torch.float32)
-    chunks = zip(*(each.split(size) for each in (hidden, targets.labels, targets.weights)), strict=True)
-    return torch.stack([checkpoint(of_chunk, *chunk, use_reentrant=False) for chunk in chunks]).sum()
+    size = _chunk_size(targets, vocabulary, torch.float32) if vocabulary else len(hidden)
+    *earlier, last = zip(*(each.split(size) for each in (hidden, targets.labels, targets.weights)), strict=True)
+    return torch.stack([*(checkpoint(of_chunk, *each, use_reentrant=False) for each in earlier), of_chunk(*last)]).sum()
 
 
 def finish_logits(logits: Tensor, support: ModelSupport) -> Tensor:
@@ -48,8 +58,12 @@ def finish_logits(logits: Tensor, support: ModelSupport) -> Tensor:
     return torch.tanh(logits / support.logit_cap) * support.logit_cap if support.logit_cap else logits
 
 
-def _chunk_size(vocabulary: int, dtype: torch.dtype) -> int:
-    return int(max(CHUNK_BYTES // (vocabulary * dtype.itemsize * _CHUNK_MULTIPLE), 1) * _CHUNK_MULTIPLE)
+def _chunk_size(targets: Targets, vocabulary: int, dtype: torch.dtype) -> int:
+    """The chunks are about equal."""
+    least, most = CHUNK_BYTES
+    room = min(max(targets.host_positions * vocabulary * torch.float32.itemsize, least), most)
+    chunks = -(-len(targets.labels) // round_up(-(-room // (vocabulary * dtype.itemsize)), _CHUNK_MULTIPLE))
+    return round_up(-(-len(targets.labels) // chunks), _CHUNK_MULTIPLE)
 
 
 class _LinearLoss(torch.autograd.Function):
@@ -65,52 +79,58 @@ class _LinearLoss(torch.autograd.Function):
         support: ModelSupport,
         trains: bool,
     ) -> Tensor:
-        ctx.gradients = [
-            torch.zeros_like(each) if trains and needed else None
-            for each, needed in zip((hidden, weight, bias), ctx.needs_input_grad, strict=False)
-        ]
-        to_hidden, to_weight, to_bias = ctx.gradients
-        dtype, loss = compute_dtype(weight), hidden.new_zeros((), dtype=torch.float32)
-        matrix, size = weight.to(dtype), _chunk_size(len(weight), dtype)
+        needed = [trains and each for each in ctx.needs_input_grad[:3]]
+        dtype, weights = compute_dtype(weight), targets.weights[:, None]
+        matrix, size, losses = weight.to(dtype), _chunk_size(targets, len(weight), dtype), []
+        to_hidden, to_weight, to_bias = (
+            torch.empty_like(each, dtype=dtype) if wanted and each is not None else None
+            for each, wanted in zip((hidden, weight, bias), needed, strict=True)
+        )
+        # The labels' weights go onto the narrow side of each product, which spares a sweep over the logits.
+        unit = weights.sum().clamp_min(1e-20) / _SUM_SCALE
+        largest = torch.linalg.vector_norm(hidden.detach(), torch.inf, dim=0).float().clamp_min(1e-10)
         with torch.autocast(hidden.device.type, enabled=False):
             for start in range(0, len(hidden), size):
-                part = slice(start, start + size)
-                states, weights = hidden[part].to(dtype), targets.weights[part, None]
-                logits = states @ matrix.T if bias is None else torch.addmm(bias.to(dtype), states, matrix.T)
-                losses, slope = _losses_and_slope(logits, targets.labels[part, None].clamp_min(0), support, trains)
-                del logits
-                loss += (losses * weights).sum()
-                if slope is None:
-                    continue
-                # The weights go onto the narrow side of each product, which spares a sweep over the logits.
-                weights = weights * support.logit_scale
+                part, so_far = slice(start, start + size), int(start > 0)
+                logits = torch.nn.functional.linear(
+                    hidden[part].to(dtype), matrix, bias if bias is None else bias.to(dtype)
+                )
+                losses += _losses(logits, targets.labels[part, None].clamp_min(0), support, any(needed))
+                slope, shares = logits, weights[part] / unit
                 if to_hidden is not None:
-                    to_hidden[part] = slope @ matrix * weights
-                if to_weight is not None and to_weight.dtype == dtype:
-                    to_weight.addmm_(slope.T, (states * weights).to(dtype))
-                elif to_weight is not None:
-                    to_weight += slope.T @ (states * weights).to(dtype)
+                    torch.mm(slope, matrix, out=to_hidden[part])
+                if to_weight is not None:
+                    to_weight.addmm_(slope.T, (hidden[part] / largest * shares).to(dtype), beta=so_far)
                 if to_bias is not None:
-                    to_bias += (weights.T.to(dtype) @ slope)[0]
-                del slope
-        return loss
+                    to_bias.addmv_(slope.T, shares[:, 0].to(dtype), beta=so_far)
+                del logits, slope
+        ctx.gradients, ctx.factor = (to_hidden, to_weight, to_bias), support.logit_scale / _SLOPE_SCALE
+        ctx.scales = weights, unit * largest, unit
+        ctx.dtypes = hidden.dtype, weight.dtype, weight.dtype if bias is None else bias.dtype
+        return (torch.cat(losses) * weights).sum()
 
     @staticmethod
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
-        gradients, ctx.gradients = ctx.gradients, None
-        return *(each if each is None else each.mul_(scale) for each in gradients), None, None, None
+        def scaled(gradient: Tensor, own: Tensor, dtype: torch.dtype) -> Tensor:
+            result = gradient if gradient.dtype == dtype else torch.empty_like(gradient, dtype=dtype)
+            return torch.mul(gradient, (own * scale * ctx.factor).expand(gradient.shape), out=result)
+
+        found, ctx.gradients = zip(ctx.gradients, ctx.scales, ctx.dtypes, strict=True), None
+        return *(None if each[0] is None else scaled(*each) for each in found), None, None, None
 
 
-def _losses_and_slope(
-    logits: Tensor, labels: Tensor, support: ModelSupport, trains: bool
-) -> tuple[Tensor, Tensor | None]:
-    """Each position's loss, and its derivative by the scaled logits."""
-    logits = finish_logits(logits, support)
-    log_chances = torch.log_softmax(logits, -1, dtype=torch.float32)
-    losses = -log_chances.gather(1, labels)
-    if not trains:
-        return losses, None
-    slope = log_chances.exp_().scatter_add_(1, labels, torch.full_like(losses, -1))
-    if support.logit_cap:
-        slope.addcmul_(slope * logits, logits, value=-(support.logit_cap**-2))
-    return losses, slope.to(logits.dtype)
+def _losses(logits: Tensor, labels: Tensor, support: ModelSupport, trains: bool) -> list[Tensor]:
+    """Of each position. If it `trains`, `_SLOPE_SCALE` times their derivative is written over `logits`."""
+    losses, size = [], max(SOFTMAX_BYTES // (logits.shape[1] * torch.float32.itemsize), 1)
+    for part, own in zip(logits.split(size), labels.split(size), strict=True):
+        finished = finish_logits(part, support)
+        log_chances = torch.log_softmax(finished, -1, dtype=torch.float32)
+        losses.append(-log_chances.gather(1, own))
+        if trains:
+            slope = log_chances.exp_().scatter_add_(1, own, torch.full_like(losses[-1], -1))
+            if support.logit_cap:
+                slope.addcmul_(slope * finished, finished, value=-(support.logit_cap**-2))
+            torch.mul(slope, _SLOPE_SCALE, out=part)
+            del slope
+        del finished, log_chances
+    return losses

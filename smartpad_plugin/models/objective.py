@@ -28,6 +28,8 @@ class Tokens:
     """Whether the output layer, or the model's fused loss, gets only the positions that have a label."""
     summed: bool = False
     """Whether it is divided by the trainer's count of labels, where that has one, and not by a micro-batch's own."""
+    once: bool = False
+    """Whether the output layer cannot run again in the backward pass, and so gets no chunks."""
     rows, reads, sided = 1, "row", False
 
     @property
@@ -37,7 +39,7 @@ class Tokens:
     @property
     def full_logits(self) -> bool:
         """Whether a pass's logits may exist all at once."""
-        return not self.skips or self.by == "trainer"
+        return not self.skips or self.by == "trainer" or self.once
 
     def read(self, reader: Reader, batches: Sequence[Any], counts: Sequence[Any]) -> Samples:
         """`counts` holds the trainer's count of labels for each micro-batch, or None. Raises Unsuitable."""
@@ -54,7 +56,7 @@ class Tokens:
         """Yield what makes the first of these models, or the trainer, compute this loss."""
         model, support = next(iter(supports.items()))
         if self.by == "smartpad":
-            yield loss_in_chunks(model, targets, support) if self.skips else loss_from_logits(model, targets)
+            yield loss_in_chunks(model, targets, support, self.once) if self.skips else loss_from_logits(model, targets)
         elif self.skips:
             yield fused_on_labelled(model, targets) if self.by == "model" else logits_of_labelled(model, targets)
         if self.by == "trainer":

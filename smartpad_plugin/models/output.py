@@ -14,8 +14,8 @@ from ..data.collation.fields import IGNORE_INDEX
 from ..hooktypes import ModelSupport
 from ..seams import routed
 from ..step.passes import Targets
-from .cross_entropy import is_plain_linear, linear_loss, recomputed_loss
-from .parts import compute_dtype, output_layer, text_config, with_hidden_states
+from .cross_entropy import is_plain_linear, linear_loss, loss_through_layer
+from .parts import output_layer, text_config, with_hidden_states
 
 
 @contextmanager
@@ -49,17 +49,17 @@ def logits_of_labelled(model: Any, targets: Targets) -> Iterator[None]:
 
 
 @contextmanager
-def loss_in_chunks(model: Any, targets: Targets, support: ModelSupport) -> Iterator[None]:
+def loss_in_chunks(model: Any, targets: Targets, support: ModelSupport, once: bool = False) -> Iterator[None]:
+    """With `once`, a layer that is more than a product gets all targets in one call."""
     layer = output_layer(model)
     losses: list[torch.Tensor] = []
 
     def in_chunks(forward: Callable[..., Any], hidden: torch.Tensor) -> torch.Tensor:
         own = targets.to(hidden.device)
-        # In float16, every product needs the loss scale, which only the backward pass knows.
-        if is_plain_linear(layer, forward) and compute_dtype(layer.weight) != torch.float16:
+        if is_plain_linear(layer, forward):
             loss = linear_loss(layer, hidden[0], own, support)
         else:
-            loss = recomputed_loss(forward, text_config(model).vocab_size, hidden[0], own, support)
+            loss = loss_through_layer(forward, None if once else text_config(model).vocab_size, hidden[0], own, support)
         # It leaves in place of the logits, because ZeRO-3 and FSDP hang their backward hooks on a layer's result.
         return loss.reshape(1, 1, 1)
 
@@ -92,7 +92,8 @@ def logits_of_answers(model: Any, targets: Targets) -> Iterator[None]:
     def spread(layer: Any, args: Any, logits: torch.Tensor) -> torch.Tensor:
         shape, places = shapes.pop(), targets.positions[: targets.count].to(logits.device)
         rows = logits.new_zeros(shape.numel(), logits.shape[-1])
-        return rows.index_copy_(0, places, logits.squeeze(0)[: targets.count]).view(*shape, -1)
+        # `index_copy_` would keep its source for the backward pass.
+        return rows.index_put_((places,), logits.squeeze(0)[: targets.count]).view(*shape, -1)
 
     with layer.register_forward_pre_hook(select, prepend=True), layer.register_forward_hook(spread):
         yield

@@ -168,8 +168,8 @@ def _for_model(model: ModelFacts, trainer: TrainerFacts, decision: Decision) -> 
     yield model.output_layer == "none" and "the model names no output layer", "skip"
     yield model.output_layer == "foreign" and "the output layer's `forward` is code that smartpad does not know", "skip"
     # Each chunk would gather the weights again, and ranks differ in their number of chunks.
-    gathers = trainer.engine and (trainer.fp16 or model.output_layer != "linear")
-    yield gathers and "the output layer is sharded, and is in float16, in FP8, quantised or has an adapter", "skip"
+    gathers = trainer.engine and model.output_layer != "linear"
+    yield gathers and "the output layer is sharded, and is in FP8, is quantised or has an adapter", "skip"
 
 
 def _needs_rows(model: ModelFacts) -> Iterator[object]:

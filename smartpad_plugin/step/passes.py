@@ -1,6 +1,6 @@
 """A pass is one run of the model, forward and backward, over some of a step's samples."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -27,9 +27,12 @@ class Targets:
     weights: torch.Tensor
     count: int
     """Without the padding."""
+    host_positions: int = 0
+    """About those of the host's largest micro-batch, for all of which it would make logits."""
 
     def to(self, device: torch.device) -> "Targets":
-        return Targets(self.positions.to(device), self.labels.to(device), self.weights.to(device), self.count)
+        positions, labels, weights = (each.to(device) for each in (self.positions, self.labels, self.weights))
+        return replace(self, positions=positions, labels=labels, weights=weights)
 
 
 @dataclass(frozen=True)
@@ -116,7 +119,7 @@ def build_pass(samples: Samples, planned: PassPlan, pad_id: int, target_multiple
         inputs,
         spans,
         inner,
-        targets=_targets(labels, read, by_label, target_multiple) if target_multiple else None,
+        targets=_targets(labels, read, by_label, target_multiple, samples.host_positions) if target_multiple else None,
         weight=float((by_label if rows == 1 else weights).sum()),
         real_tokens=tokens,
         shared_tokens=planned.shared,
@@ -152,14 +155,16 @@ def _flat(
     return inputs
 
 
-def _targets(labels: torch.Tensor, read: Ints, weights: NDArray[np.float64], multiple: int) -> Targets:
+def _targets(
+    labels: torch.Tensor, read: Ints, weights: NDArray[np.float64], multiple: int, host_positions: int
+) -> Targets:
     padding = (0, round_up(len(read) + 1, multiple) - len(read))
     positions, padded_weights = (
         torch.from_numpy(np.pad(each, padding)).to(labels.device, non_blocking=True)
         for each in (read, weights.astype(np.float32))
     )
     following = torch.nn.functional.pad(labels.flatten()[positions[: len(read)] + 1], padding, value=IGNORE_INDEX)
-    return Targets(positions, following, padded_weights, len(read))
+    return Targets(positions, following, padded_weights, len(read), host_positions)
 
 
 def _gather(tokens: dict[str, torch.Tensor], source: Ints, pad_id: int) -> dict[str, Any]:

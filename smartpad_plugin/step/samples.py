@@ -63,6 +63,11 @@ class Samples:
             counts = [drawn if count is None else count for count, drawn in zip(counts, own, strict=True)]
         return replace(self, denominators=np.repeat([float(count or 1) for count in counts], self.sizes))
 
+    @property
+    def host_positions(self) -> int:
+        """Those of the host's largest micro-batch, if that has the longest row."""
+        return int(max(self.sizes) * self.lengths.shape[1] * self.lengths.max())
+
     @cached_property
     def labelled(self) -> NDArray[np.bool_]:
         """Which of `tokens` are predicted from the ones before them. Waits for the device once."""

@@ -53,4 +53,4 @@ class SequenceGroup:
         padding = (0, round_up(end - start + 1, multiple) - (end - start))
         fields = (targets.positions, 0), (targets.labels, IGNORE_INDEX), (targets.weights, 0)
         positions, labels, weights = (torch.nn.functional.pad(each[start:end], padding, value=v) for each, v in fields)
-        return Targets(positions, labels, weights, end - start)
+        return Targets(positions, labels, weights, end - start, targets.host_positions)

@@ -35,7 +35,6 @@ def read_trainer(trainer: Any, hooks: Hooks) -> TrainerFacts:
         engine=trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled,
         zero_2_offloads_at_once=args.gradient_accumulation_steps == 1 and _zero_2_offloads(trainer),
         deepspeed_counts_passes=trainer.is_deepspeed_enabled and compare_versions("accelerate", "<", "1.8.0"),
-        fp16=args.fp16,
         fp8_in_evaluation=getattr(parts.engine_recipe(accelerator), "use_autocast_during_eval", False),
         updates_in_backward=updates_in_backward(trainer),
         acting_hook=hooks.name_of(acting=True),

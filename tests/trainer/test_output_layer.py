@@ -1,20 +1,24 @@
 """`skip_unlabelled`: the output layer reads only the labelled positions, a chunk at a time."""
 
+from contextlib import nullcontext
 from functools import partial
 
 import numpy as np
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
+from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import LlamaForCausalLM
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from harness.compare import assert_same_training
 from harness.fp8 import cuda_shape_rule
-from harness.models import as_class, build_model
+from harness.models import as_class, build_model, changing
 from smartpad_plugin import ConfigError, ModelSupport, attach
 from smartpad_plugin.models import cross_entropy
 from smartpad_plugin.models.output import loss_in_chunks
+from smartpad_plugin.models.parts import unwrap_model
+from smartpad_plugin.plugins import create_manager
 from smartpad_plugin.step.passes import Targets
 
 LARGE_LOGITS = {"initializer_range": 0.3, "tie_word_embeddings": False}
@@ -41,7 +45,7 @@ MODELS = {
 def chunks(monkeypatch):
     """Makes chunks of 128 positions, and lists the size of each that trains."""
     sizes, finish = [], cross_entropy.finish_logits
-    monkeypatch.setattr(cross_entropy, "CHUNK_BYTES", 1)
+    monkeypatch.setattr(cross_entropy, "CHUNK_BYTES", (1, 1))
     monkeypatch.setattr(cross_entropy, "finish_logits", lambda x, how: (sizes.append(len(x)), finish(x, how))[1])
     return sizes
 
@@ -84,21 +88,62 @@ def test_in_bf16(both, data):
     np.testing.assert_allclose(ours.logged("grad_norm"), stock.logged("grad_norm"), rtol=1e-2)
 
 
-def test_in_float16_small_gradients_survive_through_the_loss_scale():
+@pytest.mark.parametrize("name", ["plain", "bias", "soft cap", "with an adapter"])
+@pytest.mark.parametrize(("weight", "size"), [(1e-7, 1), (1e-2, 300)], ids=["small gradients", "large states"])
+def test_float16_neither_underflows_nor_overflows(name, weight, size):
     """A CPU Trainer has no float16 mode, so the layer is run by hand, as autocast and a scaler would."""
-    model, ids = build_model(), torch.randint(3, 384, (1, 200))
-    targets = Targets(torch.arange(199), ids[0, 1:], torch.full((199,), 1e-7), 199)
+    model, ids = (
+        unwrap_model(MODELS[name]()),
+        torch.randint(3, 384, (1, 300), generator=torch.Generator().manual_seed(0)),
+    )
+    targets, layer = Targets(torch.arange(299), ids[0, 1:], torch.full((299,), weight), 299), model.lm_head
+    support = create_manager().hook.smartpad_model_support(model=model)
+    trained = [each for each in layer.parameters() if each.requires_grad]
+    states = torch.randn(1, 300, 48, generator=torch.Generator().manual_seed(0))
+    states[..., 0] = size  # Pretrained models have such features.
+    for each in layer.parameters():
+        each.data[..., 0] /= size
+    changing(model.model, lambda output: type(output)(states.requires_grad_()))
 
-    def gradient(scale, half):
-        model.zero_grad()
-        with torch.autocast("cpu", torch.float16, half), loss_in_chunks(model, targets, ModelSupport()):
+    def gradients(half):
+        with torch.autocast("cpu", torch.float16, half), loss_in_chunks(model, targets, support):
             loss = model(ids, labels=ids).loss
-        (scale * loss).backward()
-        return model.lm_head.weight.grad / scale
+        return torch.autograd.grad(loss * 0.1 / weight, [states, *trained])
 
-    expected = gradient(1, half=False)
-    errors = [(gradient(scale, half=True) - expected).norm() / expected.norm() for scale in (2**20, 1)]
-    assert errors[0] < 0.01 < errors[1]
+    for found, expected in zip(gradients(half=True), gradients(half=False), strict=True):
+        assert (found - expected).norm() < 0.01 * expected.norm()
+
+
+@pytest.mark.parametrize(
+    ("host_positions", "dtype", "sizes"),
+    [
+        (100, torch.bfloat16, [640] * 8),
+        (1024, torch.bfloat16, [1792, 1792, 1536]),
+        (1024, torch.float32, [1024] * 5),
+        (100_000, torch.bfloat16, [2560] * 2),
+    ],
+)
+def test_a_chunk_takes_the_memory_of_one_copy_of_the_hosts_logits(monkeypatch, host_positions, dtype, sizes):
+    """On the meta device, with Llama's vocabulary. The weight is in float32, and is cast once."""
+    monkeypatch.undo()
+    monkeypatch.setattr(cross_entropy, "compute_dtype", lambda _: dtype)
+    monkeypatch.setattr(torch, "autocast", lambda *_, **__: nullcontext())
+    products, casts = [], []
+
+    class Noting(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            result = operator(*args, **kwargs or {})
+            if operator is torch.ops.aten.mm.default:
+                products.append(len(result))
+            casts.append(operator is torch.ops.aten._to_copy.default and result.shape == layer.weight.shape)
+            return result
+
+    with torch.device("meta"):
+        layer, indices = torch.nn.Linear(64, 128_256, bias=False), torch.zeros(5120, dtype=torch.long)
+        targets = Targets(indices, indices, torch.ones(5120), 5120, host_positions)
+        with Noting():
+            cross_entropy.linear_loss(layer, torch.zeros(5120, 64), targets, ModelSupport()).backward()
+    assert (products, sum(casts)) == (sizes, dtype != torch.float32)
 
 
 def test_an_output_layer_in_fp8_gets_aligned_chunks(trainer, data):
