@@ -12,6 +12,7 @@ from .samples import Samples
 # A pair's loss is of a difference between sums over the answers, in which long answers would leave only rounding.
 _ANSWER = 4
 _COMMON_START = 3
+_SHORTEST_CUT = 8
 
 
 def made_up(lengths: Sequence[Sequence[int]], vocabulary: int, device: torch.device) -> Samples:
@@ -29,9 +30,11 @@ def cut_from(real: Samples, longest: int, media_tokens: Sequence[int]) -> Sample
     """Three of the `real` samples as plain text on the CPU, of which the second is the longest.
 
     Each row keeps the stretch that ends at its last label. All begin as the first one does, so that they can share.
+    As padded rows they are no larger than the host's micro-batch, and so take no more memory.
     """
     pairs, chosen = real.lengths.shape[1] == 2, [0, int(real.lengths[:, 0].argmax()), len(real.lengths) - 1]
     starts, whole = real.starts[chosen], real.lengths[chosen]
+    longest = min(longest, max(real.host_positions // whole.size, _SHORTEST_CUT))
     places = np.append(-1, np.flatnonzero(real.labelled))
     last = places[places.searchsorted(starts + whole) - 1]
     ends = np.where(last > starts, last + 1, starts + whole)

@@ -20,7 +20,7 @@ from ..errors import ConfigError
 from ..hooktypes import Loss, ModelSupport
 from ..models.hooks import Hooks
 from ..models.objective import Tokens
-from ..models.parts import is_float32, is_recurrent, is_sharded, models_of, text_config, unwrap_model
+from ..models.parts import is_float32, is_recurrent, is_sharded, models_of, output_layer, text_config, unwrap_model
 from ..models.runner import Models
 from ..models.state_kernels import has_state_kernels
 from ..models.varlen import has_varlen_kernel, kernel_is_right
@@ -199,7 +199,8 @@ class Checks:
         samples = probe_samples(self.probe_length(model), text_config(model).vocab_size, self.trainer.args.device)
         support, pairs = self.support_of(model), self.loss.unit == "pair"
         count = self.count if self.trainer.model_accepts_loss_kwargs else None
-        return Probe(model, support, self.probe_rounding, self.pad_id, pairs, self.is_precise(model), samples, count)
+        narrows, precise = not (support.known_forward or self.hooks.name_of("logits")), self.is_precise(model)
+        return Probe(model, support, self.probe_rounding, self.pad_id, pairs, precise, samples, count, narrows)
 
     def _lay_out(self, findings: Findings, probe: Probe, trained: bool) -> Findings:
         if (reason := self._check_causal(probe)) == NOT_CAUSAL:
@@ -250,7 +251,9 @@ class Checks:
             summed = "num_items_in_batch" in inspect.signature(function).parameters
             return replace(findings, tokens=Tokens("trainer", decision.skips_unlabelled, summed))
         if decision.skips_unlabelled:
-            route = Tokens("model" if probe.fused else "smartpad", True, summed)
+            # accelerate has Transformer Engine's FP8 on only within the model's `forward`.
+            once = any(comes_from(type(each), ["transformer_engine"]) for each in output_layer(probe.model).modules())
+            route = Tokens("model" if probe.fused else "smartpad", True, summed, once)
             reason = self.agreed(partial(probe.check_route, route))
             if not reason:
                 return replace(findings, tokens=route)

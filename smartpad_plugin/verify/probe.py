@@ -2,11 +2,14 @@
 
 Under ZeRO-3 and FSDP a forward pass is collective. So each check runs all of its passes before it looks at any
 result, and the samples are the same on every rank.
+
+Logits for all positions could take more memory than a step of short samples. So the output layer gets only a few, and
+layouts are compared by what it would have got.
 """
 
 from collections.abc import Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import pairwise
 from typing import Any
@@ -33,6 +36,8 @@ from .rehearsal import Rehearsal, as_it_is
 _SHORT, _LONG, _OTHER, _CONTINUED, _BRANCH = range(5)
 _PLAIN = [_SHORT, _LONG]
 _NEIGHBOUR = 7
+_WITH_LOGITS = (4, _NEIGHBOUR)
+"""How many tokens of each plain sample the checks of the loss take."""
 _EXTRA_PADDING = 24
 _COMPARED_FEATURES = 2048
 _UNEQUAL_DENOMINATORS = (11, 101, 1, 1, 1)
@@ -43,8 +48,6 @@ NOT_CAUSAL = "the model's attention is not causal"
 
 @dataclass
 class Probe:
-    """`pairs` compares the layers' output, since there only the layers are flattened; otherwise the logits."""
-
     model: Any
     support: ModelSupport
     rounding: Rounding
@@ -54,12 +57,17 @@ class Probe:
     samples: Samples
     count: torch.Tensor | None
     """The count of labels to hand the model, if it takes one."""
+    narrows: bool
+    """Whether the output layer may get fewer positions. Foreign code may read the logits, and so gets them all."""
     reduction: str | None = None
     fused: bool = False
     """Whether the model trains without making logits, as under Liger or cut-cross-entropy."""
     _rows_are_stable: bool = True
     _projected: torch.Tensor | None = None
-    """The output layer's result for the short sample."""
+    """The output layer's result at the first positions of the plain samples. `_logits` is the model's."""
+    _logits: torch.Tensor = field(default_factory=lambda: torch.zeros(0))
+    _losses: list[torch.Tensor] = field(default_factory=list)
+    """Of each label, for each of the plain samples."""
 
     def run_once(self, with_gradients: bool) -> None:
         with torch.set_grad_enabled(with_gradients):
@@ -122,14 +130,13 @@ class Probe:
 
     def check_loss(self) -> str | None:
         """Why the loss is neither the sum nor the mean of the tokens' cross-entropies, or None. Sets `reduction`."""
-        # The best guess for the short sample and the worst for the long one: any weighting by sample then shows.
-        labels = self.samples.tokens["labels"]
-        for sample in _PLAIN:
-            start, logits = int(self.samples.starts[sample, 0]), self._rows[sample]
-            guesses = logits.argmin(-1) if sample == _LONG else logits.argmax(-1)
-            labels[start + 1 : start + len(logits)] = guesses[:-1].to(labels.device)
-        self.samples = replace(self.samples)  # It has cached which tokens have labels.
-        self.reduction = self._reduction(self._with_loss(self._pass(_PLAIN).inputs))
+        output = self._with_loss(self._labelled_pass(self._labelled).inputs)
+        self.fused = output.get("logits") is None
+        self._losses = self._losses_from(self._logits if self.fused else output["logits"])
+        # From the very same logits, a loss in float32 is precise even if the layers are not.
+        self.reduction = self._reduction(
+            float(output["loss"]), not self.fused and output["loss"].dtype == torch.float32
+        )
         return None if self.reduction else "in the probe, the model's loss was not the plain next-token loss"
 
     def check_flat(self, varlen: bool, restarts: bool) -> str | None:
@@ -148,12 +155,10 @@ class Probe:
 
     def check_route(self, objective: Tokens) -> str | None:
         """Why the loss would be wrong if it were computed in this way, or None."""
-        losses = self._losses()
+        losses = self._losses
         own = int(self.count) if self.count is not None and self.reduction == "sum" else sum(map(len, losses))
         denominators = np.array(_UNEQUAL_DENOMINATORS if objective.weighs_labels else [own] * len(self.samples.lengths))
-        planned = PassPlan(_PLAIN, self.rounding.length(self._length(_LONG)), None)
-        weighed = replace(self.samples, denominators=denominators)
-        each = build_pass(weighed, planned, self.pad_id, self.rounding.kernel_multiple)
+        each = self._labelled_pass(replace(self._labelled, denominators=denominators))
         ran = run_pass(each, Models([self.model], lambda _: self.support, False), objective, None, self._with_loss)
         if objective.skips and objective.weighs_labels and not self._logits_are_as_described():
             return "the model changes its logits in a way that no plugin describes"
@@ -166,18 +171,44 @@ class Probe:
         """The output of the first four samples, in padded rows."""
 
         def keep(layer: Any, args: Any, output: torch.Tensor) -> None:
-            self._projected = output[0, : self._length(_SHORT)].clone()
+            self._projected = output[:, :_NEIGHBOUR].clone()
 
         layer = None if self.pairs else output_layer(self.model)
         with nullcontext() if layer is None else layer.register_forward_hook(keep):
-            plain = self._outputs(_PLAIN)
+            output, plain = self._run(self._pass(_PLAIN).inputs, _PLAIN)
+        if not self.pairs and output.get("logits") is not None:
+            self._logits = output["logits"][:, :_NEIGHBOUR].to(torch.float32, copy=True)
+        del output
         return [*plain, *self._outputs([_OTHER, _CONTINUED])]
 
+    @cached_property
+    def _labelled(self) -> Samples:
+        """Its labels are the best guess for the short sample and the worst for the long one, so any weighting shows."""
+        assert self._rows
+        lengths, labels = self.samples.lengths.copy(), self.samples.tokens["labels"].clone()
+        lengths[_PLAIN, 0] = np.minimum(lengths[_PLAIN, 0], _WITH_LOGITS)
+        for sample, choose in ((_SHORT, torch.argmax), (_LONG, torch.argmin)):
+            start, count = self.samples.starts[sample, 0] + 1, lengths[sample, 0] - 1
+            labels[start : start + count] = choose(self._logits[sample, :count], -1).to(labels.device)
+        return replace(self.samples, tokens={**self.samples.tokens, "labels": labels}, lengths=lengths)
+
+    def _labelled_pass(self, samples: Samples) -> Pass:
+        rounding = self.rounding.without_soft_rules()
+        planned = PassPlan(_PLAIN, rounding.length(int(samples.lengths[_LONG, 0])), None)
+        return build_pass(samples, planned, self.pad_id, rounding.least_multiple)
+
+    def _losses_from(self, logits: torch.Tensor) -> list[torch.Tensor]:
+        labels = self._labelled_pass(self._labelled).inputs["labels"][:, 1:].to(logits.device)
+        rows = zip(logits, labels, self._labelled.lengths[_PLAIN, 0] - 1, strict=True)
+        return [
+            -own[:count].float().log_softmax(-1).gather(1, wanted[:count, None])[:, 0] for own, wanted, count in rows
+        ]
+
     def _logits_are_as_described(self) -> bool:
-        if self._projected is None or self._projected.shape != (logits := self._rows[_SHORT]).shape:
+        if self._projected is None or self._projected.shape != self._logits.shape:
             return False
-        described = finish_logits(self._projected, self.support).to(logits)
-        return bool(torch.allclose(described, logits, self._tolerance / 5, 1e-6))
+        described = finish_logits(self._projected[_SHORT], self.support).to(self._logits)
+        return bool(torch.allclose(described, self._logits[_SHORT], self._tolerance / 5, 1e-6))
 
     def _length(self, sample: int) -> int:
         return int(self.samples.lengths[sample, 0])
@@ -195,32 +226,42 @@ class Probe:
 
     def _run(self, batch: dict[str, Any], group: list[int], with_loss: bool = False) -> tuple[Any, list[torch.Tensor]]:
         """Return the model's output, and each sample's part of it at its real positions."""
-        inputs, hidden = {name: value for name, value in batch.items() if name != "labels"}, []
-        if with_loss:
+        inputs, hidden, read = {name: value for name, value in batch.items() if name != "labels"}, [], []
+        lengths, multiple = list(map(self._length, group)), self.rounding.least_multiple
+        columns = slice(round_up(_NEIGHBOUR, multiple))
+        if with_loss:  # The last tokens have seen all others, and the padding follows them.
             inputs["labels"] = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, IGNORE_INDEX)
-        with unwrap_model(self.model).base_model.register_forward_hook(lambda _, __, out: hidden.append(out[0])):
+            columns = slice(max(max(lengths) - _WITH_LOGITS[0], 0) // multiple * multiple, None)
+
+        def narrow(layer: Any, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
+            if not args or args[0].shape[:-1] != batch["input_ids"].shape:
+                return None
+            read.append(args[0])
+            if with_loss:  # Only now, since a fused loss does not come here.
+                inputs["labels"].set_(inputs["labels"][:, columns].clone())
+            return args[0][:, columns], *args[1:]
+
+        layer = output_layer(self.model) if self.narrows else None
+        with (
+            unwrap_model(self.model).base_model.register_forward_hook(lambda _, __, out: hidden.append(out[0])),
+            nullcontext() if layer is None else layer.register_forward_pre_hook(narrow, prepend=True),
+        ):
             output = self.model(**inputs, use_cache=False)
-        states = hidden[0] if self.pairs or pools(self.model) or output.get("logits") is None else output["logits"]
-        lengths = list(map(self._length, group))
+        if self.pairs or pools(self.model) or output.get("logits") is None:
+            states = hidden[0]  # For pairs only the layers are flattened.
+        else:
+            states = read[0] if read else output["logits"][..., :_COMPARED_FEATURES]
         flat = len(batch["input_ids"]) < len(group) or "attention_mask" not in batch
         real = states[0, : sum(lengths)] if flat else states[batch["attention_mask"].bool().to(states.device)]
         return output, list(real.to(torch.float32, copy=True).split(lengths))
 
-    def _reduction(self, output: Any) -> str | None:
-        losses, self.fused = torch.cat(self._losses()), output.get("logits") is None
-        # From the very same logits, a loss in float32 is precise even if the layers are not.
-        same = not self.fused and torch.equal(output["logits"][1, : self._length(_LONG)].float(), self._rows[_LONG])
+    def _reduction(self, loss: float, precise: bool) -> str | None:
+        losses = torch.cat(self._losses)
         expected = {"mean": losses.mean()} | ({} if self.count is None else {"sum": losses.sum() / int(self.count)})
-        close = partial(self._close, float(output["loss"]), precise=same and output["loss"].dtype == torch.float32)
-        return next((name for name, each in expected.items() if close(float(each))), None)
+        return next((name for name, each in expected.items() if self._close(loss, float(each), precise)), None)
 
     def _with_loss(self, batch: dict[str, Any]) -> Any:
         return self.model(**batch, **{} if self.count is None else {"num_items_in_batch": self.count}, use_cache=False)
-
-    def _losses(self) -> list[torch.Tensor]:
-        """Of each label, for each of the plain samples."""
-        labels = self.samples.tokens["labels"].to(self._rows[0].device).split(self.samples.lengths[:, 0].tolist())
-        return [-self._rows[each][:-1].log_softmax(-1).gather(1, labels[each][1:, None])[:, 0] for each in _PLAIN]
 
     def _close(self, loss: float, expected: float, precise: bool = False) -> bool:
         return abs(loss - expected) <= (_FLOAT32_TOLERANCE if precise else self._tolerance) / 10 * abs(expected)

@@ -17,6 +17,8 @@ Part = tuple[Callable[[Compute], Ran], float]
 
 # The smallest weights, such as norms and adapters. Gradients of all would take as much memory as the model.
 _COMPARED_WEIGHTS = 1 << 21
+# Several outcomes are held at once, so each keeps about this many entries of a weight's gradient.
+_COMPARED_OF_EACH = 1024
 # Keeps float16's gradients clear of zero.
 _LOSS_SCALE = 64
 _LOSS_TOLERANCES = ((0.02, 1e-4), (0.15, 1e-3))
@@ -90,12 +92,13 @@ class Rehearsal:
         with torch.enable_grad(), self._embedding.register_forward_hook(tap):
             loss = self.loss_of(inputs) * scale
             gradients = torch.autograd.grad(loss * _LOSS_SCALE, [*taps, *self._weights], materialize_grads=True)
-        gradients = [each.to(self.ids.device, torch.float32) for each in gradients]
+        spaced = (each.flatten()[:: each.numel() // _COMPARED_OF_EACH | 1] for each in gradients[len(taps) :])
+        gradients = [each.to(self.ids.device, torch.float32) for each in (*gradients[: len(taps)], *spaced)]
         by_token = torch.zeros(len(self.ids), taps[0].shape[-1] if taps else 1, device=self.ids.device)
         for drawn, gradient in zip(ids, gradients, strict=False):
             own = torch.isin(drawn, self.ids)
             by_token.index_add_(0, torch.searchsorted(self.ids, drawn[own]), gradient.flatten(0, -2)[own])
-        by_weight = torch.cat([by_token.new_zeros(1), *(each.flatten() for each in gradients[len(taps) :])])
+        by_weight = torch.cat([by_token.new_zeros(1), *gradients[len(taps) :]])
         return _Outcome(loss.item(), by_token, by_weight)
 
     def _loss_differs(self, found: float, expected: float) -> bool:

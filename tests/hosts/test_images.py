@@ -11,7 +11,9 @@ from harness.compare import assert_same_rewards, assert_same_training
 from harness.families import CHAT_TEMPLATES, TEMPLATES, save_family
 from harness.foretold import assert_as_forecast, forecast_of
 from harness.hosts import HOST
+from harness.memory import Peak
 from harness.vision import save_conversations
+from smartpad_plugin.seams import around
 from smartpad_plugin.step.media import Media
 from tests.hosts.rank_jobs import WithFlash
 
@@ -146,3 +148,24 @@ if HOST == "llamafactory":  # Axolotl's preference data is text, and it reads vi
         assert len(ours.batches) == 2
         assert_flat_with_images(ours)
         assert_same_training(ours, stock(family, "lora", 1, **options))
+
+
+@pytest.mark.parametrize(
+    ("family", "tuning", "size"), CASES if SWEEP else [("qwen3_vl", "full", 1), ("gemma3", "lora", 4)]
+)
+def test_the_peak_is_at_most_a_tenth_above_the_hosts(make, family, tuning, size):
+    """Under the defaults, with the probe's memory and without the weights'."""
+    peaks = []
+
+    def measure(train, *args, **kwargs):
+        with Peak() as peak:
+            result = train(*args, **kwargs)
+        peaks.append(peak.most)
+        return result
+
+    for stock in (True, False):
+        record = make(family, tuning, size, budget=None, stock=stock).run(
+            lambda trainer: around(trainer, "_inner_training_loop", measure)
+        )
+    assert record.flattened
+    assert peaks[1] <= 1.1 * peaks[0]

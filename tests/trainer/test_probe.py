@@ -11,6 +11,7 @@ from harness.compare import assert_same_training, samples_in
 from harness.models import as_class, build_model, changing
 from smartpad_plugin import ConfigError, Loss, attach
 from smartpad_plugin.trainer.attachment import Attachment
+from smartpad_plugin.verify import probe
 
 
 def first_step(record, **settings):
@@ -154,3 +155,31 @@ def test_a_loss_replaced_after_attaching_is_noticed(trainer, said):
     ours.trainer.train()
     assert not ours.flattened
     assert any("`compute_loss` was replaced" in line for line in said)
+
+
+@pytest.mark.parametrize("same_first_token", [True, False], ids=["as it is", "the control"])
+def test_experts_that_round_by_their_load_are_flattened(trainer, monkeypatch, said, same_first_token):
+    """Such kernels need a GPU. Here the last bits of the experts' output follow every expert's number of tokens."""
+    model, samples = build_model("mixtral", num_local_experts=8, num_hidden_layers=1), probe.probe_samples
+    block = model.model.layers[0].mlp
+    forward = block.forward
+
+    def by_load(states):
+        chosen = (states.flatten(0, 1) @ block.gate.weight.T).topk(2).indices
+        loads = chosen.flatten().bincount(minlength=8)
+        rounding = 1 + hash(tuple(loads.tolist())) % 97 / 8000
+        output = forward(states)
+        return (output[0] * rounding, *output[1:]) if isinstance(output, tuple) else output * rounding
+
+    def with_another_first_token(*args):
+        made = samples(*args)
+        made.tokens["input_ids"][made.starts[2]] += 1
+        return made
+
+    block.forward = by_load
+    if not same_first_token:
+        monkeypatch.setattr("smartpad_plugin.verify.checks.probe_samples", with_another_first_token)
+    ours = trainer(model, bf16=True, max_steps=1)
+    attach(ours.trainer)
+    ours.trainer.train()
+    assert ours.flattened == same_first_token
