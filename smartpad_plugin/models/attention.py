@@ -116,8 +116,11 @@ def _attend(
         if mask.varlen and not eager and suits_kernel(query, value, options):
             return attend_varlen(query, key, value, mask.spans, mask.window, options.get("scaling"))
         mask.varlen, buckets = False, mask.buckets(eager, query.shape[1] * query.shape[3])
+        dtype = compute_dtype(query)  # Autocast would cast in each call, and after the copies into rows.
         with in_groups_of(module, 1):
-            return buckets.attend(in_rows, query, key, value, query.dtype if eager else compute_dtype(query))
+            return buckets.attend(
+                in_rows, query.to(dtype), key.to(dtype), value.to(dtype), query.dtype if eager else dtype
+            )
 
     return _across_ranks(mask.spans, module, on_row, query, key, value), None
 

@@ -78,14 +78,14 @@ class Buckets:
             ]
         return self._back(torch.cat(parts) if len(parts) > 1 else parts[0])[None]
 
-    def _keys_in_rows(self, states: Tensor, heads: int) -> list[Tensor]:
+    def _keys_in_rows(self, states: Tensor, heads: int) -> Iterator[Tensor]:
         """Each head gets its own. On grouped ones, SDPA's only kernel beside FlashAttention keeps every score."""
         if self._spans.forks:
             states = pick(states.flatten(1), self._keys.on(states.device)).unflatten(1, states.shape[1:])
         else:
             states = self._keys(states)
-        repeated = states[:, :, None].expand(-1, -1, heads // states.shape[1], -1).flatten(1, 2)
-        return _in_rows(repeated, [each.keys.shape for each in self._buckets])
+        parts, group = _in_rows(states, [each.keys.shape for each in self._buckets]), heads // states.shape[1]
+        return (each[:, :, None].expand(-1, -1, group, -1, -1).flatten(1, 2) for each in parts)
 
     def _mask(self, bucket: _Bucket, dtype: torch.dtype, device: torch.device) -> Tensor | None:
         """None lets SDPA use its causal kernel. Padding comes after a row's tokens, so none of them sees it."""

@@ -16,7 +16,7 @@ from .parts import compute_dtype
 # of which the host holds three, within these bounds. The upper one is 4,096 positions of 128,000 words in 16 bits.
 CHUNK_BYTES = (1 << 27, 1 << 30)
 # A chunk's softmax is in float32, for this much at a time.
-SOFTMAX_BYTES = 1 << 27
+SOFTMAX_BYTES = 1 << 28
 # Every FP8 recipe's multiple divides this.
 _CHUNK_MULTIPLE = 128
 # Float16 needs a loss scale, which only the backward pass knows. So each side of a product gets a scale of its own: the

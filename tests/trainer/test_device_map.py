@@ -78,9 +78,10 @@ def test_each_samples_mask_is_on_its_layers_device(monkeypatch, kind, control):
 
     monkeypatch.setattr(attention, "_eager_function", lambda _: attend)
     monkeypatch.setattr(attention, "ALL_ATTENTION_FUNCTIONS", {"sdpa": attend})
+    monkeypatch.setattr(attention, "compute_dtype", lambda states: states.dtype)  # Autocast knows no meta device.
     if control:
-        made = attention.SpanMask.for_span
-        monkeypatch.setattr(attention.SpanMask, "for_span", lambda *args: made(*args[:-1], CPU))
+        made = attention.Buckets._mask
+        monkeypatch.setattr(attention.Buckets, "_mask", lambda *args: made(*args[:-1], CPU))
     run_spread(build_model("mistral", attention=kind, sliding_window=9))
     assert (seen[0], seen[-1]) == ({"cpu"}, {"cpu", "meta"} if control else {"meta"})
 
