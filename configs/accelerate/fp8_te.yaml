@@ -1,4 +1,5 @@
 # FP8 by Transformer Engine with delayed scaling, which needs a multiple of 16 to train.
+# It suits full tuning without tied embeddings or gradient checkpointing. Otherwise use fp8_torchao.yaml.
 compute_environment: LOCAL_MACHINE
 distributed_type: MULTI_GPU
 num_machines: 1

@@ -10,6 +10,7 @@ import torch
 from smartpad_plugin.errors import ConfigError
 from smartpad_plugin.models.parts import has_experts, unwrap_model
 from smartpad_plugin.run import Run
+from smartpad_plugin.trainer.precision import engine_faults
 
 _MULTIPLE = 16
 _INSTALL = {"torchao": "`pip install 'torchao<0.17'`", "te": "`pip install 'transformer-engine[pytorch]'`"}
@@ -66,6 +67,7 @@ def _obstacles(trainer: Any, backend: str, fsdp: Any) -> Iterator[str]:
             yield "Transformer Engine would convert frozen layers, experts or towers too. Set `fp8_backend: torchao`"
         if fsdp is not None and fsdp.fsdp_version == 1:
             yield "accelerate cannot set Transformer Engine up under FSDP1. Use FSDP2, or `fp8_backend: torchao`"
+        yield from (f"{fault}, by `fp8_backend: torchao`" for fault in engine_faults(trainer))
 
 
 def _converting(model: Any) -> Callable[[Any, str], bool]:

@@ -39,12 +39,31 @@ def layer_fp8(module: Any) -> Fp8 | None:
     return None
 
 
-def fp8_warnings(trainer: Any, wanted: Fp8 | None) -> Iterator[str]:
+def engine_faults(trainer: Any) -> Iterator[str]:
+    """What goes wrong when accelerate puts this model into Transformer Engine, each with its remedy."""
+    model = unwrap_model(trainer.model) or trainer.model
+    if getattr(getattr(model, "config", None), "tie_word_embeddings", False):
+        yield (
+            "accelerate's conversion for Transformer Engine unties the output layer from the embedding, and leaves it "
+            "out of the optimizer. Use TorchAO"
+        )
+    if getattr(model, "is_gradient_checkpointing", False) or trainer.args.gradient_checkpointing:
+        yield (
+            "gradient checkpointing recomputes Transformer Engine's layers outside FP8. Turn checkpointing off, or use "
+            "TorchAO"
+        )
+
+
+def fp8_warnings(trainer: Any, wanted: Fp8 | None, compiled: bool) -> Iterator[str]:
     """Call this once accelerate has prepared the model, which is when it converts the layers."""
     if wanted is None or wanted.backend == "msamp":
         return
     model = unwrap_model(trainer.model) or trainer.model
     names = [name for name, _ in fp8_layers(model)]
+    if names and wanted.backend == "te":
+        yield from (f"{fault}." for fault in engine_faults(trainer))
+    elif names and trainer.is_in_train and not compiled:
+        yield "TorchAO's FP8 layers are slower than bf16 unless the model is compiled. Set `torch_compile: true`."
     if not names and not getattr(trainer.accelerator, "fp8_enabled", False):
         yield (
             "FP8 was asked for but is not in effect: the accelerator's precision is "

@@ -35,5 +35,6 @@ class StartupChecks:
         trainer, run = self._attachment.trainer, self._attachment.run
         if count := sum(1 for _ in fp8_layers(trainer.model)):
             run.log.info(f"{count} layers are FP8")
-        for warning in [run.fp8_warning] if run.fp8_warning else fp8_warnings(trainer, self._attachment.facts.fp8):
+        facts = self._attachment.facts
+        for warning in [run.fp8_warning] if run.fp8_warning else fp8_warnings(trainer, facts.fp8, facts.compiled):
             run.log.warning(warning)

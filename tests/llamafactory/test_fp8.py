@@ -3,12 +3,16 @@
 import math
 
 import pytest
+import torch
 
+from harness.data import instructions
+from harness.engine import standing_in_for_the_engine
 from harness.fp8 import MISALIGNED, cuda_shape_rule
 from harness.models import save_model
 from smartpad_plugin import ConfigError
 from smartpad_plugin.trainer.precision import fp8_layers
 
+ENGINE = {"fp8_backend": "te"}
 STAGES = {
     "sft": {},
     "lora": {"lora": True, "llamafactory": {"lora_rank": 16}},
@@ -38,9 +42,17 @@ def test_the_key_alone_trains_through_float8_layers(train, said, name):
     assert [fp8.recipe for _, fp8 in fp8_layers(ours.trainer.model)] == ["rowwise"] * 14
     assert "INFO smartpad: 14 layers are FP8" in said
     assert any("smartpad has mended that" in line for line in said)
-    assert not any(line.startswith("WARNING") and "FP8" in line for line in said)
+    assert ["Set `torch_compile: true`" in line for line in said if line.startswith("WARNING") and "FP8" in line] == [
+        True
+    ]
     if name == "dpo":
         assert ours.logged("loss")[0] == pytest.approx(math.log(2), abs=1e-3)
+
+
+def test_a_compiled_model_gets_no_warning(train, said):
+    with torch._dynamo.config.patch(disable=True):
+        assert train({"torch_compile": True, "torch_compile_backend": "eager"})[1]
+    assert not any(line.startswith("WARNING") and "FP8" in line for line in said)
 
 
 def test_the_stock_host_converts_nothing(train):
@@ -75,3 +87,40 @@ def test_where_it_cannot_work_the_run_goes_on_or_strict_stops_it(train, said, ke
     assert [remedy in line for line in said if line.startswith("WARNING") and "FP8" in line] == [True]
     with pytest.raises(ConfigError, match=remedy):
         train({**keys, "smartpad": {"strict": True}})
+
+
+@pytest.fixture
+def engine():
+    """`harness.engine` says what stands in for the GPU."""
+    with standing_in_for_the_engine() as calls:
+        yield calls
+
+
+def test_transformer_engine_trains_every_weight_in_fp8(train, engine):
+    ours, _ = train(ENGINE)
+    assert set(engine) == {True}
+    assert ours.flattened
+    assert optimised(ours.trainer)
+
+
+def optimised(trainer):
+    held = {id(weight) for group in trainer.optimizer.param_groups for weight in group["params"]}
+    return all(id(weight) in held for weight in trainer.model.parameters())
+
+
+@pytest.mark.parametrize("fault", ["unties the output layer", "outside FP8"])
+def test_what_transformer_engine_would_train_wrongly_goes_on_without_fp8(
+    train, engine, said, tmp_path, monkeypatch, fault
+):
+    tied = fault.startswith("unties")
+    options = {
+        "model": save_model(tmp_path / "tied", instructions(43), tie_word_embeddings=tied),
+        "checkpointing": not tied,
+    }
+    ours, _ = train(ENGINE, **options)
+    assert (engine, ours.trainer.accelerator.fp8_enabled, optimised(ours.trainer)) == ([], False, True)
+    assert [fault in line for line in said if line.startswith("WARNING") and "FP8" in line] == [True]
+
+    monkeypatch.setattr("smartpad_llamafactory.fp8.engine_faults", lambda _: ())
+    control, _ = train(ENGINE, **options)
+    assert (optimised(control.trainer), all(engine)) == (not tied, tied)
