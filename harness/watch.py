@@ -52,7 +52,8 @@ class Record:
     def weights(self) -> torch.Tensor:
         if self.final_weights is not None:
             return self.final_weights
-        return torch.cat([_whole(weight).flatten() for weight in self.trainer.model.parameters()])
+        plain = (weight for weight in self.trainer.model.parameters() if not hasattr(weight, "quant_state"))
+        return torch.cat([_whole(weight).flatten() for weight in plain])
 
     @property
     def padding(self) -> float:
