@@ -16,7 +16,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: test test-fast lint test-core test-older demo gpu bench-collate bench-speed bench-padding bench-overhead clean
 .PHONY: bench-packing bench-commands bench-output bench-hosts bench-sharing bench-families test-sweep test-models test-newest
-.PHONY: bench-compiled bench-ulysses
+.PHONY: bench-compiled bench-ulysses bench-operators
 .PRECIOUS: $(VENVS)/%/.ready
 
 $(UV):
@@ -106,6 +106,9 @@ bench-packing: $(HOSTS:%=$(VENVS)/%/.ready)
 bench-output: $(VENVS)/llamafactory/.ready
 	$(VENVS)/llamafactory/bin/python -m benchmarks.output --data "$(DATA)"
 
+bench-operators: $(VENVS)/axolotl/.ready
+	OMP_NUM_THREADS=1 $(VENVS)/axolotl/bin/python -m benchmarks.operators
+
 bench-ulysses: $(VENVS)/llamafactory/.ready
 	DS_ACCELERATOR=cpu $(VENVS)/llamafactory/bin/python -m benchmarks.ulysses
 
@@ -119,19 +122,29 @@ bench-overhead: $(VENVS)/$(HOST)/.ready
 	$(VENVS)/$(HOST)/bin/python -m benchmarks.planning
 	$(VENVS)/$(HOST)/bin/python -m benchmarks.checking
 
-# Set GPU_PYTHON to use an environment that already has torch, transformers, accelerate and requirements/test.txt.
+# Set GPU_PYTHON to use an environment that already has transformers, accelerate and requirements/gpu*.txt.
 GPU_PYTHON ?= $(VENVS)/gpu/bin/python
+ON_A_CARD = CUDA_VISIBLE_DEVICES=$${CUDA_VISIBLE_DEVICES:-0} $(GPU_PYTHON)
+GPU_READY = $(if $(filter $(VENVS)/gpu/%,$(GPU_PYTHON)),$(VENVS)/gpu/.built)
 gpu:
 	@if ! nvidia-smi -L 2>/dev/null | grep -q GPU; then \
 	echo "No CUDA card was found. 'make bench-hosts' runs the hosts' benchmark on a tiny shape instead."; \
-	else $(MAKE) gpu-run; fi
+	else $(MAKE) --keep-going gpu-tests gpu-benchmarks; fi
 
-.PHONY: gpu-run
-gpu-run: $(if $(filter $(VENVS)/gpu/%,$(GPU_PYTHON)),$(VENVS)/gpu/.ready)
-	CUDA_VISIBLE_DEVICES=$${CUDA_VISIBLE_DEVICES:-0} $(GPU_PYTHON) -m pytest -q -m gpu tests/trainer/test_gpu.py
-	CUDA_VISIBLE_DEVICES=$${CUDA_VISIBLE_DEVICES:-0} $(GPU_PYTHON) -m benchmarks.attached $(if $(DATA),--data "$(DATA)")
-	CUDA_VISIBLE_DEVICES=$${CUDA_VISIBLE_DEVICES:-0} $(GPU_PYTHON) -m benchmarks.multiples $(if $(DATA),--data "$(DATA)")
-	CUDA_VISIBLE_DEVICES=$${CUDA_VISIBLE_DEVICES:-0} $(GPU_PYTHON) -m benchmarks.checking
+# These compile against the installed torch, with nvcc. If one does not build, its tests fail and name it.
+$(VENVS)/gpu/.built: requirements/gpu-built.txt $(VENVS)/gpu/.ready
+	$(UV) pip install --quiet --python $(@D) ninja setuptools wheel
+	-xargs -n 1 $(UV) pip install --quiet --python $(@D) --no-build-isolation < $<
+	touch $@
+
+.PHONY: gpu-tests gpu-benchmarks
+gpu-tests: $(GPU_READY)
+	$(ON_A_CARD) -m pytest -q -m gpu tests/trainer/test_gpu.py tests/trainer/test_precisions.py
+
+gpu-benchmarks: $(GPU_READY)
+	$(ON_A_CARD) -m benchmarks.attached $(if $(DATA),--data "$(DATA)")
+	$(ON_A_CARD) -m benchmarks.multiples $(if $(DATA),--data "$(DATA)")
+	$(ON_A_CARD) -m benchmarks.checking
 	$(MAKE) bench-hosts bench-sharing bench-compiled
 
 clean:

@@ -1,5 +1,6 @@
 import gc
 import random
+from importlib import import_module
 
 import pytest
 from transformers import AutoTokenizer, DataCollatorForSeq2Seq, Trainer, TrainingArguments
@@ -18,6 +19,21 @@ def quick_garbage_collection():
     """Each `train()` collects garbage, and would spend most of a test on walking the modules that are loaded."""
     gc.collect()
     gc.freeze()
+
+
+@pytest.fixture
+def installed():
+    """Imports a library that a test on a card needs. A skip would be easy to overlook."""
+
+    def load(name):
+        try:
+            return import_module(name)
+        except ImportError as error:
+            pytest.fail(
+                f"`{name}` is missing, so this was not tested. requirements/gpu*.txt list it. ({error})", pytrace=False
+            )
+
+    return load
 
 
 @pytest.fixture

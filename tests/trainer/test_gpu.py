@@ -1,4 +1,4 @@
-"""Needs a CUDA card. `make gpu` runs these."""
+"""Needs a CUDA card. `make gpu` runs these, and those of test_precisions.py."""
 
 import contextlib
 from functools import partial
@@ -6,12 +6,15 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from harness.compare import assert_close_in_bf16, assert_same_training, sample_losses
 from harness.fp8 import to_float8
+from harness.graphs import counting_graphs
 from harness.models import build_model, changing
 from smartpad_plugin import attach
-from smartpad_plugin.models import attention
+from smartpad_plugin.models import attention, cross_entropy
+from smartpad_plugin.seams import around
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA card")]
 
@@ -25,6 +28,8 @@ MODELS = pytest.mark.parametrize(
 @pytest.mark.parametrize("layout", ["flatten", "regroup"])
 def test_float32_is_exact(both, model, layout):
     stock, ours, _ = both(model, {"batching": layout}, use_cpu=False, tf32=False)
+    assert ours.flattened == (layout == "flatten")
+    assert ours.padding < stock.padding
     assert_same_training(ours, stock)
 
 
@@ -41,8 +46,65 @@ def test_bf16_trains_through_the_varlen_kernel(both, monkeypatch, model, checkpo
     assert_close_in_bf16(ours, stock)
 
 
-def test_flash_attention(both):
-    pytest.importorskip("flash_attn")
+@pytest.mark.parametrize("kind", ["sdpa", "eager"])
+def test_fp16_trains_under_the_loss_scaler(both, monkeypatch, kind):
+    real, chunks = cross_entropy._losses, []
+    monkeypatch.setattr(cross_entropy, "_losses", lambda *a: (chunks.append(a[0].dtype), real(*a))[1])
+    stock, ours, _ = both(partial(build_model, attention=kind, **SHAPE), use_cpu=False, fp16=True)
+    assert ours.flattened
+    assert set(chunks) == {torch.float16}
+    assert_close_in_bf16(ours, stock)
+
+
+def test_without_the_varlen_kernel_sdpa_needs_only_its_efficient_one(trainer):
+    """As on a T4. The math kernel would keep every score."""
+    ours = trainer(build_model(**SHAPE), use_cpu=False, tf32=False)
+    attach(ours.trainer)
+
+    def efficiently(original, *args, **kwargs):
+        with sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION):
+            return original(*args, **kwargs)
+
+    around(ours.trainer, "training_step", efficiently)
+    ours.trainer.train()
+    assert ours.flattened
+
+
+def test_a_hybrid_trains_through_fla_with_few_numbers_of_rows(both, installed, monkeypatch):
+    code, rows = installed("fla.ops.gated_delta_rule.chunk"), []
+    real = code.chunk_gated_delta_rule_fwd
+    monkeypatch.setattr(
+        code, "chunk_gated_delta_rule_fwd", lambda **given: (rows.append(len(given["q"])), real(**given))[1]
+    )
+    heads = {
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 4,
+        "linear_key_head_dim": 64,
+        "linear_value_head_dim": 64,
+    }
+    model = partial(build_model, "qwen3_5_text", layer_types=["linear_attention", "full_attention"], **heads, **SHAPE)
+    stock, ours, _ = both(model, use_cpu=False, bf16=True)
+    assert ours.flattened
+    assert set() < set(rows[-len(ours.batches) :]) <= {1, 2, 4, 8, 16}
+    assert_close_in_bf16(ours, stock)
+
+
+@pytest.mark.parametrize("bf16", [False, True], ids=["in buckets", "by the kernel"])
+def test_a_compiled_model_gets_few_sizes(trainer, bf16):
+    options = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 6, "max_steps": 12}
+    options |= {"use_cpu": False, "tf32": False, "bf16": bf16}
+    stock, ours = (trainer(build_model(**SHAPE), torch_compile=compiled, **options) for compiled in (False, True))
+    stock.trainer.train()
+    attach(ours.trainer)
+    with counting_graphs() as counted:
+        ours.trainer.train()
+    assert ours.flattened
+    assert 0 < counted["graphs"] <= 4 >= len(set(ours.lengths))
+    (assert_close_in_bf16 if bf16 else assert_same_training)(ours, stock)
+
+
+def test_flash_attention(both, installed):
+    installed("flash_attn")
     stock, ours, line = both(partial(build_model, attention="flash_attention_2", **SHAPE), use_cpu=False, bf16=True)
     assert "batching = flatten" in line
     assert_close_in_bf16(ours, stock)
@@ -50,9 +112,9 @@ def test_flash_attention(both):
 
 @MODELS
 @pytest.mark.parametrize("kernel", ["float32", "varlen", "flash_attention_2"])
-def test_a_shared_start_is_computed_once(both, prompted, monkeypatch, model, kernel):
+def test_a_shared_start_is_computed_once(both, prompted, installed, monkeypatch, model, kernel):
     if kernel == "flash_attention_2":
-        pytest.importorskip("flash_attn")
+        installed("flash_attn")
         model = partial(model, attention=kernel)
     real, forked = attention.attend_varlen, []
     monkeypatch.setattr(attention, "attend_varlen", lambda *a: (forked.append(a[3].forks), real(*a))[1])
@@ -69,14 +131,14 @@ def test_the_probe_finds_a_leak_in_bf16(both, lose_boundaries):
     assert "changed its neighbour's output" in line
 
 
-def in_torchao(model):
-    pytest.importorskip("torchao")
+def in_torchao(model, installed):
+    installed("torchao")
     to_float8(model)
     return contextlib.nullcontext()
 
 
-def in_transformer_engine(model):
-    engine = pytest.importorskip("transformer_engine.pytorch")
+def in_transformer_engine(model, installed):
+    engine = installed("transformer_engine.pytorch")
     from accelerate.utils import convert_model
 
     with torch.no_grad():
@@ -86,11 +148,11 @@ def in_transformer_engine(model):
 
 @pytest.mark.parametrize("convert", [in_torchao, in_transformer_engine])
 @pytest.mark.parametrize("multiple", ["auto", 1])
-def test_fp8_trains_and_its_misaligned_control_fails(trainer, convert, multiple):
+def test_fp8_trains_and_its_misaligned_control_fails(trainer, installed, convert, multiple):
     if torch.cuda.get_device_capability() < (8, 9):
         pytest.skip("this card has no FP8")
     model = build_model(**SHAPE)
-    autocast = convert(model)
+    autocast = convert(model, installed)
     record = trainer(model, use_cpu=False, bf16=True, per_device_train_batch_size=3)
     attach(record.trainer, pad_to_multiple_of=multiple, head_alignment=False, batching="host")
     control = pytest.raises((RuntimeError, AssertionError, ValueError), match=r"divisible|multiple of|CUBLAS|cuBLAS")
@@ -109,6 +171,7 @@ def test_packing(trainer):
         attach(record.trainer, max_length=128, **settings)
         losses.append(sample_losses(record.trainer))
         record.trainer.train()
+    assert record.flattened
     assert losses[1] == pytest.approx(losses[0], abs=1e-4)
 
 
