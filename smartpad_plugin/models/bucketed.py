@@ -16,9 +16,11 @@ from ..step.spans import Spans, pick
 AttendRows = Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor]
 """Takes [rows, heads, tokens, size] and a mask, and returns [rows, tokens, heads, size]. No mask means causal."""
 
-# A call is worth this share of the row's scores, which gives about three. Long samples get a call each.
+# An eager call is worth this share of the row's scores, which gives about three. Long samples get a call each.
 _CALL_SHARE = 0.4
 _MOST_CALL_COST = 1 << 21
+# SDPA launches so many times fewer operators.
+_SDPA_CALLS = 5
 # A card's kernel would copy a mask of any other width in every layer.
 _MULTIPLE = 8
 
@@ -48,7 +50,7 @@ class Buckets:
         masked = spans.forks & (eager | ((2 * own <= keys) & (own <= 2 * width)))
         asked = np.where(masked, own, keys)
         shapes = np.array([[round_up(each, _MULTIPLE) for each in pair] for pair in np.c_[asked, keys].tolist()])
-        cost = min(int(_CALL_SHARE * shapes.prod(axis=1).sum()), _MOST_CALL_COST)
+        cost = min(int(_CALL_SHARE * shapes.prod(axis=1).sum()), _MOST_CALL_COST) // (1 if eager else _SDPA_CALLS)
         kinds = (kind for kind in (np.flatnonzero(masked), np.flatnonzero(~masked)) if len(kind))
         groups = [kind[group] for kind in kinds for group in into_buckets(shapes[kind], cost)]
 

@@ -49,7 +49,7 @@ def test_sdpa_gets_a_few_batches_that_its_efficient_kernel_takes(trainer, sample
     with torch._dynamo.config.patch(disable=True):
         ours.trainer.train()
     calls = sdpa_calls[: len(sdpa_calls) // (1 + compiled)]
-    assert 1 < len(calls) <= 3
+    assert 1 < len(calls) <= 6
     assert all(call.query == call.key and call.mask is None for call in calls)
     assert (
         sum(call.key[0] * call.key[2] ** 2 for call in calls) < 0.7 * 32 * max(len(row["labels"]) for row in data) ** 2
