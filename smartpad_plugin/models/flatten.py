@@ -56,7 +56,8 @@ def _go_in(
     inner: BackboneInputs, spans: Spans, backbone: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
     ids = args[0] if args else kwargs.get("input_ids")
-    if len(args) > 1 or ids is None or ids.shape != inner.places.shape or hasattr(backbone, "lm_head"):
+    makes_logits = hasattr(backbone, "lm_head") or backbone.can_generate()
+    if len(args) > 1 or ids is None or ids.shape != inner.places.shape or makes_logits:
         raise NotImplementedError("the model does not hand its rows of ids to its layers as they are")
     inputs = {**kwargs, **inner.inputs}
     _add_boundaries(inputs, spans, backbone.config.get_text_config())

@@ -7,6 +7,7 @@ Logits for all positions could take more memory than a step of short samples. So
 layouts are compared by what it would have got.
 """
 
+import inspect
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
@@ -37,7 +38,6 @@ _SHORT, _LONG, _OTHER, _CONTINUED, _BRANCH = range(5)
 _PLAIN = [_SHORT, _LONG]
 _NEIGHBOUR = 7
 _WITH_LOGITS = (4, _NEIGHBOUR)
-"""How many tokens of each plain sample the checks of the loss take."""
 _EXTRA_PADDING = 24
 _COMPARED_FEATURES = 2048
 _UNEQUAL_DENOMINATORS = (11, 101, 1, 1, 1)
@@ -171,22 +171,28 @@ class Probe:
         """The output of the first four samples, in padded rows."""
 
         def keep(layer: Any, args: Any, output: torch.Tensor) -> None:
-            self._projected = output[:, :_NEIGHBOUR].clone()
+            self._projected = output[:, : self._with_logits[_LONG]].clone()
 
         layer = None if self.pairs else output_layer(self.model)
         with nullcontext() if layer is None else layer.register_forward_hook(keep):
             output, plain = self._run(self._pass(_PLAIN).inputs, _PLAIN)
         if not self.pairs and output.get("logits") is not None:
-            self._logits = output["logits"][:, :_NEIGHBOUR].to(torch.float32, copy=True)
+            self._logits = output["logits"][:, : self._with_logits[_LONG]].to(torch.float32, copy=True)
         del output
         return [*plain, *self._outputs([_OTHER, _CONTINUED])]
+
+    @property
+    def _with_logits(self) -> list[int]:
+        """How many tokens of each plain sample the checks of the loss take. A foreign loss may depend on positions."""
+        whole = list(map(self._length, _PLAIN))
+        return list(map(min, whole, _WITH_LOGITS)) if self.narrows else whole
 
     @cached_property
     def _labelled(self) -> Samples:
         """Its labels are the best guess for the short sample and the worst for the long one, so any weighting shows."""
         assert self._rows
         lengths, labels = self.samples.lengths.copy(), self.samples.tokens["labels"].clone()
-        lengths[_PLAIN, 0] = np.minimum(lengths[_PLAIN, 0], _WITH_LOGITS)
+        lengths[_PLAIN, 0] = self._with_logits
         for sample, choose in ((_SHORT, torch.argmax), (_LONG, torch.argmin)):
             start, count = self.samples.starts[sample, 0] + 1, lengths[sample, 0] - 1
             labels[start : start + count] = choose(self._logits[sample, :count], -1).to(labels.device)
@@ -241,7 +247,9 @@ class Probe:
                 inputs["labels"].set_(inputs["labels"][:, columns].clone())
             return args[0][:, columns], *args[1:]
 
-        layer = output_layer(self.model) if self.narrows else None
+        # A loss within `forward` itself may index the logits by the mask.
+        apart = "loss_function" in inspect.unwrap(type(unwrap_model(self.model)).forward).__code__.co_names
+        layer = output_layer(self.model) if self.narrows and (apart or not with_loss) else None
         with (
             unwrap_model(self.model).base_model.register_forward_hook(lambda _, __, out: hidden.append(out[0])),
             nullcontext() if layer is None else layer.register_forward_pre_hook(narrow, prepend=True),

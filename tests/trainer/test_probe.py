@@ -5,10 +5,10 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-from transformers import LlamaForCausalLM, Trainer
+from transformers import LlamaForCausalLM, Qwen2AudioConfig, Qwen2AudioForConditionalGeneration, Trainer
 
 from harness.compare import assert_same_training, samples_in
-from harness.models import as_class, build_model, changing
+from harness.models import TINY, as_class, build_model, changing
 from smartpad_plugin import ConfigError, Loss, attach
 from smartpad_plugin.trainer.attachment import Attachment
 from smartpad_plugin.verify import probe
@@ -183,3 +183,27 @@ def test_experts_that_round_by_their_load_are_flattened(trainer, monkeypatch, sa
     attach(ours.trainer)
     ours.trainer.train()
     assert ours.flattened == same_first_token
+
+
+def test_a_vouched_loss_that_depends_on_the_position_is_found(both, vouch):
+    def model():
+        built = build_model()
+        stock = built.loss_function
+        built.loss_function = lambda logits, labels, **options: stock(logits[:, :24].clone(), labels[:, :24], **options)
+        return built
+
+    stock, ours, line = both(model, max_steps=2)
+    assert "not the plain next-token loss" in line
+    assert_same_training(ours, stock)
+
+
+def test_a_model_whose_loss_indexes_the_logits_by_the_mask_gets_all_of_them(both, said):
+    def model():
+        audio = {"d_model": 8, "encoder_layers": 1, "encoder_attention_heads": 1, "encoder_ffn_dim": 8}
+        text = {"model_type": "qwen2", "vocab_size": 384, **TINY}
+        torch.manual_seed(0)
+        return Qwen2AudioForConditionalGeneration(Qwen2AudioConfig(audio_config=audio, text_config=text))
+
+    stock, ours, _ = both(model, max_steps=2)
+    assert not any("no further padding" in line for line in said)
+    assert_same_training(ours, stock)
