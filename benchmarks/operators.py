@@ -70,6 +70,7 @@ class Case:
             # The probe needs values. It accepts this model, as the tests show on a narrower one.
             with (
                 mock.patch.object(Ranks, "agreed", lambda *_: None),
+                mock.patch("smartpad_plugin.models.attention.takes_grouped_keys", lambda _: False),
                 mock.patch.object(torch.optim.SGD, "step", lambda *_: None),
             ):
                 trainer.train()

@@ -17,7 +17,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS, AttentionInterf
 
 from ..seams import swapped
 from ..step.spans import Spans
-from .bucketed import Buckets
+from .bucketed import Buckets, for_each_head, takes_grouped_keys
 from .parts import compute_dtype, in_groups_of, uses_flash_attention
 from .ulysses import Attend, attend_across
 from .varlen import attend_varlen, suits_kernel
@@ -109,18 +109,20 @@ def _attend(
         return attend(module, query, key, value, attention_mask, **options)
     mask, eager = attention_mask, stock == "eager"
 
-    def in_rows(*given: Tensor | None) -> Tensor:
-        return attend(module, *given, **options)[0]
+    def in_rows(query: Tensor, key: Tensor, value: Tensor, visible: Tensor | None) -> Tensor:
+        if visible is not None or takes_grouped_keys(query.device):
+            return attend(module, query, key, value, visible, **options)[0]
+        with in_groups_of(module, 1):
+            return attend(
+                module, query, *(for_each_head(each, query.shape[1]) for each in (key, value)), None, **options
+            )[0]
 
     def on_row(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         if mask.varlen and not eager and suits_kernel(query, value, options):
             return attend_varlen(query, key, value, mask.spans, mask.window, options.get("scaling"))
         mask.varlen, buckets = False, mask.buckets(eager, query.shape[1] * query.shape[3])
         dtype = compute_dtype(query)  # Autocast would cast in each call, and after the copies into rows.
-        with in_groups_of(module, 1):
-            return buckets.attend(
-                in_rows, query.to(dtype), key.to(dtype), value.to(dtype), query.dtype if eager else dtype
-            )
+        return buckets.attend(in_rows, query.to(dtype), key.to(dtype), value.to(dtype), query.dtype if eager else dtype)
 
     return _across_ranks(mask.spans, module, on_row, query, key, value), None
 

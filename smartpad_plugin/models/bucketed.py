@@ -51,8 +51,10 @@ class Buckets:
         asked = np.where(masked, own, keys)
         shapes = np.array([[round_up(each, _MULTIPLE) for each in pair] for pair in np.c_[asked, keys].tolist()])
         cost = min(int(_CALL_SHARE * shapes.prod(axis=1).sum()), _MOST_CALL_COST) // (1 if eager else _SDPA_CALLS)
+        # Eager attention's memory is in its scores. SDPA's is in its positions, so their padding weighs as much again.
+        priced = shapes + np.array([0 if eager else int(asked @ keys / keys.sum()), 0])
         kinds = (kind for kind in (np.flatnonzero(masked), np.flatnonzero(~masked)) if len(kind))
-        groups = [kind[group] for kind in kinds for group in into_buckets(shapes[kind], cost)]
+        groups = [kind[group] for kind in kinds for group in into_buckets(priced[kind], cost)]
 
         self._buckets: list[_Bucket] = []
         # The padding at the row's end needs no attention. It gets the first token's, as it has that token's id.
@@ -73,21 +75,19 @@ class Buckets:
         if (dtype, query.device) not in self._masks:
             self._masks[dtype, query.device] = [self._mask(each, dtype, query.device) for each in self._buckets]
         queries = _in_rows(self._queries(_by_token(query)), [each.queries.shape for each in self._buckets])
-        keys, values = (self._keys_in_rows(_by_token(each), query.shape[1]) for each in (key, value))
+        keys, values = (self._keys_in_rows(_by_token(each)) for each in (key, value))
         with _without_cudnn():
             parts = [
                 each.flatten(0, 1) for each in map(attend, queries, keys, values, self._masks[dtype, query.device])
             ]
         return self._back(torch.cat(parts) if len(parts) > 1 else parts[0])[None]
 
-    def _keys_in_rows(self, states: Tensor, heads: int) -> Iterator[Tensor]:
-        """Each head gets its own. On grouped ones, SDPA's only kernel beside FlashAttention keeps every score."""
+    def _keys_in_rows(self, states: Tensor) -> list[Tensor]:
         if self._spans.forks:
             states = pick(states.flatten(1), self._keys.on(states.device)).unflatten(1, states.shape[1:])
         else:
             states = self._keys(states)
-        parts, group = _in_rows(states, [each.keys.shape for each in self._buckets]), heads // states.shape[1]
-        return (each[:, :, None].expand(-1, -1, group, -1, -1).flatten(1, 2) for each in parts)
+        return _in_rows(states, [each.keys.shape for each in self._buckets])
 
     def _mask(self, bucket: _Bucket, dtype: torch.dtype, device: torch.device) -> Tensor | None:
         """None lets SDPA use its causal kernel. Padding comes after a row's tokens, so none of them sees it."""
@@ -106,6 +106,15 @@ class Buckets:
             if window:
                 visible &= along > positions[:, :, None] - window
         return torch.full_like(visible, torch.finfo(dtype).min, dtype=dtype).masked_fill_(visible, 0)[:, None]
+
+
+def takes_grouped_keys(device: torch.device) -> bool:
+    """On a card, SDPA's efficient kernel does not, and the one that is left keeps every score."""
+    return bool(device.type == "cpu")
+
+
+def for_each_head(states: Tensor, heads: int) -> Tensor:
+    return states[:, :, None].expand(-1, -1, heads // states.shape[1], -1, -1).flatten(1, 2)
 
 
 def _by_token(states: Tensor) -> Tensor:

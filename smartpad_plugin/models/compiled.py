@@ -18,7 +18,7 @@ from transformers.modeling_utils import AttentionInterface
 from ..planning.rounding import round_up
 from ..seams import swapped
 from ..step.spans import Spans
-from .bucketed import Buckets
+from .bucketed import Buckets, for_each_head, takes_grouped_keys
 from .parts import compute_dtype, text_config, uses_flash_attention
 from .varlen import attend_within, suits_kernel
 
@@ -86,7 +86,9 @@ def _buckets(lengths: tuple[int, ...], window: int, device: torch.device) -> Buc
 def _attend(bounds: Tensor, window: int, scale: float | None, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     def in_rows(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
         attend = torch.nn.functional.scaled_dot_product_attention
-        return attend(query, key, value, mask, is_causal=mask is None, scale=scale).transpose(1, 2)
+        if not takes_grouped_keys(query.device):
+            key, value = (for_each_head(each, query.shape[1]) for each in (key, value))
+        return attend(query, key, value, mask, is_causal=mask is None, scale=scale, enable_gqa=True).transpose(1, 2)
 
     with torch.autocast(query.device.type, enabled=False):
         return _buckets(_lengths(bounds), window, query.device).attend(in_rows, query, key, value, query.dtype)

@@ -17,7 +17,7 @@ from harness.models import build_model
 from harness.watch import in_probe
 from smartpad_plugin import attach
 from smartpad_plugin.models import varlen
-from smartpad_plugin.models.bucketed import Buckets
+from smartpad_plugin.models.bucketed import Buckets, takes_grouped_keys
 from smartpad_plugin.step.spans import Spans
 from smartpad_plugin.step.trie import build_trie
 
@@ -40,8 +40,11 @@ def sdpa_calls(monkeypatch):
 
 
 @pytest.mark.parametrize("compiled", [False, True])
-def test_sdpa_gets_a_few_batches_that_its_efficient_kernel_takes(trainer, samples, sdpa_calls, compiled):
+def test_sdpa_gets_a_few_batches_that_its_efficient_kernel_takes(trainer, samples, sdpa_calls, monkeypatch, compiled):
     """On a card, that kernel refuses grouped keys, and the one that is left keeps every score."""
+    assert not takes_grouped_keys(torch.device("cuda"))
+    for module in ("attention", "compiled"):
+        monkeypatch.setattr(f"smartpad_plugin.models.{module}.takes_grouped_keys", lambda _: False)
     step = {"per_device_train_batch_size": 32, "gradient_accumulation_steps": 1, "max_steps": 1}
     data, options = samples(32, 20, 200), {"torch_compile": True, "torch_compile_backend": "eager"} if compiled else {}
     ours = trainer(build_model(num_hidden_layers=1), data, **step, **options)
@@ -49,13 +52,17 @@ def test_sdpa_gets_a_few_batches_that_its_efficient_kernel_takes(trainer, sample
     with torch._dynamo.config.patch(disable=True):
         ours.trainer.train()
     calls = sdpa_calls[: len(sdpa_calls) // (1 + compiled)]
-    assert 1 < len(calls) <= 6
+    assert 1 < len(calls) <= 7
     assert all(call.query == call.key and call.mask is None for call in calls)
     assert (
         sum(call.key[0] * call.key[2] ** 2 for call in calls) < 0.7 * 32 * max(len(row["labels"]) for row in data) ** 2
     )
     assert ours.trainer.model.config._attn_implementation == "sdpa"
     assert torch.backends.cuda.cudnn_sdp_enabled()
+    monkeypatch.undo()
+    stock = trainer(build_model(num_hidden_layers=1), data, **step)
+    stock.trainer.train()
+    assert_same_training(ours, stock)
 
 
 def test_all_layers_and_their_recomputation_get_the_same_masks(trainer, sdpa_calls):
@@ -93,7 +100,7 @@ def test_buckets_give_each_sample_its_own_attention_and_gradient(rows, padding, 
     def in_rows(query, key, value, mask):
         assert mask is not None or not eager
         return torch.nn.functional.scaled_dot_product_attention(
-            query, key, value, mask, is_causal=mask is None
+            query, key, value, mask, is_causal=mask is None, enable_gqa=True
         ).transpose(1, 2)
 
     def alone(places):

@@ -14,6 +14,8 @@ from harness.watch import Record
 from smartpad_plugin import attach
 
 WORDY = partial(build_model, vocab_size=151_936, hidden_size=24)
+MISTRAL = {"hidden_size": 64, "intermediate_size": 224, "num_attention_heads": 8, "num_key_value_heads": 2}
+MISTRAL |= {"num_hidden_layers": 8}
 ONE_HEAD = partial(build_model, num_hidden_layers=1, num_attention_heads=1, num_key_value_heads=1)
 
 
@@ -28,8 +30,8 @@ def mixed(count):
     return rows([20 + 37 * each % 200 for each in range(count)])
 
 
-def with_lora(model):
-    return get_peft_model(model(), LoraConfig(task_type="CAUSAL_LM", target_modules=["q_proj", "lm_head"]))
+def with_lora(model, target="lm_head"):
+    return get_peft_model(model(), LoraConfig(task_type="CAUSAL_LM", target_modules=["q_proj", target]))
 
 
 def peaks(make):
@@ -56,6 +58,12 @@ CASES = {
         rows([256, 250, 240, 230] * 4),
         4,
         2,
+    ),
+    "grouped keys, and one long sample among short ones": (
+        partial(with_lora, partial(build_model, **MISTRAL), "v_proj"),
+        rows([512, 260, *(10 + 7 * each % 90 for each in range(30))]),
+        1,
+        32,
     ),
     "a window": (partial(build_model, "mistral", sliding_window=64), mixed(32), 2, 8),
 }
