@@ -68,7 +68,8 @@ class Media:
         index = torch.from_numpy(source).to(text_positions.device, non_blocking=True)
         found = {name: each[index].masked_fill_(index < 0, 0) for name, each in self.types.items()}
         for name in dict.fromkeys(name for item in items for name in item.inputs):
-            found[name] = torch.cat([item.inputs[name] for item in items if name in item.inputs])
+            parts = [item.inputs[name] for item in items if name in item.inputs]
+            found[name] = torch.cat(parts) if len(parts) > 1 else parts[0]  # All passes of a step are held at once.
         if self.positions is not None:
             # The first axis is the one by which attention tells the samples of a row apart.
             plain = text_positions.expand_as(index)
