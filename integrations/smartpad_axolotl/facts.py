@@ -6,11 +6,11 @@ from dataclasses import replace
 from math import gcd
 from typing import Any
 
-from smartpad_plugin.config.facts import Fp8, HostLayout, RunFacts, Sharding, Tiling
+from smartpad_plugin.config.facts import Fp8, HostLayout, RunFacts, Sharding, Tiling, Tuning
 from smartpad_plugin.config.hub import Hub
 from smartpad_plugin.config.launch import RAY_WARNING, Environment, requested_fp8
 from smartpad_plugin.config.model import ModelShape, read_shape
-from smartpad_plugin.config.trainer import ModelFacts, TrainerFacts
+from smartpad_plugin.config.trainer import Checkpointing, ModelFacts, TrainerFacts
 from smartpad_plugin.config.values import Keys, whole_number
 from smartpad_plugin.errors import bad_value
 from smartpad_plugin.hooktypes import Loss
@@ -62,6 +62,7 @@ def read_facts(config: Mapping[str, Any], environment: Environment) -> RunFacts:
         hub=hub,
         expected=_expected(keys, config.get("plugins")),
         gets_media=keys.given("processor_type"),
+        tuning=_tuning(keys),
     )
     return _with_tiling(facts, keys) if keys.flag("tiled_mlp") else facts
 
@@ -77,12 +78,33 @@ def _expected(keys: Keys, plugins: object) -> TrainerFacts:
     attention = keys.text("attn_implementation") or next((name for name in _OTHER_ATTENTION if keys.flag(name)), "sdpa")
     return TrainerFacts(
         _loss(keys, plugins),
-        (ModelFacts(attention=attention),),
+        (ModelFacts(attention=attention, checkpointing=_checkpointing(keys)),),
         router_loss=keys.block("model_config").flag("output_router_logits"),
         tensor_parallel=(keys.count("tensor_parallel_size") or 1) > 1,
+        offloads=_is_on(keys, "activation_offloading") or _is_on(keys, "layer_offloading"),
         trusts_remote_code=keys.flag("trust_remote_code"),
         updates_in_backward=(keys.text("optimizer") or "").endswith(("lomo", "layerwise")),
     )
+
+
+def _is_on(keys: Keys, key: str, default: str = "false") -> bool:
+    """For a key that takes words besides true and false."""
+    return (keys.text(key) or default).lower() not in ("false", "no", "off", "0")
+
+
+def _checkpointing(keys: Keys) -> Checkpointing:
+    if "offload" in (keys.text("gradient_checkpointing") or "") or _is_on(keys, "selective_checkpointing"):
+        return "other"
+    if _is_on(keys, "gradient_checkpointing"):
+        return "reentrant" if keys.block("gradient_checkpointing_kwargs").flag("use_reentrant") else "plain"
+    by_fsdp = keys.block("fsdp_config").first_set("activation_checkpointing", "fsdp_activation_checkpointing")
+    return "plain" if by_fsdp else "off"
+
+
+def _tuning(keys: Keys) -> Tuning:
+    size = 2 if _is_on(keys, "bf16", "auto") or _is_on(keys, "fp16") else 4
+    weights = 0.5 if keys.flag("load_in_4bit") else 1 if keys.flag("load_in_8bit") else size
+    return Tuning(keys.given("adapter"), weights, size, keys.text("optimizer") or "adamw", keys.given("fsdp_config"))
 
 
 def _loss(keys: Keys, plugins: object) -> Loss | None:

@@ -6,11 +6,11 @@ from math import lcm
 from pathlib import Path
 from typing import Any
 
-from smartpad_plugin.config.facts import Fp8, HostLayout, RunFacts, Sharding, grouping_key
+from smartpad_plugin.config.facts import Fp8, HostLayout, RunFacts, Sharding, Tuning, grouping_key
 from smartpad_plugin.config.hub import Hub
 from smartpad_plugin.config.launch import RAY_WARNING, Environment, accelerate_recipe, named_backend
 from smartpad_plugin.config.model import read_shape
-from smartpad_plugin.config.trainer import ModelFacts, TrainerFacts
+from smartpad_plugin.config.trainer import Checkpointing, ModelFacts, TrainerFacts
 from smartpad_plugin.config.values import Keys
 from smartpad_plugin.hooktypes import Loss
 from smartpad_plugin.verify.loss import pair_loss
@@ -54,6 +54,7 @@ def read_facts(config: Mapping[str, Any], environment: Environment) -> RunFacts:
         unsupported=_unsupported(keys, environment),
         expected=_expected(keys, stage),
         gets_media=True,
+        tuning=_tuning(keys),
         warnings=(RAY_WARNING,) if _is_on(environment, "USE_RAY") else (),
         model=replace(model, vocabulary=None) if resizes else model,
         hub=hub,
@@ -84,12 +85,27 @@ def other_engine(config: Mapping[str, Any]) -> str | None:
 
 def _expected(keys: Keys, stage: str) -> TrainerFacts:
     layerwise = keys.flag("galore_layerwise") or keys.flag("apollo_layerwise")
+    unsloth = "Unsloth's `forward`" if keys.flag("use_unsloth") else None
     return TrainerFacts(
         _loss(keys, stage),
-        (ModelFacts(foreign_code="Unsloth's `forward`" if keys.flag("use_unsloth") else None),),
+        (ModelFacts(checkpointing=_checkpointing(keys), foreign_code=unsloth),),
         updates_in_backward=layerwise or (keys.text("optim") or "").endswith(("lomo", "wise")),
         trusts_remote_code=keys.flag("trust_remote_code"),
     )
+
+
+def _checkpointing(keys: Keys) -> Checkpointing:
+    if keys.flag("disable_gradient_checkpointing") and not keys.flag("gradient_checkpointing"):
+        return "off"
+    return "other" if keys.flag("use_unsloth_gc") else "reentrant" if keys.flag("use_reentrant_gc", True) else "plain"
+
+
+def _tuning(keys: Keys) -> Tuning:
+    """What trains is in float32, except under `pure_bf16`."""
+    adapter, pure = (keys.text("finetuning_type") or "lora").lower() in ("lora", "oft"), keys.flag("pure_bf16")
+    narrow = pure or keys.flag("bf16") or keys.flag("fp16")
+    weights = (keys.count("quantization_bit") or (16 if pure or (adapter and narrow) else 32)) / 8
+    return Tuning(adapter, weights, 2 if narrow else 4, keys.text("optim") or "adamw", keys.given("fsdp"))
 
 
 def _loss(keys: Keys, stage: str) -> Loss | None:

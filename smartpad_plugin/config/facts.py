@@ -52,6 +52,19 @@ class Tiling:
     tokens: int
 
 
+@dataclass(frozen=True)
+class Tuning:
+    """What a host's keys show of a run's memory."""
+
+    adapter: bool = False
+    weight_bytes: float = 4
+    """Of each of the model's own weights."""
+    activation_bytes: int = 4
+    optimizer: str = "adamw"
+    sharded: bool = False
+    """Whether FSDP divides the weights between the ranks."""
+
+
 class HostLayout(str, Enum):
     """A setting of the host's by which the user lays out the batches. Its value names it in a message."""
 
@@ -120,6 +133,8 @@ class RunFacts:
     gets_media: bool = False
     """Whether the host's collator has a processor, and so makes the inputs of a tower where the model has one."""
     zero_3: bool = False
+    tuning: Tuning = field(default_factory=Tuning, repr=False)
+    """Only `smartpad plan` reads it."""
 
     def tiles(self, samples: int = 1, tokens: int = 0) -> int:
         """The most tiles of a row that holds this many samples, or this many tokens."""
@@ -132,6 +147,10 @@ class RunFacts:
         """Where a sample may be cut, the MLP gets all rows of a micro-batch as one."""
         rows = self.micro_batch * (1 if self.stage in ("sft", "pt") else 2)
         return self.tiles(rows if packed or self.host_packs or self.tiles() > 1 else 1)
+
+    @property
+    def length_key(self) -> str:
+        return {"llamafactory": "`cutoff_len`", "axolotl": "`sequence_len`"}.get(self.host, "the length limit")
 
     @property
     def host_packs(self) -> bool:

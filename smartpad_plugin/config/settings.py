@@ -49,6 +49,12 @@ def _read_budget(value: object) -> int | str | None:
     return "auto" if values.word(value) == "auto" else values.count(f"{BLOCK_KEY}.tokens_per_pass", value, accepted)
 
 
+def _read_limit(value: object) -> int | str:
+    if values.is_null(value) or values.word(value) == "auto":
+        return "auto"
+    return values.size(f"{BLOCK_KEY}.memory_limit", value, "auto, a size such as 20GB or 20GiB, or a number of bytes")
+
+
 class Settings(BaseModel):
     """Validated settings. docs/settings.md describes each."""
 
@@ -68,6 +74,8 @@ class Settings(BaseModel):
     tokens_per_pass: Annotated[int | Literal["auto"] | None, BeforeValidator(_read_budget)] = "auto"
     skip_unlabelled: bool | Literal["auto"] = "auto"
     share_prefixes: bool | Literal["auto"] = "auto"
+    checkpointing: Literal["auto", "host"] = "auto"
+    memory_limit: Annotated[int | Literal["auto"], BeforeValidator(_read_limit)] = "auto"
 
     @property
     def packs_evaluation(self) -> bool:
@@ -83,7 +91,7 @@ class Settings(BaseModel):
         name = str(info.field_name)
         return values.flag(f"{BLOCK_KEY}.{name}", value, cls.model_fields[name].default)
 
-    @field_validator("batching", "packing_strategy", "padding_side", mode="before")
+    @field_validator("batching", "packing_strategy", "padding_side", "checkpointing", mode="before")
     @classmethod
     def _read_choice(cls, value: object, info: ValidationInfo) -> str:
         name = str(info.field_name)

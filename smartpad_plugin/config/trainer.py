@@ -10,6 +10,9 @@ from packaging.version import Version
 
 from ..hooktypes import Loss, ModelSupport
 
+Checkpointing = Literal["off", "plain", "reentrant", "other"]
+"""`other` is anything but torch's own function, such as one that offloads."""
+
 
 @cache
 def _installed_torch() -> Version | None:
@@ -33,6 +36,8 @@ class ModelFacts:
     row_adapter: bool = False
     zero_3: bool = False
     towers: bool = False
+    checkpointing: Checkpointing = "off"
+    can_checkpoint: bool = True
     foreign_code: str | None = None
     """Its `forward` or `loss_function`, if smartpad has not read that."""
     own_backward: str | None = None
@@ -61,6 +66,10 @@ class TrainerFacts:
     """Whether DeepSpeed or FSDP runs the model."""
     zero_2_offloads_at_once: bool = False
     deepspeed_counts_passes: bool = False
+    offloads: bool = False
+    """Whether the host moves activations or layers off the card."""
+    spread: bool = False
+    """Whether one process has the model on several devices."""
     fp8_in_evaluation: bool = False
     updates_in_backward: bool = False
     trusts_remote_code: bool = False

@@ -2,11 +2,16 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from numbers import Integral
 from typing import Any
 
+from pydantic import ByteSize, TypeAdapter, ValidationError
+
 from ..errors import bad_value
 
+# Less is a share, or a number whose unit was left out.
+_FEWEST_BYTES = 100_000
 _FLAGS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
 
 
@@ -42,6 +47,16 @@ def count(key: str, value: object, accepted: str = "a positive integer or null")
     if number is None or number < 1:
         raise bad_value(key, value, accepted)
     return number
+
+
+def size(key: str, value: object, accepted: str) -> int:
+    """Read a number of bytes, such as 20GB or 1.5 GiB. pydantic alone would stop at a comma or a second word."""
+    text = f"{value:.0f}" if isinstance(value, float) else str(value).strip()
+    with suppress(ValidationError, OverflowError):
+        number = re.fullmatch(r"[0-9]*\.?[0-9]+\s*[A-Za-z]*", text) and TypeAdapter(ByteSize).validate_python(text)
+        if number and number >= _FEWEST_BYTES:
+            return int(number)
+    raise bad_value(key, value, accepted)
 
 
 def choice(key: str, value: object, options: Sequence[str]) -> str:

@@ -21,8 +21,16 @@ Transform = Literal["flatten", "regroup", "merge", "skip", "share", "shard"]
 - `share` computes a start that samples have in common once. It needs `flatten`.
 - `shard` gives each rank of a Ulysses group a stretch of every pass. It needs `flatten` and `regroup`.
 """
-Change = Transform | Literal["pad", "isolate", "probe"]
-"""Besides those: padding the host's batches for a soft rule, keeping packed samples apart, and running the probe."""
+Change = Transform | Literal["pad", "isolate", "probe", "measure", "keep", "recompute"]
+"""What it can do besides.
+
+- `pad` pads the host's batches for a soft rule.
+- `isolate` keeps packed samples apart.
+- `probe` runs the probe.
+- `measure` follows the passes' memory, which the next two need.
+- `keep` lets a checkpointed layer keep its activations where there is room.
+- `recompute` checkpoints a layer where there is none.
+"""
 
 EXACT_LAYOUTS: tuple[Literal["flatten", "regroup"], ...] = ("flatten", "regroup")
 GROUPING_WARNING = (
@@ -102,6 +110,25 @@ class Decision:
     def shards(self) -> bool:
         return self.degree > 1 and not self._why_not("shard")
 
+    @property
+    def measures(self) -> bool:
+        return not self._why_no_memory("measure")
+
+    @property
+    def keeps_layers(self) -> bool:
+        return not self._why_no_memory("keep")
+
+    @property
+    def adds_checkpoints(self) -> bool:
+        return not self._why_no_memory("recompute")
+
+    def _why_no_memory(self, change: Change) -> str | None:
+        if self.settings.batching == "host":
+            return "`batching: host` leaves only the alignment"
+        if change != "measure" and self.settings.checkpointing == "host":
+            return "`checkpointing: host` is set"
+        return self.declined.get("measure") or self.declined.get(change)
+
     def transforms(self) -> dict[Transform, str | None]:
         """For each transform, why the run does without it, or None. `shard` is there only if it was asked for."""
         forced = self.settings.batching != "auto" and f"`batching: {self.settings.batching}` is set"
@@ -115,6 +142,10 @@ class Decision:
         return found | ({"shard": self._why_not("shard")} if self.degree > 1 else {})
 
     def warnings(self) -> list[str]:
+        unheeded = self.settings.memory_limit != "auto" and self._why_no_memory("measure")
+        return self._unsharded() + ([f"`memory_limit` has no effect: {unheeded}."] if unheeded else [])
+
+    def _unsharded(self) -> list[str]:
         if self.degree == 1 or self.shards:
             return []
         return [
@@ -124,7 +155,7 @@ class Decision:
 
     def checked(self) -> "Decision":
         """Raises if the settings insist on something that is declined."""
-        for warning in self.warnings() if self.settings.strict else ():
+        for warning in self._unsharded() if self.settings.strict else ():
             raise ConfigError(f"{warning} (`smartpad.strict` makes this an error.)")
         for layout in EXACT_LAYOUTS:
             if self.settings.batching == layout and layout in self.declined:
@@ -146,6 +177,7 @@ class Decision:
             f"tokens_per_pass = {self._why_merge()}",
             f"skip_unlabelled = {self._why_skip()}",
             f"share_prefixes = {self._why_share()}",
+            f"checkpointing = {self._why_checkpoint()}",
             self._why_this_layout(),
         ]
 
@@ -181,6 +213,15 @@ class Decision:
         if setting == "auto":
             return "auto: where samples of a step have a long start in common, it is computed once"
         return "true, as set: any start that samples of a pass have in common is computed once"
+
+    def _why_checkpoint(self) -> str:
+        if self.keeps_layers:
+            return "auto: on a card or under `memory_limit`, a pass recomputes only the layers that memory requires"
+        if self.settings.checkpointing == "host":
+            return "host, as set"
+        if self.adds_checkpoints:
+            return f"auto, only to fit a pass into memory: {self._why_no_memory('keep')}"
+        return f"host: {self._why_no_memory('keep')}"
 
     def _why_this_layout(self) -> str:
         layout = self.layout

@@ -44,7 +44,8 @@ def decide(run: RunFacts, settings: Settings, trainer: TrainerFacts | None = Non
         left_alone = f"{run.own_order} orders the samples" if run.own_order and not shards else None
         decision = replace(decision, compiled=run.compiled, left_alone=left_alone)
     of_models = [rule for model in trainer.models for rule in _for_model(model, trainer, decision)]
-    return _applied(decision, [*_for_shapes(run, decision), *_for_trainer(trainer, loss, decision), *of_models])
+    decision = _applied(decision, [*_for_shapes(run, decision), *_for_trainer(trainer, loss, decision), *of_models])
+    return _applied(decision, list(_for_memory(run, trainer, loss)))
 
 
 def uneven_world(world_size: int | None, degree: int) -> str | None:
@@ -69,7 +70,7 @@ def _for_torch(run: RunFacts, trainer: TrainerFacts) -> Iterator[Rule]:
     """Older ones cannot tell what memory a card has free, or run a compiled model without its compiler."""
     if trainer.torch and trainer.torch.release < (2, 6):
         reason = f"all but the alignment needs torch 2.6 or later, and {trainer.torch.base_version} is installed"
-        yield reason, *_ALL
+        yield reason, *_ALL, "measure"
         yield run.compiled and reason, "probe", "isolate"
 
 
@@ -170,6 +171,35 @@ def _for_model(model: ModelFacts, trainer: TrainerFacts, decision: Decision) -> 
     # Each chunk would gather the weights again, and ranks differ in their number of chunks.
     gathers = trainer.engine and model.output_layer != "linear"
     yield gathers and "the output layer is sharded, and is in FP8, is quantised or has an adapter", "skip"
+
+
+def _for_memory(run: RunFacts, trainer: TrainerFacts, loss: Loss) -> Iterator[Rule]:
+    """Recomputing a layer is neutral only where it has no side effect, and the gradient reaches all that it made."""
+    model, both = trainer.models[0], ("keep", "recompute")
+    yield run.compiled and "a compiled model would compile again", "measure"
+    yield (trainer.spread or trainer.data_parallel) and "one process uses several devices", "measure"
+    yield run.stage == "ppo" and "PPO's trainer has a loop of its own", "measure"
+    yield _OTHER_KINDS.get(model.kind), *both
+    offloads = trainer.offloads or model.checkpointing == "other"
+    yield offloads and "the run offloads or checkpoints in a way of its own", *both
+    yield run.fp8 and run.fp8.backend == "te" and "Transformer Engine recomputes outside FP8", *both
+    yield model.foreign_code and f"{model.foreign_code} is code that smartpad does not know", *both
+    yield trainer.acting_hook and f"the hook `{trainer.acting_hook}` may change or keep a tensor", *both
+    yield model.batch_norm and "batch normalisation would count a recomputed batch twice", *both
+    yield not model.can_checkpoint and "the model does not support gradient checkpointing", *both
+    yield model.checkpointing == "off" and "gradient checkpointing is off", "keep"
+    shares_keys = model.config.get("num_kv_shared_layers") and "later layers take the keys of earlier ones"
+    yield shares_keys, "recompute"
+    unread = loss.unit is None and not loss.masks_padding
+    yield unread and "an unknown loss may use the model's cache, which checkpointing turns off", "recompute"
+    yield model.zero_3 and "ZeRO-3 needs checkpointing to be set up with the engine", "recompute"
+    if model.checkpointing == "reentrant":
+        routed = trainer.router_loss or model.config.get("output_router_logits") or model.config.get("aux_loss_alpha")
+        inner = (routed and "the router's loss") or (shares_keys and "a later layer") or (unread and "an unknown loss")
+        yield (
+            inner and f"reentrant checkpointing gives no gradient to what {inner} may take from within a layer",
+            "keep",
+        )
 
 
 def _needs_rows(model: ModelFacts) -> Iterator[object]:

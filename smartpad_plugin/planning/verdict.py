@@ -21,6 +21,7 @@ def gains(decision: Decision, facts: RunFacts) -> dict[str, str]:
         "passes": several and decision.merges and f"runs a step's {facts.accumulation} micro-batches in fewer passes",
         "prompts": decision.shares and decision.pairs and "computes a pair's prompt once",
         "logits": decision.skips_unlabelled and "makes logits only where there is a label",
+        "layers": decision.keeps_layers and "recomputes only the layers that memory requires",
         "sharding": decision.shards and f"splits each pass over {decision.degree} ranks",
     }
     return {name: how for name, how in found.items() if how}

@@ -11,6 +11,7 @@ from transformers.loss import loss_utils
 from ..config.trainer import ModelFacts, TrainerFacts
 from ..hooktypes import ModelSupport
 from ..models import parts
+from ..models.checkpoints import Layers
 from ..models.hooks import Hooks
 from ..origins import is_foreign, overrides
 
@@ -35,6 +36,8 @@ def read_trainer(trainer: Any, hooks: Hooks) -> TrainerFacts:
         engine=trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled,
         zero_2_offloads_at_once=args.gradient_accumulation_steps == 1 and _zero_2_offloads(trainer),
         deepspeed_counts_passes=trainer.is_deepspeed_enabled and compare_versions("accelerate", "<", "1.8.0"),
+        offloads=offloads(trainer),
+        spread=trainer.is_model_parallel,
         fp8_in_evaluation=getattr(parts.engine_recipe(accelerator), "use_autocast_during_eval", False),
         updates_in_backward=updates_in_backward(trainer),
         acting_hook=hooks.name_of(acting=True),
@@ -77,6 +80,8 @@ def read_model(model: Any, support: ModelSupport, unprobed_backward: bool) -> Mo
         row_adapter=any(getattr(adapter, "alora_invocation_tokens", None) for adapter in adapters),
         zero_3=any(hasattr(weight, "ds_id") for weight in model.parameters()),
         towers=bool(support.media),
+        checkpointing=Layers(model).kind,
+        can_checkpoint=own.supports_gradient_checkpointing,
         foreign_code=None if support.known_forward else _foreign_code(model),
         own_backward=_own_backward(model) if unprobed_backward else None,
     )
@@ -97,6 +102,10 @@ def updates_in_backward(trainer: Any) -> bool:
     optimizer = type(getattr(trainer.optimizer, "optimizer", trainer.optimizer)).__name__
     named = str(getattr(trainer.args.optim, "value", trainer.args.optim))  # An evaluation may come before it exists.
     return optimizer.endswith(("Lomo", "DummyOptimizer")) or named.endswith(("lomo", "layerwise"))
+
+
+def offloads(trainer: Any) -> bool:
+    return any(getattr(trainer.args, name, False) for name in ("activation_offloading", "layer_offloading"))
 
 
 def _zero_2_offloads(trainer: Any) -> bool:

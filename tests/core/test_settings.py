@@ -73,3 +73,45 @@ def test_skipping_is_a_flag_or_auto(given, meant):
     assert read_settings({"smartpad": {"skip_unlabelled": given}}).skip_unlabelled == meant
     with pytest.raises(ConfigError, match=r"`smartpad.skip_unlabelled` cannot be 'some'.*auto, true or false"):
         read_settings({"smartpad": {"skip_unlabelled": "some"}})
+
+
+@pytest.mark.parametrize(
+    ("given", "meant"),
+    [
+        ("20GB", 20 * 10**9),
+        (" 20 gib ", 20 << 30),
+        ("1.5G", 15 * 10**8),
+        (2e10, 20 * 10**9),
+        ("500000", 500_000),
+        (None, "auto"),
+        ("Auto", "auto"),
+    ],
+)
+def test_a_memory_limit_means_what_it_appears_to(given, meant):
+    assert read_settings({"smartpad": {"memory_limit": given}}).memory_limit == meant
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        0,
+        -1,
+        "-5GB",
+        "plenty",
+        "20 apples",
+        "20,5GB",
+        "20 GB free",
+        "80%",
+        0.8,
+        20,
+        True,
+        "",
+        [1],
+        float("inf"),
+        float("nan"),
+        "9" * 5000,
+    ],
+)
+def test_a_bad_memory_limit_names_the_key_and_what_is_accepted(value):
+    with pytest.raises(ConfigError, match=r"`smartpad.memory_limit` cannot be .*a size such as 20GB"):
+        read_settings({"smartpad": {"memory_limit": value}})

@@ -9,6 +9,9 @@ from click.testing import CliRunner
 from smartpad_plugin.cli.main import main
 
 LLAMAFACTORY = {"do_train": True, "per_device_train_batch_size": 1, "gradient_accumulation_steps": 8}
+LLAMAFACTORY |= {"disable_gradient_checkpointing": True}
+CHECKPOINTED = {"disable_gradient_checkpointing": False}
+PACKED = {"sample_packing": True, "gradient_checkpointing": True}
 AXOLOTL = {"plugins": ["smartpad_axolotl.SmartPadPlugin"], "micro_batch_size": 2, "gradient_accumulation_steps": 4}
 TEXT = {"model_type": "llama", "num_attention_heads": 32}
 V1 = {"model": "Qwen/Qwen3-0.6B", "model_class": "llm", "train_dataset": "data.yaml"}
@@ -61,6 +64,20 @@ def plan(*words):
         (LLAMAFACTORY | {"trust_remote_code": True}, TEXT, "passes logits", ""),
         (LLAMAFACTORY | {"trust_remote_code": True}, TEXT | OWN_CODE, "", "in the model's repository"),
         (AXOLOTL, TEXT | OWN_CODE, "padding passes logits", ""),
+        (LLAMAFACTORY | CHECKPOINTED, TEXT, "passes logits layers", "recomputes only the layers that memory requires"),
+        (LLAMAFACTORY | CHECKPOINTED | {"stage": "kto"}, TEXT, "layers", ""),
+        (LLAMAFACTORY | CHECKPOINTED | {"use_unsloth_gc": True}, TEXT, "passes logits", ""),
+        (LLAMAFACTORY | CHECKPOINTED, TEXT | {"output_router_logits": True}, "", "balance loss"),
+        (
+            LLAMAFACTORY | CHECKPOINTED | {"use_reentrant_gc": False},
+            TEXT | {"output_router_logits": True},
+            "layers",
+            "",
+        ),
+        (AXOLOTL | PACKED, TEXT, "layers", "recomputes only"),
+        (AXOLOTL | PACKED | {"smartpad": {"checkpointing": "host"}}, TEXT, "", "with `sample_packing` off"),
+        (AXOLOTL | PACKED | {"activation_offloading": "legacy"}, TEXT, "", ""),
+        (AXOLOTL | PACKED | {"torch_compile": True}, TEXT, "", ""),
         (V1, TEXT, "", "v1 engine"),
         (AXOLOTL, with_tower("mllama"), "padding passes logits", "removes the padding"),
         (
@@ -83,7 +100,7 @@ def test_the_verdict_comes_first(write, keys, model, gains, said):
     assert planned["gains"] == gains.split()
     assert said in planned["verdict"]
     assert " ".join(shown.split()).startswith(planned["verdict"])
-    assert ("Only the probe" in shown) == bool(gains)
+    assert ("Only the probe" in shown) == (gains not in ("", "layers"))
     assert max(map(len, shown.splitlines())) <= 80
 
 
