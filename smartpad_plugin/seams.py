@@ -25,13 +25,22 @@ def _call_class(owner: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
 @contextmanager
 def routed(owner: Any, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
     """Route `owner.name(...)` through `wrapper(inner, ...)` for the length of the block."""
-    attributes, method = vars(owner), getattr(owner, name)
-    before = {name: attributes[name]} if name in attributes else {}
-    attributes[name] = update_wrapper(_Wrapper(wrapper, method), method, updated=())
+    method = getattr(owner, name)
+    with shadowed(owner, **{name: update_wrapper(_Wrapper(wrapper, method), method, updated=())}):
+        yield
+
+
+@contextmanager
+def shadowed(owner: Any, **values: Any) -> Iterator[None]:
+    """Set attributes on the instance itself, for the length of the block."""
+    attributes = vars(owner)
+    before = {name: attributes[name] for name in values if name in attributes}
+    attributes.update(values)
     try:
         yield
     finally:
-        del attributes[name]
+        for name in values:
+            del attributes[name]
         attributes.update(before)
 
 

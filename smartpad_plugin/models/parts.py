@@ -99,7 +99,7 @@ def _allows_tf32() -> bool:
 
 
 def uses_flash_attention(config: Any) -> bool:
-    return "flash" in str(config._attn_implementation)
+    return "flash" in str(getattr(config, "_attn_implementation", None))
 
 
 def in_groups_of(attention: Any, size: int) -> AbstractContextManager[None]:

@@ -1,0 +1,148 @@
+"""Chooses, for one pass, which layers keep their activations and which are computed again in the backward pass."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from types import MethodType
+from typing import Any
+
+import torch
+from torch.utils.checkpoint import checkpoint
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from ..config.trainer import Checkpointing
+from ..seams import routed, shadowed
+from .parts import unwrap_model
+
+Watch = Callable[[int, Callable[..., Any], Callable[..., Any]], Any]
+"""Gets a checkpointed layer's number, its function, and what checkpoints a function with the call's arguments."""
+
+_FLAG, _FUNCTION, _OF_WRAPPER = "gradient_checkpointing", "_gradient_checkpointing_func", "checkpoint_fn"
+_PLAIN = partial(checkpoint, use_reentrant=False)
+
+
+class Layers:
+    """All that can be checkpointed: transformers' layers, and the wrappers of FSDP's activation checkpointing."""
+
+    def __init__(self, model: Any) -> None:
+        self._parents = dict(_find(model, model))
+        own = unwrap_model(model)
+        text = set(own.get_decoder().modules()) if own else ()
+        self._layers = sorted(self._parents, key=lambda layer: layer in text)  # Towers run first.
+        self._offloads = any(type(each).__name__ == "OffloadWrapper" for each in model.modules())
+        self._kinds = set(map(_kind, self._layers))
+        self._calls: Counter[Any] = Counter()
+        self.most_calls = 1
+        """How often any pass so far has run a layer with a gradient."""
+
+    def __len__(self) -> int:
+        return len(self._layers)
+
+    @property
+    def kind(self) -> Checkpointing:
+        """The most restrictive of the layers'."""
+        order: tuple[Checkpointing, ...] = ("other", "reentrant", "plain")
+        return "other" if self._offloads else next((each for each in order if each in self._kinds), "off")
+
+    @property
+    def calls(self) -> int:
+        """Like `most_calls`, of the last pass."""
+        return max([1, *self._calls.values()])
+
+    def kept_by_host(self) -> int:
+        return sum(_function_of(layer) is None for layer in self._layers)
+
+    @contextmanager
+    def keeping(self, count: int, watch: Watch | None = None) -> Iterator[None]:
+        """The last `count` layers keep their activations. Those that the host does not checkpoint count as the last.
+
+        They are changed only within each call of their parent, since TRL reads and sets checkpointing between calls.
+        A call that no earlier pass made has not been planned for, and keeps no more than the host would.
+        """
+        self._calls.clear()
+        members: dict[Any, list[tuple[int, Any]]] = {}
+        for number, layer in enumerate(sorted(self._layers, key=lambda layer: _function_of(layer) is None)):
+            members.setdefault(self._parents[layer], []).append((number, layer))
+        with ExitStack() as stack:
+            for parent, own in members.items():
+                stack.enter_context(routed(parent, "forward", partial(self._run, parent, own, count, watch)))
+            yield
+        self.most_calls = max(self.most_calls, self.calls)
+
+    def _run(
+        self,
+        parent: Any,
+        layers: list[tuple[int, Any]],
+        count: int,
+        watch: Watch | None,
+        forward: Any,
+        /,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        self._calls[parent] += torch.is_grad_enabled()
+        first_kept = len(self) - (count if self._calls[parent] <= self.most_calls else min(count, self.kept_by_host()))
+        with ExitStack() as stack:
+            for number, layer in layers if torch.is_grad_enabled() else ():
+                function, name = _function_of(layer), _OF_WRAPPER if _OF_WRAPPER in vars(layer) else _FUNCTION
+                if number >= first_kept:
+                    if function and _kind(layer) in {"plain", *self._kinds} - {"other"}:
+                        stack.enter_context(shadowed(layer, **{name: partial(_keep, function)}))
+                    continue
+                if function is None:  # The parent's flag turns its cache off, which a second run would fill again.
+                    for each in (layer, parent) if hasattr(parent, _FLAG) else (layer,):
+                        stack.enter_context(shadowed(each, **{_FLAG: True, _FUNCTION: _PLAIN}))
+                if watch:
+                    stack.enter_context(
+                        shadowed(layer, **{name: partial(_watched, watch, number, layer, function or _PLAIN)})
+                    )
+            return forward(*args, **kwargs)
+
+
+def _find(module: Any, parent: Any) -> Iterator[tuple[Any, Any]]:
+    """Each with the nearest module above it that is called."""
+    wraps = _OF_WRAPPER in vars(module)
+    if isinstance(module, GradientCheckpointingLayer):
+        wraps = getattr(module, _FLAG) or not any(_OF_WRAPPER in vars(each) for each in module.modules())
+    if wraps:
+        yield module, parent
+        return
+    for child in module.children():
+        yield from _find(child, parent if isinstance(module, torch.nn.ModuleList | torch.nn.ModuleDict) else module)
+
+
+def _function_of(layer: Any) -> Any:
+    own = vars(layer)
+    return own.get(_OF_WRAPPER) or (own.get(_FUNCTION) if own.get(_FLAG) else None)
+
+
+def _kind(layer: Any) -> Checkpointing:
+    if (function := _function_of(layer)) is None:
+        return "off"
+    function = _below_the_host(function)
+    if not (isinstance(function, partial) and function.func is checkpoint) or "context_fn" in function.keywords:
+        return "other"
+    return "plain" if function.keywords.get("use_reentrant") is False else "reentrant"
+
+
+def _below_the_host(function: Any) -> Any:
+    """LLaMA-Factory's wrapper skips frozen layers, and gives the others an input that asks for a gradient."""
+    wrapper = getattr(function, "__globals__", {}).get("__name__", "").startswith("llamafactory.")
+    return getattr(function, "__wrapped__", function) if wrapper else function
+
+
+def _keep(stock: Any, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Unless an input asks for a gradient, reentrant checkpointing gives a layer none. It then stays."""
+    reentrant = isinstance(stock, partial) and stock.keywords.get("use_reentrant") is not False
+    if reentrant and not any(getattr(each, "requires_grad", False) for each in args):
+        return stock(function, *args, **kwargs)
+    return function(*args, **kwargs)
+
+
+def _watched(watch: Watch, number: int, layer: Any, stock: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def checkpointed(given: Callable[..., Any]) -> Any:
+        # The hosts' wrappers find the layer through a partial of a bound method.
+        return stock(partial(MethodType(lambda _, *own, **named: given(*own, **named), layer)), *args, **kwargs)
+
+    return watch(number, function, checkpointed)
