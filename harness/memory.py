@@ -13,17 +13,23 @@ class Peak(TorchDispatchMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.most, self._held = 0, {}
+        self.most = self.recent = self.held = 0
+        """`recent` is a second peak, which a test may reset."""
+        self._sizes: dict[int, int] = {}
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         given = {id(storage) for storage in _storages((args, kwargs))}
         result = operator(*args, **kwargs or {})
         for storage in _storages(result):
-            if id(storage) not in given and id(storage) not in self._held:
-                self._held[id(storage)] = storage.nbytes()
-                weakref.finalize(storage, self._held.pop, id(storage))
-        self.most = max(self.most, sum(list(self._held.values())))
+            if id(storage) not in given and id(storage) not in self._sizes:
+                self._sizes[id(storage)] = storage.nbytes()
+                self.held += storage.nbytes()
+                weakref.finalize(storage, self._free, id(storage))
+        self.most, self.recent = max(self.most, self.held), max(self.recent, self.held)
         return result
+
+    def _free(self, key: int) -> None:
+        self.held -= self._sizes.pop(key)
 
 
 def _storages(tree: Any) -> list[Any]:

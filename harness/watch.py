@@ -1,6 +1,7 @@
 """Records what a training run does, from the outside."""
 
 import traceback
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -72,6 +73,10 @@ class Record:
     def flattened(self) -> bool:
         """Positions alone do not show it: LLaMA-Factory gives them to the padded rows of Qwen's vision models."""
         return any("position_ids" in batch and len(batch["input_ids"]) == 1 for batch in self.layer_batches)
+
+    def forget_batches(self) -> None:
+        """From now on. They would count in a test of memory."""
+        self.batches, self.layer_batches, self.eval_batches, self.eval_layer_batches = (deque(maxlen=0),) * 4
 
     def detached(self) -> "Record":
         """A copy without the trainer, which another process can load."""

@@ -34,6 +34,9 @@ class RankZeroLog:
     def from_this_rank(self, message: str) -> None:
         self._logger.warning("smartpad: on rank %s, %s", _rank(), message)
 
+    def from_any_rank(self, message: str) -> None:
+        self.warning(message) if _rank() in ("0", "-1") else self.from_this_rank(message)
+
     def own_error(self, error: Exception) -> None:
         message = "smartpad: this is an error in smartpad's own code, so the run does without the part that failed"
         self._logger.error(message, exc_info=error)

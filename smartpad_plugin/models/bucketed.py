@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from ..arrays import Ints
@@ -32,6 +33,25 @@ class _Bucket(NamedTuple):
     key_counts: Ints
 
 
+def arrange(spans: Spans, eager: bool, width: int) -> tuple[list[Ints], Ints, NDArray[np.bool_]]:
+    """The spans of each bucket, each span's queries and keys, and whether it is a branch under a mask."""
+    own, keys = _own_and_keys(spans)
+    # A branch computes only its own queries, under a mask. But a mask makes SDPA compute every score, and may take
+    # more memory than keys and values. The branch then gets its start's queries too, and the causal kernel.
+    masked = spans.forks & (eager | ((2 * own <= keys) & (own <= 2 * width)))
+    asked = np.where(masked, own, keys)
+    shapes = np.array([[round_up(each, _MULTIPLE) for each in pair] for pair in np.c_[asked, keys].tolist()])
+    cost = min(int(_CALL_SHARE * shapes.prod(axis=1).sum()), _MOST_CALL_COST) // (1 if eager else _SDPA_CALLS)
+    # Eager attention's memory is in its scores. SDPA's is in its positions, so their padding weighs as much again.
+    priced = shapes + np.array([0 if eager else int(asked @ keys / keys.sum()), 0])
+    kinds = (kind for kind in (np.flatnonzero(masked), np.flatnonzero(~masked)) if len(kind))
+    return [kind[group] for kind in kinds for group in into_buckets(priced[kind], cost)], shapes, masked
+
+
+def _own_and_keys(spans: Spans) -> tuple[Ints, Ints]:
+    return np.array(spans.lengths[: len(spans.keys)]), np.array(spans.key_lengths[: len(spans.keys)])
+
+
 class Buckets:
     """The tables and masks of one pass, which all layers of one kind share.
 
@@ -44,17 +64,9 @@ class Buckets:
     ) -> None:
         self._spans, self._eager, self._window, self._sees = spans, eager, window, sees
         self._masks: dict[tuple[torch.dtype, torch.device], list[Tensor | None]] = {}
-        own, keys = np.array(spans.lengths[: len(spans.keys)]), np.array(spans.key_lengths[: len(spans.keys)])
-        # A branch computes only its own queries, under a mask. But a mask makes SDPA compute every score, and may take
-        # more memory than keys and values. The branch then gets its start's queries too, and the causal kernel.
-        masked = spans.forks & (eager | ((2 * own <= keys) & (own <= 2 * width)))
+        own, keys = _own_and_keys(spans)
+        groups, shapes, masked = arrange(spans, eager, width)
         asked = np.where(masked, own, keys)
-        shapes = np.array([[round_up(each, _MULTIPLE) for each in pair] for pair in np.c_[asked, keys].tolist()])
-        cost = min(int(_CALL_SHARE * shapes.prod(axis=1).sum()), _MOST_CALL_COST) // (1 if eager else _SDPA_CALLS)
-        # Eager attention's memory is in its scores. SDPA's is in its positions, so their padding weighs as much again.
-        priced = shapes + np.array([0 if eager else int(asked @ keys / keys.sum()), 0])
-        kinds = (kind for kind in (np.flatnonzero(masked), np.flatnonzero(~masked)) if len(kind))
-        groups = [kind[group] for kind in kinds for group in into_buckets(priced[kind], cost)]
 
         self._buckets: list[_Bucket] = []
         # The padding at the row's end needs no attention. It gets the first token's, as it has that token's id.

@@ -14,6 +14,7 @@ import torch
 from ..planning.rounding import round_up
 from ..seams import routed
 from ..step.buckets import Lookup, into_buckets, padded
+from ..step.partition import Groups
 
 MOST_CALLS = 4
 # How many positions of padding one call of a mixer is worth.
@@ -34,15 +35,18 @@ def in_rows(mixers: Sequence[Any], lengths: Sequence[int], multiple: int) -> Ite
         yield
 
 
-class _Rows:
-    """Each call has a power of two as its number of rows, since fla compiles and tunes its kernels for every number."""
+def arrange_rows(lengths: Sequence[int], multiple: int) -> tuple[Groups, list[tuple[int, int]]]:
+    """The sequences of each call, and its rows and width. Rows are a power of two: fla compiles for each number."""
+    widths, cost = np.array([[round_up(each, multiple)] for each in lengths]), _CALL_COST
+    rows_for = np.array([1 << fewer.bit_length() for fewer in range(len(lengths))])
+    while len(groups := into_buckets(widths, cost, rows_for)) > MOST_CALLS:
+        cost *= 2
+    return groups, [(int(rows_for[len(group) - 1]), int(widths[group].max())) for group in groups]
 
+
+class _Rows:
     def __init__(self, lengths: Sequence[int], multiple: int) -> None:
-        widths, cost = np.array([[round_up(each, multiple)] for each in lengths]), _CALL_COST
-        rows_for = np.array([1 << fewer.bit_length() for fewer in range(len(lengths))])
-        while len(groups := into_buckets(widths, cost, rows_for)) > MOST_CALLS:
-            cost *= 2
-        self._shapes = [(int(rows_for[len(group) - 1]), int(widths[group].max())) for group in groups]
+        groups, self._shapes = arrange_rows(lengths, multiple)
         sequences = np.split(np.arange(sum(lengths)), np.cumsum(lengths)[:-1])
         tables = (
             padded([sequences[each] for each in np.resize(group, rows)], width)

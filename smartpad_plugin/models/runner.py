@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from typing import Any, NamedTuple
+from typing import Any
 
 from ..hooktypes import ModelSupport
 from ..step.passes import Pass
@@ -41,17 +41,13 @@ class Models:
         self.mixers = [each for model, support in self.supports.items() for each in find_mixers(model, support.mixers)]
         self.towers = [Tower(model) for model, support in self.supports.items() if support.media]
         self.restarts, self.multiple = restarts, multiple
+        self.linear = False
+        """Whether attention last ran in one kernel for the row, whose memory is in proportion to the tokens."""
 
 
-class Ran(NamedTuple):
-    output: Any
-    linear: bool
-    """Whether attention's memory was in proportion to the tokens. In buckets, it may grow with their square."""
-
-
-def run_pass(each: Pass, models: Models, objective: Objective, trainer: Any, compute: Compute) -> Ran:
+def run_pass(each: Pass, models: Models, objective: Objective, trainer: Any, compute: Compute) -> Any:
     """Set the models up for this pass, have `compute` run it, and put the models back as they were."""
-    inputs, spans, linear = dict(each.inputs), each.spans, bool
+    inputs, spans, linear = dict(each.inputs), each.spans, None
     with ExitStack() as stack:
         for tower in models.towers:
             if spans and not spans.has_media:
@@ -69,4 +65,6 @@ def run_pass(each: Pass, models: Models, objective: Objective, trainer: Any, com
                     stack.enter_context(support.boundaries(model, spans.lengths))
         for change in objective.changes(trainer, models.supports, each.targets) if each.targets else ():
             stack.enter_context(change)
-        return Ran(compute(by_side(inputs) if objective.sided else inputs), linear())
+        output = compute(by_side(inputs) if objective.sided else inputs)
+    models.linear = linear() if linear else models.linear
+    return output

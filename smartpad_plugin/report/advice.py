@@ -33,5 +33,7 @@ def savings(counts: Counts, declined: Mapping[Transform, str]) -> str:
     """The last line of a run's log."""
     passes = f"{counts.passes:,} passes in place of the stock host's {counts.stock_passes:,}"
     line = f"this run took {passes}, and {counts.positions:,} positions in place of {counts.stock_positions:,}."
+    if counts.recomputed_positions:
+        line += f" The backward pass recomputed {counts.recomputed_share:.0%} of the layers' work."
     by_reason = {why: [name for name in declined if declined[name] == why] for why in declined.values()}
     return " ".join([line, *(f"No {', '.join(names)}: {why}." for why, names in by_reason.items())])

@@ -16,12 +16,18 @@ class Counts:
     stock_passes: int = 0
     stock_positions: int = 0
     """What the host would have computed without smartpad."""
+    recomputed_positions: int = 0
+    """Each position counts by the share of the layers that computed it a second time."""
 
     def __add__(self, other: "Counts") -> "Counts":
         return Counts(*(ours + theirs for ours, theirs in zip(astuple(self), astuple(other), strict=True)))
 
     def __sub__(self, other: "Counts") -> "Counts":
         return self + Counts(*(-count for count in astuple(other)))
+
+    @property
+    def recomputed_share(self) -> float:
+        return self.recomputed_positions / max(self.positions, 1)
 
     @property
     def padding_share(self) -> float:

@@ -26,15 +26,15 @@ def made_up(lengths: Sequence[Sequence[int]], vocabulary: int, device: torch.dev
     return Samples(tokens, starts, sizes, {}, [len(sizes)], np.ones(len(sizes), dtype=np.int64))
 
 
-def cut_from(real: Samples, longest: int, media_tokens: Sequence[int]) -> Samples:
+def cut_from(real: Samples, longest: int, room: int, media_tokens: Sequence[int]) -> Samples:
     """Three of the `real` samples as plain text on the CPU, of which the second is the longest.
 
     Each row keeps the stretch that ends at its last label. All begin as the first one does, so that they can share.
-    As padded rows they are no larger than the host's micro-batch, and so take no more memory.
+    As padded rows they take about `room` positions at most.
     """
     pairs, chosen = real.lengths.shape[1] == 2, [0, int(real.lengths[:, 0].argmax()), len(real.lengths) - 1]
     starts, whole = real.starts[chosen], real.lengths[chosen]
-    longest = min(longest, max(real.host_positions // whole.size, _SHORTEST_CUT))
+    longest = min(longest, max(room // whole.size, _SHORTEST_CUT))
     places = np.append(-1, np.flatnonzero(real.labelled))
     last = places[places.searchsorted(starts + whole) - 1]
     ends = np.where(last > starts, last + 1, starts + whole)

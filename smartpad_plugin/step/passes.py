@@ -1,6 +1,6 @@
 """A pass is one run of the model, forward and backward, over some of a step's samples."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from ..data.packing.bfd import ranges
 from ..planning.rounding import round_up
 from .layout import PassPlan
 from .media import Blanks
+from .memory import Load
 from .samples import Samples
 from .spans import Spans
 
@@ -65,11 +66,14 @@ class Pass:
     positions: int
     size: int
     """What the budget counts."""
-    sample_length: float
-    """Of the sample that the average token is in."""
+    samples: int
+    longest: int
+    """The tokens of its longest row."""
     blanks: Blanks
     share: float = 1.0
     """What the loss is multiplied by, where several ranks compute the same one."""
+    load: Load = field(default_factory=dict)
+    """Empty unless memory is planned."""
 
     @property
     def group(self) -> Any:
@@ -127,7 +131,8 @@ def build_pass(samples: Samples, planned: PassPlan, pad_id: int, target_multiple
         labels=int(samples.labelled[whole].sum()),
         positions=planned.positions(rows),
         size=planned.size(rows),
-        sample_length=float(lengths @ lengths) / tokens,
+        samples=len(planned.samples),
+        longest=int(lengths.max()),
         blanks={medium: each for medium, each in samples.blanks.items() if not (media and medium.moves)},
     )
 

@@ -15,10 +15,11 @@ from ..step.exchange import all_reduce_max
 from ..verify.changes import Changes
 from ..verify.checks import Checks
 from ..verify.findings import Ruling
-from .budgeting import Budgeting
 from .counter import TokenCounter
 from .facts import trainer_facts
 from .lengths import fit_to_data, longest_row
+from .memory.budgeting import Budgeting
+from .memory.planning import MemoryPlan
 from .pad_token import settle_pad_token
 
 
@@ -41,8 +42,9 @@ class Attachment:
         self.changes = Changes()
         self.plan: Plan
         self._make_plan()
-        self.counter = TokenCounter(trainer, self.pad_id, self.facts.compiled)
-        self.budgeting = Budgeting(trainer, run.settings.tokens_per_pass)
+        self.memory = MemoryPlan(self)
+        self.counter = TokenCounter(trainer, self.pad_id, self.facts.compiled, self.memory)
+        self.budgeting = Budgeting(trainer, self.memory, run.settings.tokens_per_pass)
         self.has_token_loss = self.loss().unit == "token"
         self.count_packs: Callable[[], int | None] | None = None
 

@@ -4,6 +4,7 @@ import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import is_dataclass
+from functools import partial
 from traceback import walk_stack
 from typing import Any
 
@@ -11,10 +12,15 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from accelerate import Accelerator
+from torch.nn.parallel import DistributedDataParallel
 
-from ..seams import around, remove_wrappers, routed, swapped
-from ..verify.facts import COUNT_LABELS
-from ..verify.loss import LOOPS
+from ..config.facts import RunFacts
+from ..models.parts import is_sharded
+from ..origins import overrides
+from ..seams import around, remove_wrappers, routed, shadowed, swapped
+from ..verify.facts import COUNT_LABELS, offloads
+from ..verify.loss import LOOPS, step_methods
+from ..verify.ranks import from_every_rank
 
 Layer = Callable[..., Any]
 """Gets the method below it, and then that method's arguments."""
@@ -86,7 +92,7 @@ def _copied(value: Any) -> Any:
     if isinstance(value, Accelerator):
         # TRL gathers within the loss, and would wait there for a rank on which the probe has failed.
         alone = copy.copy(value)
-        alone.gather = alone.gather_for_metrics = alone.reduce = lambda own, *_, **__: own
+        alone.gather = alone.gather_for_metrics = alone.reduce = _own
         return alone
     if isinstance(value, dict):
         copied = copy.copy(value)
@@ -124,10 +130,54 @@ def is_data_parallel(trainer: Any) -> bool:
     return getattr(parallelism, "non_data_parallel_size", 1) == 1 and trainer.get_tp_size() == 1
 
 
-def can_redo_step(trainer: Any) -> bool:
-    """Ranks cannot recover together, and offloading keeps a state that an error in mid-pass leaves broken."""
-    offloads = any(getattr(trainer.args, name, False) for name in ("activation_offloading", "layer_offloading"))
-    return trainer.accelerator.distributed_type == "NO" and not offloads
+def runs_layers_together(trainer: Any, facts: RunFacts) -> bool:
+    """Whether a layer holds a collective, so that ranks have to recompute the same ones."""
+    if trainer.args.world_size == 1:
+        return False
+    engine = trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled or is_sharded(trainer.model)
+    return bool(engine or facts.sharding.shards > 1 or facts.tiling or not is_data_parallel(trainer))
+
+
+def can_redo_step(trainer: Any, facts: RunFacts) -> bool:
+    """Only where no other rank waits within a pass. An error in mid-pass leaves offloading broken."""
+    if offloads(trainer) or trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled:
+        return False
+    if not isinstance(model := trainer.model_wrapped, DistributedDataParallel):
+        return bool(trainer.accelerator.distributed_type == "NO")
+    vouched = any(overrides(trainer, name) for name in step_methods(type(trainer)))
+    return not (vouched or facts.compiled or model.static_graph or runs_layers_together(trainer, facts))
+
+
+def _metric_lists(trainer: Any, mode: str) -> dict[tuple[str, str], list[float]]:
+    stores = {name: getattr(trainer, name, {}).get(mode, {}) for name in ("_metrics", "_stored_metrics")}
+    found = {(name, key): values for name, store in stores.items() for key, values in store.items()}
+    # `num_tokens` is a running total.
+    return {key: values for key, values in found.items() if type(values) is list and key[1] != "num_tokens"}
+
+
+@contextmanager
+def gathering_afterwards(trainer: Any) -> Iterator[None]:
+    """TRL gathers within its losses, but only for its logs. Here the ranks average those once, after the block."""
+    before = {key: len(values) for key, values in _metric_lists(trainer, "train").items()}
+    tokens = vars(trainer).get("_total_train_tokens", 0)
+    with shadowed(trainer.accelerator, **dict.fromkeys(("gather", "gather_for_metrics"), _own)):
+        yield
+    if not any(hasattr(trainer, name) for name in ("_metrics", "_stored_metrics")):
+        return
+    lists = {key: values for key, values in _metric_lists(trainer, "train").items() if values[before.get(key, 0) :]}
+    means = {key: float(np.mean(values[before.get(key, 0) :])) for key, values in lists.items()}
+    every = from_every_rank((means, vars(trainer).get("_total_train_tokens", 0) - tokens))
+    for key, values in lists.items():
+        mean, start = float(np.mean([own[key] for own, _ in every if key in own])), before.get(key, 0)
+        values[start:] = [mean] * (len(values) - start)
+    if added := sum(own for _, own in every):
+        trainer._total_train_tokens = tokens + added
+        trainer._metrics["train"]["num_tokens"] = [tokens + added]
+
+
+def _own(value: Any, *_: Any, **__: Any) -> Any:
+    """A gather gives a number one axis."""
+    return torch.atleast_1d(value) if torch.is_tensor(value) else value
 
 
 @contextmanager
@@ -136,13 +186,7 @@ def averaging_metrics(trainer: Any, mode: str, weights: Sequence[float], batches
 
     Passes of these `weights` leave the entries that `batches` micro-batches would have left, or none after an error.
     """
-
-    def lists() -> dict[tuple[str, str], list[float]]:
-        stores = {name: getattr(trainer, name, {}).get(mode, {}) for name in ("_metrics", "_stored_metrics")}
-        found = {(name, key): values for name, store in stores.items() for key, values in store.items()}
-        # `num_tokens` is a running total.
-        return {key: values for key, values in found.items() if type(values) is list and key[1] != "num_tokens"}
-
+    lists = partial(_metric_lists, trainer, mode)
     before = {key: len(values) for key, values in lists().items()}
     tokens = {name: value for name, value in vars(trainer).items() if name == "_total_train_tokens"}
     try:

@@ -1,7 +1,7 @@
 """Counts the tokens that a trainer's model trains on. The sums stay on the device until they are asked for."""
 
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -14,8 +14,9 @@ from ..planning.rounding import round_up
 from ..report.counts import Counts
 from ..step.passes import Pass
 from ..step.sides import joined
+from .memory.planning import MemoryPlan
 
-_SUMS = ("real", "supervised", "positions", "cut", "shared", "passes", "stock_passes", "stock_positions")
+_SUMS = ("real", "supervised", "positions", "cut", "shared", "passes", "stock_passes", "stock_positions", "recomputed")
 
 
 class TokenCounter:
@@ -23,7 +24,8 @@ class TokenCounter:
     flattening or padding that the trainer does by itself.
     """
 
-    def __init__(self, trainer: Any, pad_id: int, compiled: bool) -> None:
+    def __init__(self, trainer: Any, pad_id: int, compiled: bool, memory: MemoryPlan | None = None) -> None:
+        self._memory = memory
         self._trainer = trainer
         self._pad_id = pad_id
         self._compiled = compiled
@@ -42,12 +44,22 @@ class TokenCounter:
         self._total += Counts(real, supervised, positions - real + shared, cut, shared, passes, positions, *stock)
         return self._total
 
-    def add_passes(self, passes: Sequence[Pass]) -> None:
+    def add_passes(self, passes: Sequence[Pass], recomputed: Sequence[float]) -> None:
+        """`recomputed` has the share of the layers that each computed twice."""
         self._add(passes=len(passes))
-        for each in (each for each in passes if not (each.group and each.group.rank)):  # One rank counts for a group.
-            self._add(
-                real=each.real_tokens, supervised=each.labels, positions=each.positions, shared=each.shared_tokens
-            )
+        for each, share in zip(passes, recomputed, strict=True):
+            if not (each.group and each.group.rank):  # One rank counts for a group.
+                self._add(real=each.real_tokens, supervised=each.labels, shared=each.shared_tokens)
+                self._add(positions=each.positions, recomputed=share * each.positions)
+
+    @contextmanager
+    def unless_it_fails(self) -> Iterator[None]:
+        before = dict(self._sums)
+        try:
+            yield
+        except Exception:
+            self._sums = before
+            raise
 
     def count_stock(
         self, multiple: int | None, original: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any
@@ -91,6 +103,7 @@ class TokenCounter:
         if torch.is_tensor(tokens) and tokens.ndim >= 2:
             positions = tokens.shape[0] * tokens.shape[1]
             self._add(real=self._real(seen, given, positions), positions=positions)
+            self._add(recomputed=self._memory.recomputed * positions if self._memory else 0)
 
     def _real(self, seen: Mapping[str, Any], given: Mapping[str, Any], positions: int) -> Any:
         masks: Any = (batch.get("attention_mask") for batch in (seen, given))

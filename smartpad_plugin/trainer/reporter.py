@@ -116,6 +116,7 @@ class Reporter(TrainerCallback):
             "declined": self._declined(),
             **asdict(self._total),
             "padding_share": self._total.padding_share,
+            "recomputed_share": self._total.recomputed_share,
             "seconds": self._seconds,
             "real_tokens_per_second": self._total.real_tokens / self._seconds if self._seconds else 0.0,
             "first_step": self._first_step,

@@ -55,10 +55,11 @@ class _Recorder(TrainerCallback):
 
     def on_train_end(self, args: Any, *rest: Any, **kwargs: Any) -> None:
         attachment, cuda = attachment_of(self._trainer), args.device.type == "cuda"
+        card = attachment.memory.card if attachment else None
         resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
         self.setup = {
             "device": torch.cuda.get_device_name() if cuda else args.device.type.upper(),
-            "peak_memory_bytes": torch.cuda.max_memory_allocated() if cuda else resident,
+            "peak_memory_bytes": (card.highest() if card else torch.cuda.max_memory_allocated()) if cuda else resident,
             "batching": attachment and ("packing" if attachment.run.settings.packing else attachment.decision.layout),
             "pad_to_multiple_of": attachment and attachment.plan.pad_to_multiple_of,
         }

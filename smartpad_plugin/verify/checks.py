@@ -18,6 +18,7 @@ from ..config.trainer import TrainerFacts
 from ..data.collation.formats import BatchFormat
 from ..errors import ConfigError
 from ..hooktypes import Loss, ModelSupport
+from ..models.checkpoints import Layers
 from ..models.hooks import Hooks
 from ..models.objective import Tokens
 from ..models.parts import is_float32, is_recurrent, is_sharded, models_of, output_layer, text_config, unwrap_model
@@ -79,6 +80,11 @@ class Checks:
         counts = self.loss.unit != "pair" and (self.trainer.model_accepts_loss_kwargs or self.trainer.compute_loss_func)
         return torch.tensor(101, device=self.trainer.args.device) if counts else None
 
+    @property
+    def is_frugal(self) -> bool:
+        """Whether the probe has to fit wherever one checkpointed sample does."""
+        return self.run.settings.memory_limit != "auto"
+
     def probe_length(self, model: Any) -> int:
         table = self.rounding.learned_positions
         limits = filter(None, (self.longest, table and table - table % self.probe_rounding.least_multiple))
@@ -100,6 +106,8 @@ class Checks:
             for each in models_of(self.trainer, _for_probe(model)):
                 training = self._training_mode and each is _for_probe(model)
                 stack.enter_context(undisturbed(each, self.trainer.args.device, training))
+            if self.is_frugal and self.by_rule().adds_checkpoints:
+                stack.enter_context(Layers(self.trainer.model).keeping(0))
             yield _for_probe(model)
 
     def models(self, models: list[Any], findings: Findings, compiled_for: int | None = None) -> Models:

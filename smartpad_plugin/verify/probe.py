@@ -159,11 +159,11 @@ class Probe:
         own = int(self.count) if self.count is not None and self.reduction == "sum" else sum(map(len, losses))
         denominators = np.array(_UNEQUAL_DENOMINATORS if objective.weighs_labels else [own] * len(self.samples.lengths))
         each = self._labelled_pass(replace(self._labelled, denominators=denominators))
-        ran = run_pass(each, Models([self.model], lambda _: self.support, False), objective, None, self._with_loss)
+        output = run_pass(each, Models([self.model], lambda _: self.support, False), objective, None, self._with_loss)
         if objective.skips and objective.weighs_labels and not self._logits_are_as_described():
             return "the model changes its logits in a way that no plugin describes"
         expected = sum(float(part.sum()) / denominators[sample] for sample, part in zip(_PLAIN, losses, strict=True))
-        same = self._close(float(ran.output["loss"]), expected)
+        same = self._close(float(output["loss"]), expected)
         return None if same else "in the probe, reading fewer positions changed the loss"
 
     @cached_property
@@ -228,7 +228,7 @@ class Probe:
 
     def _outputs(self, group: list[int], flat: Models | None = None, trie: Trie | None = None) -> list[torch.Tensor]:
         each, run = self._pass(group, flat is not None, trie), partial(self._run, group=group)
-        return list((run_pass(each, flat, Tokens(), None, run).output if flat else run(each.inputs))[1])
+        return list((run_pass(each, flat, Tokens(), None, run) if flat else run(each.inputs))[1])
 
     def _run(self, batch: dict[str, Any], group: list[int], with_loss: bool = False) -> tuple[Any, list[torch.Tensor]]:
         """Return the model's output, and each sample's part of it at its real positions."""

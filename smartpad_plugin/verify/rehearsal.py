@@ -10,9 +10,9 @@ import torch
 
 from ..data.tokens import input_embedding
 from ..models.parts import unwrap_model
-from ..models.runner import Compute, Ran
+from ..models.runner import Compute
 
-Part = tuple[Callable[[Compute], Ran], float]
+Part = tuple[Callable[[Compute], Any], float]
 """What runs a pass, and what its loss is multiplied by."""
 
 # The smallest weights, such as norms and adapters. Gradients of all would take as much memory as the model.
@@ -74,8 +74,8 @@ class Rehearsal:
 
     def _run(self, parts: Sequence[Part]) -> _Outcome:
         if not self.backward:
-            return _Outcome(sum(float(run(self.loss_of).output) * scale for run, scale in parts))
-        outcomes = [run(partial(self._with_gradients, scale=scale)).output for run, scale in parts]
+            return _Outcome(sum(float(run(self.loss_of)) * scale for run, scale in parts))
+        outcomes = [run(partial(self._with_gradients, scale=scale)) for run, scale in parts]
         return _Outcome(*map(sum, zip(*outcomes, strict=True)))
 
     def _with_gradients(self, inputs: dict[str, Any], scale: float) -> _Outcome:
@@ -124,7 +124,7 @@ class Rehearsal:
 
 
 def as_it_is(batch: dict[str, Any]) -> Part:
-    return lambda compute: Ran(compute(dict(batch)), False), 1.0
+    return lambda compute: compute(dict(batch)), 1.0
 
 
 def _smallest(weights: Iterable[Any]) -> list[torch.Tensor]:

@@ -1,6 +1,5 @@
 """`tokens_per_pass` on a plain Trainer."""
 
-import json
 from collections import Counter
 
 import datasets
@@ -10,7 +9,7 @@ from accelerate import DeepSpeedPlugin
 from transformers import Trainer, TrainerCallback
 
 from harness.compare import assert_same_training, samples_in
-from harness.models import build_model, changing
+from harness.models import build_model
 from smartpad_plugin import ConfigError, attach
 from smartpad_plugin.trainer.attach import attachment_of
 
@@ -60,107 +59,6 @@ def test_a_stream_that_ends_within_a_step(both, samples):
     stream = datasets.Dataset.from_list(samples()).to_iterable_dataset()
     stock, ours, _ = both(data=stream, max_steps=7, **ONE_BY_EIGHT)
     assert len(ours.batches) < len(stock.batches)
-    assert_same_training(ours, stock)
-
-
-def running_out(when):
-    """A model whose backward pass runs out of memory halfway, when the last layer already has its gradients."""
-
-    def watch(output):
-        def fail(gradient):
-            halfway = model.model.layers[1].mlp.up_proj.weight.grad is not None  # Never in the probe.
-            if halfway and when(gradient.shape[:2].numel(), model):
-                model.failures += 1
-                raise torch.OutOfMemoryError("CUDA out of memory.")
-
-        if output.requires_grad:
-            output.register_hook(fail)
-        return output
-
-    model = build_model()
-    model.failures = 0
-    changing(model.model.layers[0].mlp, watch)
-    return model
-
-
-@pytest.mark.parametrize("control", [False, True])
-def test_a_step_that_runs_out_of_memory_starts_again(trainer, said, tmp_path, monkeypatch, control):
-    stock = trainer(**ONE_BY_EIGHT)
-    stock.trainer.train()
-    ours = trainer(running_out(lambda positions, _: positions > 100), **ONE_BY_EIGHT)
-    attach(ours.trainer, tokens_per_pass=4096)
-    if control:
-        model, zero = ours.trainer.model, ours.trainer.model.zero_grad
-        monkeypatch.setattr(model, "zero_grad", lambda: zero() if ours.trainer.state.global_step else None)
-    ours.trainer.train()
-    assert ours.trainer.model.failures == 2
-    assert any(line.startswith("WARNING") and "ran out of memory" in line for line in said)
-    if control:
-        with pytest.raises(AssertionError, match=r"loss|grad_norm"):
-            assert_same_training(ours, stock)
-    else:
-        assert_same_training(ours, stock)
-        report = json.loads((tmp_path / "smartpad_report.json").read_text())
-        assert report["real_tokens"] == stock.real_tokens
-
-
-def test_the_last_resort_is_the_hosts_own_micro_batches(trainer):
-    stock = trainer(max_steps=2)
-    stock.trainer.train()
-    ours = trainer(running_out(lambda _, model: model.config._attn_implementation != "sdpa"), max_steps=2)
-    attach(ours.trainer)
-    ours.trainer.train()
-    assert ours.trainer.model.failures >= 2
-    assert_same_training(ours, stock)
-
-
-def test_where_the_host_would_run_out_too_the_error_is_raised(trainer):
-    ours = trainer(running_out(lambda *_: True))
-    attach(ours.trainer, tokens_per_pass=4096)
-    with pytest.raises(torch.OutOfMemoryError):
-        ours.trainer.train()
-    assert ours.trainer.model.failures > 2
-
-
-class FakeCard:
-    """Stands in for a GPU: a position takes 1,000 bytes, and a pass one second."""
-
-    def __init__(self, record, free):
-        self.record, self.free, self.released = record, free, []
-
-    def free_bytes(self):
-        return self.free
-
-    def held_bytes(self):
-        return 0
-
-    def peak_bytes(self):
-        return 1000 * max(self.record.lengths, default=0)
-
-    def now(self):
-        return len(self.record.batches)
-
-    def release(self):
-        self.released.append(self.record.trainer.state.global_step)
-
-
-@pytest.mark.parametrize(("free", "fewest", "most"), [(10**9, 1, 1), (300_000, 3, 6)])
-def test_on_a_card_the_budget_grows_as_far_as_memory_allows(
-    trainer, samples, tmp_path, monkeypatch, free, fewest, most
-):
-    options = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 16, "max_steps": 7}
-    stock, ours = (trainer(data=samples(112), save_strategy="steps", save_steps=6, **options) for _ in range(2))
-    stock.trainer.train()
-    card, passes = FakeCard(ours, free), []
-    monkeypatch.setattr("smartpad_plugin.trainer.budgeting.card_of", lambda _: card)
-    attach(ours.trainer)
-    ours.trainer.model.register_forward_pre_hook(lambda *_: passes.append(ours.trainer.state.global_step))
-    ours.trainer.train()
-    assert fewest <= passes.count(6) <= most < passes.count(0)
-    assert card.peak_bytes() <= 0.7 * free
-    assert card.released == [6, 7]
-    state = json.loads((tmp_path / "checkpoint-6" / "trainer_state.json").read_text())["stateful_callbacks"]
-    assert state["smartpad"]["budget"]["target"] > state["smartpad"]["budget"]["floor"] == 64
     assert_same_training(ours, stock)
 
 

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from accelerate.utils.memory import clear_device_cache
 
 from ...data.collation.fields import IGNORE_INDEX
 from ...data.packing.datasets import gives_packs
@@ -18,11 +19,13 @@ from ...origins import methods_of, overrides
 from ...seams import swapped
 from ...step.exchange import all_reduce_max
 from ...step.passes import Pass
+from ...step.plan import Limits
 from ...step.samples import Samples
 from ...verify.facts import COUNT_LABELS
 from ...verify.loss import step_methods
 from .. import bridge
 from ..attachment import Attachment
+from ..memory.failure import is_out_of_memory
 from .alignment import aligned, as_the_host
 from .pass_builder import PassBuilder
 from .probe_cache import ProbeCache
@@ -31,6 +34,7 @@ WINDOW = 32
 
 Evaluate = Callable[[Pass | None, Any], Any]
 """The trainer's own `prediction_step`. It gets the inputs of a pass, or None and a batch of the host's."""
+Cut = Callable[[PassBuilder, Samples | None], list[Pass] | None]
 
 
 @dataclass
@@ -107,18 +111,49 @@ class Evaluation:
             return evaluate(None, inputs)
         windows, objective = self._loop.windows, builder.objective
         # Each batch has a denominator of its own, so a next-token loss needs a weight for each label.
-        if windows and builder.decision.merges and (objective.rows == 2 or objective.weighs_labels):
-            windows.size = WINDOW
-            if (len(windows.batches) > 1 or builder.group) and inputs is windows.batches[0]:
-                windows.loss = self._mean_loss(evaluate, builder, windows.batches)
-            if windows.loss is not None:
-                return windows.loss, None, None
-        count = bridge.count_labels(self._trainer, [inputs]) if objective.summed else None
+        if not (windows and builder.decision.merges and (objective.rows == 2 or objective.weighs_labels)):
+            return self._in_place(evaluate, builder, inputs)
+        windows.size, is_first = WINDOW, inputs is windows.batches[0]
+        if is_first:
+            self._attachment.memory.begin(training=False, can_redo=self._can_redo, batches=windows.batches)
+        try:
+            if is_first and (len(windows.batches) > 1 or builder.group or self._is_too_large(builder, inputs)):
+                windows.loss = self._mean_loss(evaluate, builder, windows.batches, self._fitted)
+            return self._in_place(evaluate, builder, inputs) if windows.loss is None else (windows.loss, None, None)
+        except Exception as error:
+            if not (is_first and self._can_redo and is_out_of_memory(error)):
+                raise
+        clear_device_cache(garbage_collection=True)
+        self._attachment.run.log.warning("an evaluation ran out of memory. It goes on in smaller passes.")
+        self._attachment.memory.ran_out()
+        windows.loss = self._mean_loss(evaluate, builder, windows.batches, _one_by_one)
+        return self._in_place(evaluate, builder, inputs) if windows.loss is None else (windows.loss, None, None)
+
+    @property
+    def _can_redo(self) -> bool:
+        """On several ranks, an evaluation's passes hold the gathers of its metrics."""
+        return self._trainer.args.world_size == 1 and bridge.can_redo_step(self._trainer, self._attachment.facts)
+
+    def _limits(self, builder: PassBuilder, samples: Samples | None) -> Limits | None:
+        return builder.limits(samples, partial(self._attachment.budgeting.allowed, self._can_redo))
+
+    def _is_too_large(self, builder: PassBuilder, batch: Any) -> bool:
+        """Collective."""
+        limits = self._limits(builder, builder.take([batch], [None]))
+        return limits is not None and limits.budget < limits.largest_micro_batch
+
+    def _fitted(self, builder: PassBuilder, samples: Samples | None) -> list[Pass] | None:
+        """Collective."""
+        limits = self._limits(builder, samples)
+        return builder.fitted(samples, limits, 0, None).passes if samples and limits else None
+
+    def _in_place(self, evaluate: Evaluate, builder: PassBuilder, inputs: Any) -> Any:
+        count = bridge.count_labels(self._trainer, [inputs]) if builder.objective.summed else None
         if (only := builder.in_place(inputs, count)) is None:
             return evaluate(None, inputs)
         # Some versions of the trainer count a label on a sample's first token, which a flat row has to drop.
         with bridge.changing_loss(self._trainer, count=count):
-            return builder.run(only, partial(evaluate, only)).output
+            return builder.run(only, partial(evaluate, only))
 
     def _builder(self, model: Any, batch: Any, loss_only: bool) -> PassBuilder | None:
         packing = self._attachment.plan.packing
@@ -129,28 +164,33 @@ class Evaluation:
             return None
         return self._probes.for_rows(model, [batch]) if loss_only and self._loop.known else None
 
-    def _mean_loss(self, evaluate: Evaluate, builder: PassBuilder, batches: list[Any]) -> torch.Tensor | None:
+    def _mean_loss(self, evaluate: Evaluate, builder: PassBuilder, batches: list[Any], cut: Cut) -> torch.Tensor | None:
         """None if each batch is to run by itself. Collective."""
         trainer = self._trainer
         counts = [bridge.count_labels(trainer, [batch]) if builder.objective.summed else None for batch in batches]
         samples = builder.take(batches, counts)
         if (pooled := builder.pool(samples)) is None or (group := builder.group) is None:
-            loss = self._summed_loss(evaluate, builder, samples, len(batches))
+            loss = self._summed_loss(evaluate, builder, cut(builder, samples), len(batches))
             return None if loss is None else loss / len(batches)
         # Rank by rank, because the trainer weighs each rank's last batch by the samples that are not repeats.
         owned = np.arange(len(pooled.lengths)).reshape(group.degree, -1)
         parts = [pooled.chosen(each, pooled.sizes[: len(batches)]) for each in owned]
-        losses = [self._summed_loss(evaluate, builder, part, len(batches)) for part in parts]
+        losses = [self._summed_loss(evaluate, builder, cut(builder, part), len(batches)) for part in parts]
         return None if losses[0] is None else group.total(torch.stack(losses))[group.rank] / len(batches)
 
-    def _summed_loss(self, evaluate: Evaluate, builder: PassBuilder, samples: Samples | None, batches: int) -> Any:
-        limits = builder.limits(samples, self._attachment.budgeting.for_evaluation)
-        if samples is None or limits is None:
+    def _summed_loss(self, evaluate: Evaluate, builder: PassBuilder, passes: list[Pass] | None, batches: int) -> Any:
+        if passes is None:
             return None
-        passes, scale = builder.build(samples, builder.plan(samples, limits).passes, None), builder.objective.scale
+        losses = []
         with bridge.averaging_metrics(self._trainer, "eval", [each.weight for each in passes], batches):
-            losses = [builder.run(each, partial(evaluate, each)).output[0].float() * scale(each) for each in passes]
+            for each in passes:
+                with self._attachment.memory.evaluating(each):
+                    losses.append(builder.run(each, partial(evaluate, each))[0].float() * builder.objective.scale(each))
         return torch.stack(losses).sum()
+
+
+def _one_by_one(builder: PassBuilder, samples: Samples | None) -> list[Pass] | None:
+    return builder.one_by_one(samples, None) if samples else None
 
 
 class _Windows:

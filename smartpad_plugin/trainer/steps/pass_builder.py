@@ -4,10 +4,11 @@ from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
+from ...models.loads import load_of_pass
 from ...models.objective import Objective, Reader
-from ...models.runner import Compute, Models, Ran, run_pass
+from ...models.runner import Compute, Models, run_pass
 from ...planning.decision import Decision
 from ...step.exchange import all_reduce_max
 from ...step.layout import PassPlan, StepLayout
@@ -16,6 +17,14 @@ from ...step.plan import Limits, Pool, StepPlan, plan_step
 from ...step.samples import Samples, Unsuitable
 from ...step.shards import SequenceGroup
 from ..attachment import Attachment
+
+_SHRINKAGE = 0.75
+
+
+class Fitted(NamedTuple):
+    samples: Samples
+    planned: list[PassPlan]
+    passes: list[Pass]
 
 
 @dataclass(frozen=True)
@@ -46,24 +55,48 @@ class PassBuilder:
             )
         return pooled
 
-    def limits(self, drawn: Samples | None, allow: Callable[[int, int], int]) -> Limits | None:
+    def limits(self, drawn: Samples | None, allow: Callable[[int], int]) -> Limits | None:
         """None on every rank unless their micro-batches are text of the same sizes. Collective.
 
-        `allow` gives the budget, from the largest micro-batch and the longest sample.
+        `allow` gives the budget, from the largest micro-batch.
         """
-        on_any_rank, form, largest, longest = partial(all_reduce_max, self.attachment.trainer.args.device), 0, 0, 0
+        on_any_rank, form, largest = partial(all_reduce_max, self.attachment.trainer.args.device), 0, 0
         if drawn is not None:
-            form, longest = hash(tuple(drawn.sizes)) >> 2 | 1, int(drawn.lengths.max())
+            form = hash(tuple(drawn.sizes)) >> 2 | 1
             largest = self.layout.drawn(drawn.lengths, drawn.sizes).largest
-        most, least, largest, longest = on_any_rank([form, -form, largest, longest])
-        return Limits(-on_any_rank([-allow(largest, longest)])[0], largest) if form and most == -least else None
+        most, least, largest = on_any_rank([form, -form, largest])
+        return Limits(-on_any_rank([-allow(largest)])[0], largest) if form and most == -least else None
 
     def plan(self, pool: Samples, limits: Limits | None = None, rank: int = 0, area: int | None = None) -> StepPlan:
         """Collective with `limits`, which give every rank equally many passes, as FSDP and ZeRO need."""
-        trie = pool.trie if self.layout.shares and not (pool.media and pool.media.both_ways) else None
-        outline = Pool(pool.lengths, pool.sizes, trie, self.objective.ends(pool), pool.patches, area)
         on_any_rank = partial(all_reduce_max, self.attachment.trainer.args.device)
-        return plan_step([outline], self.layout, limits, rank, on_any_rank)[0]
+        return plan_step([self._outline(pool, area)], self.layout, limits, rank, on_any_rank)[0]
+
+    def _outline(self, pool: Samples, area: int | None = None) -> Pool:
+        trie = pool.trie if self.layout.shares and not (pool.media and pool.media.both_ways) else None
+        return Pool(pool.lengths, pool.sizes, trie, self.objective.ends(pool), pool.patches, area)
+
+    def fitted(self, pool: Samples, limits: Limits | None, rank: int, count: Any) -> Fitted:
+        """This rank's passes, with a smaller budget while one that can be split would not fit. Collective as `plan`."""
+        attachment = self.attachment
+        while True:
+            own, planned = self.plan(pool, limits, rank)
+            samples = pool if len(own) == len(pool.lengths) else pool.chosen(own, pool.sizes)
+            found = Fitted(samples, planned, self.build(samples, planned, count))
+            if limits is None:
+                return found
+            several = [each for each in found.passes if each.samples > 1 and attachment.memory.acts]
+            sizes = [each.size for each in several if not attachment.memory.fits(each, attachment.budgeting.granted)]
+            (too_large,) = all_reduce_max(attachment.trainer.args.device, [max(sizes, default=0)])
+            if not too_large or limits.budget == 1:
+                return found
+            limits = limits._replace(budget=max(int(_SHRINKAGE * min(too_large, limits.budget)), 1))
+
+    def one_by_one(self, samples: Samples, count: Any) -> list[Pass]:
+        """The passes that take the least memory. No other rank has a part in planning them."""
+        largest = self.layout.drawn(samples.lengths, samples.sizes).largest
+        (plan,) = plan_step([self._outline(samples)], self.layout, Limits(1, largest))
+        return self.build(samples, plan.passes, count)
 
     def build(self, samples: Samples, planned: Sequence[PassPlan], count: Any, weighed: bool = True) -> list[Pass]:
         """`count` is the trainer's count of labels, by which the model's own loss would divide.
@@ -74,6 +107,8 @@ class PassBuilder:
         model_can = objective.summed and count is not None and bool((samples.denominators == float(count)).all())
         targets = objective.skips or (objective.weighs_labels and weighed and not model_can)
         passes = [build_pass(samples, each, self.attachment.pad_id, multiple if targets else None) for each in planned]
+        if self.attachment.memory.acts:
+            passes = [replace(each, load=load_of_pass(each, self.models)) for each in passes]
         group = self.group if samples.pooled else None
         return [group.shard(each, objective.rows == 1, multiple) for each in passes] if group else passes
 
@@ -95,12 +130,13 @@ class PassBuilder:
         unpadded = samples.lengths.sum() == len(samples.tokens["input_ids"]) and not self.layout.fixed_sizes
         as_drawn = [len(each.samples) for each in planned] == samples.sizes
         whole = not any(each.shared or each.ends is not None for each in planned)
-        return bool(self.decision.settings.batching == "auto" and unpadded and as_drawn and whole)
+        free = self.decision.settings.batching == "auto" and not self.attachment.memory.acts  # Which plans passes.
+        return bool(free and unpadded and as_drawn and whole)
 
-    def run(self, each: Pass, compute: Compute) -> Ran:
+    def run(self, each: Pass, compute: Compute) -> Any:
         hooks, log = self.attachment.changes.hooks, self.attachment.run.log
         with nullcontext() if self.decision.compiled else hooks.watching():
-            ran = run_pass(each, self.models, self.objective, self.attachment.trainer, compute)
+            output = run_pass(each, self.models, self.objective, self.attachment.trainer, compute)
         if hooks.found and not self.packed and (name := hooks.name_of(acting=True)):
             log.warning(f"the hook `{name}` has begun to act within a pass, so the run goes back to the host's rows.")
-        return ran
+        return output

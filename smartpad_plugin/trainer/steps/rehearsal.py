@@ -30,7 +30,8 @@ def rehearsing(
     """Yields what tells why the passes of some findings would not train as the host's micro-batch does."""
     rounding = checks.probe_rounding
     media = [medium.token for medium in checks.support_of(model).media]
-    samples = from_every_rank(cut_from(real, checks.probe_length(model), media))[0]
+    room = int(real.lengths.sum(axis=1).max()) if checks.is_frugal else real.host_positions
+    samples = from_every_rank(cut_from(real, checks.probe_length(model), room, media))[0]
     tokens, extras = send_to_device((samples.tokens, samples.extras), checks.trainer.args.device)
     samples, count = replace(samples, tokens=tokens, extras=extras), checks.count
     everyone = list(range(len(samples.lengths)))

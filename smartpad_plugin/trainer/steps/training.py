@@ -6,23 +6,24 @@ and the last plans and runs all passes of the step.
 """
 
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from accelerate.utils.memory import clear_device_cache, should_reduce_batch_size
+from accelerate.utils.memory import clear_device_cache
 
 from ...step.exchange import all_reduce_max, exchange_group, gather_samples
-from ...step.layout import PassPlan
 from ...step.passes import Pass
 from ...step.samples import Samples
 from .. import bridge
 from ..attachment import Attachment
+from ..memory.failure import is_out_of_memory
 from .alignment import aligned, as_the_host
-from .pass_builder import PassBuilder
+from .late_sync import LateSync
+from .pass_builder import Fitted, PassBuilder
 from .probe_cache import ProbeCache
 
 Train = Callable[[Pass | None, Any], torch.Tensor]
@@ -65,6 +66,8 @@ class Steps:
             attachment.review(model, training=True)
             step.builder = self._probes.for_rows(model, step.batches[step.turn :], training=True)
             step.defers = step.turn == 0 and step.builder is not None and step.builder.decision.moves_samples
+        if expected and step.turn == 0:
+            attachment.memory.begin(training=True, can_redo=False, batches=step.batches)
         drawn = (each["input_ids"].shape for each in step.batches)  # A wrapper may hand on a copy without positions.
         packed = attachment.isolates_packs and ("position_ids" in inputs or inputs["input_ids"].shape in drawn)
         packs = self._probes.for_packs(model, training=True) if packed else None
@@ -74,9 +77,10 @@ class Steps:
             if step.builder and step.builder.objective.reads != "row":
                 bridge.count_withheld(self._trainer, each.withheld_tokens if each else 0)
             step_on = partial(aligned, attachment, each, original)
-            if each is None:
+            with attachment.memory.training(each) if expected else nullcontext():
+                if each:
+                    return step_on(model, given, *args, **kwargs)
                 return attachment.counter.count_batch(step_on, model, as_the_host(attachment, given), *args, **kwargs)
-            return step_on(model, given, *args, **kwargs)
 
         step.turn, step.mixed = step.turn + expected, step.mixed or not expected
         in_place = partial(self._train_in_place, train, packs or (step.builder if expected else None), count)
@@ -114,68 +118,91 @@ class Steps:
     def _traders(self) -> Any:
         return exchange_group()
 
-    def _plan(self, builder: PassBuilder, drawn: Samples | None, merges: bool) -> tuple[Samples, list[PassPlan]] | None:
-        """This rank's samples and passes, or None to keep the micro-batches. Collective."""
+    def _plan(
+        self, builder: PassBuilder, drawn: Samples | None, allow: Callable[[int], int] | None, count: Any
+    ) -> Fitted | None:
+        """This rank's samples and passes, or None to keep the micro-batches. Without `allow` none merge. Collective."""
         args, pool, rank = self._trainer.args, builder.pool(drawn), 0
         drawn, most_rows = pool or drawn, 2 * args.gradient_accumulation_steps * args.train_batch_size
         if pool is None and bridge.is_data_parallel(self._trainer):
             traded = gather_samples(drawn, most_rows, builder.objective.weighs_labels, self._traders, args.device)
             if traded and drawn:
                 pool, rank = replace(traded, sizes=drawn.sizes), dist.get_rank(self._traders)
-        limits = builder.limits(drawn, self._budgeting.for_training) if merges else None
+        limits = builder.limits(drawn, allow) if allow else None
         if drawn is None:
             return None
-        own, planned = builder.plan(pool or drawn, limits, rank)
-        if pool is None:
-            return None if builder.gains_nothing(drawn, planned) else (drawn, planned)
-        return pool.chosen(own, pool.sizes), planned
+        fitted = builder.fitted(pool or drawn, limits, rank, count)
+        return None if pool is None and builder.gains_nothing(drawn, fitted.planned) else fitted
 
     def _train_in_place(self, train: Train, builder: PassBuilder | None, count: Any, batch: Any) -> torch.Tensor:
         if builder is None or (only := builder.in_place(batch, count)) is None:
             return train(None, batch)
-        loss = builder.run(only, partial(train, only)).output
-        self._attachment.counter.add_passes([only])
+        loss = builder.run(only, partial(train, only))
+        self._attachment.counter.add_passes([only], [self._attachment.memory.recomputed])
         return loss
 
     def _train_step(self, train: Train, model: Any, builder: PassBuilder, count: Any) -> torch.Tensor:
-        """Until the optimizer steps, a step that runs out of memory can start again with smaller passes."""
-        alone, batches = bridge.can_redo_step(self._trainer), self._step.batches
+        """Until gradients are synced, a step that runs out of memory can start again with each sample alone."""
+        attachment, trainer, batches = self._attachment, self._trainer, self._step.batches
+        apart, has_peers = bridge.can_redo_step(trainer, attachment.facts), trainer.args.world_size > 1
         # A stream that ends within a step leaves its gradients to the next one, where a redo would drop them.
-        fresh = self._trainer.accelerator.sync_gradients and not self._step.mixed
-        merges = builder.decision.merges and (fresh or not alone)
+        can_redo = apart and trainer.accelerator.sync_gradients and not self._step.mixed
+        merges = builder.decision.merges and (can_redo or has_peers or not apart)
+        attachment.memory.begin(training=True, can_redo=can_redo, batches=batches)
         drawn = builder.take(batches, [count] * len(batches))
-        if (plan := self._plan(builder, drawn, merges)) is None:
+        fitted = self._plan(builder, drawn, partial(self._budgeting.for_training, can_redo) if merges else None, count)
+        sync = LateSync(model) if apart and has_peers else None
+        samples, passes = (fitted.samples, fitted.passes) if fitted else (drawn, None)
+
+        def attempt(passes: list[Pass] | None) -> torch.Tensor:
+            if passes:
+                return self._train_passes(train, model, builder, passes, sync)
             # They too run in the last call, so that all ranks' collectives come in one order.
-            return self._in_turn(model, batches, partial(self._train_in_place, train, builder, count))
-        while plan:
-            passes = builder.build(*plan, count)
+            with bridge.averaging_metrics(trainer, "train", [], 0), attachment.counter.unless_it_fails():
+                return self._in_turn(model, batches, partial(self._train_in_place, train, builder, count))
+
+        with ExitStack() as stack:
+            if sync:
+                stack.enter_context(bridge.gathering_afterwards(trainer))
+                stack.enter_context(sync.deferring())
             try:
-                return self._train_passes(train, model, builder, passes, len(batches))
+                return attempt(passes)
             except Exception as error:
-                if not (merges and alone and _is_out_of_memory(error)):
+                if not (can_redo and is_out_of_memory(error)) or (sync and sync.has_begun):
                     raise
             # Outside the handler, whose traceback holds the pass's tensors.
             model.zero_grad()
             clear_device_cache(garbage_collection=True)
-            size = max(each.size for each in passes)
-            self._attachment.run.log.warning(
-                f"a pass of {size:,} positions ran out of memory. The step starts again, and passes stay smaller."
-            )
-            self._budgeting.ran_out(size)
-            plan = self._plan(builder, drawn, merges)
-            plan = plan if plan and max(each.size(builder.objective.rows) for each in plan[1]) < size else None
-        return self._in_turn(model, batches, partial(train, None))
+            attachment.run.log.from_any_rank("a step ran out of memory. It starts again, and later passes take less.")
+            self._budgeting.ran_out(max((each.size for each in passes or ()), default=self._budgeting.granted))
+            if samples and merges:
+                passes = builder.one_by_one(samples, count)
+            elif fitted:  # Only now do they get their loads.
+                passes = builder.build(fitted.samples, fitted.planned, count)
+            return attempt(passes)
 
-    def _train_passes(self, train: Train, model: Any, builder: PassBuilder, passes: list[Pass], batches: int) -> Any:
+    def _train_passes(
+        self, train: Train, model: Any, builder: PassBuilder, passes: list[Pass], sync: LateSync | None
+    ) -> torch.Tensor:
+        memory, recomputed = self._attachment.memory, []
+
         def train_pass(each: Pass) -> Any:
-            with bridge.changing_loss(self._trainer, scale=builder.objective.scale(each)):
-                results.append(builder.run(each, partial(train, each)))
-            return results[-1].output
+            overlaps = sync and each is passes[-1] and sync.is_worth_overlapping and memory.is_routine(each)
+            with (
+                sync.syncing() if sync and overlaps else nullcontext(),
+                bridge.changing_loss(self._trainer, scale=builder.objective.scale(each)),
+            ):
+                loss = builder.run(each, partial(train, each))
+            recomputed.append(memory.recomputed)
+            return loss
 
-        metrics = bridge.averaging_metrics(self._trainer, "train", [each.weight for each in passes], batches)
-        with metrics, self._budgeting.measuring(passes, builder.objective.reads == "answer") as results:
+        weights = [each.weight for each in passes]
+        with (
+            bridge.averaging_metrics(self._trainer, "train", weights, len(self._step.batches)),
+            self._budgeting.timing(passes),
+        ):
             loss = self._in_turn(model, passes, train_pass)
-        self._attachment.counter.add_passes(passes)
+        self._attachment.counter.add_passes(passes, recomputed)
         return loss
 
     def _in_turn(self, model: Any, parts: Sequence[Any], train: Callable[[Any], torch.Tensor]) -> torch.Tensor:
@@ -184,9 +211,3 @@ class Steps:
             with bridge.accumulating(self._trainer, model, last=index == len(parts)):
                 losses.append(train(part).float())
         return torch.stack(losses).sum()
-
-
-def _is_out_of_memory(error: Exception) -> bool:
-    """cuBLAS and the CPU's allocator raise errors of their own."""
-    known = isinstance(error, torch.OutOfMemoryError) or should_reduce_batch_size(error)
-    return bool(known or "ALLOC_FAILED" in str(error))

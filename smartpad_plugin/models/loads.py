@@ -1,0 +1,72 @@
+"""Counts what a pass's memory grows with. `step.memory` says how the counts are used."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from ..step.memory import Load
+from ..step.passes import Pass
+from ..step.spans import Spans
+from .bucketed import arrange
+from .mixers import arrange_rows
+from .parts import text_config, uses_flash_attention
+from .runner import Models
+
+
+def load_of_batch(inputs: Any, config: Any) -> Load:
+    """Of a micro-batch of the host's, whatever its fields mean."""
+    tensors = _tensors(inputs)
+    rows = {name: each for name, each in tensors.items() if name.endswith(("ids", "mask")) and each.ndim == 2}
+    squares = (
+        {}
+        if uses_flash_attention(config)
+        else {f"{name} squared": _scores(each, config) for name, each in rows.items()}
+    )
+    return {"the host's batch": 1, **{name: each.numel() for name, each in tensors.items()}, **squares}
+
+
+def load_of_pass(each: Pass, models: Models) -> Load:
+    config, given = text_config(next(iter(models.supports))), _tensors(each.inputs)
+    inner = {f"inner {name}": own for name, own in _tensors(each.inner.inputs if each.inner else {}).items()}
+    load = {"positions": each.positions, "rows of ids": given["input_ids"].numel()}
+    load |= {name: own.numel() for name, own in (given | inner).items() if own.is_floating_point() and own.ndim > 1}
+    if each.targets:
+        logits = len(each.targets.labels)
+        load |= {"logits": logits, "logits of a chunk": min(logits, each.targets.host_positions)}
+    if each.spans is None:
+        return load | {"padded rows": 1, "scores": _scores(given["input_ids"], config)}
+    if models.mixers and not models.restarts:
+        load["mixed"] = sum(rows * width for rows, width in arrange_rows(each.spans.lengths, models.multiple)[1])
+    if uses_flash_attention(config) or models.linear:
+        return load | {"keys": sum(each.spans.key_lengths)}
+    return load | _of_buckets(each.spans, config)
+
+
+def _of_buckets(spans: Spans, config: Any) -> dict[str, int]:
+    """Scores count where they are made, or have a mask."""
+    eager, width = config._attn_implementation == "eager", getattr(config, "hidden_size", 0)
+    everywhere = eager or spans.has_media or spans.longest > (getattr(config, "sliding_window", None) or spans.longest)
+    groups, shapes, masked = arrange(spans, eager, width)
+    load = {"queries": 0, "keys": 0, "scores": _scores_in_a_position(config) * spans.total}
+    for group in groups:
+        queries, keys = shapes[group].max(axis=0).tolist()
+        load["queries"] += len(group) * queries
+        load["keys"] += len(group) * keys
+        load["scores"] += len(group) * queries * keys * bool(everywhere or masked[group[0]])
+    return load
+
+
+def _scores(rows: torch.Tensor, config: Any) -> int:
+    return int(rows.numel() * (rows.shape[1] + _scores_in_a_position(config)))
+
+
+def _scores_in_a_position(config: Any) -> int:
+    """A position takes at least the memory of so many. Counting it among them tightens the bound for long samples."""
+    heads = getattr(config, "num_attention_heads", None)
+    heads = heads if isinstance(heads, int) and heads else 64
+    return max(int(getattr(config, "hidden_size", 0)) // heads, 16)
+
+
+def _tensors(inputs: Any) -> dict[str, torch.Tensor]:
+    return {name: each for name, each in inputs.items() if torch.is_tensor(each)} if isinstance(inputs, Mapping) else {}

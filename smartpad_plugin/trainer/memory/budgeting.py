@@ -1,0 +1,66 @@
+"""Keeps one trainer's budget: times its steps on a card, and says how large the next passes may be."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+from ...step.budget import Budget, Speed, after_step
+from ...step.passes import Pass
+from .planning import MemoryPlan
+
+
+class Budgeting:
+    def __init__(self, trainer: Any, memory: MemoryPlan, setting: int | str | None) -> None:
+        self._memory, self._card = memory, None if trainer.args.full_determinism else memory.card
+        self._fixed = setting if isinstance(setting, int) else None
+        self.granted = 0
+        """The size that this step's passes would have if memory were not planned."""
+        self.budget = Budget()
+
+    def start(self, saved: dict[str, Any]) -> None:
+        """`saved` is from a checkpoint, or empty. A number that the user sets outranks it."""
+        self.budget = Budget(**{} if self._fixed else {name: saved.get(name, 0) for name in Budget().saved()})
+        self._memory.start()
+
+    def fix(self, size: int) -> None:
+        """For a compiled model, which would compile again if the budget grew."""
+        self._fixed = size
+
+    def for_training(self, can_redo: bool, largest: int) -> int:
+        self.budget = replace(self.budget, floor=max(self.budget.floor, largest))
+        return self.allowed(can_redo, largest)
+
+    def allowed(self, can_redo: bool, largest: int) -> int:
+        """For a step or an evaluation whose largest micro-batch has `largest` positions."""
+        floor = self._fixed or max(self.budget.floor, largest)
+        # The floor may have been drawn before the optimizer had a state, or on another card.
+        self.granted = self._fixed or (floor if can_redo or not self._card else largest)
+        if not self._memory.acts:
+            return floor
+        size = self._memory.size(self._fixed or max(floor, self.budget.target), self.granted, not self._fixed)
+        self._memory.has_grown |= size > largest
+        return size
+
+    def ran_out(self, size: int) -> None:
+        """`size` is that of the step's largest pass. It is all there is to go by where memory is not measured."""
+        self._memory.ran_out()
+        if not self._memory.acts:
+            self._fixed = max(size // 2, 1)
+
+    @contextmanager
+    def timing(self, passes: Sequence[Pass]) -> Iterator[None]:
+        if self._card is None or self._fixed or not self._memory.acts:
+            yield
+            return
+        start, sizes = self._card.now(), [each.size for each in passes]
+        yield
+        seconds = (self._card.now() - start) / sum(each.real_tokens for each in passes)
+        self.budget = after_step(self.budget, len(passes), Speed(sum(sizes) / len(sizes), seconds, max(sizes)))
+
+    def make_room(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Evaluation, generation and saving may need memory that torch has kept from large passes."""
+        if self._memory.card and self._memory.has_grown:
+            self._memory.card.release()
+            self._memory.has_grown = False
+        return original(*args, **kwargs)

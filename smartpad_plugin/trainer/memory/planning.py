@@ -1,0 +1,281 @@
+"""Foresees each pass's memory, chooses the layers that it keeps, and measures the passes that are new."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
+from math import inf
+from typing import Any, Protocol
+
+import numpy as np
+
+from ...config.facts import RunFacts
+from ...models.checkpoints import Layers
+from ...models.loads import load_of_batch
+from ...models.parts import text_config, unwrap_model
+from ...run import Run
+from ...seams import routed
+from ...step.budget import FILLS_A_CARD
+from ...step.exchange import all_reduce_max
+from ...step.memory import MOST_READINGS, Bytes, Load, MemoryModel, Reading, most_kept, peaks_by_kept
+from ...step.passes import Pass
+from ...verify.findings import Ruling
+from .. import bridge
+from .failure import Shape, does_not_fit, is_out_of_memory, shape_of
+from .gauges import Card, Tensors, Timeline, card_of
+from .room import STEPS_TO_FORGET, Room
+
+_FILLS_A_CPU = 256
+# Where ranks go only a little beyond what they have survived, a pass that comes near that bound is always measured.
+_BOLD = 1.1
+
+
+class _Attached(Protocol):
+    """The last two change while a run goes on."""
+
+    trainer: Any
+    run: Run
+    facts: RunFacts
+    ruling: Ruling
+
+
+class MemoryPlan:
+    """It acts on a card, under `memory_limit`, and on any device once a step has run out of memory."""
+
+    def __init__(self, attachment: _Attached) -> None:
+        self._attachment, self._trainer = attachment, attachment.trainer
+        self.card = card_of(self._trainer)
+        self.recomputed = 0.0
+        """The share of the layers that the last pass computed twice."""
+        self.has_grown = False
+        self.start()
+
+    def start(self) -> None:
+        """Each `train()` measures anew."""
+        limit = self._attachment.run.settings.memory_limit
+        self._room, self._models = Room(inf if limit == "auto" else limit), (MemoryModel(), MemoryModel())
+        self._layers: Layers | None = None
+        self._ruling: Any = None
+        self._measured_for: Any = None
+        self._batches: Sequence[Any] = ()
+        self._first_step: int | None = None
+        self._steady = 0, 0
+        """Until this step, no pass keeps more than this many layers."""
+        self._redoable = [False, False]
+        """Of an evaluation and of a step, within which a callback may evaluate."""
+        self._training = self._is_first = self._together = False
+        self._has_run_out = self._redoing = self._has_told = False
+        self._kept, self._predicted, self._surplus_lapses = 0, inf, 0
+
+    @property
+    def acts(self) -> bool:
+        # A card's free memory differs between runs, and so would the passes.
+        follows_card = self.card is not None and not self._trainer.args.full_determinism
+        return self._attachment.ruling.decision.measures and (
+            follows_card or self._room.limit < inf or self._has_run_out
+        )
+
+    @property
+    def _model(self) -> MemoryModel:
+        return self._models[self._training]
+
+    @property
+    def _can_redo(self) -> bool:
+        return self._redoable[self._training]
+
+    @property
+    def _spare(self) -> float:
+        return self._room.spare(self._can_redo, self._together)
+
+    @property
+    def _is_wary(self) -> bool:
+        """Whether a pass that cannot be foreseen is made as small as it can be. Otherwise it is the host's."""
+        return self._room.limit < inf or self._has_run_out
+
+    def begin(self, training: bool, can_redo: bool, batches: Sequence[Any]) -> None:
+        """Of a step, or of a window of evaluation batches."""
+        self._training, self._is_first, self._redoing = training, True, False
+        self._redoable[training], self._batches = can_redo, batches
+        if training and self._ruling is not self._attachment.ruling:
+            self._ruling, layers = self._attachment.ruling, Layers(self._trainer.model)
+            layers.most_calls, self._layers = self._layers.most_calls if self._layers else 1, layers
+            if (measured_for := (len(layers), self._has_a_choice)) != self._measured_for:
+                self._measured_for = measured_for
+                self._model.readings.clear()
+            self._together = bridge.runs_layers_together(self._trainer, self._attachment.facts)
+        if self.acts:
+            step, card = self._trainer.state.global_step, None if self._trainer.args.full_determinism else self.card
+            self._first_step = step if self._first_step is None and training else self._first_step
+            self._model.surplus *= step < self._surplus_lapses
+            self._room.begin(step, self._gauge().held(), card.capacity() if card else inf)
+
+    def size(self, wanted: int, granted: int, may_shrink: bool) -> int:
+        """The budget. Up to `granted` a pass only has to fit. It `may_shrink` so that fewer layers are recomputed."""
+        model, resting = self._model, self._room.resting
+        if not model.readings:
+            return 1 if self._is_wary or (self._training and not self._can_redo) else granted
+        size = min(granted, model.size_within(self._room.needed - resting, 0))
+        size = max(size, min(wanted, model.size_within(self._spare - resting, 0)))
+        if may_shrink and self._training and (most := self._bounds()[1]):
+            room = self._spare if most > self._bounds()[2] else self._room.needed
+            size = min(size, max(model.size_within(room - resting, most), FILLS_A_CARD if self.card else _FILLS_A_CPU))
+        return max(int(size), 1)
+
+    def fits(self, each: Pass, granted: int) -> bool:
+        """Whether it fits at any place in its step, with as few layers kept as may be."""
+        found = (self._model.predict(self._with_calls(each.load), first) for first in (True, False))
+        later, fewest = self._model.gradient_bytes, self._bounds()[0]
+        peaks = [own[fewest] + more for own, more in zip(found, (0, later), strict=True) if own is not None]
+        if not peaks:
+            return each.size <= granted and not self._is_wary
+        return bool(self._room.resting + max(peaks) <= (self._room.needed if each.size <= granted else self._spare))
+
+    def is_routine(self, each: Pass) -> bool:
+        """Whether a pass like this one has been seen to fit."""
+        load = self._with_calls(each.load)
+        if not self.acts or (peaks := self._model.predict(load, self._is_first)) is None:
+            return False
+        return self._model.has_seen(load, self._is_first, self._choose(self._gauge().held() + peaks))
+
+    def ran_out(self) -> None:
+        """The step starts again, with as little memory as it can take."""
+        self._room.ran_out(self._trainer.state.global_step, self._predicted)
+        self._has_run_out = True
+        self.begin(self._training, self._can_redo, self._batches)
+        self._redoing = True
+
+    @contextmanager
+    def training(self, each: Pass | None) -> Iterator[None]:
+        """Around a `training_step`. The pass begins at its loss, since GRPO only then has its rows."""
+        layers, has_begun, self._training = self._layers, list[bool](), True
+        assert layers is not None
+        self.recomputed, self._predicted = 1 - layers.kept_by_host() / len(layers) if layers else 0, inf
+
+        def compute(original: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+            if has_begun:
+                return original(model, inputs, *args, **kwargs)
+            has_begun.append(True)
+            timeline = stack.enter_context(self._planned(each, inputs))
+            self.recomputed = 1 - self._kept / len(layers) if layers else 0
+            watch = timeline.watch if timeline and self._has_a_choice else None
+            with layers.keeping(self._kept, watch):
+                return original(model, inputs, *args, **kwargs)
+
+        with ExitStack() as stack:
+            if self.acts:
+                stack.enter_context(routed(self._trainer, "compute_loss", compute))
+            yield
+
+    @contextmanager
+    def evaluating(self, each: Pass) -> Iterator[None]:
+        self._predicted, self._training = inf, False
+        with ExitStack() as stack:
+            if self.acts:
+                stack.enter_context(self._planned(each, None))
+            yield
+
+    def _gauge(self) -> Card | Tensors:
+        return self.card or Tensors(self._trainer, self._batches)
+
+    def _bounds(self) -> tuple[int, int, int]:
+        """The fewest and the most layers that may be kept, and the host's number."""
+        if not (self._training and self._layers):
+            return 0, 0, 0
+        decision, host = self._attachment.ruling.decision, self._layers.kept_by_host()
+        return 0 if decision.adds_checkpoints else host, len(self._layers) if decision.keeps_layers else host, host
+
+    @property
+    def _has_a_choice(self) -> bool:
+        return self._bounds()[0] < self._bounds()[1]
+
+    def _with_calls(self, load: Load, last: bool = False) -> Load:
+        """A loss may run the model more than once. A pass is foreseen to do so as often as any has."""
+        layers = self._layers if self._training else None
+        return {**load, "calls": layers.calls if last else layers.most_calls} if layers else load
+
+    def _choose(self, peaks: Bytes | None) -> int:
+        fewest, most, host = self._bounds()
+        if peaks is None or self._redoing:
+            return fewest if self._is_wary else host
+        return max(fewest, min(most_kept(peaks, self._room.needed), host), min(most_kept(peaks, self._spare), most))
+
+    def _agreed(self, kept: int) -> int:
+        """ZeRO-3 prefetches by the order of modules, which changes with this number. So once it falls it stays down."""
+        (until, most), step = self._steady, self._trainer.state.global_step
+        kept = -all_reduce_max(self._trainer.args.device, [-(min(kept, most) if step < until else kept)])[0]
+        is_full = self._spare == self._room.spare(self._can_redo, together=False)  # Otherwise it is still growing.
+        if kept < self._kept and is_full and self._trainer.is_deepspeed_enabled:
+            self._steady = step + STEPS_TO_FORGET, kept
+        return kept
+
+    @contextmanager
+    def _planned(self, each: Pass | None, inputs: Any) -> Iterator[Timeline | None]:
+        """Yields a timeline if the pass is measured."""
+        model, room, gauge, first = self._model, self._room, self._gauge(), self._is_first or not self._training
+        own = unwrap_model(self._trainer.model)
+        load = self._with_calls(each.load if each else load_of_batch(inputs, own and text_config(own)))
+        held, self._is_first = gauge.held(), False
+        model.gradient_bytes = max(model.gradient_bytes, 0 if first else held - room.resting)
+        peaks = None if (found := model.predict(load, first)) is None else held + found
+        kept = self._choose(peaks)
+        if self._training:
+            self._kept = kept = self._agreed(kept) if self._together else kept
+            self.has_grown |= kept > self._bounds()[2]
+        self._predicted = predicted = inf if peaks is None else float(peaks[kept])
+        is_new = len(model.readings) < MOST_READINGS and not model.has_seen(load, first, kept)
+        measures = is_new or predicted >= room.needed or (self._together and predicted > _BOLD * room.survived)
+        shape = shape_of(each, inputs)
+        with gauge.following() if measures else nullcontext():
+            timeline, before = Timeline(gauge) if measures else None, gauge.peak()
+            try:
+                yield timeline
+            except Exception as error:
+                if is_out_of_memory(error) and shape.rows == 1 and kept == self._bounds()[0]:
+                    raise self._failure(shape, predicted, gauge.peak(), kept) from error
+                raise
+            if timeline:
+                timeline.cut()
+        # The card's peak is this pass's only if it has risen.
+        peak = held + max(timeline.stretches) if timeline else gauge.peak() * (gauge.peak() > before)
+        load = self._with_calls(load, last=True)
+        self._learn(held, peak, timeline, Reading(load, each.size if each else 0, first, kept, np.zeros(0)))
+        if min(peak, predicted) > room.limit:
+            available = f"`smartpad.memory_limit` allows {room.limit:,}"
+            raise does_not_fit(self._attachment.facts, shape, f"{peak:,}", available, self._how(kept))
+        self._tell(each, kept, predicted)
+
+    def _learn(self, held: int, peak: int, timeline: Timeline | None, reading: Reading) -> None:
+        trainer, model, typical = self._trainer, self._model, self._trainer.state.global_step != self._first_step
+        steps_optimizer = trainer.is_deepspeed_enabled and trainer.accelerator.sync_gradients
+        if peak > self._predicted and typical and not steps_optimizer:
+            model.surplus += peak - self._predicted
+            self._surplus_lapses = trainer.state.global_step + STEPS_TO_FORGET
+        self._room.survived = max(self._room.survived, peak)
+        if timeline:
+            peaks = peaks_by_kept(timeline.stretches, timeline.calls, len(self._layers or ()) * self._training)
+            model.add(reading._replace(peaks=peaks, typical=typical))
+
+    def _failure(self, shape: Shape, predicted: float, reached: int, kept: int) -> Exception:
+        """Without a card, what the pass had reached is all that is known to be there."""
+        available = int(self._room.capacity) if self._room.capacity < inf else reached
+        needed = f"up to {predicted:,.0f}" if available < predicted < inf else f"more than {available:,}"
+        return does_not_fit(self._attachment.facts, shape, needed, f"{available:,} are available", self._how(kept))
+
+    def _how(self, kept: int) -> str:
+        if not self._training:
+            return "in an evaluation"
+        return "with checkpointing as it is set" if kept else "with every layer checkpointed"
+
+    def _tell(self, each: Pass | None, kept: int, predicted: float) -> None:
+        if (
+            self._has_told
+            or not (self._training and self._layers)
+            or self._trainer.state.global_step == self._first_step
+        ):
+            return
+        self._has_told = predicted < inf and self._room.needed < inf
+        if self._has_told:
+            what = f"a pass of {each.positions:,} positions" if each else "a micro-batch"
+            layers, room = f"{kept} of {len(self._layers)} layers", f"{self._room.needed / 1e9:.3g} GB"
+            self._attachment.run.log.info(
+                f"memory: {what} keeps the activations of {layers}, and takes up to {predicted / 1e9:.3g} of {room}. "
+                "Each later pass chooses anew."
+            )

@@ -1,0 +1,45 @@
+"""Lets a DDP rank run its passes without a collective, so that it can run them again by itself."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from ...seams import shadowed, swapped
+
+# Larger gradients take long enough to send that a routine step should overlap it with its last backward pass.
+WORTH_OVERLAPPING = 1 << 28
+
+
+class LateSync:
+    def __init__(self, model: Any) -> None:
+        self._model, self._syncs = model, model.require_backward_grad_sync
+        self._weights = [each for each in model.parameters() if each.requires_grad]
+        self.has_begun = False
+        """Whether other ranks may be waiting for this one."""
+
+    @property
+    def is_worth_overlapping(self) -> bool:
+        return sum(each.nbytes for each in self._weights) > WORTH_OVERLAPPING
+
+    @contextmanager
+    def deferring(self) -> Iterator[None]:
+        """The gradients are synced after the block, unless a pass within it was `syncing`."""
+        model = self._model
+        model.require_forward_param_sync = False
+        with model.no_sync():
+            yield
+        if self.has_begun:
+            return
+        # A loss of zero takes what has accumulated through DDP's own buckets and hooks.
+        used = [each for each in self._weights if each.grad is not None or not model.find_unused_parameters]
+        with self.syncing(), shadowed(model, _run_ddp_forward=lambda *_: 0 * sum(each.sum().float() for each in used)):
+            model.forward(torch.zeros(())).backward()
+
+    @contextmanager
+    def syncing(self) -> Iterator[None]:
+        """DDP also sends its buffers in this forward call, and not in the step's first, which might be run again."""
+        self.has_begun = self._model.require_forward_param_sync = True
+        with swapped(self._model, require_backward_grad_sync=self._syncs):
+            yield
