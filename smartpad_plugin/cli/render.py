@@ -20,6 +20,7 @@ _GAINS = {
     "passes": "fewer passes",
     "prompts": "shared prompts",
     "logits": "fewer logits",
+    "layers": "less recomputation",
     "sharding": "sharded passes",
     "packing": "packing",
     "grouping": "length grouping",
@@ -101,6 +102,7 @@ def _print_layouts(console: Console, data: Result) -> None:
         )
     elif data["expected"] is None:
         notes.append("No row shows the host's own packing: all are for this config without it.")
+    notes += [data["memory"]["summary"]] if data["memory"] else []
     console.print("", *map(literal, notes), sep="\n")
     _print_lengths(console, data)
 

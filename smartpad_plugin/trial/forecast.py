@@ -12,12 +12,12 @@ from ..planning.plan import Plan
 from ..planning.rounding import round_up
 from .data import Data
 from .expect import expected_decision
+from .memory import memory_forecast
 from .simulate import Outcome, histogram, simulate, without_packs
 
 _MOST_LOST = 0.05
 _KEPT = 0.99
 _ROUND_LIMIT = 64
-_LIMIT_KEYS = {"llamafactory": "`cutoff_len`", "axolotl": "`sequence_len`"}
 
 
 def forecast(data: Data, facts: RunFacts, decision: Decision, plan: Plan) -> dict[str, Any]:
@@ -28,6 +28,7 @@ def forecast(data: Data, facts: RunFacts, decision: Decision, plan: Plan) -> dic
     expected = "packing" if settings.packing else decision.layout
     # Under Ulysses the host's blocks of pretraining text are laid out, and stay as full as they are.
     expected = "host" if facts.host_packs and not settings.packing else expected
+    ours, longest = outcomes[expected], int(data.lengths.sum(axis=1).max())
     found = {
         "samples": len(data.lengths),
         "real_tokens": int(data.lengths.sum()),
@@ -35,7 +36,8 @@ def forecast(data: Data, facts: RunFacts, decision: Decision, plan: Plan) -> dic
         "cut_tokens": data.cut_tokens,
         "histogram": [{"from": low, "to": high, "samples": count} for low, high, count in histogram(data.lengths)],
         "expected": expected if data.packed or not facts.host_packs else None,
-        "saving": "" if expected == "host" else _saving(outcomes[expected], outcomes["stock"]),
+        "saving": "" if expected == "host" else _saving(ours, outcomes["stock"]),
+        "memory": memory_forecast(facts, decision, ours, longest if decision.merges else ours.largest_micro_batch),
         "layouts": [asdict(each) for each in outcomes.values()],
     }
     if data.packed is None or settings.packing:
@@ -57,7 +59,7 @@ def loss_at_limit(data: Data, facts: RunFacts, decision: Decision) -> list[str]:
     held = data.whole_labels[order].cumsum()
     enough = max(int(held.searchsorted(_KEPT * held[-1])), int(np.ceil(_KEPT * len(order))) - 1)
     dropped = f"{len(longest) - len(data.lengths):,} of {len(longest):,} samples are dropped, and " * (samples > 0)
-    key, limit = _LIMIT_KEYS.get(facts.host, "the limit"), round_up(int(longest[order[enough]]), _ROUND_LIMIT)
+    key, limit = facts.length_key, round_up(int(longest[order[enough]]), _ROUND_LIMIT)
     lost = f"{dropped}{labels:.0%} of the labels are lost at the length limit of {facts.max_length:,}"
     return [f"{lost}. Set {key} to {limit} to keep 99%."]
 
