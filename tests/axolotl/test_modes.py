@@ -5,6 +5,7 @@ from axolotl.core.trainers import AxolotlTrainer
 from axolotl.integrations.base import BasePlugin, PluginManager
 from axolotl.utils.collators import DataCollatorForSeq2Seq
 
+from harness.compare import assert_same_training
 from harness.hosts import PLUGIN
 
 
@@ -76,3 +77,10 @@ def test_a_packed_stream_keeps_the_length_limit(job, said):
     keys = {"streaming": True, "sample_packing": True, "smartpad": {"packing": True}}
     assert max(job(max_length=208, micro_batch=1, steps=8, keys=keys).run().lengths) <= 208
     assert any("longer than `sequence_len` and were dropped" in line for line in said)
+
+
+def test_offloaded_checkpoints_are_left_as_they_are(job):
+    options = {"axolotl": {"activation_offloading": "legacy"}, "checkpointing": True}
+    ours = job(keys={"smartpad": {"memory_limit": "1GB"}}, **options)
+    assert_same_training(ours.run(), job(stock=True, **options).run())
+    assert ours.report()["recomputed_share"] == 1

@@ -19,6 +19,7 @@ from harness.models import changing, no_dropout
 from harness.ranks import ROOT
 from smartpad_plugin import ConfigError
 from smartpad_plugin.models.objective import Pairs
+from smartpad_plugin.models.parts import unwrap_model
 from smartpad_plugin.trainer.steps.pass_builder import PassBuilder
 from smartpad_plugin.verify.probe import Probe
 from smartpad_plugin.verify.ranks import from_every_rank
@@ -113,7 +114,7 @@ class Fsdp2:
             if prepare:
                 prepare(trainer)
             mesh = init_device_mesh("cpu", (2,))
-            for module in (*trainer.model.model.layers, trainer.model):
+            for module in (*unwrap_model(trainer.model).model.layers, trainer.model):
                 fully_shard(module, mesh=mesh)
             trainer.accelerator.prepare_model = lambda model, **_: model
 

@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from harness.card import noting_plans
 from harness.compare import assert_close_in_bf16, assert_same_training, sample_losses
 from harness.fp8 import to_float8
 from harness.graphs import counting_graphs
@@ -15,6 +16,7 @@ from harness.models import build_model, changing
 from smartpad_plugin import attach
 from smartpad_plugin.models import attention, cross_entropy
 from smartpad_plugin.seams import around
+from smartpad_plugin.trainer.attach import attachment_of
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA card")]
 
@@ -182,6 +184,24 @@ def test_the_budget_grows_beyond_the_hosts_largest_micro_batch(both, samples):
     stock, ours, _ = both(partial(build_model, **SHAPE), data=samples(160), max_steps=10, bf16=True, **ONE_BY_SIXTEEN)
     assert max(ours.lengths) > 2 * max(stock.lengths)
     assert ours.steps.count(9) <= 2
+    assert_close_in_bf16(ours, stock)
+
+
+def test_layers_are_kept_and_the_cards_peak_is_as_foreseen(trainer, samples):
+    options = {
+        "data": samples(96, 200, 900),
+        "max_steps": 8,
+        "gradient_checkpointing": True,
+        "bf16": True,
+        "use_cpu": False,
+    }
+    stock, ours = (trainer(build_model(num_hidden_layers=6, **SHAPE), **options) for _ in range(2))
+    stock.trainer.train()
+    attach(ours.trainer)
+    with noting_plans() as plans:
+        ours.trainer.train()
+    assert plans[-1].kept == 6
+    assert attachment_of(ours.trainer).memory._model.correction < 1.1
     assert_close_in_bf16(ours, stock)
 
 

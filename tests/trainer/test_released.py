@@ -1,6 +1,7 @@
 """Programs, configs and files of the release keep working. tests/released holds what releases wrote."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -54,3 +55,20 @@ def test_a_released_checkpoint_resumes_and_ends_in_the_released_report(tmp_path)
     )
     assert keys_of(saved) <= keys_of(again)
     assert again["seconds"] > saved["seconds"]
+
+
+def test_a_checkpoint_with_a_budget_resumes_without_its_ceiling(tmp_path):
+    """The state is as 6097069 wrote it for the same run, and then as if a pass had once run out of memory."""
+    checkpoint = shutil.copytree(FOLDER / "checkpoint-2", tmp_path / "released")
+    state = json.loads((FOLDER / "trainer_state-6097069.json").read_text())
+    saved = state["stateful_callbacks"]["smartpad"]
+    assert saved["budget"]["ceiling"] is None
+    saved["budget"] |= {"floor": 4096, "ceiling": 1}
+    (checkpoint / "trainer_state.json").write_text(json.dumps(state))
+    trainer = run.build_trainer(tmp_path)
+    attach(trainer)
+    trainer.train(str(checkpoint))
+    losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
+    assert losses == pytest.approx(json.loads((FOLDER / "losses.json").read_text()))
+    report, released = (json.loads((folder / "smartpad_report.json").read_text()) for folder in (tmp_path, FOLDER))
+    assert (report["passes"], report["real_tokens"]) == (saved["counts"]["passes"] + 3, released["real_tokens"])
