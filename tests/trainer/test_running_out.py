@@ -246,7 +246,7 @@ def test_a_peak_above_the_prediction_corrects_it_for_a_while(with_allocator, mon
 def test_auto_find_batch_size_knows_the_error(on_card, samples):
     options = {"data": samples(1, 2000, 2000), "max_steps": 1, **ONE_BY_EIGHT}
     with pytest.raises(SmartPadError) as raised:
-        on_card(20_000_000, {}, **options)
+        on_card(5_000_000, {}, **options)
     assert should_reduce_batch_size(raised.value)
 
 
