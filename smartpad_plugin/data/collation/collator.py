@@ -90,7 +90,9 @@ class SmartPadCollator:
         pad_type_id = getattr(tokenizer, "pad_token_type_id", 0)
         left = getattr(tokenizer, "padding_side", "right") == "left"
 
-        if self.fast and not self.batch_format.kept and (lengths := text_lengths(features, self.ignorable)):
+        lengths = text_lengths(features, self.ignorable) if self.fast and not self.batch_format.kept else None
+        # Whether packed samples see each other depends on a mask, which some collators add and others do not.
+        if lengths and not (self.fallback and "position_ids" in features[0] and "attention_mask" not in features[0]):
             if pad_id is None:
                 raise ConfigError("the tokenizer has no `pad_token`. Call ensure_pad_token(tokenizer) first.")
             width = self.rounding.length(max(lengths))
