@@ -58,8 +58,15 @@ def _align(fields: dict[str, Any], rounding: Rounding, fills: Fills, side: bool 
             padded[name] = _pad_square_mask(value, extra, left)
         elif value.shape[:2] == (rows, length):
             fill = int(value.max()) + 1 if name == "seq_idx" else fills[name]
+            fill = 1 if name == "attention_mask" and _is_unmasked_pack(fields) else fill
             padded[name] = _join(value, value.new_full((rows, extra, *value.shape[2:]), fill), 1, left)
     return padded
+
+
+def _is_unmasked_pack(fields: dict[str, Any]) -> bool:
+    """FlashAttention keeps the samples of a row apart only while its mask has no 0."""
+    positions, mask = fields.get("position_ids"), fields["attention_mask"]
+    return positions is not None and bool((mask == 1).all() and (positions[..., 1:] == 0).any())
 
 
 def _pads_left(mask: torch.Tensor | None, default: bool) -> bool:
