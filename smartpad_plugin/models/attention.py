@@ -108,6 +108,7 @@ def _attend(
     if not isinstance(attention_mask, SpanMask):
         return attend(module, query, key, value, attention_mask, **options)
     mask, eager = attention_mask, stock == "eager"
+    options.pop("position_ids", None)  # They are the flat row's. Axolotl's SDPA would find a pack's bounds in them.
 
     def in_rows(query: Tensor, key: Tensor, value: Tensor, visible: Tensor | None) -> Tensor:
         if visible is not None or takes_grouped_keys(query.device):
