@@ -15,7 +15,7 @@ from smartpad_plugin.errors import ConfigError
 from smartpad_plugin.trial.driver import MOST_STREAMED, Packed, Tokenised, shuffled, without_keys
 
 from .conversations import collated
-from .facts import PLUGIN, host_packing_off, is_listed, sequence_len
+from .facts import PLUGIN, host_packing_off, is_listed, keeps_apart, sequence_len
 
 _SERVICES = ("wandb", "mlflow", "hf_mlflow", "comet", "trackio", "swanlab", "otel", "tensorboard", "ray")
 _OUTSIDE = (*_SERVICES, *(f"use_{name}" for name in _SERVICES), "hub_", "push_", "resume_", "auto_resume", "profiler")
@@ -81,7 +81,12 @@ class Axolotl:
         if not batches:
             raise ConfigError("the data does not fill one micro-batch of the host's packs. Lower `sequence_len`.")
         filled = [[int(lengths[row].sum()) for row in batch] for batch in batches]
-        return Packed(*(np.array(list(map(each, filled))) for each in (sum, len, max)))
+        tokens, counts, widths = (np.array(list(map(each, filled))) for each in (sum, len, max))
+        if keeps_apart(keys):
+            return Packed(tokens, counts, widths, counts, Tokenised(np.concatenate(filled)[:, None]))
+        held, ids = [each for batch in batches for row in batch for each in row], list(samples.ids)
+        taken = Tokenised(samples.lengths[held], ids=(ids[each] for each in held if ids))
+        return Packed(tokens, counts, widths, np.array([sum(map(len, batch)) for batch in batches]), taken)
 
     def trial_config(self, config: Mapping[str, Any], steps: int, folder: Path) -> dict[str, Any]:
         plugins = list(config.get("plugins") or ())

@@ -52,6 +52,7 @@ def read_facts(config: Mapping[str, Any], environment: Environment) -> RunFacts:
         max_length=sequence_len(keys),
         pad_to_max_length=_pads_to_sequence_len(keys),
         host_layout=_host_layout(keys),
+        keeps_apart=keeps_apart(keys),
         own_order=keys.first_set("group_by_length", "curriculum_sampling"),
         batch_effect=keys.first_positive("neftune_noise_alpha"),
         tokenizer=keys.text("tokenizer_config") or keys.text("base_model_config") or keys.text("base_model"),
@@ -74,11 +75,14 @@ def _with_tiling(facts: RunFacts, keys: Keys) -> RunFacts:
     return replace(facts, warnings=(*facts.warnings, _UNKNOWN_TILES)) if unknown else facts
 
 
+def _attention(keys: Keys) -> str:
+    return keys.text("attn_implementation") or next((name for name in _OTHER_ATTENTION if keys.flag(name)), "sdpa")
+
+
 def _expected(keys: Keys, plugins: object) -> TrainerFacts:
-    attention = keys.text("attn_implementation") or next((name for name in _OTHER_ATTENTION if keys.flag(name)), "sdpa")
     return TrainerFacts(
         _loss(keys, plugins),
-        (ModelFacts(attention=attention, checkpointing=_checkpointing(keys)),),
+        (ModelFacts(attention=_attention(keys), checkpointing=_checkpointing(keys)),),
         router_loss=keys.block("model_config").flag("output_router_logits"),
         tensor_parallel=(keys.count("tensor_parallel_size") or 1) > 1,
         offloads=_is_on(keys, "activation_offloading") or _is_on(keys, "layer_offloading"),
@@ -176,6 +180,16 @@ def _host_layout(keys: Keys) -> HostLayout | None:
         return HostLayout.BATCH_FLATTENING
     fixed = HostLayout.PAD_TO_SEQUENCE_LEN if _pads_to_sequence_len(keys) else None
     return next((HostLayout.of(key) for key in ("sample_packing", "balance_labels") if keys.flag(key)), fixed)
+
+
+def keeps_apart(keys: Keys) -> str | None:
+    """Pretraining's packs get a mask of ones, past which only FlashAttention finds their samples."""
+    if not (_stage(keys) == "pt" and keys.flag("sample_packing")):
+        return None
+    if not keys.flag("pretrain_multipack_attn", True):
+        return "`pretrain_multipack_attn: true` with FlashAttention"
+    by_mask = _attention(keys) in ("sdpa", "eager") and not keys.flag("flash_attention")
+    return "`attn_implementation: flash_attention_2`" if by_mask else None
 
 
 def _flattens(keys: Keys) -> bool:

@@ -16,7 +16,7 @@ from smartpad_plugin.data.lengths import label_counts, row_ids, row_lengths
 from smartpad_plugin.errors import ConfigError
 from smartpad_plugin.trial.driver import MOST_STREAMED, MediaInfo, Packed, Tokenised, shuffled, without_keys
 
-from .facts import DEFAULT_MICRO_BATCH, holds_data
+from .facts import DEFAULT_MICRO_BATCH, holds_data, keeps_apart
 
 _DEFAULT_SEED = 42
 _SERVICES = ("hub_", "push_to_hub", "swanlab_", "use_swanlab", "trackio_", "ray_")
@@ -50,13 +50,19 @@ class LlamaFactory:
 
     def packed(self, config: Mapping[str, Any], samples: Tokenised, folder: Path) -> Packed:
         data, tokenizer, *_ = _load(config, folder)
-        rows = np.array([_real_and_whole(row, tokenizer.pad_token_id) for row in islice(data, MOST_STREAMED)])
-        if not len(rows):
+        keys, apart = Keys(config), not keeps_apart(Keys(config), (Keys(config).text("stage") or "sft").lower())
+        rows = [_pack_of(row, tokenizer.pad_token_id, apart) for row in islice(data, MOST_STREAMED)]
+        if not rows:
             raise ConfigError("the data does not fill one of the host's packs. Lower `cutoff_len`.")
-        rows = rows[shuffled(len(rows), samples.seed)]
-        starts = np.arange(0, len(rows), Keys(config).count("per_device_train_batch_size") or DEFAULT_MICRO_BATCH)
-        counts = np.diff(starts, append=len(rows))
-        return Packed(np.add.reduceat(rows[:, 0], starts), counts, np.maximum.reduceat(rows[:, 1], starts))
+        rows = [rows[each] for each in shuffled(len(rows), samples.seed)]
+        starts = np.arange(0, len(rows), keys.count("per_device_train_batch_size") or DEFAULT_MICRO_BATCH)
+        ids, widths = (
+            [each for own, _ in rows for each in own],
+            np.maximum.reduceat([width for _, width in rows], starts),
+        )
+        tokens, sizes = np.add.reduceat([(sum(map(len, own)), len(own)) for own, _ in rows], starts).T
+        taken = Tokenised(np.array([[len(each)] for each in ids]), ids=ids)
+        return Packed(tokens, np.diff(starts, append=len(rows)), widths, sizes, taken)
 
     def trial_config(self, config: Mapping[str, Any], steps: int, folder: Path) -> dict[str, Any]:
         return {
@@ -124,11 +130,15 @@ def _seed(config: Mapping[str, Any]) -> int | None:
     return None if in_order else int(keys.text("data_seed") or keys.text("seed") or _DEFAULT_SEED)
 
 
-def _real_and_whole(row: Mapping[str, Any], pad_id: int) -> tuple[int, int]:
-    """The host fills a pack with unlabelled pad ids, which it does not always mask."""
-    ids = np.asarray(row["input_ids"])
+def _pack_of(row: Mapping[str, Any], pad_id: int, apart: bool) -> tuple[list[Any], int]:
+    """The ids of its samples, and its width. The host fills it with unlabelled pad ids, which it may not mask."""
+    ids = np.asarray(row["input_ids"], np.int32)
     real = (ids != pad_id) | (np.asarray(row.get("labels", ids)) != IGNORE_INDEX)
-    return len(ids) - int(real[::-1].argmax()), len(ids)
+    length = len(ids) - int(real[::-1].argmax())
+    starts: Any = (
+        np.flatnonzero(np.asarray(row["position_ids"][:length]) == 0)[1:] if apart and "position_ids" in row else []
+    )
+    return np.split(ids[:length], starts), len(ids)
 
 
 def _reading_only(config: Mapping[str, Any]) -> dict[str, Any]:

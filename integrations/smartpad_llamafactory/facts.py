@@ -44,6 +44,7 @@ def read_facts(config: Mapping[str, Any], environment: Environment) -> RunFacts:
         max_length=keys.count("cutoff_len") or _DEFAULT_CUTOFF,
         host_layout=_host_layout(keys, stage),
         packs_attend=keys.flag("packing") and not keys.flag("neat_packing"),
+        keeps_apart=keeps_apart(keys, stage),
         own_order=grouping_key(keys.text("train_sampling_strategy"), keys.flag("group_by_length")),
         batch_effect=keys.first_positive("neftune_noise_alpha"),
         tokenizer=keys.text("model_name_or_path"),
@@ -68,7 +69,15 @@ def holds_data(tokenized_path: str | None) -> bool:
 
 def _host_layout(keys: Keys, stage: str) -> HostLayout | None:
     by_default = HostLayout.PACKING if keys.flag("packing", default=stage == "pt") else None
-    return next((HostLayout.of(key) for key in ("neat_packing", "packing", "shift_attn") if keys.flag(key)), by_default)
+    return next((HostLayout.of(key) for key in ("shift_attn", "neat_packing", "packing") if keys.flag(key)), by_default)
+
+
+def keeps_apart(keys: Keys, stage: str) -> str | None:
+    """FlashAttention finds the samples of a single row by their positions."""
+    if _host_layout(keys, stage) != HostLayout.PACKING or stage not in ("pt", "sft"):
+        return None
+    by_flash = (keys.text("flash_attn") or "").startswith("fa") and keys.count("per_device_train_batch_size") == 1
+    return "`packing: false`" if stage == "pt" else None if by_flash else "`neat_packing: true`"
 
 
 def _is_on(environment: Environment, name: str) -> bool:

@@ -14,7 +14,7 @@ Result = Mapping[str, Any]
 
 _BAR = 48
 _HEADER = ("for each step", "passes", "positions", "padding", "shared", "logits", "speed-up\nlimit", "same\ncurve")
-_NAMES = {"stock": "today", "host": "aligned only"}
+_NAMES = {"stock": "today", "host": "aligned only", "packs": "packs laid out"}
 _GAINS = {
     "padding": "less padding",
     "passes": "fewer passes",
@@ -97,11 +97,11 @@ def _print_layouts(console: Console, data: Result) -> None:
     ]
     if off := data.get("without_packing"):
         notes.append(
-            f"The first two rows have the host's own packing. With that off and `gradient_accumulation_steps: "
+            f"The rows above `regroup` have the host's own packing. With that off and `gradient_accumulation_steps: "
             f"{off['gradient_accumulation_steps']}`, a step holds as many tokens, and `auto` gives `{off['layout']}`."
         )
     elif data["expected"] is None:
-        notes.append("No row shows the host's own packing: all are for this config without it.")
+        notes.append("No row shows the host's own packs as this config gets them.")
     notes += [data["memory"]["summary"]] if data["memory"] else []
     console.print("", *map(literal, notes), sep="\n")
     _print_lengths(console, data)

@@ -73,6 +73,7 @@ class HostLayout(str, Enum):
     SAMPLE_PACKING = "`sample_packing`"
     BATCH_FLATTENING = "`batch_flattening`"
     PADDING_FREE = "`padding_free`"
+    FLATTENING_COLLATOR = "`DataCollatorWithFlattening`"
     BALANCE_LABELS = "`balance_labels`"
     SHIFT_ATTN = "`shift_attn`"
     PAD_TO_SEQUENCE_LEN = "`pad_to_sequence_len`"
@@ -86,7 +87,9 @@ class HostLayout(str, Enum):
         return self.value
 
 
-_PACKERS = (HostLayout.PACKING, HostLayout.NEAT_PACKING, HostLayout.SAMPLE_PACKING, HostLayout.BATCH_FLATTENING)
+FLATTENERS = (HostLayout.BATCH_FLATTENING, HostLayout.PADDING_FREE, HostLayout.FLATTENING_COLLATOR)
+_PACKERS = (HostLayout.PACKING, HostLayout.NEAT_PACKING, HostLayout.SAMPLE_PACKING, *FLATTENERS)
+_READABLE = (*_PACKERS, HostLayout.BALANCE_LABELS, HostLayout.PAD_TO_SEQUENCE_LEN)
 
 
 @dataclass(frozen=True)
@@ -108,6 +111,8 @@ class RunFacts:
     """The host's setting, such as packing, that lays out the batches. Another host's adapter may give a string."""
     packs_attend: bool = False
     """Whether the user chose a packing of the host's in which samples attend to each other."""
+    keeps_apart: str | None = None
+    """Where the config shows that a pack's samples attend to each other: the host's setting that would stop that."""
     own_order: str | None = None
     """The host's setting, such as length grouping, by which the user orders the samples."""
     batch_effect: str | None = None
@@ -155,6 +160,11 @@ class RunFacts:
     @property
     def host_packs(self) -> bool:
         return self.host_layout in _PACKERS
+
+    @property
+    def keeps_layout(self) -> bool:
+        """Whether `host_layout` says more than which samples a step holds."""
+        return self.host_layout not in (None, *_READABLE)
 
 
 @dataclass(frozen=True)

@@ -56,6 +56,10 @@ class Decision:
     degree: int = 1
     """Of the Ulysses that the user asks for, where the host has none of its own."""
     compiled: bool = False
+    packed: bool = False
+    """Whether the micro-batches are packs, which padded rows would only make larger."""
+    isolates: bool = False
+    """Whether they are smartpad's, and have to be flattened to keep their samples apart, whatever is declined."""
 
     def without(self, reason: str | None, *transforms: Change) -> "Decision":
         """Decline these changes, or else all transforms. Without a reason nothing happens. The first one stays."""
@@ -68,6 +72,8 @@ class Decision:
 
     @property
     def layout(self) -> Layout:
+        if self.isolates:
+            return "flatten"
         if self.settings.batching != "auto":
             return self.settings.batching
         allowed = [layout for layout in EXACT_LAYOUTS if layout not in self.declined and not self._stays_host]
@@ -77,10 +83,16 @@ class Decision:
     def _stays_host(self) -> str | None:
         """A compiled model gains only from passes of a few sizes. Any other layout would have it compile again."""
         if self.left_alone or not self.compiled:
-            return self.left_alone
+            return self.left_alone or (self.declined.get("flatten") if self.packed else None)
         unmerged = "a compiled model needs passes of a few sizes, which `tokens_per_pass: null` rules out"
         reasons = (self.declined.get(each) for each in ("flatten", "regroup", "merge"))
         return next(filter(None, reasons), unmerged if self.settings.tokens_per_pass is None else None)
+
+    @property
+    def only_isolates(self) -> str | None:
+        """Why each of smartpad's packs is flattened by itself, and nothing else is done to it."""
+        kept = "`batching: host` keeps the micro-batches" if self.settings.batching == "host" else None
+        return kept or self.declined.get("flatten") if self.isolates else None
 
     @property
     def fixes_sizes(self) -> bool:
@@ -92,7 +104,7 @@ class Decision:
 
     @property
     def moves_samples(self) -> bool:
-        return self.lays_out and "regroup" not in self.declined
+        return self.lays_out and not (self.only_isolates or "regroup" in self.declined)
 
     @property
     def merges(self) -> bool:
@@ -133,7 +145,7 @@ class Decision:
         """For each transform, why the run does without it, or None. `shard` is there only if it was asked for."""
         forced = self.settings.batching != "auto" and f"`batching: {self.settings.batching}` is set"
         flat = None if self.layout == "flatten" else forced or self._stays_host or self.declined["flatten"]
-        moving = None if self.moves_samples else self.declined.get("regroup") or flat
+        moving = None if self.moves_samples else self.declined.get("regroup") or flat or self.only_isolates
         found: dict[Transform, str | None] = {"flatten": flat, "regroup": moving}
         for transform, key in _KEYS.items():
             value = getattr(self.settings, key)
@@ -160,6 +172,8 @@ class Decision:
         for layout in EXACT_LAYOUTS:
             if self.settings.batching == layout and layout in self.declined:
                 raise _not_exact(f"batching: {layout}", self.declined[layout], "auto or host")
+        if self.packed and self.settings.batching == "regroup":
+            raise ConfigError("`smartpad.batching: regroup` would pad the samples of packs. Use auto, flatten or host.")
         if self.settings.batching == "host":  # It turns the others off.
             return self
         if isinstance(budget := self.settings.tokens_per_pass, int) and (reason := self._why_not("merge")):
@@ -187,11 +201,11 @@ class Decision:
             return f"`batching: {self.settings.batching}` keeps the host's micro-batches"
         needs_moving = transform in ("merge", "shard")
         reason = self.declined.get(transform) or (self.declined.get("regroup") if needs_moving else None)
+        reason = reason or self.only_isolates
         needs_flat: dict[Transform, bool] = {"skip": self.pairs, "merge": self.compiled}
         if self.layout != "flatten" and (transform in ("share", "shard") or needs_flat.get(transform)):
             reason = reason or self.declined.get("flatten") or self._stays_host or "`batching: regroup` keeps rows"
-        has_passes = self.lays_out or self.settings.packing
-        return reason if has_passes else reason or self._stays_host or self.declined["flatten"]
+        return reason if self.lays_out else reason or self._stays_host or self.declined["flatten"]
 
     def _why_merge(self) -> str:
         budget = self.settings.tokens_per_pass
@@ -225,6 +239,8 @@ class Decision:
 
     def _why_this_layout(self) -> str:
         layout = self.layout
+        if self.only_isolates:
+            return f"batching = flatten, only to keep the samples of each pack apart: {self.only_isolates}"
         if self.settings.batching != "auto":
             gain = {**_GAINS, "group_by_length": "similar lengths share a micro-batch"}.get(layout)
             return f"batching = {layout}, as set" + (f": {gain}" if gain else "")

@@ -25,8 +25,7 @@ def choose_packing(facts: RunFacts, settings: Settings, rounding: Rounding) -> P
     if problem := _problem(facts, settings):
         raise ConfigError(f"{key} cannot be used: {problem}.")
     limit = min(filter(None, (facts.max_length, rounding.learned_positions)))
-    isolated = settings.packing_strategy != "wrapped" and not facts.packs_attend
-    capacity = rounding.length(limit)
+    capacity, isolated = rounding.length(limit), keeps_samples_apart(facts, settings)
     return Packing(capacity, settings.packing_strategy, isolated, settings.packing, settings.packs_evaluation)
 
 
@@ -58,10 +57,18 @@ def packing_warnings(packing: Packing | None, facts: RunFacts) -> list[str]:
     ]
 
 
+def attend_to_each_other(remedy: str) -> str:
+    return f"the samples of a pack attend to each other, as they do without smartpad. {remedy} would keep them apart"
+
+
+def keeps_samples_apart(facts: RunFacts, settings: Settings) -> bool:
+    """Of smartpad's own packs."""
+    return settings.packing_strategy != "wrapped" and not facts.packs_attend
+
+
 def explain_packing(packing: Packing | None, facts: RunFacts) -> list[str]:
     if packing is None:
-        attends = "the host's plain `packing` is kept: the samples of a pack attend to each other"
-        return [attends] if facts.packs_attend else []
+        return [attend_to_each_other(facts.keeps_apart)] if facts.keeps_apart else []
     what = "the data" if packing.training else "the evaluation data"
     line = f"packing: {packing.strategy} packs {what} into rows of {packing.capacity} tokens"
     if packing.isolated:

@@ -4,13 +4,14 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, get_args
 
-from ..config.facts import HostLayout, RunFacts
+from ..config.facts import RunFacts
 from ..config.settings import Settings
 from ..config.trainer import ModelFacts, TrainerFacts
 from ..errors import ConfigError
 from ..families.decoders import support_of_layers
 from ..hooktypes import Loss
-from .decision import EXACT_LAYOUTS, Decision, Transform
+from .decision import Decision, Transform
+from .packing import keeps_samples_apart
 from .reach import scales_with_rows, unprobed
 
 Rule = tuple[Any, ...]
@@ -37,12 +38,12 @@ def decide(run: RunFacts, settings: Settings, trainer: TrainerFacts | None = Non
     trainer = trainer or TrainerFacts(models=(ModelFacts(support=support_of_layers(run.model.text)),))
     loss, degree = trainer.loss or _usual_loss(run), 1 if run.sharding.in_effect else run.sharding.shards
     decision = Decision(settings, pairs=loss.unit == "pair", degree=degree)
+    isolates = settings.packing and keeps_samples_apart(run, settings)
+    decision = replace(decision, packed=settings.packing or run.host_packs, isolates=isolates)
     sharding = list(_for_sharding(run, trainer, degree)) if degree > 1 else []
-    shards = _applied(decision, sharding).shards
-    decision = _applied(decision, [*_for_torch(run, trainer), *_for_layouts(run, settings, shards), *sharding])
+    decision = _applied(decision, [*_for_torch(run, trainer), *_for_layouts(run, decision), *sharding])
     if "flatten" not in decision.declined:
-        left_alone = f"{run.own_order} orders the samples" if run.own_order and not shards else None
-        decision = replace(decision, compiled=run.compiled, left_alone=left_alone)
+        decision = replace(decision, compiled=run.compiled)
     of_models = [rule for model in trainer.models for rule in _for_model(model, trainer, decision)]
     decision = _applied(decision, [*_for_shapes(run, decision), *_for_trainer(trainer, loss, decision), *of_models])
     return _applied(decision, list(_for_memory(run, trainer, loss)))
@@ -74,17 +75,13 @@ def _for_torch(run: RunFacts, trainer: TrainerFacts) -> Iterator[Rule]:
         yield run.compiled and reason, "probe", "isolate"
 
 
-def _for_layouts(run: RunFacts, settings: Settings, shards: bool) -> Iterator[Rule]:
-    effect = run.batch_effect and f"{run.batch_effect} makes the loss depend on the layout"
+def _for_layouts(run: RunFacts, decision: Decision) -> Iterator[Rule]:
+    settings, effect = decision.settings, run.batch_effect and f"{run.batch_effect} makes the loss depend on the layout"
     yield effect, "pad"
-    yield (run.host_layout or run.sharding.in_effect) and "the host's rows are not what the probe would try", "probe"
-    if settings.packing:
-        shared_rows = settings.packing_strategy == "wrapped" or run.packs_attend
-        yield "`smartpad.packing` lays out the batches", *(_ALL if shared_rows else (*EXACT_LAYOUTS, "shard"))
-        return
-    # Pretraining's blocks are plain rows of text, each of which can stand as one sample.
-    blocks = shards and run.stage == "pt" and run.host_layout == HostLayout.PACKING
-    yield run.host_layout and not blocks and f"{run.host_layout} lays out the batches", *_ALL
+    kept = not settings.packing and (run.keeps_layout or (run.host_packs and (decision.pairs or run.compiled)))
+    yield (kept or run.sharding.in_effect) and "the host's rows are not what the probe would try", "probe"
+    compiled = " for a compiled model" * (run.host_packs and run.compiled)
+    yield kept and f"{run.host_layout} lays out the batches{compiled}", *_ALL
     yield run.sharding.in_effect and "the host shards the sequences, so the probe cannot check another layout", *_ALL
     yield run.stage == "kto" and "KTO estimates its KL term within each micro-batch", *_ALL
     yield effect, *_ALL
@@ -104,17 +101,17 @@ def _for_sharding(run: RunFacts, trainer: TrainerFacts, degree: int) -> Iterator
 
 def _for_shapes(run: RunFacts, decision: Decision) -> Iterator[Rule]:
     settings = decision.settings
-    if settings.packing:
-        return
     yield run.compiled and "a compiled model would compile again for each new shape", "skip", "share", "shard"
-    buckets = settings.length_buckets and "`length_buckets` asks for few shapes"
+    buckets = settings.length_buckets and not settings.packing and "`length_buckets` asks for few shapes"
     yield buckets, "flatten", "merge", "skip", "share", "shard"
     yield run.fixed_buffers and f"{run.fixed_buffers} sizes its buffers for a micro-batch", "merge"
     if tiling := run.tiling:
         budget = settings.tokens_per_pass if isinstance(settings.tokens_per_pass, int) else 0
-        more = run.fp8 and run.tiles(run.micro_batch * (1 + decision.pairs), budget) > run.tiles_of_micro_batch(False)
+        more = run.fp8 and run.tiles(run.micro_batch * (1 + decision.pairs), budget) > run.tiles_of_micro_batch(
+            decision.packed
+        )
         reason = more and f"{tiling.key} would cut a long row into more tiles than are aligned for FP8"
-        yield reason, "merge" if run.tiles() > 1 else "flatten"
+        yield reason, "merge" if run.tiles() > 1 or decision.packed else "flatten"
 
 
 def _for_trainer(trainer: TrainerFacts, loss: Loss, decision: Decision) -> Iterator[Rule]:

@@ -1,6 +1,6 @@
 """Says in a sentence or two what a decision does for a run, or why it does nothing and what would change that."""
 
-from ..config.facts import HostLayout, RunFacts
+from ..config.facts import FLATTENERS, RunFacts
 from .decision import Decision
 from .plan import Plan
 
@@ -10,13 +10,17 @@ def gains(decision: Decision, facts: RunFacts) -> dict[str, str]:
     if not facts.training:
         return {}
     rows = facts.micro_batch * (2 if decision.pairs else 1)
-    padded = decision.lays_out and (rows > 1 or facts.host_multiple > 64)
+    wide = facts.host_multiple > 64 or facts.pad_to_max_length
+    padded = decision.lays_out and not decision.packed and (rows > 1 or wide)
     several = decision.moves_samples and facts.accumulation > 1
     packing = decision.settings.packing
+    fills_rows = facts.host_packs and facts.host_layout not in FLATTENERS and not packing
+    has_tails = decision.lays_out and fills_rows and (facts.stage != "pt" or facts.pad_to_max_length)
     found = {
         "packing": packing and "packs the samples into full rows, which changes what a step holds",
         "grouping": decision.layout == "group_by_length" and "batches similar lengths, which changes the loss curve",
         "padding": (padded and decision.layout == "flatten" and "removes the padding between samples")
+        or (has_tails and "removes the padding at the end of each pack")
         or (padded and several and "batches similar lengths within each step"),
         "passes": several and decision.merges and f"runs a step's {facts.accumulation} micro-batches in fewer passes",
         "prompts": decision.shares and decision.pairs and "computes a pair's prompt once",
@@ -47,10 +51,7 @@ def _remedy(decision: Decision, facts: RunFacts) -> str:
     settings = decision.settings
     if settings.batching == "host" or settings.padding_side == "left":
         return f"Set `smartpad.{'batching' if settings.batching == 'host' else 'padding_side'}: auto` to change that."
-    if facts.host_packs:
-        switch = "`packing: false`" if facts.host_layout == HostLayout.PACKING else f"{facts.host_layout} off"
-        return f"They have little padding as they are; with {switch}, smartpad would lay them out."
-    if setting := facts.host_layout or facts.own_order or facts.batch_effect:
+    if setting := (facts.host_layout if facts.keeps_layout else None) or facts.batch_effect:
         return f"Without {setting}, smartpad would lay out the batches."
     if facts.sharding.engine == "ringmaster" and facts.sharding.ring == 1 and facts.micro_batch > 1:
         return "With FlashAttention, the host's `batch_flattening: true` removes the padding, and smartpad aligns it."

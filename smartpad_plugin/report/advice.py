@@ -14,13 +14,13 @@ _LARGE_MULTIPLE = 64
 def padding_advice(plan: Plan, layout: str, facts: RunFacts, settings: Settings) -> str:
     if plan.packing:
         return "Lower the length limit, or the number of packs in a step: there are too few samples to fill them."
-    if facts.pad_to_max_length:
+    if facts.pad_to_max_length and layout == "host":
         return "Set `pad_to_sequence_len: false`."
     if settings.length_buckets:
         return "Raise `smartpad.length_buckets`."
     if settings.pad_to_multiple_of != "auto" and plan.pad_to_multiple_of > _LARGE_MULTIPLE:
         return "Set `pad_to_multiple_of: auto`."
-    if facts.host_layout:
+    if facts.host_layout and layout == "host" and settings.batching != "host":
         return f"Turn {facts.host_layout} off, so that smartpad can lay out the batches."
     if settings.batching in ("host", "regroup"):
         return "Set `smartpad.batching: auto`."

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from .prefixes import POOL_SIZE
 from .samples import Samples
 
-_HEADER = 4
+_HEADER, _LINES = 5, 5
 
 
 def all_reduce_max(device: torch.device, values: Sequence[int]) -> Sequence[int]:
@@ -35,9 +35,9 @@ def gather_samples(
 ) -> Samples | None:
     """The samples of all ranks of `group`, or None on all of them if the step does not allow that. Collective.
 
-    It needs micro-batches of text, of one size on every rank. Then each rank keeps its number of samples, and no pass
-    has to be larger than the host's largest micro-batch. A sample takes its weight along. Without `any_weights` the
-    loss cannot give it one, so all have to weigh alike.
+    It needs equally many micro-batches of text on every rank: packs, or else rows of one size. Then each rank keeps its
+    number of rows, and no pass has to be larger than the host's largest micro-batch. A sample takes its weight along.
+    Without `any_weights` the loss cannot give it one, so all have to weigh alike.
     """
 
     def gather(tensor: torch.Tensor) -> torch.Tensor:
@@ -46,35 +46,39 @@ def gather_samples(
         return gathered
 
     tables = gather(torch.from_numpy(_describe(samples, most_rows)).to(device)).cpu().numpy()
-    shapes, buffer_sizes = tables[:, : _HEADER - 1], tables[:, _HEADER - 1]
+    shapes, (counts, buffer_sizes) = tables[:, : _HEADER - 2], tables[:, _HEADER - 2 : _HEADER].T
     if samples is None or not shapes.all() or (shapes != shapes[0]).any():
         return None
 
-    stride, rows, per_sample = int(buffer_sizes.max()), samples.lengths.size, samples.lengths.shape[1]
-    denominators = tables[:, _HEADER + 2 * rows : _HEADER + 2 * rows + len(samples.lengths)].ravel().view(np.float64)
+    stride, per_sample, places = int(buffer_sizes.max()), samples.lengths.shape[1], np.arange(most_rows)
+    lengths, starts, bits, sizes, areas = tables[:, _HEADER:].reshape(len(tables), _LINES, -1).transpose(1, 0, 2)
+    denominators, rows = bits[places < counts[:, None]].view(np.float64), places < per_sample * counts[:, None]
     if not any_weights and (denominators != denominators[0]).any():
         return None
-    starts = tables[:, _HEADER + rows : _HEADER + 2 * rows] + stride * np.arange(len(tables))[:, None]
     return Samples(
         tokens={
             name: gather(torch.nn.functional.pad(values, (0, stride - len(values)))).ravel()
             for name, values in samples.tokens.items()
         },
-        starts=starts.reshape(-1, per_sample),
-        lengths=tables[:, _HEADER : _HEADER + rows].reshape(-1, per_sample),
+        starts=(starts + stride * np.arange(len(tables))[:, None])[rows].reshape(-1, per_sample),
+        lengths=lengths[rows].reshape(-1, per_sample),
         extras={name: gather(values).ravel() for name, values in samples.extras.items()},
-        sizes=samples.sizes * len(tables),
+        sizes=sizes[sizes > 0].tolist(),
         denominators=denominators,
         blanks=samples.blanks,
+        ranks=len(tables),
+        areas=areas[areas > 0].tolist(),
     )
 
 
 def _describe(samples: Samples | None, most_rows: int) -> NDArray[np.int64]:
-    table = np.zeros(_HEADER + 3 * most_rows, dtype=np.int64)
-    if samples and not samples.media and len(set(samples.sizes)) == 1 and samples.lengths.size <= most_rows:
-        fields = len(samples.tokens) + len(samples.extras)
-        header = [len(samples.sizes), samples.sizes[0], fields, len(samples.tokens["input_ids"])]
+    header, lines = np.zeros(_HEADER, dtype=np.int64), np.zeros((_LINES, most_rows), dtype=np.int64)
+    even = samples and (samples.areas or len(set(samples.sizes)) == 1)
+    if samples and even and not samples.media and samples.lengths.size <= most_rows:
+        fields, size = len(samples.tokens) + len(samples.extras), -1 if samples.areas else samples.sizes[0]
+        header[:] = len(samples.sizes), size, fields, len(samples.lengths), len(samples.tokens["input_ids"])
         bits = samples.denominators.astype(np.float64).view(np.int64)
-        content = np.concatenate([header, samples.lengths.ravel(), samples.starts.ravel(), bits])
-        table[: len(content)] = content
-    return table
+        contents: Any = samples.lengths.ravel(), samples.starts.ravel(), bits, samples.sizes, samples.areas
+        for line, content in zip(lines, contents, strict=True):
+            line[: len(content)] = content
+    return np.append(header, lines)

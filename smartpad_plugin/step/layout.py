@@ -20,6 +20,8 @@ AllReduceMax = Callable[[Sequence[int]], Sequence[int]]
 _PASS_COST = 256
 # Where the layers get a flat row, padding costs only behind them: this many of its positions cost as much as a token.
 _PADDING_PER_TOKEN = 4
+# Of the tokens of packs, the most padding that a soft rule may add.
+_PADDING_OF_PACKS = 0.004
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,7 @@ class PassPlan:
     """One pass, as planned."""
 
     samples: list[int]
+    """Empty for a pass that only keeps the ranks in step."""
     width: int | None
     """Of the padded rows that the trainer gets. None gives it one flat row."""
     flat_length: int | None
@@ -80,7 +83,11 @@ class StepLayout:
     fixed_sizes: Sequence[int] = ()
     """If there are any, the only lengths for a flat row."""
     shares: bool | Literal["auto"] = False
-    """As `share_prefixes`. `plan_step` reads it, and fills in `trie`, `ends` and `patches`."""
+    """As `share_prefixes`. `plan_step` reads it, and fills in `trie`, `ends`, `patches` and `areas`."""
+    areas: Sequence[int] = ()
+    """The positions of each of the host's micro-batches, where those were packs."""
+    square: int = 49_152
+    """The length of a sample for which attention is as much work as all else."""
 
     def one_pass(self, lengths: Ints, cap: int) -> PassPlan:
         """All samples together. `cap` is the size of the micro-batch that they came in."""
@@ -89,6 +96,9 @@ class StepLayout:
     def as_many_as_drawn(self, lengths: Ints, sizes: Sequence[int]) -> list[PassPlan]:
         """A pass for each of the host's micro-batches, which held `sizes` samples. None is above its largest."""
         rows, rounding = lengths.shape[1], self.rounding
+        if self.areas:
+            drawn = self.drawn(lengths, sizes)
+            return self._rounded(lengths, partition.as_drawn(sizes), drawn.largest, drawn.padding)
         widths = [rounding.length(length) for length in lengths.max(axis=1).tolist()]
 
         def area(group: list[int]) -> int:
@@ -109,6 +119,10 @@ class StepLayout:
 
     def drawn(self, lengths: Ints, sizes: Sequence[int]) -> HostBatchStats:
         groups, rows = partition.as_drawn(sizes), lengths.shape[1]
+        if self.areas:
+            tokens, fullest = int(lengths.sum()), max(int(lengths[group].sum()) for group in groups)
+            padding = min(sum(self.areas) - tokens, int(_PADDING_OF_PACKS * tokens))
+            return HostBatchStats(round_up(max(*self.areas, fullest), self.rounding.kernel_multiple), padding)
         widths = [round_up(int(lengths[group].max()), self.host_multiple) for group in groups]
         aligned = [round_up(width, self.rounding.kernel_multiple) for width in widths]
         largest = max(size * width for size, width in zip(sizes, aligned, strict=True))
@@ -117,7 +131,13 @@ class StepLayout:
     def merged(
         self, lengths: Ints, sizes: Sequence[int], budget: int, drawn: HostBatchStats, all_reduce_max: AllReduceMax
     ) -> list[PassPlan]:
-        """Few passes within `budget`. Ranks that have equal `sizes`, budgets and `drawn.largest` get equally many."""
+        """Few passes within `budget`. Ranks that have equal `sizes`, budgets and `drawn.largest` get equally many.
+
+        Packs need no equal `sizes`, and have none once they are traded. A rank with too few samples gets empty passes.
+        """
+        if self.areas:
+            groups = self._flat_groups(lengths, budget, all_reduce_max, sizes if budget >= drawn.largest else ())
+            return self._rounded(lengths, groups, budget, drawn.padding)
         if self.fixed_sizes:
             tokens = lengths[:, 0].tolist()
             (count,) = all_reduce_max([len(partition.fill(tokens, usable_sizes(self.fixed_sizes, budget)[0]))])
@@ -129,13 +149,16 @@ class StepLayout:
             groups = self._rows(lengths, sizes, budget, all_reduce_max)
         if len(groups) > len(sizes) and budget >= drawn.largest:
             return self.as_many_as_drawn(lengths, sizes)
-        # A soft rule, such as head alignment, gives way where it would pass the budget or the host's padding.
+        return self._rounded(lengths, groups, budget, drawn.padding)
+
+    def _rounded(self, lengths: Ints, groups: partition.Groups, budget: int, most_padding: int) -> list[PassPlan]:
+        """A soft rule, such as head alignment, gives way where it would pass the budget or the host's padding."""
         rows, firm = lengths.shape[1], replace(self.rounding, multiple=self.rounding.kernel_multiple)
         plain = [self._pass(lengths, group, firm, budget) for group in groups]
         rounded = [self._pass(lengths, group, self.rounding, budget) for group in groups]
         rounded = [ours if ours.size(rows) <= budget else other for ours, other in zip(rounded, plain, strict=True)]
         padding = sum(planned.positions(rows) + planned.shared for planned in rounded) - int(lengths.sum())
-        return rounded if padding <= drawn.padding else plain
+        return rounded if padding <= most_padding else plain
 
     def _capacity(self, budget: int) -> int:
         return max(budget - budget % self.rounding.kernel_multiple, 1)
@@ -147,16 +170,23 @@ class StepLayout:
         line = order_by_prefix(lengths, self.trie, widths, kinds)
         return replace(line, tokens=line.tokens + self._patches(lengths)[line.samples])
 
-    def _flat_groups(self, lengths: Ints, budget: int, all_reduce_max: AllReduceMax) -> partition.Groups:
+    def _flat_groups(
+        self, lengths: Ints, budget: int, all_reduce_max: AllReduceMax, packs: Sequence[int] = ()
+    ) -> partition.Groups:
+        """`packs` are the sizes of micro-batches within the budget, which may be fuller than any that are found."""
         tokens, capacity = (lengths[:, 0] + self._patches(lengths)).tolist(), self._capacity(budget)
         if self.trie is None:
-            filled = partition.fill(tokens, capacity)
-            return partition.spread(tokens, filled, all_reduce_max([len(filled)])[0], capacity)
-        line = self._line(lengths, lengths[:, 0])
-        reach = line.reach(capacity, 1 if self.full_logits else KEY_COST)
-        counts = partition.cut_into_rows([0] * len(tokens), capacity, _PASS_COST + line.between, reach)
-        groups = [line.samples[group].tolist() for group in partition.as_drawn(counts)]
-        return partition.halve(tokens, groups, all_reduce_max([len(groups)])[0])
+            groups = partition.fill(tokens, capacity)
+        else:
+            line = self._line(lengths, lengths[:, 0])
+            reach = line.reach(capacity, 1 if self.full_logits else KEY_COST)
+            counts = partition.cut_into_rows([0] * len(tokens), capacity, _PASS_COST + line.between, reach)
+            groups = [line.samples[group].tolist() for group in partition.as_drawn(counts)]
+        groups = partition.as_drawn(packs) if 0 < len(packs) < len(groups) else groups
+        (count,) = all_reduce_max([len(groups)])
+        return (
+            partition.halve(tokens, groups, count) if self.trie else partition.spread(tokens, groups, count, capacity)
+        )
 
     def _rows(self, lengths: Ints, sizes: Sequence[int], budget: int, all_reduce_max: AllReduceMax) -> partition.Groups:
         """All ranks cut at the same places, because TRL gathers a value for each pair of a pass."""
@@ -174,6 +204,8 @@ class StepLayout:
         return [line.samples[group].tolist() for group in partition.as_drawn(counts)]
 
     def _pass(self, lengths: Ints, group: list[int], rounding: Rounding, cap: int) -> PassPlan:
+        if not group:
+            return PassPlan(group, None, round_up(2, rounding.kernel_multiple))
         planned = self._pass_of_text(lengths, group, rounding, cap)
         if self.patches is None:
             return planned

@@ -19,17 +19,17 @@ def as_drawn(sizes: Sequence[int]) -> Groups:
     return [list(range(end - size, end)) for size, end in zip(sizes, accumulate(sizes), strict=True)]
 
 
-def deal(lengths: Ints, ranks: int) -> Ints:
-    """Give each rank equally many samples and about equally many tokens. Row r holds rank r's indices."""
+def deal(costs: Ints, ranks: int, equally_many: bool = True) -> list[Ints]:
+    """Give each rank some samples, of about equal cost in all."""
     hands: Groups = [[] for _ in range(ranks)]
-    heap = [(0, rank) for rank in range(ranks)]
-    order = np.argsort(-lengths, kind="stable")
-    for sample, length in zip(order.tolist(), lengths[order].tolist(), strict=True):
-        load, rank = heapq.heappop(heap)
+    heap = [(0, False, rank) for rank in range(ranks)]
+    order = np.argsort(-costs, kind="stable")
+    for sample, cost in zip(order.tolist(), costs[order].tolist(), strict=True):
+        load, _, rank = heapq.heappop(heap)
         hands[rank].append(sample)
-        if len(hands[rank]) * ranks < len(order):
-            heapq.heappush(heap, (load + length, rank))
-    return np.array(hands)
+        if len(hands[rank]) * ranks < len(order) or not equally_many:
+            heapq.heappush(heap, (load + cost, True, rank))
+    return [np.array(hand) for hand in hands]
 
 
 def balance(lengths: Sequence[int], sizes: Sequence[int]) -> Groups:

@@ -74,6 +74,8 @@ class Pass:
     """What the loss is multiplied by, where several ranks compute the same one."""
     load: Load = field(default_factory=dict)
     """Empty unless memory is planned."""
+    lent: int = 0
+    """As `Samples.lent`, for a pass that is a whole micro-batch."""
 
     @property
     def group(self) -> Any:
@@ -83,6 +85,9 @@ class Pass:
 
 def build_pass(samples: Samples, planned: PassPlan, pad_id: int, target_multiple: int | None = None) -> Pass:
     """With a `target_multiple` the pass gets targets, padded to it for an output layer in FP8."""
+    if not planned.samples:  # A first token has no label.
+        firsts, planned = replace(samples, lengths=np.ones_like(samples.lengths)), replace(planned, samples=[0])
+        return replace(build_pass(firsts, planned, pad_id, target_multiple), real_tokens=0)
     device, rows = samples.tokens["input_ids"].device, samples.lengths.shape[1]
     # All chosen rows of pairs come first, then all rejected ones.
     starts, lengths = (each[planned.samples].T.ravel() for each in (samples.starts, samples.lengths))
@@ -100,7 +105,7 @@ def build_pass(samples: Samples, planned: PassPlan, pad_id: int, target_multiple
         position_ids = torch.from_numpy(positions[None]).to(device, non_blocking=True)
         inputs = _flat(samples, samples.tokens, source, position_ids, pad_id)
         # Otherwise the last token of each sample would be trained to predict the first of the next.
-        inputs["labels"].masked_fill_(inputs["position_ids"] == 0, IGNORE_INDEX)
+        inputs["labels"].masked_fill_(position_ids == 0, IGNORE_INDEX)
 
     spans = inner = None
     media = samples.media if samples.media and samples.media.held_by(whole) else None
@@ -152,7 +157,7 @@ def _inner(
 def _flat(
     samples: Samples, tokens: dict[str, torch.Tensor], source: Ints, positions: torch.Tensor, pad_id: int
 ) -> dict[str, Any]:
-    inputs = {**_gather(tokens, source, pad_id), "position_ids": positions}
+    inputs = {"position_ids": positions, **_gather(tokens, source, pad_id)}  # A pack that stays whole has its own.
     # The tail attends only to itself. A pad token whose embedding is zero would stay zero through every layer,
     # where some models' gradients are NaN.
     first_of_text = int((samples.media.owners[source[0]] < 0).argmax()) if samples.media else 0

@@ -8,11 +8,16 @@ from typing import NamedTuple
 import numpy as np
 
 from ..arrays import Ints
+from ..config.facts import RunFacts
+from ..config.values import whole_number
 from ..planning.decision import Decision
 from ..planning.rounding import Rounding
 from .layout import AllReduceMax, PassPlan, StepLayout
-from .prefixes import deal
+from .prefixes import deal, deal_packs
 from .trie import Trie
+
+# A Llama's layer has about 13 × width² weights, and its causal attention multiplies width × length for each token.
+_SQUARE_IN_WIDTHS = 12
 
 
 @dataclass(frozen=True)
@@ -21,12 +26,14 @@ class Pool:
 
     lengths: Ints
     sizes: list[int]
-    """How many samples each micro-batch of one rank held."""
+    """How many samples each micro-batch held."""
     trie: Trie | None = None
     ends: Ints | None = None
     patches: Ints | None = None
     area: int | None = None
     """The positions of the micro-batch, where the pool is just one."""
+    ranks: int = 1
+    areas: Sequence[int] = ()
 
 
 class Limits(NamedTuple):
@@ -44,12 +51,14 @@ class StepPlan(NamedTuple):
 
 
 def layout_of(
-    decision: Decision, rounding: Rounding, host_multiple: int, sizes: Sequence[int], full_logits: bool
+    decision: Decision, rounding: Rounding, facts: RunFacts, sizes: Sequence[int], full_logits: bool
 ) -> StepLayout:
     """`sizes` are those that were chosen for a compiled model."""
+    host_multiple, rounding = rounding.fixed or facts.host_multiple, replace(rounding, fixed=None)
     layout = StepLayout(rounding, decision.layout == "flatten", host_multiple, full_logits=full_logits)
     shares = decision.shares and decision.settings.share_prefixes
-    return replace(layout, fixed_sizes=sizes if decision.fixes_sizes else (), shares=shares)
+    square = _SQUARE_IN_WIDTHS * (whole_number(facts.model.text.get("hidden_size")) or 0) or layout.square
+    return replace(layout, fixed_sizes=sizes if decision.fixes_sizes else (), shares=shares, square=square)
 
 
 def plan_step(
@@ -65,11 +74,18 @@ def plan_step(
     """
     shares: list[tuple[Ints, Callable[[AllReduceMax], list[PassPlan]]]] = []
     for pool in pools:
-        drawn = hands = np.arange(len(pool.lengths)).reshape(-1, sum(pool.sizes))
-        if len(drawn) > 1:
-            hands = deal(pool.lengths, _layout_for(pool, drawn.ravel(), layout).trie, len(drawn))
-        for each in range(len(drawn)) if rank is None else [rank]:
-            shares.append((hands[each], partial(_passes, pool, drawn[each], hands[each], layout, limits)))
+        sizes = np.reshape(pool.sizes, (pool.ranks, -1))
+        drawn = hands = np.split(np.arange(len(pool.lengths)), sizes.sum(axis=1).cumsum()[:-1])
+        if pool.ranks > 1 and (limits or not pool.areas):  # Only a budget could cut other samples into packs again.
+            trie = _layout_for(pool, np.concatenate(drawn), layout).trie
+            hands = (
+                deal_packs(pool.lengths, trie, drawn, layout.square)
+                if pool.areas
+                else deal(pool.lengths, trie, pool.ranks)
+            )
+        for each in range(pool.ranks) if rank is None else [rank]:
+            own = replace(pool, sizes=sizes[each].tolist(), areas=pool.areas[each * sizes.shape[1] :][: sizes.shape[1]])
+            shares.append((hands[each], partial(_passes, own, drawn[each], hands[each], layout, limits)))
     asked: list[Sequence[int]] = []
 
     def ask(values: Sequence[int]) -> Sequence[int]:
@@ -86,13 +102,16 @@ def plan_step(
 def _passes(
     pool: Pool, drawn: Ints, hand: Ints, layout: StepLayout, limits: Limits | None, all_reduce_max: AllReduceMax
 ) -> list[PassPlan]:
+    """`pool` has the samples of all ranks, and the micro-batches of one."""
     own, lengths = _layout_for(pool, hand, layout), pool.lengths[hand]
     if pool.area:
         return [own.one_pass(lengths, pool.area)]
     if limits is None:
         return own.as_many_as_drawn(lengths, pool.sizes)
-    stats = replace(layout.drawn(pool.lengths[drawn], pool.sizes), largest=limits.largest_micro_batch)
-    return own.merged(lengths, pool.sizes, limits.budget, stats, all_reduce_max)
+    stats = replace(own.drawn(pool.lengths[drawn], pool.sizes), largest=limits.largest_micro_batch)
+    return own.merged(
+        lengths, () if pool.areas and hand is not drawn else pool.sizes, limits.budget, stats, all_reduce_max
+    )
 
 
 def _layout_for(pool: Pool, samples: Ints, layout: StepLayout) -> StepLayout:
@@ -101,4 +120,4 @@ def _layout_for(pool: Pool, samples: Ints, layout: StepLayout) -> StepLayout:
         trie = trie.of(np.arange(pool.lengths.size).reshape(pool.lengths.shape)[samples].ravel())
     ends, patches = (each if each is None else each[samples] for each in (pool.ends, pool.patches))
     worthwhile = trie and trie.worthwhile(int(lengths.sum()), layout.shares is True)
-    return replace(layout, trie=worthwhile, ends=ends, patches=patches)
+    return replace(layout, trie=worthwhile, ends=ends, patches=patches, areas=pool.areas)

@@ -4,7 +4,8 @@
 """
 
 import heapq
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
@@ -14,6 +15,8 @@ from .trie import KEY_COST, Trie
 
 # Samples move within pools of neighbouring ranks, so a step's traffic and planning do not grow with the cluster.
 POOL_SIZE = 32
+# Packs are full, so a rank that gets other samples may need one more pass. Less than this is not worth it.
+_LEAST_GAIN_FOR_PACKS = 0.03
 
 
 @dataclass(frozen=True)
@@ -60,31 +63,48 @@ def rows_of(samples: Ints | list[int], rows_per_sample: int) -> Ints:
     return rows.ravel()
 
 
-def deal(lengths: Ints, trie: Trie | None, ranks: int) -> Ints:
-    """Give each rank equally many samples, and about equally many tokens to compute. Row r holds rank r's indices."""
+def deal(lengths: Ints, trie: Trie | None, ranks: int) -> list[Ints]:
+    """Give each rank equally many samples, and about equally many tokens to compute."""
+    return _deal(lengths, lengths.sum(axis=1), trie, ranks, equally_many=True)
+
+
+def deal_packs(lengths: Ints, trie: Trie | None, drawn: list[Ints], square: int) -> list[Ints]:
+    """Even out the work of ranks that have `drawn` packs. Attention is half the work of `square` tokens in a row."""
+    work = lengths[:, 0] + lengths[:, 0] ** 2 // square
+    dealt = _deal(lengths, work, trie, len(drawn), equally_many=False)
+    gains = _busiest(lengths, work, trie, dealt) < (1 - _LEAST_GAIN_FOR_PACKS) * _busiest(lengths, work, trie, drawn)
+    return dealt if gains else drawn
+
+
+def _deal(lengths: Ints, work: Ints, trie: Trie | None, ranks: int, equally_many: bool) -> list[Ints]:
     if trie is None:
-        return partition.deal(lengths.sum(axis=1), ranks)
-
-    def most_computed(hands: Ints) -> int:
-        return max(int(lengths[hand].sum()) - trie.of(rows_of(hand, lengths.shape[1])).saved for hand in hands)
-
+        return partition.deal(work, ranks, equally_many)
     line = order_by_prefix(lengths, trie, lengths.sum(axis=1))
+    line = replace(line, tokens=work[line.samples])
     # Where all begin alike, each rank computes that start in any case, and only the rest is left to even out.
     own = line.tokens - line.within - np.maximum(line.between, np.append(line.between[1:], 0))
-    choices = partition.deal(own, ranks), _deal_families(line, ranks)
-    return min((line.samples[hands] for hands in choices), key=most_computed)
+    choices = partition.deal(own, ranks, equally_many), _deal_families(line, ranks)
+    return min(
+        ([line.samples[hand] for hand in hands] for hands in choices), key=partial(_busiest, lengths, work, trie)
+    )
 
 
-def _deal_families(line: Line, ranks: int) -> Ints:
+def _busiest(lengths: Ints, work: Ints, trie: Trie | None, hands: list[Ints]) -> int:
+    return max(
+        int(work[hand].sum()) - (trie.of(rows_of(hand, lengths.shape[1])).saved if trie else 0) for hand in hands
+    )
+
+
+def _deal_families(line: Line, ranks: int) -> list[Ints]:
     """The largest family first, each to the rank that has the least. What that has no room for goes to the next."""
-    added, room = line.tokens - line.within - line.between, len(line.samples) // ranks
+    added, rooms = line.tokens - line.within - line.between, list(map(len, np.array_split(line.samples, ranks)))
     hands: partition.Groups = [[] for _ in range(ranks)]
     heap = [(0, rank) for rank in range(ranks)]
     for family in sorted(line.families(), key=lambda family: -added[family].sum()):
         while len(family):
             load, rank = heapq.heappop(heap)
-            taken, family = np.split(family, [room - len(hands[rank])])
+            taken, family = np.split(family, [rooms[rank] - len(hands[rank])])
             hands[rank] += taken.tolist()
-            if len(hands[rank]) < room:
+            if len(hands[rank]) < rooms[rank]:
                 heapq.heappush(heap, (load + int(added[taken].sum() + line.between[taken[0]]), rank))
-    return np.array(hands)
+    return [np.array(hand) for hand in hands]

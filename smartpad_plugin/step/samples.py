@@ -30,7 +30,7 @@ class OddRows(Unsuitable):
 
 @dataclass(frozen=True)
 class Samples:
-    """Each sample is one row of the host's, or the two rows of a preference pair. Tokens stay on their device."""
+    """A sample is a row of the host's, a stretch of a pack, or the two rows of a pair. Tokens stay on their device."""
 
     tokens: dict[str, torch.Tensor]
     """Per-token fields, each as one long vector."""
@@ -47,12 +47,23 @@ class Samples:
     blanks: Blanks = field(default_factory=dict)
     pooled: bool = False
     """Whether every rank of a Ulysses group has these same samples, and computes a stretch of each pass."""
+    ranks: int = 1
+    """How many ranks these are dealt to. `sizes` then has the micro-batches of all, rank by rank."""
+    areas: Sequence[int] = ()
+    """Like `sizes`, the positions of each micro-batch. Only packs have them."""
+    lent: int = 0
+    """How many of this rank's tokens a pack's sample has taken from the next one, to predict them."""
 
     def chosen(self, samples: Ints, sizes: list[int]) -> "Samples":
         """Some of them, which stand for micro-batches of these `sizes`."""
         extras = {name: values[samples.tolist()] for name, values in self.extras.items()}
         tables = {name: getattr(self, name)[samples] for name in ("starts", "lengths", "denominators")}
-        return replace(self, **tables, extras=extras, sizes=sizes)
+        areas = [max(self.areas)] * len(sizes) if self.areas else ()
+        return replace(self, **tables, extras=extras, sizes=sizes, ranks=1, areas=areas)
+
+    def hand(self, samples: Ints) -> "Samples":
+        """Those that one rank is dealt."""
+        return self.chosen(samples, [len(samples)] if self.areas else self.sizes[: len(self.sizes) // self.ranks])
 
     def over_labels(self, counts: Sequence[float | None]) -> "Samples":
         """Weigh by a count of labels for each micro-batch. Where that is None, by the micro-batch's own labels."""
@@ -66,7 +77,7 @@ class Samples:
     @property
     def host_positions(self) -> int:
         """Those of the host's largest micro-batch, if that has the longest row."""
-        return int(max(self.sizes) * self.lengths.shape[1] * self.lengths.max())
+        return int(max(self.areas, default=max(self.sizes) * self.lengths.shape[1] * self.lengths.max()))
 
     @cached_property
     def labelled(self) -> NDArray[np.bool_]:
@@ -134,16 +145,6 @@ def take_samples(batches: Sequence[Any], rows_per_sample: int, token_fields: Seq
     sizes = [len(part) for part in lengths]
     tokens, per_pair = end_to_end((*_PER_TOKEN, *token_fields)), np.repeat(sizes, sizes)
     return Samples(tokens, np.concatenate(starts), np.concatenate(lengths), end_to_end(_PER_PAIR), sizes, per_pair)
-
-
-def take_packed(batch: Mapping[str, torch.Tensor]) -> Samples:
-    """The samples of right-padded rows whose positions restart at each sample. Waits for the device once."""
-    positions, mask = torch.stack([batch["position_ids"], batch["attention_mask"]]).flatten(1).cpu().numpy()
-    bounds = np.flatnonzero((positions == 0) | (mask == 0))
-    real = mask[bounds] != 0
-    starts, lengths = bounds[real], np.diff(bounds, append=len(mask))[real]
-    tokens = {name: batch[name].reshape(-1) for name in ("input_ids", "labels")}
-    return Samples(tokens, starts[:, None], lengths[:, None], {}, [len(starts)], np.ones_like(starts))
 
 
 def _check_fields(batch: Any, first: Any, rows_per_sample: int, token_fields: Sequence[str]) -> None:

@@ -30,7 +30,7 @@ class SequenceGroup:
         (most_rows,) = all_reduce_max(self._device, [samples.lengths.size if samples else 0])
         pooled = gather_samples(samples, most_rows, any_weights, self.ranks, self._device)
         (failed,) = all_reduce_max(self._device, [pooled is None])
-        return None if failed or pooled is None else replace(pooled, pooled=True)
+        return None if failed or pooled is None else replace(pooled, pooled=True, ranks=1)
 
     def total(self, value: torch.Tensor) -> torch.Tensor:
         """The sum over the group. Collective."""

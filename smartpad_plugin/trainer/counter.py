@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from ..config.facts import FLATTENERS, RunFacts
 from ..data.collation.fields import IGNORE_INDEX
 from ..data.packing.collator import CUT_TOKENS
 from ..models.parts import unwrap_model
@@ -44,9 +45,9 @@ class TokenCounter:
         self._total += Counts(real, supervised, positions - real + shared, cut, shared, passes, positions, *stock)
         return self._total
 
-    def add_passes(self, passes: Sequence[Pass], recomputed: Sequence[float]) -> None:
-        """`recomputed` has the share of the layers that each computed twice."""
-        self._add(passes=len(passes))
+    def add_passes(self, passes: Sequence[Pass], recomputed: Sequence[float], lent: int = 0) -> None:
+        """`recomputed` has the share of the layers that each computed twice. `lent` tokens count as padding."""
+        self._add(passes=len(passes), real=-lent)
         for each, share in zip(passes, recomputed, strict=True):
             if not (each.group and each.group.rank):  # One rank counts for a group.
                 self._add(real=each.real_tokens, supervised=each.labels, shared=each.shared_tokens)
@@ -62,15 +63,26 @@ class TokenCounter:
             raise
 
     def count_stock(
-        self, multiple: int | None, original: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any
+        self,
+        facts: RunFacts,
+        as_given: bool,
+        original: Callable[..., Any],
+        model: Any,
+        inputs: Any,
+        *args: Any,
+        **kw: Any,
     ) -> Any:
-        """The stock host pads each micro-batch to its longest row and to `multiple`. None takes it as it is."""
-        mask: Any = joined(inputs).get("attention_mask") if multiple and isinstance(inputs, Mapping) else None
-        before, loss = self._sums.get("positions", 0), original(model, inputs, *args, **kwargs)
-        if multiple and getattr(mask, "ndim", 0) == 2:
-            if "pixel_values" in inputs or "input_features" in inputs:  # A blank one is masked, and takes room.
-                mask = (mask != 0) | (inputs["input_ids"] != self._pad_id)
-            positions = len(mask) * round_up(mask.count_nonzero(1).max(), multiple)
+        """The stock host pads each micro-batch to its longest row and to its multiple, unless it is `as_given`."""
+        given = dict(joined(inputs)) if isinstance(inputs, Mapping) and not facts.sharding.in_effect else {}
+        before, loss = self._sums.get("positions", 0), original(model, inputs, *args, **kw)
+        ids: Any = given.get("input_ids")
+        mask: Any = given.get("attention_mask")
+        if as_given and torch.is_tensor(ids):  # A flattened row has only smartpad's padding.
+            positions = self._real_by_id(given, ids.numel()) if facts.host_layout in FLATTENERS else ids.numel()
+        elif getattr(mask, "ndim", 0) == 2 and not as_given:
+            if "pixel_values" in given or "input_features" in given:  # A blank one is masked, and takes room.
+                mask = (mask != 0) | (ids != self._pad_id)
+            positions = len(mask) * round_up(mask.count_nonzero(1).max(), facts.host_multiple)
         else:
             positions = self._sums.get("positions", 0) - before
         self._add(stock_passes=1, stock_positions=positions)

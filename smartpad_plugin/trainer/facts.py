@@ -27,6 +27,7 @@ def trainer_facts(trainer: Any, facts: RunFacts) -> RunFacts:
         multiple = int(getattr(trainer.data_collator, "pad_to_multiple_of", None) or 1)
         facts = replace(facts, stage=_stage(trainer), host_multiple=multiple)
     own_order = grouping_key(getattr(args, "train_sampling_strategy", None), getattr(args, "group_by_length", False))
+    wraps = getattr(args, "packing", False) and getattr(args, "packing_strategy", None) == "wrapped"
     return replace(
         facts,
         model=_model_shape(trainer.model, facts.model),
@@ -34,6 +35,7 @@ def trainer_facts(trainer: Any, facts: RunFacts) -> RunFacts:
         sharding=sharding,
         max_length=facts.max_length or getattr(args, "max_length", None),
         host_layout=facts.host_layout or _host_layout(trainer),
+        keeps_apart=facts.keeps_apart or ("`packing_strategy: bfd`" if wraps else None),
         own_order=facts.own_order or own_order,
         compiled=facts.compiled or _is_compiled(trainer),
     )
@@ -47,6 +49,8 @@ def _stage(trainer: Any) -> str:
 def _host_layout(trainer: Any) -> HostLayout | None:
     if getattr(trainer.data_collator, "padding", None) == "max_length":
         return HostLayout.FIXED_LENGTH_COLLATOR
+    if type(trainer.data_collator).__name__ == "DataCollatorWithFlattening":
+        return HostLayout.FLATTENING_COLLATOR
     return next((HostLayout.of(key) for key in ("packing", "padding_free") if getattr(trainer.args, key, False)), None)
 
 

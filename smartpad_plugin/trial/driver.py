@@ -50,13 +50,17 @@ class Packed:
     rows: Ints
     widths: Ints
     """Of its longest row, before the collator rounds that."""
+    sizes: Ints | None = None
+    """How many of `samples` it holds. Without these two, `plan --data` does not show the packs laid out."""
+    samples: Tokenised | None = None
+    """Those of all packs, in turn. Where a row's samples attend to each other, that row is one."""
 
 
 class Driver(Protocol):
     """`tokenise` and `train` run in a process of their own, and only they may import the host.
 
     A driver may also have `packed(config, samples, folder)`, which returns the host's own packing of these `Tokenised`
-    samples as `Packed`. Without it, `plan --data` leaves that packing out.
+    samples as `Packed`. Their `ids` are then a sequence. Without it, `plan --data` leaves that packing out.
     """
 
     package: str

@@ -3,11 +3,14 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
+from typing import NamedTuple
 
 import numpy as np
 
 from ..arrays import Ints
 from ..config.facts import RunFacts
+from ..data.packing.bfd import ranges
 from ..planning.decision import Decision
 from ..planning.rounding import Rounding
 from ..step import partition
@@ -34,6 +37,13 @@ class Epoch:
     """None for packs, which differ in their samples."""
 
 
+class Packs(NamedTuple):
+    """For each micro-batch, how many of the samples it holds, and its positions."""
+
+    sizes: Ints
+    areas: Ints
+
+
 def ranks_of(facts: RunFacts) -> int:
     """How many draw batches of their own."""
     world = facts.world_size or facts.sharding.shards
@@ -50,45 +60,74 @@ def drawn_order(samples: int, facts: RunFacts) -> Ints:
     return np.arange(-(-samples // turn) * turn if ranks_of(facts) > 1 else samples) % samples
 
 
-def laid_out(data: Data, facts: RunFacts, decision: Decision, rounding: Rounding) -> Epoch:
+def laid_out(data: Data, facts: RunFacts, decision: Decision, rounding: Rounding, packs: Packs | None = None) -> Epoch:
     """The budget does not grow, as without a card."""
     setting, rows = decision.settings.tokens_per_pass, data.lengths.shape[1]
     budget = setting if isinstance(setting, int) else None
     step = facts.micro_batch, facts.accumulation
     decision, sizes = with_sizes(decision, data.lengths[:, 0], *step, rounding.kernel_multiple)
-    layout = layout_of(decision, rounding, facts.host_multiple, sizes, full_logits=not decision.skips_unlabelled)
+    layout = layout_of(decision, rounding, facts, sizes, full_logits=not decision.skips_unlabelled)
     budget, pool = sizes[0] if sizes else budget, partial(_pool, data, decision, facts.stage == "rm")
     steps, real, shared, floor, passes = 0, 0, 0, 0, []
-    for hands, sizes in _steps(data, facts):
-        largest, media = max(layout.drawn(data.lengths[hand], sizes).largest for hand in hands), data.media(hands)
+    for ranks in _steps(data, facts, packs):
+        drawn = _Drawn.joined(ranks)
+        largest = max(
+            replace(layout, areas=own.areas).drawn(data.lengths[own.samples], own.sizes).largest for own in ranks
+        )
+        media = data.media(drawn.samples)
         floor, degree = max(floor, largest), decision.degree if decision.shards and not media else 1
         if not decision.moves_samples or (media and media.stays.any()):
-            batches = [hand[group] for hand in hands for group in partition.as_drawn(sizes)]
-            plans = [_in_place(pool(batch, [len(batch)]), layout, data.media(batch)) for batch in batches]
+            plans = [_in_place(pool(batch, 1), layout, data.media(batch.samples)) for batch in drawn.each()]
         else:
             together = degree if media or decision.shards else POOL_SIZE
-            pools = [pool(hands[at : at + together].ravel(), sizes * degree) for at in range(0, len(hands), together)]
+            groups = [ranks[at : at + together] for at in range(0, len(ranks), together)]
+            pools = [pool(_Drawn.joined(group), max(len(group) // degree, 1)) for group in groups]
             plans = plan_step(pools, layout, Limits(budget or floor, largest) if decision.merges else None)
         planned = [each for plan in plans for each in plan.passes]
-        steps, real = steps + 1, real + int(data.lengths[hands].sum())
+        steps, real = steps + 1, real + int(data.lengths[drawn.samples].sum())
         shared += sum(each.shared for each in planned)
         passes += [each.positions(rows) // degree for each in planned for _ in range(degree)]
-    return Epoch(steps, np.array(passes), real, shared, step_size(len(data.lengths), facts))
+    return Epoch(steps, np.array(passes), real, shared, None if packs else step_size(len(data.lengths), facts))
 
 
-def _steps(data: Data, facts: RunFacts) -> Iterator[tuple[Ints, list[int]]]:
-    """Each rank's samples, and the sizes of its micro-batches. A large set gets a random choice of steps."""
-    order, ranks, size = drawn_order(len(data.lengths), facts), ranks_of(facts), facts.micro_batch
-    per_step = size * facts.accumulation * ranks
-    chosen = np.random.default_rng(0).permutation(-(-len(order) // per_step))[: max(_MOST_SAMPLES // per_step, 1)]
-    for step in sorted({*chosen.tolist(), int(data.lengths.max(axis=1).argmax()) // per_step}):
-        own = order[step * per_step : (step + 1) * per_step]
-        hands = own[None] if ranks == 1 else own.reshape(-1, ranks, size).transpose(1, 0, 2).reshape(ranks, -1)
-        yield hands, np.diff(np.arange(0, hands.shape[1], size), append=hands.shape[1]).tolist()
+class _Drawn(NamedTuple):
+    """Some micro-batches, as in `Pool`."""
+
+    samples: Ints
+    sizes: list[int]
+    areas: list[int]
+
+    @classmethod
+    def joined(cls, parts: list["_Drawn"]) -> "_Drawn":
+        sizes, areas = ([*chain.from_iterable(getattr(each, name) for each in parts)] for name in ("sizes", "areas"))
+        return cls(np.concatenate([each.samples for each in parts]), sizes, areas)
+
+    def each(self) -> list["_Drawn"]:
+        groups = enumerate(partition.as_drawn(self.sizes))
+        return [_Drawn(self.samples[group], [len(group)], self.areas[at : at + 1]) for at, group in groups]
 
 
-def _pool(data: Data, decision: Decision, scores: bool, samples: Ints, sizes: list[int]) -> Pool:
+def _steps(data: Data, facts: RunFacts, packs: Packs | None) -> Iterator[list[_Drawn]]:
+    """What each rank draws. A large set gets a random choice of steps, and the one with the longest sample."""
+    ranks, count, longest = ranks_of(facts), len(data.lengths), int(data.lengths.max(axis=1).argmax())
+    if packs is None:
+        order, areas = drawn_order(count, facts), np.zeros(0, np.int64)
+        starts = np.arange(0, len(order), facts.micro_batch)
+        sizes = np.diff(starts, append=len(order))
+    else:
+        order, turns = np.arange(count), drawn_order(len(packs.sizes), replace(facts, micro_batch=1))
+        starts, sizes, areas = (each[turns] for each in (packs.sizes.cumsum() - packs.sizes, *packs))
+    per_step = facts.accumulation * ranks
+    steps = -(-len(sizes) // per_step)
+    chosen = np.random.default_rng(0).permutation(steps)[: max(_MOST_SAMPLES * steps // count, 1)]
+    for step in sorted({*chosen.tolist(), int((starts + sizes > longest).argmax()) // per_step}):
+        owns = (slice(step * per_step + rank, (step + 1) * per_step, ranks) for rank in range(ranks))
+        yield [_Drawn(order[ranges(starts[own], sizes[own])], sizes[own].tolist(), areas[own].tolist()) for own in owns]
+
+
+def _pool(data: Data, decision: Decision, scores: bool, drawn: _Drawn, ranks: int) -> Pool:
     """With `scores` the loss reads one position of each row."""
+    samples = drawn.samples
     lengths, media, ends = data.lengths[samples], data.media(samples), None
     shares = decision.shares and not (media and media.both_ways)
     cuts = lengths.shape[1] == 2 and decision.skips_unlabelled
@@ -96,10 +135,12 @@ def _pool(data: Data, decision: Decision, scores: bool, samples: Ints, sizes: li
     if cuts and trie:  # What a pair has in common is taken for its prompt.
         prompts = trie.common(*np.arange(lengths.size).reshape(-1, 2).T)[:, None]
         ends = lengths.clip(max=2) if scores else np.minimum(lengths - prompts + 1, lengths)
-    return Pool(lengths, sizes, trie if shares else None, ends, media.patches if media else None)
+    return Pool(
+        lengths, drawn.sizes, trie if shares else None, ends, media.patches if media else None, None, ranks, drawn.areas
+    )
 
 
 def _in_place(batch: Pool, layout: StepLayout, media: Towers | None) -> StepPlan:
     layout = replace(layout, flatten=False) if media and media.stays.any() else layout
-    area = layout.rounding.length(int(batch.lengths.max())) * batch.lengths.size
+    area = sum(batch.areas) or layout.rounding.length(int(batch.lengths.max())) * batch.lengths.size
     return plan_step([replace(batch, area=area)], layout)[0]

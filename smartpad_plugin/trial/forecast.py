@@ -25,17 +25,20 @@ def forecast(data: Data, facts: RunFacts, decision: Decision, plan: Plan) -> dic
         raise ConfigError("no sample is left after tokenising. Check the data set's format and the length limit.")
     settings, unpacked = decision.settings, without_packs(data, facts)
     outcomes = {each.layout: each for each in simulate(data, facts, settings, plan)}
-    expected = "packing" if settings.packing else decision.layout
-    # Under Ulysses the host's blocks of pretraining text are laid out, and stay as full as they are.
-    expected = "host" if facts.host_packs and not settings.packing else expected
-    ours, longest = outcomes[expected], int(data.lengths.sum(axis=1).max())
+    expected: str = "packing" if settings.packing else decision.layout
+    if facts.host_packs and not settings.packing:
+        expected = "packs" if "packs" in outcomes else "host"
+    samples = data.in_packs if data.in_packs and expected == "packs" else data
+    ours, longest = outcomes[expected], int(samples.lengths.sum(axis=1).max())
     found = {
         "samples": len(data.lengths),
         "real_tokens": int(data.lengths.sum()),
         "labelled_tokens": data.labels,
         "cut_tokens": data.cut_tokens,
         "histogram": [{"from": low, "to": high, "samples": count} for low, high, count in histogram(data.lengths)],
-        "expected": expected if data.packed or not facts.host_packs else None,
+        "expected": None
+        if facts.host_packs and expected == "host" and (decision.lays_out or not data.packed)
+        else expected,
         "saving": "" if expected == "host" else _saving(ours, outcomes["stock"]),
         "memory": memory_forecast(facts, decision, ours, longest if decision.merges else ours.largest_micro_batch),
         "layouts": [asdict(each) for each in outcomes.values()],

@@ -7,6 +7,7 @@ import numpy as np
 from ..arrays import Ints
 from ..config.facts import HostLayout, RunFacts
 from ..config.settings import Settings
+from ..data.packing.bfd import ranges
 from ..data.packing.pieces import lay_out
 from ..planning.buckets import batch_widths, choose_buckets
 from ..planning.decision import EXACT_LAYOUTS, Decision
@@ -14,7 +15,7 @@ from ..planning.plan import Plan
 from ..planning.rounding import Rounding, round_up
 from ..toolkit import length_sorted_order
 from .data import Data
-from .epoch import Epoch, drawn_order, laid_out, ranks_of, step_size
+from .epoch import Epoch, Packs, drawn_order, laid_out, ranks_of, step_size
 from .expect import expected_decision
 
 
@@ -42,7 +43,7 @@ class Outcome:
 def simulate(data: Data, facts: RunFacts, settings: Settings, plan: Plan) -> list[Outcome]:
     """`stock` is the host without smartpad, and `host` is its layout at smartpad's multiple.
 
-    Where the host packs, those two have its packs, and the others as many tokens in a step as those.
+    Where the host packs, those two and `packs` have its packs, and the others as many tokens in a step as those.
     """
     rounding, unpacked = _with_buckets(plan, data.lengths, facts, settings), without_packs(data, facts)
     dynamic, tokens = replace(rounding, fixed=None), int(data.lengths.sum())
@@ -66,17 +67,34 @@ def simulate(data: Data, facts: RunFacts, settings: Settings, plan: Plan) -> lis
         )
 
     outcomes = [outcome("stock", stock, True), outcome("host", _as_the_host(data, facts, rounding), True)]
+    decision = expected_decision(facts, settings)
+    if data.packed and data.packed.sizes is not None and data.in_packs and decision.lays_out and not settings.packing:
+        packs = Packs(data.packed.sizes, data.packed.rows * _rounded(data.packed.widths, rounding))
+        outcomes.append(
+            outcome("packs", laid_out(data.in_packs, facts, decision, dynamic, packs), True, decision.skips_unlabelled)
+        )
+    drawn = _reordered(data, _host_order(data, facts))
     declined = expected_decision(unpacked, Settings()).declined
     for layout in reversed(EXACT_LAYOUTS):
         decision = _forced(unpacked, settings.model_copy(update={"batching": layout, "packing": False}))
         same = layout not in declined and data.packed is None
-        outcomes.append(outcome(layout, laid_out(data, unpacked, decision, dynamic), same, decision.skips_unlabelled))
+        outcomes.append(
+            outcome(
+                layout,
+                laid_out(drawn, unpacked, decision, dynamic if data.packed else rounding),
+                same,
+                decision.skips_unlabelled,
+            )
+        )
     order = length_sorted_order(data.lengths.max(axis=1), facts.micro_batch * ranks_of(facts), seed=0)
     outcomes.append(outcome("group_by_length", _padded_rows(data, order, unpacked, dynamic), False))
     if data.lengths.shape[1] == 1 and facts.stage in ("sft", "pt") and facts.max_length:
-        packs = _packed(data, facts, settings, dynamic.length(facts.max_length), dynamic)
         decision = expected_decision(unpacked, settings.model_copy(update={"packing": True, "batching": "auto"}))
-        outcomes.append(outcome("packing", packs, False, decision.skips_unlabelled))
+        outcomes.append(
+            outcome(
+                "packing", _packed(data, facts, decision, dynamic, facts.max_length), False, decision.skips_unlabelled
+            )
+        )
     return outcomes
 
 
@@ -124,10 +142,18 @@ def _with_buckets(plan: Plan, lengths: Ints, facts: RunFacts, settings: Settings
 def _as_the_host(data: Data, facts: RunFacts, rounding: Rounding) -> Epoch:
     if (packed := data.packed) is not None:
         return _epoch(packed.rows * _rounded(packed.widths, rounding), int(packed.tokens.sum()), facts)
-    order = np.arange(len(data.lengths))
+    return _padded_rows(data, _host_order(data, facts), facts, rounding)
+
+
+def _host_order(data: Data, facts: RunFacts) -> Ints:
     if "group_by_length" in (facts.own_order or ""):
-        order = length_sorted_order(data.lengths.max(axis=1), facts.micro_batch * facts.accumulation, seed=0)
-    return _padded_rows(data, order, facts, rounding)
+        return length_sorted_order(data.lengths.max(axis=1), facts.micro_batch * facts.accumulation, seed=0)
+    return np.arange(len(data.lengths))
+
+
+def _reordered(data: Data, order: Ints) -> Data:
+    starts = None if data.starts is None else data.starts[order]
+    return replace(data, lengths=data.lengths[order], starts=starts, towers=data.towers and data.towers.of(order))
 
 
 def _padded_rows(data: Data, order: Ints, facts: RunFacts, rounding: Rounding) -> Epoch:
@@ -152,13 +178,19 @@ def _epoch(passes: Ints, real: int, facts: RunFacts) -> Epoch:
     return Epoch(-(-len(passes) // (facts.accumulation * ranks_of(facts))), passes, real)
 
 
-def _packed(data: Data, facts: RunFacts, settings: Settings, capacity: int, rounding: Rounding) -> Epoch:
-    strategy, rows, ranks = settings.packing_strategy, facts.micro_batch, ranks_of(facts)
-    lengths = (data.lengths if strategy == "bfd" else data.whole)[:, 0]
-    tokens = lay_out(lengths, capacity, strategy).evened(rows * ranks if ranks > 1 else 1).tokens
-    starts = np.arange(0, len(tokens), rows)
-    sums = np.add.reduceat(np.random.default_rng(0).permutation(tokens), starts)
-    positions = caps = np.diff(starts, append=len(tokens)) * capacity
-    if strategy != "wrapped" and not facts.packs_attend:
-        positions = np.array([rounding.flat_length(*pair) for pair in zip(sums.tolist(), caps.tolist(), strict=True)])
-    return _epoch(positions, int(sums.sum()), facts)
+def _packed(data: Data, facts: RunFacts, decision: Decision, rounding: Rounding, limit: int) -> Epoch:
+    """By smartpad's packer. Only whole samples that stay apart can share their starts."""
+    strategy, rows, ranks = decision.settings.packing_strategy, facts.micro_batch, ranks_of(facts)
+    lengths, capacity = (data.lengths if strategy == "bfd" else data.whole)[:, 0], rounding.length(limit)
+    pieces = lay_out(lengths, capacity, strategy).evened(rows * ranks if ranks > 1 else 1, fill=False)
+    order, starts = np.random.default_rng(0).permutation(len(pieces)), np.arange(0, len(pieces), rows)
+    counts, areas = np.diff(pieces.offsets)[order], np.diff(starts, append=len(order)) * capacity
+    held = ranges(pieces.offsets[order], counts)
+    if not decision.lays_out:
+        return _epoch(areas, int(pieces.tokens.sum()), facts)
+    if decision.isolates and strategy == "bfd":
+        samples = _reordered(data, pieces.sample[held])
+    else:
+        own = (pieces.stop - pieces.start)[held] if decision.isolates else pieces.tokens[order]
+        samples, counts = Data(own[:, None], data.whole, 0), counts if decision.isolates else np.ones_like(order)
+    return laid_out(samples, facts, decision, rounding, Packs(np.add.reduceat(counts, starts), areas))

@@ -12,14 +12,15 @@ import yaml
 from ..config.settings import UNCUT
 from ..plugins import create_manager
 from ..report.file import write_atomically
-from .data import save_data
+from .data import save_data, save_packs, with_saved_ids
 from .driver import Driver, driver_for, shuffled
 
 
 def tokenise(driver: Driver, folder: Path, config: dict[str, Any], limit: int, packs: bool) -> dict[str, Any]:
     cut, whole = (driver.tokenise(driver.without_packing(config), each, folder) for each in (limit, UNCUT))
-    pack = getattr(driver, "packed", None) if packs else None
-    save_data(folder, cut, shuffled(len(cut.lengths), cut.seed), whole, pack and pack(config, cut, folder))
+    save_data(folder, cut, shuffled(len(cut.lengths), cut.seed), whole)
+    if packs and (pack := getattr(driver, "packed", None)):
+        save_packs(folder, pack(config, with_saved_ids(folder, cut), folder))
     before, after = (int(each.lengths.sum()) + each.held_out_tokens for each in (whole, cut))
     return {"cut_tokens": max(before - after, 0)}
 

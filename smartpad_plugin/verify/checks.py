@@ -154,10 +154,13 @@ class Checks:
         restarts = bool(self.support_of(model).mixers) and has_state_kernels(self.trainer.args.device)
         decision = reduce(or_, from_every_rank(decision))
         findings = Findings(decision, self._has_varlen_kernel(), restarts=all(from_every_rank(restarts)))
+        _require_isolation(decision.isolates and decision.declined.get("isolate"))
         with self.running(model) as trained:
             for each in models_of(self.trainer, trained):
-                if findings.decision.checked().lays_out:
-                    findings = self._lay_out(findings, self._probe(each), trained=each is trained)
+                probe = self._probe(each)
+                findings = self._isolate(findings, probe) if decision.isolates else findings
+                if findings.decision.checked().lays_out and not findings.decision.only_isolates:
+                    findings = self._lay_out(findings, probe, trained=each is trained)
         findings.decision.checked()
         return findings
 
@@ -174,22 +177,6 @@ class Checks:
         """Collective. The ranks run this check in step, whether or not they share weights."""
         reason = Ranks(self.run.log, share_weights=True).agreed(partial(check, findings))
         return replace(findings, decision=findings.decision.without(reason, "shard").checked())
-
-    def for_packs(self, decision: Decision, model: Any) -> Findings:
-        """Collective. Stops unless packed samples stay apart, which it allows under any loss."""
-        findings = Findings(decision, self._has_varlen_kernel())
-        _require_isolation(decision.declined.get("isolate"))
-        with self.running(model) as runnable:
-            probe = self._probe(runnable)
-            _require_isolation(self._check_causal(probe))
-            reason, findings = self._check_flat(probe, findings)
-            _require_isolation(reason)
-            if decision.skips_unlabelled:
-                reason = self.agreed(probe.check_loss)
-                findings = replace(findings, decision=decision.without(reason, "skip"))
-                findings = findings if reason else self._choose_route(findings, probe)
-        findings.decision.checked()
-        return findings
 
     @property
     def _training_mode(self) -> bool:
@@ -210,6 +197,13 @@ class Checks:
         narrows, precise = not (support.known_forward or self.hooks.name_of("logits")), self.is_precise(model)
         return Probe(model, support, self.probe_rounding, self.pad_id, pairs, precise, samples, count, narrows)
 
+    def _isolate(self, findings: Findings, probe: Probe) -> Findings:
+        """Stops unless packed samples stay apart, which it allows under any loss."""
+        _require_isolation(self._check_causal(probe))
+        reason, findings = self._check_flat(probe, findings)
+        _require_isolation(reason)
+        return findings
+
     def _lay_out(self, findings: Findings, probe: Probe, trained: bool) -> Findings:
         if (reason := self._check_causal(probe)) == NOT_CAUSAL:
             # The boundaries of a flat row are causal. Padded rows keep the model's own mask.
@@ -224,7 +218,7 @@ class Checks:
             findings = self._choose_route(findings, probe)
             if not (findings.tokens.summed or findings.tokens.weighs_labels):
                 findings = replace(findings, decision=findings.decision.without(_TAKES_NO_WEIGHTS, "regroup"))
-        if findings.decision.checked().layout == "flatten":
+        if findings.decision.checked().layout == "flatten" and not findings.decision.isolates:
             reason, findings = self._check_flat(probe, findings)
         decision = findings.decision.without(reason, "flatten")
         if decision.layout == "regroup":
@@ -274,7 +268,7 @@ class Checks:
         return findings
 
 
-def _require_isolation(obstacle: str | None) -> None:
+def _require_isolation(obstacle: object) -> None:
     if obstacle:
         raise ConfigError(
             f"`smartpad.packing` cannot keep this model's samples apart: {obstacle}. Remove it, or accept that they "

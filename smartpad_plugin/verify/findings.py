@@ -32,6 +32,8 @@ class Findings:
     """Whether the kernels of recurrent layers take the boundaries of a flat row."""
 
     def objective(self, loss: Loss, sided: bool = False) -> Objective:
+        if self.decision.only_isolates:
+            return Tokens()
         reads = loss.reads if self.decision.skips_unlabelled else "row"
         return Pairs(reads, sided) if self.decision.pairs else self.tokens
 

@@ -2,6 +2,7 @@ import pytest
 from packaging.version import Version
 
 from smartpad_plugin import ConfigError, RunFacts, Settings
+from smartpad_plugin.config.facts import HostLayout
 from smartpad_plugin.config.trainer import TrainerFacts
 from smartpad_plugin.planning import step_rules
 from smartpad_plugin.planning.decision import Decision
@@ -41,7 +42,13 @@ def decide(facts=None, **settings):
         ({}, {"batching": "regroup"}, True, True),
         ({}, {"tokens_per_pass": None, "skip_unlabelled": False}, False, False),
         ({}, {"batching": "host", "tokens_per_pass": 512, "skip_unlabelled": True}, False, False),
-        ({}, {"packing": True}, False, True),
+        ({}, {"packing": True}, True, True),
+        ({}, {"packing": True, "batching": "host"}, False, False),
+        ({"batch_effect": "NEFTune"}, {"packing": True}, False, False),
+        ({"host_layout": HostLayout.SAMPLE_PACKING}, {}, True, True),
+        ({"host_layout": HostLayout.SAMPLE_PACKING, "compiled": True}, {}, False, False),
+        ({"host_layout": HostLayout.PADDING_FREE, "stage": "dpo"}, {}, False, False),
+        ({"host_layout": HostLayout.SHIFT_ATTN}, {}, False, False),
         ({}, {"length_buckets": 2}, False, False),
         ({"stage": "dpo"}, {}, True, True),
         ({"stage": "dpo"}, {"batching": "regroup"}, True, False),
@@ -51,7 +58,7 @@ def decide(facts=None, **settings):
         ({"compiled": True}, {}, True, False),
         ({"compiled": True}, {"batching": "regroup"}, False, False),
         ({"compiled": True, "stage": "dpo"}, {"batching": "flatten"}, False, False),
-        ({"own_order": "`group_by_length`"}, {}, False, False),
+        ({"own_order": "`group_by_length`"}, {}, True, True),
     ],
 )
 def test_merging_and_skipping(facts, settings, merges, skips):
@@ -68,7 +75,7 @@ def test_merging_and_skipping(facts, settings, merges, skips):
         ({}, {"share_prefixes": "no"}, "false, as set"),
         ({}, {"batching": "regroup"}, "false: `batching: regroup`"),
         ({}, {"batching": "host", "share_prefixes": True}, "false: `batching: host`"),
-        ({}, {"packing": True}, "false: "),
+        ({}, {"packing": True}, "auto: "),
         ({"compiled": True}, {"batching": "flatten"}, "false: "),
     ],
 )
@@ -82,8 +89,8 @@ def test_sharing_needs_a_flat_row_of_any_length(facts, settings, line):
     ("key", "value"), [("tokens_per_pass", 512), ("skip_unlabelled", True), ("share_prefixes", True)]
 )
 def test_insisting_where_it_cannot_be_done_names_the_key_and_the_reason(key, value):
-    with pytest.raises(ConfigError, match=f"`smartpad.{key}: .*`sample_packing` lays out the batches. Use auto"):
-        decide({"host_layout": "`sample_packing`"}, **{key: value})
+    with pytest.raises(ConfigError, match=f"`smartpad.{key}: .*`shift_attn` lays out the batches. Use auto"):
+        decide({"host_layout": HostLayout.SHIFT_ATTN}, **{key: value})
 
 
 @pytest.mark.parametrize(

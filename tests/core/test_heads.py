@@ -28,7 +28,7 @@ def test_qwens_28_heads_need_one_kv_head_on_each_of_8_ranks():
         ({"world_size": 6}, "a world size of 6"),
         ({"stage": "kto"}, "KTO"),
         ({"model": ModelShape(heads=8, text={"model_type": "jamba"})}, "recurrent layers"),
-        ({"host_layout": HostLayout.NEAT_PACKING}, "`neat_packing`"),
+        ({"host_layout": HostLayout.SHIFT_ATTN}, "`shift_attn`"),
         ({"compiled": True}, "compiled"),
         ({"sharding": Sharding(ring=4, engine="none")}, "names a ring"),
     ],

@@ -95,7 +95,7 @@ def test_regrouping_a_large_step_takes_little_memory(sizes):
 
 def test_ranks_get_equal_counts_and_nearly_equal_tokens():
     lengths = np.random.default_rng(0).exponential(200, 32 * 32).astype(int) + 1
-    hands = partition.deal(lengths, 32)
+    hands = np.array(partition.deal(lengths, 32))
     assert sorted(hands.ravel()) == list(range(len(lengths)))
     assert lengths[hands].sum(1).max() < 1.02 * lengths.sum() / 32 < lengths.reshape(32, 32).sum(1).max() / 1.2
 

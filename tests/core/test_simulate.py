@@ -62,7 +62,7 @@ def flattened(rows, folder, settings=None, stage="sft", ids=None):
     )
     facts, settings = RunFacts(stage=stage, micro_batch=2, max_length=512), Settings(**settings or {})
     found = simulate(load_data(folder, 0), facts, settings, make_plan(facts, settings))
-    assert [each.layout for each in found if each.shared_token_share] in ([], ["flatten"])
+    assert [each.layout for each in found if each.shared_token_share] in ([], ["flatten"], ["flatten", "packing"])
     return next(each for each in found if each.layout == "flatten")
 
 

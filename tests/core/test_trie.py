@@ -95,7 +95,7 @@ def test_full_logits_count_against_the_budget_although_their_tokens_are_shared()
 def test_a_family_goes_to_one_rank():
     rows = [row for three in zip(family(1, 4), family(2, 4), family(3, 4), strict=True) for row in three]
     hands = prefixes.deal(lengths_of(rows), trie_of(rows), 3)
-    assert sorted(sorted(hand) for hand in hands.tolist()) == [[0, 3, 6, 9], [1, 4, 7, 10], [2, 5, 8, 11]]
+    assert sorted(sorted(hand) for hand in hands) == [[0, 3, 6, 9], [1, 4, 7, 10], [2, 5, 8, 11]]
 
 
 def test_where_all_begin_alike_the_rest_is_evened_out():

@@ -55,7 +55,7 @@ def plan(*words):
             "similar length",
         ),
         (LLAMAFACTORY, with_tower("mllama"), "", "towers of mllama"),
-        (LLAMAFACTORY | {"stage": "pt"}, TEXT, "", "with `packing: false`"),
+        (LLAMAFACTORY | {"stage": "pt"}, TEXT, "passes logits", ""),
         (LLAMAFACTORY | {"use_asft_loss": True}, TEXT, "", "`use_asft_loss`"),
         (LLAMAFACTORY | {"neftune_noise_alpha": 5}, TEXT, "", "Without `neftune_noise_alpha`"),
         (LLAMAFACTORY, TEXT | {"output_router_logits": True}, "", "balance loss"),
@@ -74,9 +74,9 @@ def plan(*words):
             "layers",
             "",
         ),
-        (AXOLOTL | PACKED, TEXT, "layers", "recomputes only"),
-        (AXOLOTL | PACKED | {"smartpad": {"checkpointing": "host"}}, TEXT, "", "with `sample_packing` off"),
-        (AXOLOTL | PACKED | {"activation_offloading": "legacy"}, TEXT, "", ""),
+        (AXOLOTL | PACKED, TEXT, "padding passes logits layers", "recomputes only"),
+        (AXOLOTL | PACKED | {"smartpad": {"checkpointing": "host"}}, TEXT, "padding passes logits", "end of each pack"),
+        (AXOLOTL | PACKED | {"activation_offloading": "legacy"}, TEXT, "padding passes logits", ""),
         (AXOLOTL | PACKED | {"torch_compile": True}, TEXT, "", ""),
         (V1, TEXT, "", "v1 engine"),
         (AXOLOTL, with_tower("mllama"), "padding passes logits", "removes the padding"),
@@ -87,7 +87,8 @@ def plan(*words):
             "removes the padding",
         ),
         (AXOLOTL | {"attn_implementation": "flex_attention"}, TEXT, "padding passes logits", "similar length"),
-        (AXOLOTL | {"sample_packing": True}, TEXT, "", "with `sample_packing` off"),
+        (AXOLOTL | {"sample_packing": True, "attn_implementation": "flex_attention"}, TEXT, "", "cannot be given"),
+        (AXOLOTL | {"pad_to_sequence_len": True, "micro_batch_size": 1}, TEXT, "padding passes logits", ""),
         (AXOLOTL | {"context_parallel_size": 2}, TEXT, "", "`batch_flattening: true` removes the padding"),
         (AXOLOTL | {"rl": "grpo"}, TEXT, "", "what the model generates"),
         (AXOLOTL | {"rl": "kto", "fp8": True}, TEXT, "", "still aligns batches to 32"),
@@ -109,12 +110,12 @@ def test_a_model_that_cannot_be_read_is_said_to_leave_doubt(write):
 
 
 def test_several_files_and_folders_get_a_line_each(write, tmp_path):
-    first, second = write(LLAMAFACTORY, name="a=1.yaml"), write(AXOLOTL | {"sample_packing": True}, name="[b].yml")
+    first, second = write(LLAMAFACTORY, name="a=1.yaml"), write(AXOLOTL | {"rl": "kto"}, name="[b].yml")
     result = plan(first, second, "smartpad.skip_unlabelled=false")
     assert result.exit_code == 0
     assert result.stdout.splitlines()[:2] == [
         f"{first}: fewer passes.",
-        f"{second}: no gain: `sample_packing` lays out the batches.",
+        f"{second}: no gain: KTO estimates its KL term within each micro-batch.",
     ]
     assert "1 of the 2 runs" in result.stdout
     (tmp_path / "launch.yaml").write_text("compute_environment: LOCAL_MACHINE")

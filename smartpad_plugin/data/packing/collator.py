@@ -17,6 +17,8 @@ from .padding import has_length
 
 CUT_TOKENS = "smartpad_cut_tokens"
 
+PACK_FIELDS = ("input_ids", "labels", "attention_mask", "position_ids")
+
 _KEPT = ("input_ids", "labels")
 # These describe one sample's layout, which a pack replaces.
 _REBUILT = ("attention_mask", "position_ids", "cu_seq_lens_", "max_length_", "seq_idx", "length")

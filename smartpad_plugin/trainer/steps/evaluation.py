@@ -113,7 +113,8 @@ class Evaluation:
         # Each batch has a denominator of its own, so a next-token loss needs a weight for each label.
         if not (windows and builder.decision.merges and (objective.rows == 2 or objective.weighs_labels)):
             return self._in_place(evaluate, builder, inputs)
-        windows.size, is_first = WINDOW, inputs is windows.batches[0]
+        is_dense = getattr(inputs.get("attention_mask"), "ndim", 0) == 4  # A window of those could fill the card.
+        windows.size, is_first = 1 if is_dense else WINDOW, inputs is windows.batches[0]
         if is_first:
             self._attachment.memory.begin(training=False, can_redo=self._can_redo, batches=windows.batches)
         try:
@@ -157,12 +158,11 @@ class Evaluation:
 
     def _builder(self, model: Any, batch: Any, loss_only: bool) -> PassBuilder | None:
         packing = self._attachment.plan.packing
-        if packing and packing.evaluation:
-            packed = packing.isolated and gives_packs(self._trainer.callback_handler.eval_dataloader)
-            return self._probes.for_packs(model) if packed else None
+        if packing and packing.isolated and gives_packs(self._trainer.callback_handler.eval_dataloader):
+            return self._probes.builder(model, [batch], training=False, own_packs=True)
         if self._attachment.decision.fixes_sizes:  # Single batches would be mostly padding in those sizes.
             return None
-        return self._probes.for_rows(model, [batch]) if loss_only and self._loop.known else None
+        return self._probes.builder(model, [batch], training=False) if loss_only and self._loop.known else None
 
     def _mean_loss(self, evaluate: Evaluate, builder: PassBuilder, batches: list[Any], cut: Cut) -> torch.Tensor | None:
         """None if each batch is to run by itself. Collective."""
@@ -173,8 +173,9 @@ class Evaluation:
             loss = self._summed_loss(evaluate, builder, cut(builder, samples), len(batches))
             return None if loss is None else loss / len(batches)
         # Rank by rank, because the trainer weighs each rank's last batch by the samples that are not repeats.
-        owned = np.arange(len(pooled.lengths)).reshape(group.degree, -1)
-        parts = [pooled.chosen(each, pooled.sizes[: len(batches)]) for each in owned]
+        sizes = np.reshape(pooled.sizes, (group.degree, -1))
+        owned = np.split(np.arange(len(pooled.lengths)), sizes.sum(axis=1).cumsum()[:-1])
+        parts = [pooled.chosen(each, own) for each, own in zip(owned, sizes.tolist(), strict=True)]
         losses = [self._summed_loss(evaluate, builder, cut(builder, part), len(batches)) for part in parts]
         return None if losses[0] is None else group.total(torch.stack(losses))[group.rank] / len(batches)
 

@@ -6,12 +6,15 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
+from ...data.packing.collator import PACK_FIELDS
+from ...errors import ConfigError
 from ...models.loads import load_of_pass
 from ...models.objective import Objective, Reader
 from ...models.runner import Compute, Models, run_pass
 from ...planning.decision import Decision
 from ...step.exchange import all_reduce_max
 from ...step.layout import PassPlan, StepLayout
+from ...step.packs import Packs
 from ...step.passes import Pass, build_pass
 from ...step.plan import Limits, Pool, StepPlan, plan_step
 from ...step.samples import Samples, Unsuitable
@@ -35,15 +38,16 @@ class PassBuilder:
     models: Models
     objective: Objective
     reader: Reader
-    packed: bool = False
+    packs: Packs | None = None
     group: SequenceGroup | None = None
 
     def take(self, batches: Sequence[Any], counts: Sequence[Any]) -> Samples | None:
         """`counts` holds the trainer's count of labels for each micro-batch, or None."""
+        log, read = self.attachment.run.log, partial(self.packs.read, self.reader) if self.packs else self.reader
         try:
-            return self.objective.read(self.reader, batches, counts)
+            return self.objective.read(read, batches, counts)
         except Unsuitable as reason:
-            self.attachment.run.log.info(f"some batches keep the host's layout: {reason}")
+            log.info(f"some batches keep the host's layout: {reason}")
             return None
 
     def pool(self, samples: Samples | None) -> Samples | None:
@@ -56,16 +60,19 @@ class PassBuilder:
         return pooled
 
     def limits(self, drawn: Samples | None, allow: Callable[[int], int]) -> Limits | None:
-        """None on every rank unless their micro-batches are text of the same sizes. Collective.
+        """None on every rank unless they have equally many packs, or rows of text of the same sizes. Collective.
 
         `allow` gives the budget, from the largest micro-batch.
         """
         on_any_rank, form, largest = partial(all_reduce_max, self.attachment.trainer.args.device), 0, 0
         if drawn is not None:
-            form = hash(tuple(drawn.sizes)) >> 2 | 1
-            largest = self.layout.drawn(drawn.lengths, drawn.sizes).largest
+            form = hash(tuple([0] * len(drawn.areas) or drawn.sizes)) >> 2 | 1
+            largest = self._largest(drawn)
         most, least, largest = on_any_rank([form, -form, largest])
         return Limits(-on_any_rank([-allow(largest)])[0], largest) if form and most == -least else None
+
+    def _largest(self, drawn: Samples) -> int:
+        return replace(self.layout, areas=drawn.areas).drawn(drawn.lengths, drawn.sizes).largest
 
     def plan(self, pool: Samples, limits: Limits | None = None, rank: int = 0, area: int | None = None) -> StepPlan:
         """Collective with `limits`, which give every rank equally many passes, as FSDP and ZeRO need."""
@@ -74,14 +81,16 @@ class PassBuilder:
 
     def _outline(self, pool: Samples, area: int | None = None) -> Pool:
         trie = pool.trie if self.layout.shares and not (pool.media and pool.media.both_ways) else None
-        return Pool(pool.lengths, pool.sizes, trie, self.objective.ends(pool), pool.patches, area)
+        return Pool(
+            pool.lengths, pool.sizes, trie, self.objective.ends(pool), pool.patches, area, pool.ranks, pool.areas
+        )
 
     def fitted(self, pool: Samples, limits: Limits | None, rank: int, count: Any) -> Fitted:
         """This rank's passes, with a smaller budget while one that can be split would not fit. Collective as `plan`."""
         attachment = self.attachment
         while True:
             own, planned = self.plan(pool, limits, rank)
-            samples = pool if len(own) == len(pool.lengths) else pool.chosen(own, pool.sizes)
+            samples = pool.hand(own) if pool.ranks > 1 else pool
             found = Fitted(samples, planned, self.build(samples, planned, count))
             if limits is None:
                 return found
@@ -94,8 +103,7 @@ class PassBuilder:
 
     def one_by_one(self, samples: Samples, count: Any) -> list[Pass]:
         """The passes that take the least memory. No other rank has a part in planning them."""
-        largest = self.layout.drawn(samples.lengths, samples.sizes).largest
-        (plan,) = plan_step([self._outline(samples)], self.layout, Limits(1, largest))
+        (plan,) = plan_step([self._outline(samples)], self.layout, Limits(1, self._largest(samples)))
         return self.build(samples, plan.passes, count)
 
     def build(self, samples: Samples, planned: Sequence[PassPlan], count: Any, weighed: bool = True) -> list[Pass]:
@@ -114,20 +122,30 @@ class PassBuilder:
 
     def in_place(self, batch: Any, count: Any, insist: bool = False) -> Pass | None:
         """One micro-batch as one pass, or None if it is to run as it is. `insist` makes one that gains nothing too."""
-        if (samples := self.take([batch], [count])) is None:
+        isolates, objective = self.decision.isolates, self.objective
+        samples = self.take(
+            [{name: batch[name] for name in PACK_FIELDS if name in batch} if isolates else batch], [count]
+        )
+        if samples is None and isolates:
+            raise ConfigError(
+                "something after the collator has changed a pack. Mend that, or remove `smartpad.packing`."
+            )
+        if samples is None:
             return None
-        area, objective = len(samples.tokens["input_ids"]), self.objective
+        area = sum(samples.areas) or len(samples.tokens["input_ids"])
         planned = self.plan(samples, area=area).passes
-        if not (self.packed or insist) and (not self.layout.flatten or self.gains_nothing(samples, planned)):
+        if not insist and (not self.layout.flatten or self.gains_nothing(samples, planned)):
             if not objective.skips:
                 return None
             planned = replace(self, layout=replace(self.layout, flatten=False)).plan(samples, area=area).passes
         (built,) = self.build(samples, planned, count, weighed=False)
-        return replace(built, inputs={**batch, **built.inputs}) if self.packed or objective.sided else built
+        inputs = {**batch, **built.inputs} if isolates or objective.sided else built.inputs
+        return replace(built, inputs=inputs, lent=samples.lent)
 
     def gains_nothing(self, samples: Samples, planned: Sequence[PassPlan]) -> bool:
         """Whether these passes would compute just what the micro-batches do."""
-        unpadded = samples.lengths.sum() == len(samples.tokens["input_ids"]) and not self.layout.fixed_sizes
+        unpadded = samples.lengths.sum() == len(samples.tokens["input_ids"])
+        unpadded = unpadded and not (self.layout.fixed_sizes or samples.areas)
         as_drawn = [len(each.samples) for each in planned] == samples.sizes
         whole = not any(each.shared or each.ends is not None for each in planned)
         free = self.decision.settings.batching == "auto" and not self.attachment.memory.acts  # Which plans passes.
@@ -137,6 +155,6 @@ class PassBuilder:
         hooks, log = self.attachment.changes.hooks, self.attachment.run.log
         with nullcontext() if self.decision.compiled else hooks.watching():
             output = run_pass(each, self.models, self.objective, self.attachment.trainer, compute)
-        if hooks.found and not self.packed and (name := hooks.name_of(acting=True)):
+        if hooks.found and not self.decision.only_isolates and (name := hooks.name_of(acting=True)):
             log.warning(f"the hook `{name}` has begun to act within a pass, so the run goes back to the host's rows.")
         return output

@@ -6,18 +6,19 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
-from ...errors import ConfigError
 from ...hooktypes import ModelSupport
 from ...models.objective import Reader
-from ...models.parts import is_sharded, models_of
+from ...models.parts import is_sharded, models_of, text_config
 from ...models.ulysses import start_deepspeed
 from ...planning.decision import Decision
+from ...planning.packing import attend_to_each_other
+from ...planning.reach import scales_with_rows, unprobed
 from ...step.exchange import all_reduce_max
-from ...step.layout import StepLayout
 from ...step.media import Blanks
 from ...step.media_reader import MultimodalReader
+from ...step.packs import Form, Packs, form_of
 from ...step.plan import layout_of
-from ...step.samples import OddRows, Samples, Unsuitable, take_packed, take_samples
+from ...step.samples import OddRows, Samples, Unsuitable, take_samples
 from ...step.shards import SequenceGroup
 from ...step.sides import has_sides
 from ...verify.checks import Checks
@@ -26,7 +27,9 @@ from ...verify.ranks import from_every_rank
 from ..attachment import Attachment
 from ..lengths import sizes_for_compiler
 from .pass_builder import PassBuilder
-from .rehearsal import rehearse_batch, rehearsing
+from .rehearsal import reading_of, rehearse_batch, rehearsing
+
+_TAKES_BOUNDS = "FlashAttention on one row, or a collator that gives no mask,"
 
 
 class _Made(NamedTuple):
@@ -35,6 +38,8 @@ class _Made(NamedTuple):
     training: bool = False
     has_met_media: bool = False
     stands: bool = True  # False if it is only for the batches that the probe was given.
+    apart: tuple[dict[Form, bool | str], ...] = ()
+    """As `Packs.apart`, for evaluation and for training. A model that uses its cache finds no bounds in a pack."""
 
 
 class ProbeCache:
@@ -47,57 +52,69 @@ class ProbeCache:
         self._told_seconds = 0.0
         self._group: SequenceGroup | None = None
 
-    def for_rows(self, model: Any, batches: Sequence[Any], training: bool = False) -> PassBuilder | None:
-        """None if the batches keep the host's layout. Collective until it has a result, and has met an image."""
-        if self._attachment.isolates_packs:
-            return None
-        made = self._once("rows", partial(self._probe_rows, model, batches), training)
-        return self._probe_media(model, batches, made).builder
+    def builder(
+        self, model: Any, batches: Sequence[Any], training: bool, own_packs: bool = False
+    ) -> PassBuilder | None:
+        """None if the batches keep the host's layout. Collective until it has met an image, and for a host's packs."""
+        key = own_packs, self._attachment.ruling.key
+        made = self._once(key, partial(self._probe_rows, model, batches, own_packs), training)
+        if made.builder and made.builder.packs:
+            made = self._probe_packs(model, batches, made, made.builder, training)
+        else:
+            made = self._probe_media(model, batches, made)
+        self._made[key] = made
+        if made.decision is not self._attachment.decision and (
+            training or not self._attachment.trainer.state.global_step
+        ):
+            self._announce(made.decision)
+        builder = made.builder
+        if builder is None or builder.packs is None or own_packs:
+            return builder
+        return replace(builder, packs=replace(builder.packs, apart=made.apart[training]))
 
-    def for_packs(self, model: Any, training: bool = False) -> PassBuilder | None:
-        """Collective the first time."""
-        return self._once("packs", partial(self._probe_packs, model), training).builder
-
-    def _once(self, kind: str, make: Callable[[Checks], _Made], training: bool) -> _Made:
+    def _once(self, key: Any, make: Callable[[Checks], _Made], training: bool) -> _Made:
         """Each `train()` has a state of its own, and is probed anew. So is what was probed for an evaluation alone."""
-        attachment, trainer, key = self._attachment, self._attachment.trainer, (kind, self._attachment.ruling.key)
+        trainer = self._attachment.trainer
         if self._state is not trainer.state:
             self._state, self._made = trainer.state, {}
         trains, made = training or trainer.is_in_train, self._made.get(key)
         if made is None or not made.stands or (trains and not made.training):
-            made = self._made[key] = make(attachment.checks(trains))._replace(training=trains)
-        if made.decision is not attachment.decision and (training or not trainer.state.global_step):
-            self._announce(made.decision)
+            made = make(self._attachment.checks(trains))._replace(training=trains, apart=({}, {}))
         return made
 
-    def _probe_rows(self, model: Any, batches: Sequence[Any], checks: Checks) -> _Made:
+    def _probe_rows(self, model: Any, batches: Sequence[Any], own_packs: bool, checks: Checks) -> _Made:
         attachment, decision = self._attachment, self._attachment.ruling.decision.checked()
+        decision = decision if decision.isolates == own_packs else replace(decision, isolates=own_packs)
         if not decision.lays_out:
             return _Made(decision, None)
         rows = 2 if checks.loss.unit == "pair" else 1
         read = _reader(rows, checks.support_of(model), is_sharded(model))
+        packs = _packs(checks, model, own_packs) if decision.packed or own_packs else None
+        if packs and isinstance(read, MultimodalReader):
+            read = replace(read, refusal="the packs hold images or video")
         sided, args = has_sides(batches[0]), attachment.trainer.args
         decision, sizes = sizes_for_compiler(attachment.trainer, checks.rounding, decision)
 
         def builder_of(findings: Findings) -> PassBuilder:
             decided, objective = findings.decision, findings.objective(checks.loss, sided)
-            layout = layout_of(decided, checks.rounding, attachment.facts.host_multiple, sizes, objective.full_logits)
+            layout = layout_of(decided, checks.rounding, attachment.facts, sizes, objective.full_logits)
             step = args.train_batch_size * args.gradient_accumulation_steps if decided.fixes_sizes else None
             models = checks.models(models_of(attachment.trainer, model), findings, step)
             group = self._group if decided.shards else None
-            return PassBuilder(attachment, decided, layout, models, objective, read, group=group)
+            return PassBuilder(attachment, decided, layout, models, objective, read, packs, group)
 
         real, refusal = None, None
         try:
-            real = read.as_text(batches) if isinstance(read, MultimodalReader) else read(batches)
+            real = None if decision.only_isolates else _first_samples(read, packs, batches)
         except Unsuitable as reason:
             refusal = reason
         if refusal := next(filter(None, from_every_rank(refusal)), None):
             decision = decision.without(str(refusal))
-            return _Made(decision if isinstance(refusal, OddRows) else decision.checked(), None, stands=False)
+            if not own_packs:
+                return _Made(decision if isinstance(refusal, OddRows) else decision.checked(), None, stands=False)
         findings = checks.by_probe(decision, model)
-        if real and findings.decision.lays_out:
-            real = replace(real, blanks=_blanks(read, batches)) if isinstance(read, MultimodalReader) else real
+        if real and findings.decision.lays_out and not findings.decision.only_isolates:
+            real = replace(real, blanks=_blanks(read, packs, batches)) if isinstance(read, MultimodalReader) else real
             with rehearsing(checks, model, real, sided, builder_of) as check:
                 findings = checks.by_rehearsal(findings, check)
                 if findings.decision.shards:
@@ -118,20 +135,32 @@ class ProbeCache:
         last = max((turn for turn, holds in enumerate(reader.holding_media(batches)) if holds), default=-1)
         # Ranks that share weights run the batches of one turn together, as they would without smartpad.
         (turn,) = all_reduce_max(attachment.trainer.args.device, [last])
+        reader = replace(reader, refusal="the probe has not seen an image yet" if turn < 0 else None)
+        builder = replace(builder, reader=reader)
         if turn < 0:
-            reader = replace(reader, refusal="the probe has not seen an image yet")
-            return made._replace(builder=replace(builder, reader=reader))
+            return made._replace(builder=builder)
         if reason := rehearse_batch(attachment.checks(made.training), model, builder, batches[: turn + 1][-1]):
             builder = replace(builder, reader=replace(reader, refusal=f"with images or video, {reason}"))
-        made = self._made["rows", attachment.ruling.key] = made._replace(builder=builder, has_met_media=True)
-        return made
+        return made._replace(builder=builder, has_met_media=True)
 
-    def _probe_packs(self, model: Any, checks: Checks) -> _Made:
-        checks = replace(checks, rounding=replace(checks.rounding, fixed=None))
-        findings = checks.for_packs(self._attachment.ruling.decision, model)
-        layout = StepLayout(checks.rounding, True, full_logits=findings.tokens.full_logits)
-        parts = layout, checks.models([model], findings), findings.tokens, _read_packs
-        return _Made(findings.decision, PassBuilder(self._attachment, findings.decision, *parts, packed=True))
+    def _probe_packs(
+        self, model: Any, batches: Sequence[Any], made: _Made, builder: PassBuilder, training: bool
+    ) -> _Made:
+        """Each form of a host's packs is tried when any rank first draws one."""
+        known, attachment = made.apart[training], self._attachment
+        if made.decision.isolates:
+            return made
+        new = {form for form in map(form_of, batches) if form and form not in known}
+        if not all_reduce_max(attachment.trainer.args.device, [len(new)])[0]:
+            return made
+        for form in sorted(set().union(*from_every_rank(new)), key=repr):
+            known[form] = reading_of(attachment.checks(training), model, builder, form)
+        if training and False in known.values() and not (attachment.facts.keeps_apart or attachment.plan.packing):
+            attachment.run.log.info(attend_to_each_other(_TAKES_BOUNDS))
+        reasons = [each for each in known.values() if isinstance(each, str)]
+        if training and len(reasons) == len(known):
+            return made._replace(decision=made.decision.without(reasons[0]).checked(), builder=None)
+        return made
 
     def _announce(self, decision: Decision) -> None:
         self._attachment.decision, run = decision, self._attachment.run
@@ -148,19 +177,32 @@ def _reader(rows: int, support: ModelSupport, sharded: bool) -> Reader:
     return MultimodalReader(take, media, support.positions, support.both_ways, sharded) if media else take
 
 
-def _blanks(read: MultimodalReader, batches: Sequence[Any]) -> Blanks:
+def _packs(checks: Checks, model: Any, own: bool) -> Packs:
+    if own:
+        return Packs(checks.pad_id)
+    config, table = text_config(model).to_dict(), checks.rounding.learned_positions
+    matters = table or unprobed(config, None) or scales_with_rows(config, None)
+    slides = "sliding_attention" in (config.get("layer_types") or ["sliding_attention"])
+    return Packs(
+        checks.pad_id, {}, checks.longest if matters else None, config.get("sliding_window") if slides else None
+    )
+
+
+def _first_samples(read: Reader, packs: Packs | None, batches: Sequence[Any]) -> Samples:
+    """As plain text, for the probe."""
+    return _before_probing(read.as_text if isinstance(read, MultimodalReader) else read, packs, batches)
+
+
+def _blanks(read: MultimodalReader, packs: Packs | None, batches: Sequence[Any]) -> Blanks:
     """For the probe to run the towers on, if every rank has such inputs. Collective."""
     blanks: Blanks = {}
     with suppress(Unsuitable):
-        blanks = read(batches).blanks
+        blanks = _before_probing(read, packs, batches).blanks
     return blanks if len(set(from_every_rank(len(blanks)))) == 1 else {}
 
 
-def _read_packs(batches: Sequence[Any]) -> Samples:
-    (batch,) = batches
-    if "position_ids" not in batch:
-        raise ConfigError(
-            "a packed batch reached the model without its `position_ids`, so its samples would attend to each "
-            "other. Something after the collator removes them: mend that, or remove `smartpad.packing`."
-        )
-    return take_packed(batch)
+def _before_probing(read: Reader, packs: Packs | None, batches: Sequence[Any]) -> Samples:
+    if packs is None:
+        return read(batches)
+    apart = None if packs.apart is None else {form: True for form in map(form_of, batches) if form}
+    return Packs(packs.pad_id, apart).read(read, batches)

@@ -12,11 +12,13 @@ from accelerate.utils import send_to_device
 
 from ...step.layout import PassPlan
 from ...step.made_up import cut_from
+from ...step.packs import Form, Packs
 from ...step.passes import build_pass
 from ...step.samples import Samples
 from ...step.sides import by_side
 from ...verify.checks import Checks
 from ...verify.findings import Findings
+from ...verify.packs import IN_PART, Neighbours
 from ...verify.ranks import from_every_rank
 from ...verify.rehearsal import Rehearsal, as_it_is
 from .. import bridge
@@ -39,7 +41,7 @@ def rehearsing(
     batch = build_pass(samples, PassPlan(everyone, width, None), checks.pad_id).inputs
 
     def check(rehearsal: Rehearsal, findings: Findings, sharded: bool = False) -> str | None:
-        builder = builder_of(findings)
+        builder = replace(builder_of(findings), packs=None)
         taken = builder.take([batch], [count])
         assert taken is not None
         taken = replace(taken, blanks=real.blanks, pooled=sharded)  # They are the same on every rank.
@@ -58,14 +60,34 @@ def rehearsing(
 
 def rehearse_batch(checks: Checks, model: Any, builder: PassBuilder, batch: Any) -> str | None:
     """Why one of the host's own micro-batches would train otherwise as a pass, or None. Collective."""
-
-    def check() -> str | None:
-        only = builder.in_place(batch, checks.count, insist=True)
-        rehearsal = _rehearsal(checks, runnable, batch, batch["input_ids"][batch["attention_mask"] != 0])
-        return rehearsal.check([(partial(builder.run, only), 1.0) if only else as_it_is(batch)])
-
     with checks.running(model) as runnable:
-        return checks.agreed(check)
+        ids = batch["input_ids"][batch["attention_mask"] != 0]
+        return checks.agreed(partial(_check_batch, checks, runnable, builder, batch, ids))
+
+
+def reading_of(checks: Checks, model: Any, builder: PassBuilder, form: Form) -> bool | str:
+    """Whether the stock run keeps the samples of such a pack apart, or why passes could do neither. Collective."""
+    rounding, device = checks.probe_rounding, checks.trainer.args.device
+    layout = replace(builder.layout, rounding=rounding, shares=False)
+    with checks.running(model) as runnable:
+        loss_of = partial(bridge.loss_of, checks.trainer, runnable, count=checks.count)
+        neighbours = Neighbours(runnable, loss_of, form, rounding.least_multiple, checks.is_precise(model), device)
+        pack = neighbours.pack()
+        apart = not checks.agreed(lambda: None if neighbours.are_apart() else "they see each other")
+        builder = replace(builder, layout=layout, packs=Packs(-1, {form: apart}))
+
+        def check() -> str | None:
+            only, has_state = builder.in_place(pack, checks.count), checks.support_of(model).has_state
+            reason = None if apart or not only else neighbours.check_whole(partial(builder.run, only), has_state)
+            changed = _check_batch(checks, runnable, builder, pack, pack["input_ids"].flatten())
+            return reason or (changed and (changed if apart else IN_PART))
+
+        return checks.agreed(check) or apart
+
+
+def _check_batch(checks: Checks, model: Any, builder: PassBuilder, batch: Any, ids: torch.Tensor) -> str | None:
+    only = builder.in_place(batch, checks.count, insist=True)
+    return _rehearsal(checks, model, batch, ids).check([(partial(builder.run, only), 1.0) if only else as_it_is(batch)])
 
 
 def _rehearsal(checks: Checks, model: Any, batch: Any, ids: torch.Tensor) -> Rehearsal:

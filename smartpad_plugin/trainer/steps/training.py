@@ -7,7 +7,7 @@ and the last plans and runs all passes of the step.
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, nullcontext, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
 
@@ -55,7 +55,7 @@ class Steps:
     def draw(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         batches, count = original(*args, **kwargs)
         if batches and not self._step.batches:  # The first probe then comes before the step's callbacks.
-            self._probes.for_rows(self._trainer.model_wrapped, batches, training=True)
+            self._builder(self._trainer.model_wrapped, batches)
         self._step = _Step(list(batches)) if bridge.is_called_by_the_loop() else self._step
         return batches, count
 
@@ -64,13 +64,13 @@ class Steps:
         expected = step.turn < len(step.batches) and inputs is step.batches[step.turn]
         if expected and (step.turn == 0 or (step.builder and not step.defers)):
             attachment.review(model, training=True)
-            step.builder = self._probes.for_rows(model, step.batches[step.turn :], training=True)
+            step.builder = self._builder(model, step.batches[step.turn :])
             step.defers = step.turn == 0 and step.builder is not None and step.builder.decision.moves_samples
         if expected and step.turn == 0:
             attachment.memory.begin(training=True, can_redo=False, batches=step.batches)
         drawn = (each["input_ids"].shape for each in step.batches)  # A wrapper may hand on a copy without positions.
         packed = attachment.isolates_packs and ("position_ids" in inputs or inputs["input_ids"].shape in drawn)
-        packs = self._probes.for_packs(model, training=True) if packed else None
+        builder = step.builder if expected else self._builder(model, [inputs]) if packed else None
         count = args[0] if args else kwargs.get("num_items_in_batch")
 
         def train(each: Pass | None, given: Any) -> torch.Tensor:
@@ -83,7 +83,7 @@ class Steps:
                 return attachment.counter.count_batch(step_on, model, as_the_host(attachment, given), *args, **kwargs)
 
         step.turn, step.mixed = step.turn + expected, step.mixed or not expected
-        in_place = partial(self._train_in_place, train, packs or (step.builder if expected else None), count)
+        in_place = partial(self._train_in_place, train, builder, count)
         with attachment.changes.own_hooks():
             if not (step.builder and step.defers):
                 return in_place(inputs)
@@ -95,9 +95,12 @@ class Steps:
             step.defers = False
             if not expected:
                 return self._in_turn(model, [*step.batches[: step.turn], inputs], in_place)
-            return self._watching(train, model, partial(self._train_step, train, model, step.builder, count))
+            return self._watching(train, model, count, partial(self._train_step, train, model, step.builder, count))
 
-    def _watching(self, train: Train, model: Any, attempt: Callable[[], torch.Tensor]) -> torch.Tensor:
+    def _builder(self, model: Any, batches: Sequence[Any]) -> PassBuilder | None:
+        return self._probes.builder(model, batches, training=True, own_packs=self._attachment.isolates_packs)
+
+    def _watching(self, train: Train, model: Any, count: Any, attempt: Callable[[], torch.Tensor]) -> torch.Tensor:
         """If a hook that had only looked so far acts on a pass, all ranks start the step again on the host's rows."""
         trainer, acting, step = self._trainer, self._attachment.changes.hooks.acting, self._step
         # DeepSpeed steps its optimizer within the last backward pass.
@@ -112,7 +115,8 @@ class Steps:
             raise _HookActed
         model.zero_grad()
         self._attachment.review(model, training=True)
-        return self._in_turn(model, step.batches, partial(train, None))
+        builder = self._builder(model, step.batches)
+        return self._in_turn(model, step.batches, partial(self._train_in_place, train, builder, count))
 
     @cached_property
     def _traders(self) -> Any:
@@ -125,9 +129,11 @@ class Steps:
         args, pool, rank = self._trainer.args, builder.pool(drawn), 0
         drawn, most_rows = pool or drawn, 2 * args.gradient_accumulation_steps * args.train_batch_size
         if pool is None and bridge.is_data_parallel(self._trainer):
+            if builder.packs:
+                (most_rows,) = all_reduce_max(args.device, [drawn.lengths.size if drawn else 0])
             traded = gather_samples(drawn, most_rows, builder.objective.weighs_labels, self._traders, args.device)
             if traded and drawn:
-                pool, rank = replace(traded, sizes=drawn.sizes), dist.get_rank(self._traders)
+                pool, rank = traded, dist.get_rank(self._traders)
         limits = builder.limits(drawn, allow) if allow else None
         if drawn is None:
             return None
@@ -138,7 +144,7 @@ class Steps:
         if builder is None or (only := builder.in_place(batch, count)) is None:
             return train(None, batch)
         loss = builder.run(only, partial(train, only))
-        self._attachment.counter.add_passes([only], [self._attachment.memory.recomputed])
+        self._attachment.counter.add_passes([only], [self._attachment.memory.recomputed], only.lent)
         return loss
 
     def _train_step(self, train: Train, model: Any, builder: PassBuilder, count: Any) -> torch.Tensor:
@@ -156,7 +162,7 @@ class Steps:
 
         def attempt(passes: list[Pass] | None) -> torch.Tensor:
             if passes:
-                return self._train_passes(train, model, builder, passes, sync)
+                return self._train_passes(train, model, builder, passes, sync, drawn.lent if drawn else 0)
             # They too run in the last call, so that all ranks' collectives come in one order.
             with bridge.averaging_metrics(trainer, "train", [], 0), attachment.counter.unless_it_fails():
                 return self._in_turn(model, batches, partial(self._train_in_place, train, builder, count))
@@ -182,7 +188,7 @@ class Steps:
             return attempt(passes)
 
     def _train_passes(
-        self, train: Train, model: Any, builder: PassBuilder, passes: list[Pass], sync: LateSync | None
+        self, train: Train, model: Any, builder: PassBuilder, passes: list[Pass], sync: LateSync | None, lent: int
     ) -> torch.Tensor:
         memory, recomputed = self._attachment.memory, []
 
@@ -202,7 +208,7 @@ class Steps:
             self._budgeting.timing(passes),
         ):
             loss = self._in_turn(model, passes, train_pass)
-        self._attachment.counter.add_passes(passes, recomputed)
+        self._attachment.counter.add_passes(passes, recomputed, lent)
         return loss
 
     def _in_turn(self, model: Any, parts: Sequence[Any], train: Callable[[Any], torch.Tensor]) -> torch.Tensor:
