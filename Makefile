@@ -16,7 +16,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: test test-fast lint test-core test-older demo gpu bench-collate bench-speed bench-padding bench-overhead clean
 .PHONY: bench-packing bench-commands bench-output bench-hosts bench-sharing bench-families test-sweep test-models test-newest
-.PHONY: bench-compiled bench-ulysses bench-operators bench-recomputing
+.PHONY: bench-compiled bench-ulysses bench-operators bench-recomputing bench-packs
 .PRECIOUS: $(VENVS)/%/.ready
 
 $(UV):
@@ -113,7 +113,7 @@ bench-ulysses: $(VENVS)/llamafactory/.ready
 	DS_ACCELERATOR=cpu $(VENVS)/llamafactory/bin/python -m benchmarks.ulysses
 
 # On a card these take Llama's shapes, and otherwise a small one.
-bench-hosts bench-sharing bench-compiled bench-recomputing: bench-%: $(HOSTS:%=$(VENVS)/%/.ready)
+bench-hosts bench-sharing bench-compiled bench-recomputing bench-packs: bench-%: $(HOSTS:%=$(VENVS)/%/.ready)
 	for host in $(HOSTS); do CUDA_VISIBLE_DEVICES=$${CUDA_VISIBLE_DEVICES:-0} \
 		$(VENVS)/$$host/bin/python -m benchmarks.$* $(if $(DATA),--data "$(DATA)") || exit; done
 
@@ -145,7 +145,7 @@ gpu-benchmarks: $(GPU_READY)
 	$(ON_A_CARD) -m benchmarks.attached $(if $(DATA),--data "$(DATA)")
 	$(ON_A_CARD) -m benchmarks.multiples $(if $(DATA),--data "$(DATA)")
 	$(ON_A_CARD) -m benchmarks.checking
-	$(MAKE) bench-hosts bench-recomputing bench-sharing bench-compiled
+	$(MAKE) bench-hosts bench-recomputing bench-packs bench-sharing bench-compiled
 
 clean:
 	rm -rf $(VENVS) outputs

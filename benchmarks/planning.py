@@ -140,7 +140,7 @@ def main() -> None:
     time_tries(1 / tokens_per_second([meter]))
 
     pools = cluster.reshape(-1, POOL_SIZE * cluster.shape[1])
-    busiest = max(pool[deal(pool, POOL_SIZE)].sum(axis=1).max() for pool in pools)
+    busiest = max(pool[np.array(deal(pool, POOL_SIZE))].sum(axis=1).max() for pool in pools)
     mean = cluster.sum(axis=1).mean()
     print(f"The busiest of {RANKS} ranks has {cluster.sum(axis=1).max() / mean:.2f}× the mean tokens as drawn,")
     print(f"and {busiest / mean:.2f}× after dealing.")

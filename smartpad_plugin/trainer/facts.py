@@ -49,7 +49,7 @@ def _stage(trainer: Any) -> str:
 def _host_layout(trainer: Any) -> HostLayout | None:
     if getattr(trainer.data_collator, "padding", None) == "max_length":
         return HostLayout.FIXED_LENGTH_COLLATOR
-    if type(trainer.data_collator).__name__ == "DataCollatorWithFlattening":
+    if any(cls.__name__ == "DataCollatorWithFlattening" for cls in type(trainer.data_collator).__mro__):
         return HostLayout.FLATTENING_COLLATOR
     return next((HostLayout.of(key) for key in ("packing", "padding_free") if getattr(trainer.args, key, False)), None)
 

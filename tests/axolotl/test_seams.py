@@ -2,8 +2,10 @@ import pytest
 from axolotl.cli.config import load_cfg
 from axolotl.integrations.base import BasePlugin
 
+from harness.compare import assert_same_training
 from smartpad_axolotl import SmartPadPlugin
 from smartpad_plugin import ConfigError
+from tests.hosts.pack_jobs import Packing
 
 
 def test_not_listed_is_not_active_even_after_a_run_that_listed_it(job):
@@ -42,3 +44,16 @@ def test_a_host_without_the_hook(said, monkeypatch):
     assert ["Standing aside" in line for line in said] == [True]
     with pytest.raises(ConfigError, match=r"supports Axolotl 0\."):
         SmartPadPlugin().register({**cfg, "pad_to_multiple_of": "auto"})
+
+
+def test_the_hosts_variable_length_sdpa_leaves_the_buckets_alone(job):
+    """On a card the host patches SDPA so for `sample_packing`. On a CPU the patch builds a mask from the positions."""
+    from axolotl.monkeypatch.attention.sdpa_varlen import patch_sdpa_varlen, unpatch_sdpa_varlen
+
+    ours, stock = (Packing.of(job, "neat", steps=2, stock=each) for each in (False, True))
+    assert patch_sdpa_varlen()
+    try:
+        assert_same_training(ours.run(), stock.run())
+    finally:
+        unpatch_sdpa_varlen()
+    assert ours.job.report()["declined"] == {}

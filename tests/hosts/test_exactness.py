@@ -82,23 +82,24 @@ def test_a_loss_that_couples_pairs_is_flattened_in_place(job):
 
 
 OWN_CHOICES = {
-    "llamafactory": [{"packing": True}, {"neat_packing": True}, {"train_sampling_strategy": "group_by_length"}],
-    "axolotl": [{"sample_packing": True}, {"group_by_length": True}, {"curriculum_sampling": True}],
+    "llamafactory": [{"train_sampling_strategy": "group_by_length"}],
+    "axolotl": [
+        {key: True} for key in ("group_by_length", "curriculum_sampling", "balance_labels", "pad_to_sequence_len")
+    ],
 }
 
 
 @pytest.mark.parametrize("keys", OWN_CHOICES[HOST], ids=str)
-def test_the_users_own_packing_or_order_is_left_alone(job, said, keys):
+def test_the_hosts_choice_of_samples_is_kept_and_laid_out(job, keys):
     ours, host = (job(steps=2, micro_batch=2, keys=keys, stock=stock).run() for stock in (False, True))
-    assert any("batching = host" in line and next(iter(keys)) in line for line in said)
-    assert [len(batch["input_ids"]) for batch in ours.batches] == [len(batch["input_ids"]) for batch in host.batches]
+    assert ours.flattened
     assert_same_training(ours, host)
 
 
-def test_forcing_a_layout_over_the_users_packing_stops_before_the_model_loads(job, tmp_path):
+def test_forcing_padded_rows_on_the_users_packs_stops_before_the_model_loads(job, tmp_path):
     packing = {"llamafactory": {"packing": True}, "axolotl": {"sample_packing": True}}
-    with pytest.raises(ConfigError, match="packing` lays out the batches"):
-        job(model=tmp_path / "none", keys={"smartpad": {"batching": "flatten"}}, **packing).run()
+    with pytest.raises(ConfigError, match="would pad the samples of packs"):
+        job(model=tmp_path / "none", keys={"smartpad": {"batching": "regroup"}}, **packing).run()
 
 
 def test_pairs_in_bf16_under_reentrant_checkpointing(job, monkeypatch):

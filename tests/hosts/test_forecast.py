@@ -41,7 +41,7 @@ def test_passes_and_padding_are_a_real_epochs(job, rows, tmp_path, name):
         flat = next(each for each in others if each["layout"] == planned["data"]["without_packing"]["layout"])
         assert today["samples_per_step"] > 2 * 2
         assert flat["samples_per_step"] == pytest.approx(today["samples_per_step"], rel=0.15)
-        assert (today["padding_share"] < 0.15, planned["gains"]) == (True, [])
+        assert (today["padding_share"] < 0.15, planned["gains"]) == (True, ["padding", "passes", "logits"])
 
 
 @pytest.mark.parametrize(("accumulation", "layout"), [(1, "host"), (16, "flatten")])
@@ -79,9 +79,9 @@ def test_the_report_and_the_last_line_say_what_the_stock_host_takes(job, said):
 
 if HOST == "axolotl":
 
-    def test_a_reward_model_is_laid_out_unless_the_user_asks_for_full_rows(job):
+    def test_a_reward_model_is_laid_out_unless_the_user_keeps_the_hosts_batches(job):
         options = {"stage": "rm", "learning_rate": 0.005, "steps": 2}
         ours, stock = job(**options).run(), job(stock=True, **options).run()
         assert (ours.flattened, set(stock.lengths)) == (True, {512})
         assert_same_training(ours, stock)
-        assert set(job(axolotl={"pad_to_sequence_len": True}, **options).run().lengths) == {512}
+        assert set(job(keys={"smartpad": {"batching": "host"}}, **options).run().lengths) == {512}

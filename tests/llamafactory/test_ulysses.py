@@ -28,8 +28,11 @@ CASES = {
     "dpo": {"stage": "dpo", "model": "odd", "evaluate": True, "lora": True, "checkpointing": True},
     "zero2": {"model": "averaged", "keys": ZERO["zero2"], "accumulation": 1, "checkpointing": True},
     "zero3": {"stage": "dpo", "model": "narrow", "keys": ZERO["zero3"]},
+    "neat packing": {"keys": {"neat_packing": True}, "max_length": 192, "accumulation": 2, "evaluate": True},
 }
 MORE = {
+    "packing": {"keys": {"packing": True, "train_on_prompt": True}, "max_length": 192, "accumulation": 2},
+    "packed zero3": {"keys": {"neat_packing": True, **ZERO["zero3"]}, "max_length": 192, "micro_batch": 1},
     "pt": {"stage": "pt", "max_length": 100, "model": "narrow"},
     "full logits": {"ours": {"smartpad": {"skip_unlabelled": False, "tokens_per_pass": None}}},
     "zero3 sft": {"model": "odd", "keys": ZERO["zero3"], "lora": True},

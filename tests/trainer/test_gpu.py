@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from transformers import DataCollatorWithFlattening
 
 from harness.card import noting_plans
 from harness.compare import assert_close_in_bf16, assert_same_training, sample_losses
@@ -175,6 +176,16 @@ def test_packing(trainer):
         record.trainer.train()
     assert record.flattened
     assert losses[1] == pytest.approx(losses[0], abs=1e-4)
+
+
+def test_packs_under_flash_attention(both, prompted, installed):
+    installed("flash_attn")
+    options = {"data_collator": DataCollatorWithFlattening(return_flash_attn_kwargs=True)}
+    model = partial(build_model, attention="flash_attention_2", **SHAPE)
+    stock, ours, line = both(model, data=prompted(), options=options, use_cpu=False, bf16=True)
+    assert "batching = flatten" in line
+    assert 2 * sum(ours.layer_lengths) < sum(stock.layer_lengths)
+    assert_close_in_bf16(ours, stock)
 
 
 ONE_BY_SIXTEEN = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 16, "use_cpu": False}

@@ -97,6 +97,24 @@ def test_each_logged_metric_is_trls_own_or_is_listed_in_the_docs(build, kind):
     assert changed_metrics(ours, stock).keys() <= listed_in_docs() - {"num_tokens", "num_input_tokens_seen"}
 
 
+PACKS = {"bfd": {"packing": True}, "padding_free": {"padding_free": True, "max_length": None}}
+PACKS["wrapped"] = {"packing": True, "packing_strategy": "wrapped"}
+
+
+@pytest.mark.parametrize("case", PACKS)
+def test_trls_packs_are_laid_out_under_its_own_loss_and_metrics(build, said, case):
+    steps = {"max_steps": 20, "eval_strategy": "steps", "eval_steps": 10, "per_device_train_batch_size": 2}
+    stock, ours = (build("sft", **{"max_length": 160, **steps, **PACKS[case]}) for _ in range(2))
+    attach(ours.trainer, tokens_per_pass=4096)
+    for record in (stock, ours):
+        record.trainer.train()
+    assert len(ours.batches) == 20 < len(stock.batches)
+    assert any("`packing_strategy: bfd` would keep them apart" in line for line in said) == (case == "wrapped")
+    assert ours.logged("mean_token_accuracy")
+    assert_same_training(ours, stock)
+    assert changed_metrics(ours, stock).keys() <= listed_in_docs() - {"num_tokens"}
+
+
 SHARING = {
     "sft": ("sft", {}),
     "reward": ("reward", {}),
