@@ -103,6 +103,11 @@ class Decision:
         return self.layout in EXACT_LAYOUTS
 
     @property
+    def makes_passes(self) -> bool:
+        """Packs that stay as they are can still skip the output layer."""
+        return self.lays_out or self.skips_unlabelled
+
+    @property
     def moves_samples(self) -> bool:
         return self.lays_out and not (self.only_isolates or "regroup" in self.declined)
 
@@ -205,7 +210,8 @@ class Decision:
         needs_flat: dict[Transform, bool] = {"skip": self.pairs, "merge": self.compiled}
         if self.layout != "flatten" and (transform in ("share", "shard") or needs_flat.get(transform)):
             reason = reason or self.declined.get("flatten") or self._stays_host or "`batching: regroup` keeps rows"
-        return reason if self.lays_out else reason or self._stays_host or self.declined["flatten"]
+        has_passes = self.lays_out or (self.packed and transform == "skip")
+        return reason if has_passes else reason or self._stays_host or self.declined["flatten"]
 
     def _why_merge(self) -> str:
         budget = self.settings.tokens_per_pass

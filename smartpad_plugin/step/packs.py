@@ -109,7 +109,7 @@ class Packs:
                 "other. Something after the collator removes them: mend that, or remove `smartpad.packing`."
             )
         if None in forms:  # Such as the blocks of pretraining, in which a row is one sample.
-            return self._within_reach(reader([without_counts(batch) for batch in batches]))
+            return self._within_reach(reader([_without_counts(batch) for batch in batches]))
         packs = [self._open(batch, form) for batch, form in zip(batches, forms, strict=True) if form]
         rows, areas = reader([each.rows for each in packs]), [each.rows["input_ids"].numel() for each in packs]
         if rows.media:
@@ -125,6 +125,15 @@ class Packs:
         begins, lent = lengths.cumsum() - lengths, sum(each.lent for each in packs)
         samples = Samples(tokens, begins[:, None], lengths[:, None], {}, sizes, np.repeat(sizes, sizes))
         return self._within_reach(replace(samples, blanks=rows.blanks, areas=areas, lent=lent))
+
+    def read_whole(self, reader: Callable[[Sequence[Any]], Samples], batches: Sequence[Any]) -> Samples:
+        """Each row as it is, for a pass that keeps the pack's own fields. Raises Unsuitable."""
+        (batch,) = batches
+        ids = batch.get("input_ids") if isinstance(batch, Mapping) else None
+        if not isinstance(ids, torch.Tensor):
+            return reader(batches)
+        rows = reader([_as_rows(batch, torch.ones_like(ids))])
+        return replace(rows, blanks={}, lent=ids.numel() - int(real_by_id(batch, self.pad_id)))
 
     def _within_reach(self, samples: Samples) -> Samples:
         if self.longest and samples.lengths.max() > self.longest:
@@ -148,8 +157,7 @@ class Packs:
         lengths = np.diff(np.append(0, real.cumsum())[starts], append=real.sum())
         # A label on a sample's first token is predicted from the sample before, which therefore gets that token too.
         lent = np.append((labelled.ravel()[starts] & (starts % real.shape[1] > 0))[1:], False)
-        rows = {name: each for name, each in without_counts(batch).items() if name not in _LAYOUT}
-        rows["attention_mask"] = torch.from_numpy(real).to(batch["input_ids"].device, torch.long, non_blocking=True)
+        rows = _as_rows(batch, torch.from_numpy(real).to(batch["input_ids"].device, torch.long, non_blocking=True))
         return _Pack(rows, starts, lengths + lent, int(lent.sum()), positions.ravel(), is_whole)
 
     def _tokens(self, batch: Batch, form: Form) -> tuple[NDArray[np.bool_], NDArray[np.bool_], Ints]:
@@ -173,7 +181,19 @@ class Packs:
         return real, labelled, table[0]
 
 
-def without_counts(batch: Any) -> Any:
+def real_by_id(batch: Batch, pad_id: int) -> torch.Tensor:
+    """How many tokens come before the run of unlabelled pad ids at the end of each row."""
+    real: torch.Tensor = batch["input_ids"] != pad_id
+    if getattr(batch.get("labels"), "shape", None) == real.shape:
+        real |= batch["labels"] != IGNORE_INDEX
+    return real.flip(-1).cumsum(-1).count_nonzero()
+
+
+def _as_rows(batch: Batch, mask: torch.Tensor) -> dict[str, Any]:
+    return {name: each for name, each in batch.items() if name not in (*_LAYOUT, CUT_TOKENS)} | {"attention_mask": mask}
+
+
+def _without_counts(batch: Any) -> Any:
     is_counted = isinstance(batch, Mapping) and CUT_TOKENS in batch
     return {name: each for name, each in batch.items() if name != CUT_TOKENS} if is_counted else batch
 

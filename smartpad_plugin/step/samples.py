@@ -52,7 +52,7 @@ class Samples:
     areas: Sequence[int] = ()
     """Like `sizes`, the positions of each micro-batch. Only packs have them."""
     lent: int = 0
-    """How many of this rank's tokens a pack's sample has taken from the next one, to predict them."""
+    """How many of this rank's tokens count as padding, such as those that a sample takes from the next to predict."""
 
     def chosen(self, samples: Ints, sizes: list[int]) -> "Samples":
         """Some of them, which stand for micro-batches of these `sizes`."""

@@ -13,6 +13,7 @@ from ..data.packing.collator import CUT_TOKENS
 from ..models.parts import unwrap_model
 from ..planning.rounding import round_up
 from ..report.counts import Counts
+from ..step.packs import real_by_id
 from ..step.passes import Pass
 from ..step.sides import joined
 from .memory.planning import MemoryPlan
@@ -127,14 +128,8 @@ class TokenCounter:
         return mask.count_nonzero()
 
     def _real_by_id(self, batch: Mapping[str, Any], positions: int) -> Any:
-        """A host's packed rows: the padding is the run of unlabelled pad ids at the end."""
         ids: Any = batch.get("input_ids")
-        if not torch.is_tensor(ids) or ids.numel() != positions:
-            return positions
-        real = ids != self._pad_id
-        if getattr(batch.get("labels"), "shape", None) == ids.shape:
-            real |= batch["labels"] != IGNORE_INDEX
-        return real.flip(-1).cumsum(-1).count_nonzero()
+        return real_by_id(batch, self._pad_id) if torch.is_tensor(ids) and ids.numel() == positions else positions
 
     def _add(self, **amounts: Any) -> None:
         for name, amount in amounts.items():

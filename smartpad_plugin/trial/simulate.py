@@ -66,8 +66,11 @@ def simulate(data: Data, facts: RunFacts, settings: Settings, plan: Plan) -> lis
             logits_per_step=(labels if skips else positions) / epoch.steps,
         )
 
-    outcomes = [outcome("stock", stock, True), outcome("host", _as_the_host(data, facts, rounding), True)]
-    decision = expected_decision(facts, settings)
+    decision, aligned = expected_decision(facts, settings), _as_the_host(data, facts, rounding)
+    outcomes = [
+        outcome("stock", stock, True),
+        outcome("host", aligned, True, decision.makes_passes and not decision.lays_out),
+    ]
     if data.packed and data.packed.sizes is not None and data.in_packs and decision.lays_out and not settings.packing:
         packs = Packs(data.packed.sizes, data.packed.rows * _rounded(data.packed.widths, rounding))
         outcomes.append(

@@ -125,7 +125,7 @@ class Checks:
         """Apply the rules, having tried any new hook, and take the most cautious result of any rank. Collective."""
         decision = self.by_rule()
         untried = {(hook.code, self.training) for hook in self.hooks.forward} - self.hooks.tried
-        matters = decision.lays_out or decision.skips_unlabelled or "pad" not in decision.declined
+        matters = decision.makes_passes or "pad" not in decision.declined
         if any(from_every_rank(bool(untried and matters and "probe" not in decision.declined))):
             self.hooks.tried |= untried
             with self.running(model) as trained, self.hooks.watching(trying=True):
@@ -159,7 +159,7 @@ class Checks:
             for each in models_of(self.trainer, trained):
                 probe = self._probe(each)
                 findings = self._isolate(findings, probe) if decision.isolates else findings
-                if findings.decision.checked().lays_out and not findings.decision.only_isolates:
+                if findings.decision.checked().makes_passes and not findings.decision.only_isolates:
                     findings = self._lay_out(findings, probe, trained=each is trained)
         findings.decision.checked()
         return findings

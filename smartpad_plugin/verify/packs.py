@@ -18,7 +18,7 @@ from ..step.packs import Form
 
 _NEIGHBOUR, _PADDING, _LEAST_WIDTH = 7, 2, 32
 _FLOAT32_TOLERANCE = 1e-5
-IN_PART = "in the probe, the samples of a pack saw each other in only some layers, so the packs stay whole"
+IN_PART = "in the probe, the samples of a pack saw each other in only some layers"
 
 
 @dataclass

@@ -87,7 +87,7 @@ def plan(*words):
             "removes the padding",
         ),
         (AXOLOTL | {"attn_implementation": "flex_attention"}, TEXT, "padding passes logits", "similar length"),
-        (AXOLOTL | {"sample_packing": True, "attn_implementation": "flex_attention"}, TEXT, "", "cannot be given"),
+        (AXOLOTL | {"sample_packing": True, "attn_implementation": "flex_attention"}, TEXT, "logits", ""),
         (AXOLOTL | {"pad_to_sequence_len": True, "micro_batch_size": 1}, TEXT, "padding passes logits", ""),
         (AXOLOTL | {"context_parallel_size": 2}, TEXT, "", "`batch_flattening: true` removes the padding"),
         (AXOLOTL | {"rl": "grpo"}, TEXT, "", "what the model generates"),

@@ -90,6 +90,7 @@ def test_hybrids_and_towers_train_as_in_the_stock_host(job, tmp_path, family, na
         assert_same_training(ours.run(), host.run())
     leaks = (HOST, name) == ("llamafactory", "neat")
     assert ours.job.report()["declined"].get("flatten") == (IN_PART if leaks else None)
+    assert "skip" not in ours.job.report()["declined"]
 
 
 @pytest.mark.slow

@@ -188,3 +188,15 @@ def test_aligning_leaves_an_unmasked_pack_unmasked():
     for batch in (pack, plain):
         align_batch(batch, Rounding(8, 8), 0, 0, None)
     assert [int(each["attention_mask"].sum()) for each in (pack, plain)] == [8, 7]
+
+
+def test_packs_that_cannot_be_flattened_stay_whole_and_skip_the_output_layer(both, lose_boundaries):
+    lose_boundaries()
+    stock, ours, line = both(options=FLATTENING)
+    assert "batching = host" in line
+    assert all(
+        own["position_ids"][:, : host["position_ids"].shape[1]].equal(host["position_ids"])
+        for own, host in zip(ours.batches, stock.batches, strict=True)
+    )
+    assert sum(ours.output_positions) < 0.85 * sum(stock.output_positions)
+    assert_same_training(ours, stock)

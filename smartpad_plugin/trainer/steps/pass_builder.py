@@ -43,11 +43,13 @@ class PassBuilder:
 
     def take(self, batches: Sequence[Any], counts: Sequence[Any]) -> Samples | None:
         """`counts` holds the trainer's count of labels for each micro-batch, or None."""
-        log, read = self.attachment.run.log, partial(self.packs.read, self.reader) if self.packs else self.reader
+        read = self.reader
+        if self.packs:
+            read = partial(self.packs.read if self.layout.flatten else self.packs.read_whole, read)
         try:
             return self.objective.read(read, batches, counts)
         except Unsuitable as reason:
-            log.info(f"some batches keep the host's layout: {reason}")
+            self.attachment.run.log.info(f"some batches keep the host's layout: {reason}")
             return None
 
     def pool(self, samples: Samples | None) -> Samples | None:
@@ -132,6 +134,14 @@ class PassBuilder:
             )
         if samples is None:
             return None
+        if self.packs and not self.layout.flatten:
+            (built,) = self.build(
+                samples,
+                [PassPlan([*range(len(samples.lengths))], batch["input_ids"].shape[1], None)],
+                count,
+                weighed=False,
+            )
+            return replace(built, inputs=dict(batch), lent=samples.lent)
         area = sum(samples.areas) or len(samples.tokens["input_ids"])
         planned = self.plan(samples, area=area).passes
         if not insist and (not self.layout.flatten or self.gains_nothing(samples, planned)):

@@ -85,7 +85,7 @@ class ProbeCache:
     def _probe_rows(self, model: Any, batches: Sequence[Any], own_packs: bool, checks: Checks) -> _Made:
         attachment, decision = self._attachment, self._attachment.ruling.decision.checked()
         decision = decision if decision.isolates == own_packs else replace(decision, isolates=own_packs)
-        if not decision.lays_out:
+        if not decision.makes_passes:
             return _Made(decision, None)
         rows = 2 if checks.loss.unit == "pair" else 1
         read = _reader(rows, checks.support_of(model), is_sharded(model))
@@ -113,7 +113,7 @@ class ProbeCache:
             if not own_packs:
                 return _Made(decision if isinstance(refusal, OddRows) else decision.checked(), None, stands=False)
         findings = checks.by_probe(decision, model)
-        if real and findings.decision.lays_out and not findings.decision.only_isolates:
+        if real and findings.decision.makes_passes and not findings.decision.only_isolates:
             real = replace(real, blanks=_blanks(read, packs, batches)) if isinstance(read, MultimodalReader) else real
             with rehearsing(checks, model, real, sided, builder_of) as check:
                 findings = checks.by_rehearsal(findings, check)
@@ -125,7 +125,7 @@ class ProbeCache:
         if findings.decision.fixes_sizes:
             attachment.budgeting.fix(sizes[0])
             attachment.run.log.info(f"the model is compiled, so passes have these sizes: {', '.join(map(str, sizes))}")
-        return _Made(findings.decision, builder_of(findings) if findings.decision.lays_out else None)
+        return _Made(findings.decision, builder_of(findings) if findings.decision.makes_passes else None)
 
     def _probe_media(self, model: Any, batches: Sequence[Any], made: _Made) -> _Made:
         """The probe's samples have no images, so the first real ones are tried. Until then only text is taken."""
@@ -148,7 +148,7 @@ class ProbeCache:
     ) -> _Made:
         """Each form of a host's packs is tried when any rank first draws one."""
         known, attachment = made.apart[training], self._attachment
-        if made.decision.isolates:
+        if made.decision.isolates or not made.decision.lays_out:
             return made
         new = {form for form in map(form_of, batches) if form and form not in known}
         if not all_reduce_max(attachment.trainer.args.device, [len(new)])[0]:
@@ -159,7 +159,11 @@ class ProbeCache:
             attachment.run.log.info(attend_to_each_other(_TAKES_BOUNDS))
         reasons = [each for each in known.values() if isinstance(each, str)]
         if training and len(reasons) == len(known):
-            return made._replace(decision=made.decision.without(reasons[0]).checked(), builder=None)
+            decision = made.decision.without(reasons[0], "flatten").checked()
+            whole = replace(
+                builder, decision=decision, layout=replace(builder.layout, flatten=False, shares=False), group=None
+            )
+            return made._replace(decision=decision, builder=whole if decision.makes_passes else None)
         return made
 
     def _announce(self, decision: Decision) -> None:
