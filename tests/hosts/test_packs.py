@@ -74,7 +74,7 @@ def test_a_system_prompt_is_computed_once_in_a_step(job, tmp_path):
 
 # The hosts themselves fail on the other pairs of family and format, at least without a GPU.
 FAMILIES = {
-    "llamafactory": [("lfm2", "neat"), ("lfm2", "plain"), ("granitemoehybrid", "neat"), ("qwen3_5", "plain")],
+    "llamafactory": [("lfm2", "neat"), ("lfm2", "plain"), ("granitemoehybrid", "plain"), ("qwen3_5", "plain")],
     "axolotl": [("qwen3_5", "neat"), ("gemma3", "neat"), ("qwen3_5", "neat, flash")],
 }[HOST]
 
