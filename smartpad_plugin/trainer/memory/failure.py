@@ -46,6 +46,6 @@ def does_not_fit(facts: RunFacts, shape: Shape, needed: str, available: str, lay
         what = f"A micro-batch{size}, which cannot be split in this run, {layers},"
         remedy = f"Lower the micro-batch size or {facts.length_key}"
     return DoesNotFit(
-        f"out of memory. {what} needs {needed} bytes, weights and optimizer included, and {available}. {remedy}, or "
-        "give the run more memory. Nothing was cut."
+        f"the run is out of memory. {what} needs {needed} bytes, weights and optimizer included, and {available}. "
+        f"{remedy}, or give the run more memory. Nothing was cut."
     )
