@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from .watch import Record
+from .watch import Record, in_probe
 
 TOLERANCE = 1e-4
 
@@ -43,7 +43,7 @@ def sample_losses(trainer: Any) -> dict[tuple[int, ...], float]:
     losses = {}
 
     def note(module: Any, args: Any, batch: dict[str, Any], output: Any) -> None:
-        for row, span in _spans(batch) if torch.is_grad_enabled() else ():
+        for row, span in _spans(batch) if torch.is_grad_enabled() and not in_probe() else ():
             loss = torch.nn.functional.cross_entropy(output.logits[row, span[:-1]], batch["labels"][row, span[1:]])
             losses[tuple(batch["input_ids"][row, span].tolist())] = loss.item()
 

@@ -116,10 +116,10 @@ def test_prompt_tuning_is_not_flattened(both):
     assert_same_training(ours, stock)
 
 
-def test_the_users_length_grouping_is_left_alone(both):
+def test_the_users_length_grouping_decides_what_a_step_holds(both):
     stock, ours, line = both(train_sampling_strategy="group_by_length")
-    assert "batching = host" in line
-    assert [len(batch["input_ids"]) for batch in ours.batches] == [len(batch["input_ids"]) for batch in stock.batches]
+    assert "batching = flatten" in line
+    assert_same_training(ours, stock)
 
 
 @pytest.mark.parametrize("batching", ["auto", "host"])

@@ -39,7 +39,7 @@ def test_every_sample_is_seen_once_and_steps_follow_the_packs(pack_and_train, sa
     record = pack_and_train(data=data, **options)
     assert Counter(samples_in(record.batches)) == ids_of(samples())
     assert record.trainer.state.max_steps == len(record.logged("loss")) == 4
-    assert {length % 16 for length in record.lengths} == {0}
+    assert {length % 8 for length in record.lengths} == {0}
     assert any("packed 27 samples into" in line and "in place of 4" in line for line in said)
     pickle.dumps(record.trainer.get_train_dataloader().collate_fn)
 

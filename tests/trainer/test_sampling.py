@@ -13,9 +13,8 @@ if hasattr(trainer_pt_utils, "BatchRebalanceSampler"):
     def rows(record):
         return [len(batch["input_ids"]) for batch in record.batches]
 
-    def test_auto_keeps_rebalanced_micro_batches_and_aligns_them(both):
-        stock, ours, line = both(settings={"pad_to_multiple_of": 16}, **REBALANCED)
-        assert "batching = host: `train_sampling_strategy: batch_rebalance`" in line
+    def test_rebalanced_micro_batches_can_be_kept_and_aligned(both):
+        stock, ours, _ = both(settings={"pad_to_multiple_of": 16, "batching": "host"}, **REBALANCED)
         assert max(rows(stock)) > 4, "the sampler did not rebalance"
         assert rows(ours) == rows(stock)
         assert samples_in(ours.batches) == samples_in(stock.batches)
@@ -23,11 +22,11 @@ if hasattr(trainer_pt_utils, "BatchRebalanceSampler"):
         assert not any(length % 16 for length in ours.lengths)
         assert_same_training(ours, stock)
 
-    @pytest.mark.parametrize("layout", ["flatten", "regroup"])
-    def test_a_forced_layout_takes_micro_batches_of_unequal_size(both, layout):
+    @pytest.mark.parametrize("layout", ["auto", "regroup"])
+    def test_a_layout_takes_micro_batches_of_unequal_size(both, layout):
         stock, ours, line = both(settings={"batching": layout, "tokens_per_pass": 128}, **REBALANCED)
-        assert f"batching = {layout}" in line
+        assert f"batching = {layout.replace('auto', 'flatten')}" in line
         assert rows(ours) != rows(stock)
-        assert ours.flattened == (layout == "flatten")
+        assert ours.flattened == (layout == "auto")
         assert sorted(samples_in(ours.batches)) == sorted(samples_in(stock.batches))
         assert_same_training(ours, stock)

@@ -54,9 +54,7 @@ def test_every_label_has_its_own_context_and_weight(model, drawn, skips):
 
     expected = sum(alone(batch) / denominator for batch, (_, denominator) in zip(batches, drawn, strict=True))
     models = Models([model], lambda _: ModelSupport(), False)
-    found = run_pass(
-        each, models, Tokens("smartpad", skips), None, lambda given: model(**given, use_cache=False)
-    ).output.loss
+    found = run_pass(each, models, Tokens("smartpad", skips), None, lambda given: model(**given, use_cache=False)).loss
     gradients = [torch.autograd.grad(loss, list(model.parameters())) for loss in (found, expected)]
     torch.testing.assert_close(found.double(), expected, rtol=1e-5, atol=1e-6)
     torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-5)
