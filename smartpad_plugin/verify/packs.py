@@ -70,7 +70,7 @@ class Neighbours:
 
     def _middle_states(self, inputs: dict[str, Any]) -> torch.Tensor:
         hidden: list[torch.Tensor] = []
-        backbone = unwrap_model(self.model).base_model
+        backbone = unwrap_model(self.model).get_decoder()
         with backbone.register_forward_hook(lambda _, __, output: hidden.append(output[0]), prepend=True):
             self.loss_of(inputs)
         return hidden[0][0, self._middle].float()

@@ -120,7 +120,7 @@ def test_a_model_that_uses_its_cache_finds_no_bounds(trainer, samples, said, che
     for record in (stock, ours):
         record.trainer.model.config.use_cache = True
         record.trainer.train()
-    assert any(ATTEND in line for line in said) != checkpointing
+    assert any(f"{ATTEND}. `use_cache: false`" in line for line in said) != checkpointing
     assert attachment_of(ours.trainer).decision.layout == "flatten"
     assert not [line for line in said if "keep the host's layout" in line]
     (assert_close_in_bf16 if bf16 else assert_same_training)(ours, stock)
@@ -199,4 +199,12 @@ def test_packs_that_cannot_be_flattened_stay_whole_and_skip_the_output_layer(bot
         for own, host in zip(ours.batches, stock.batches, strict=True)
     )
     assert sum(ours.output_positions) < 0.85 * sum(stock.output_positions)
+    assert_same_training(ours, stock)
+
+
+def test_a_head_that_calls_its_decoder_itself(both):
+    stock, ours, line = both(
+        partial(build_model, "opt", ffn_dim=96, word_embed_proj_dim=48, dropout=0.0), options=FLATTENING
+    )
+    assert "batching = flatten" in line
     assert_same_training(ours, stock)

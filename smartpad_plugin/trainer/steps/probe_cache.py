@@ -30,6 +30,7 @@ from .pass_builder import PassBuilder
 from .rehearsal import reading_of, rehearse_batch, rehearsing
 
 _TAKES_BOUNDS = "FlashAttention on one row, or a collator that gives no mask,"
+_WITHOUT_CACHE = "`use_cache: false`, or under FlashAttention one row in a micro-batch,"
 
 
 class _Made(NamedTuple):
@@ -155,8 +156,9 @@ class ProbeCache:
             return made
         for form in sorted(set().union(*from_every_rank(new)), key=repr):
             known[form] = reading_of(attachment.checks(training), model, builder, form)
-        if training and False in known.values() and not (attachment.facts.keeps_apart or attachment.plan.packing):
-            attachment.run.log.info(attend_to_each_other(_TAKES_BOUNDS))
+        joined = next((form for form, apart in known.items() if apart is False), None)
+        if training and joined and not (attachment.facts.keeps_apart or attachment.plan.packing):
+            attachment.run.log.info(attend_to_each_other(_TAKES_BOUNDS if joined.mask_type else _WITHOUT_CACHE))
         reasons = [each for each in known.values() if isinstance(each, str)]
         if training and len(reasons) == len(known):
             decision = made.decision.without(reasons[0], "flatten").checked()
