@@ -162,6 +162,14 @@ class RunFacts:
         return self.host_layout in _PACKERS
 
     @property
+    def stock_multiple(self) -> int:
+        """What the host rounds a row to, also where it fills its rows to the length limit."""
+        packs_rows = self.host == "llamafactory" and self.host_packs and self.stage == "sft"
+        if self.max_length and (self.pad_to_max_length or packs_rows):
+            return -(-self.max_length // self.host_multiple) * self.host_multiple
+        return 1 if self.host_layout == HostLayout.BATCH_FLATTENING else self.host_multiple
+
+    @property
     def keeps_layout(self) -> bool:
         """Whether `host_layout` says more than which samples a step holds."""
         return self.host_layout not in (None, *_READABLE)

@@ -133,7 +133,7 @@ class Packs:
         if not isinstance(ids, torch.Tensor):
             return reader(batches)
         rows = reader([_as_rows(batch, torch.ones_like(ids))])
-        return replace(rows, blanks={}, lent=ids.numel() - int(real_by_id(batch, self.pad_id)))
+        return replace(rows, blanks={}, lent=ids.numel() - int(real_by_id(batch, self.pad_id).sum()))
 
     def _within_reach(self, samples: Samples) -> Samples:
         if self.longest and samples.lengths.max() > self.longest:
@@ -182,11 +182,11 @@ class Packs:
 
 
 def real_by_id(batch: Batch, pad_id: int) -> torch.Tensor:
-    """How many tokens come before the run of unlabelled pad ids at the end of each row."""
+    """For each row, how many tokens come before the run of unlabelled pad ids at its end."""
     real: torch.Tensor = batch["input_ids"] != pad_id
     if getattr(batch.get("labels"), "shape", None) == real.shape:
         real |= batch["labels"] != IGNORE_INDEX
-    return real.flip(-1).cumsum(-1).count_nonzero()
+    return real.flip(-1).cumsum(-1).count_nonzero(-1)
 
 
 def _as_rows(batch: Batch, mask: torch.Tensor) -> dict[str, Any]:

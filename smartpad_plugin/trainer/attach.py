@@ -5,7 +5,7 @@ import os
 from functools import partial
 from typing import Any
 
-from ..config.facts import HostLayout, RunConfig, RunFacts
+from ..config.facts import RunConfig, RunFacts
 from ..config.launch import with_launch
 from ..config.settings import BLOCK_KEY, MULTIPLE_KEY, read_settings
 from ..config.values import count
@@ -80,7 +80,7 @@ def _connect(attachment: Attachment) -> None:
     pack_training = packer.for_training if packing and packing.training else None
     pack_evaluation = packer.for_evaluation if packing and packing.evaluation else None
     keep_order = order.for_prediction if order.grouped_by_host else None
-    as_given = facts.host_layout not in (None, HostLayout.BALANCE_LABELS) or facts.pad_to_max_length or bool(packing)
+    as_given = facts.keeps_layout or bool(packing and packing.training)
     count_stock = partial(attachment.counter.count_stock, facts, as_given)
     routes: dict[str, list[bridge.Layer | None]] = {
         # The collators may change the plan, so it is published after them. The packer wraps the collator in use.

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ..config.facts import FLATTENERS, RunFacts
+from ..config.facts import RunFacts
 from ..data.collation.fields import IGNORE_INDEX
 from ..data.packing.collator import CUT_TOKENS
 from ..models.parts import unwrap_model
@@ -78,12 +78,13 @@ class TokenCounter:
         before, loss = self._sums.get("positions", 0), original(model, inputs, *args, **kw)
         ids: Any = given.get("input_ids")
         mask: Any = given.get("attention_mask")
-        if as_given and torch.is_tensor(ids):  # A flattened row has only smartpad's padding.
-            positions = self._real_by_id(given, ids.numel()) if facts.host_layout in FLATTENERS else ids.numel()
+        if torch.is_tensor(ids) and (as_given or facts.host_packs):
+            longest: Any = real_by_id(given, self._pad_id).max()
+            positions = ids.numel() if as_given else len(ids) * round_up(longest, facts.stock_multiple)
         elif getattr(mask, "ndim", 0) == 2 and not as_given:
             if "pixel_values" in given or "input_features" in given:  # A blank one is masked, and takes room.
                 mask = (mask != 0) | (ids != self._pad_id)
-            positions = len(mask) * round_up(mask.count_nonzero(1).max(), facts.host_multiple)
+            positions = len(mask) * round_up(mask.count_nonzero(1).max(), facts.stock_multiple)
         else:
             positions = self._sums.get("positions", 0) - before
         self._add(stock_passes=1, stock_positions=positions)
@@ -129,7 +130,7 @@ class TokenCounter:
 
     def _real_by_id(self, batch: Mapping[str, Any], positions: int) -> Any:
         ids: Any = batch.get("input_ids")
-        return real_by_id(batch, self._pad_id) if torch.is_tensor(ids) and ids.numel() == positions else positions
+        return real_by_id(batch, self._pad_id).sum() if torch.is_tensor(ids) and ids.numel() == positions else positions
 
     def _add(self, **amounts: Any) -> None:
         for name, amount in amounts.items():
