@@ -11,12 +11,14 @@ from .watch import Record, in_probe
 TOLERANCE = 1e-4
 
 
-def assert_same_training(ours: Record, stock: Record, resumed: bool = False) -> None:
-    """The same loss and gradient norm at every step, and the same final weights."""
+def assert_same_training(ours: Record, stock: Record, resumed: bool = False, floor: float = 0) -> None:
+    """The same loss and gradient norm at every step, and the same final weights. GRPO's loss of 0 needs a `floor`."""
     assert stock.logged("loss"), "the stock run logged no loss"
     for key in ("loss", "grad_norm", "eval_loss"):
         last = -1 if resumed and key == "eval_loss" else 0  # Axolotl evaluates once more when it resumes.
-        np.testing.assert_allclose(ours.logged(key)[last:], stock.logged(key)[last:], rtol=TOLERANCE, err_msg=key)
+        np.testing.assert_allclose(
+            ours.logged(key)[last:], stock.logged(key)[last:], rtol=TOLERANCE, atol=floor, err_msg=key
+        )
     weights = stock.weights.float().cpu()
     np.testing.assert_allclose(ours.weights.float().cpu(), weights, rtol=TOLERANCE, atol=TOLERANCE * weights.std())
 

@@ -56,12 +56,14 @@ class Loss:
         caveat: Why samples must stay in their micro-batch, or why `unit` is None.
         reads_logits: False vouches that the trainer hands the labels to the model, and takes nothing from its output
             but the loss. smartpad may then compute that loss itself, with a weight for each label and in chunks.
-        masks_padding: True vouches that a loss without a `unit` ignores padded positions too, so soft rules may pad.
+        masks_padding: True vouches that a loss without a `unit` ignores padded positions too. Soft rules may
+            then pad, and the padding is removed within each call of the model.
         reads: What a loss over pairs needs of each row. `answer` vouches that it reads the output only where a label
             follows, and `end` only at the last token. The trainer then gets the rows without their start.
         by_function: True vouches that the trainer's `compute_loss_func` or label smoother takes the place of the
             model's loss, and is a sum over the labelled tokens, each from its own logits. It is divided by
             `num_items_in_batch` where it gets that, and by its own labels otherwise.
+        known_within: Like `masks_padding`, but only for what happens within `compute_loss`. Batches are not padded.
     """
 
     unit: Literal["token", "pair"] | None
@@ -70,6 +72,7 @@ class Loss:
     masks_padding: bool = False
     reads: Literal["row", "answer", "end"] = "row"
     by_function: bool = False
+    known_within: bool = False
 
 
 @dataclass(frozen=True)

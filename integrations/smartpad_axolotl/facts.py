@@ -19,6 +19,7 @@ from smartpad_plugin.verify.loss import ADDS_TOKEN_MEAN, pair_loss
 
 HOST = "axolotl"
 PLUGIN = "smartpad_axolotl.SmartPadPlugin"
+DISTILLATION = Loss(None, "the kd plugin's targets belong to the rows of each micro-batch", known_within=True)
 
 _DEFAULT_SEQUENCE_LEN = 512
 _DEFAULT_MULTIPLE = 64
@@ -113,10 +114,18 @@ def _tuning(keys: Keys) -> Tuning:
 
 def _loss(keys: Keys, plugins: object) -> Loss | None:
     if (stage := _stage(keys)) not in _KNOWN_STAGES:
-        return Loss(None, f"`rl: {stage}` builds its batches from what the model generates")
+        return Loss(
+            None,
+            f"`rl: {stage}` builds its batches from what the model generates",
+            masks_padding=stage in ("grpo", "gdpo"),
+        )
     own_loss = next((f"the {name} plugin" for name in _OWN_LOSSES if f"integrations.{name}." in str(plugins)), None)
     if own_loss := own_loss or keys.first_set("process_reward_model"):
-        return Loss(None, f"{own_loss} has a loss that smartpad does not know")
+        return (
+            DISTILLATION
+            if own_loss == "the kd plugin"
+            else Loss(None, f"{own_loss} has a loss that smartpad does not know")
+        )
     if stage == "orpo" or (stage == "simpo" and (keys.first_positive("cpo_alpha") or not keys.given("cpo_alpha"))):
         return Loss("pair", ADDS_TOKEN_MEAN, reads="row" if stage == "orpo" else "answer")
     return pair_loss(re.findall(r"\w+", keys.text("dpo_loss_type") or "")) if stage in ("dpo", "ipo") else None

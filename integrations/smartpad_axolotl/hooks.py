@@ -17,10 +17,10 @@ from smartpad_plugin.planning.plan import Plan
 from smartpad_plugin.run import read_run
 from smartpad_plugin.seams import class_name
 from smartpad_plugin.trial.driver import Driver
-from smartpad_plugin.verify.loss import describe
+from smartpad_plugin.verify.loss import describe, unread_trainer
 
 from .driver import Axolotl
-from .facts import HOST, PLUGIN, is_listed, read_facts
+from .facts import DISTILLATION, HOST, PLUGIN, is_listed, read_facts
 from .tokens import relabel_conversations
 
 _TEXT_COLLATOR = "axolotl.utils.collators.batching.DataCollatorForSeq2Seq"
@@ -31,6 +31,7 @@ _KEEP_THE_LOSS = (
     "axolotl.core.trainers.mixins.activation_checkpointing.ActivationOffloadingMixin",
     "axolotl.core.trainers.mixins.layer_offloading.LayerOffloadingMixin",
 )
+_DISTILS = "axolotl.integrations.kd.trainer.AxolotlKDTrainer"
 _SUM_TOKENS = ("axolotl.monkeypatch.loss.dft", "axolotl.monkeypatch.loss.eaft")
 _NOT_LISTED = f"Axolotl will not use smartpad until the config has `plugins: [{PLUGIN}]`."
 
@@ -65,6 +66,8 @@ def smartpad_describe_loss(trainer: Any) -> Loss | None:
         return None
     if getattr(trainer.args, "orpo_alpha", None):
         return Loss(None, "`orpo_alpha` replaces the model's loss")
+    if _DISTILS in map(class_name, type(trainer).__mro__):
+        return unread_trainer(trainer, (*_KEEP_THE_LOSS, _DISTILS)) or DISTILLATION
     function = getattr(trainer.compute_loss_func, "func", trainer.compute_loss_func)
     return describe(trainer, _KEEP_THE_LOSS, sums_tokens=getattr(function, "__module__", None) in _SUM_TOKENS)
 

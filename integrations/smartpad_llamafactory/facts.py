@@ -17,6 +17,7 @@ from smartpad_plugin.verify.loss import pair_loss
 
 HOST = "llamafactory"
 GENERATES = "PPO builds its batches from what the model generates"
+ASFT = Loss(None, "`use_asft_loss` adds a loss over each micro-batch", known_within=True)
 DEFAULT_MICRO_BATCH = 8
 
 _DEFAULT_CUTOFF = 2048
@@ -98,6 +99,7 @@ def _expected(keys: Keys, stage: str) -> TrainerFacts:
     return TrainerFacts(
         _loss(keys, stage),
         (ModelFacts(checkpointing=_checkpointing(keys), foreign_code=unsloth),),
+        router_loss=keys.first_positive("moe_aux_loss_coef") is not None,
         updates_in_backward=layerwise or (keys.text("optim") or "").endswith(("lomo", "wise")),
         trusts_remote_code=keys.flag("trust_remote_code"),
     )
@@ -120,8 +122,8 @@ def _tuning(keys: Keys) -> Tuning:
 def _loss(keys: Keys, stage: str) -> Loss | None:
     if stage == "ppo":
         return Loss(None, GENERATES)
-    if setting := keys.first_set("use_asft_loss") or keys.first_positive("moe_aux_loss_coef"):
-        return Loss(None, f"{setting} adds a loss over each micro-batch")
+    if keys.flag("use_asft_loss"):
+        return ASFT
     if keys.given("mixture_of_depths"):
         return Loss(None, "`mixture_of_depths` chooses tokens within each row")
     kind = "bco" if keys.first_positive("pref_bco_weight") else keys.text("pref_loss") or "sigmoid"

@@ -14,10 +14,10 @@ from smartpad_plugin.planning.plan import Plan
 from smartpad_plugin.run import read_run
 from smartpad_plugin.seams import class_name, comes_from
 from smartpad_plugin.trial.driver import Driver
-from smartpad_plugin.verify.loss import custom_loss, describe, pair_loss
+from smartpad_plugin.verify.loss import custom_loss, describe, pair_loss, unread_trainer
 
 from .driver import LlamaFactory
-from .facts import GENERATES, HOST, other_engine, read_facts
+from .facts import ASFT, GENERATES, HOST, other_engine, read_facts
 from .modules import TRAINERS
 
 _COLLATORS = "llamafactory.data.collator"
@@ -51,8 +51,10 @@ def smartpad_describe_loss(trainer: Any) -> Loss | None:
     stage = next((_STAGES[name] for name in map(class_name, type(trainer).__mro__) if name in _STAGES), None)
     if stage in ("pt", "sft"):
         chosen = vars(trainer.finetuning_args).get  # Older hosts lack some of these losses.
-        weighs_tokens = (chosen("use_dft_loss") or chosen("use_eaft_loss")) and not chosen("use_asft_loss")
-        return describe(trainer, _STAGES, weighs_tokens and comes_from(trainer.compute_loss_func, [HOST]))
+        is_the_hosts = comes_from(trainer.compute_loss_func, [HOST])
+        if chosen("use_asft_loss") and is_the_hosts:
+            return unread_trainer(trainer, _STAGES) or ASFT
+        return describe(trainer, _STAGES, (chosen("use_dft_loss") or chosen("use_eaft_loss")) and is_the_hosts)
     if stage == "ppo":
         return Loss(None, GENERATES, masks_padding=True)
     if stage is None:

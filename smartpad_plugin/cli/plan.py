@@ -117,6 +117,7 @@ def _planned(
         "stage": facts.stage if acts else None,
         "verdict": verdict(decision, facts, made),
         "doubt": doubts(decision, facts, with_data) if acts else "",
+        "level": decision.level if acts else "none",
         "gains": list(gains(decision, facts)) if acts else [],
         "declined": {name: why for name, why in decision.transforms().items() if why} if acts else {},
         **made.to_dict(),

@@ -14,9 +14,10 @@ Result = Mapping[str, Any]
 
 _BAR = 48
 _HEADER = ("for each step", "passes", "positions", "padding", "shared", "logits", "speed-up\nlimit", "same\ncurve")
-_NAMES = {"stock": "today", "host": "aligned only", "packs": "packs laid out"}
+_NAMES = {"stock": "today", "host": "aligned only", "packs": "packs laid out", "calls": "within calls"}
 _GAINS = {
     "padding": "less padding",
+    "calls": "less padding within each call",
     "passes": "fewer passes",
     "prompts": "shared prompts",
     "logits": "fewer logits",
@@ -42,7 +43,8 @@ def print_plan(result: Result) -> None:
     summary.add_row("pad_to_multiple_of", Text(str(result["pad_to_multiple_of"]), style="bold green"))
     summary.add_row("pad token", literal(result["pad_token"] or "not known yet"))
     summary.add_row("padding side", f"{result['padding_side']}, and left for generation")
-    summary.add_row("batching", "packing" if packing and packing["training"] else result["batching"])
+    batching = "host, without padding within each call" if result["level"] == "call" else result["batching"]
+    summary.add_row("batching", "packing" if packing and packing["training"] else batching)
     console.print("", summary)
     _print_list(console, "why", result["reasons"], "bold")
 

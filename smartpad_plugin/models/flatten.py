@@ -33,7 +33,7 @@ class Flattener:
                 )
             else:
                 for backbone in self._backbones:
-                    before, after = partial(_go_in, inner, spans), partial(_come_out, inner, spans)
+                    before, after = partial(go_in, inner, spans), partial(_come_out, inner, spans)
                     stack.enter_context(backbone.register_forward_pre_hook(before, with_kwargs=True, prepend=True))
                     stack.enter_context(backbone.register_forward_hook(after, prepend=True))
             yield linear
@@ -52,7 +52,7 @@ def _whole(spans: Spans, backbone: Any, args: tuple[Any, ...], kwargs: dict[str,
         raise NotImplementedError("your code cuts smartpad's flat row. Remove the cut, or `smartpad.packing`")
 
 
-def _go_in(
+def go_in(
     inner: BackboneInputs, spans: Spans, backbone: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
     ids = args[0] if args else kwargs.get("input_ids")

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from ..data.collation.fields import IGNORE_INDEX
 from ..step.memory import Load
 from ..step.passes import Pass
 from ..step.spans import Spans
@@ -24,6 +25,16 @@ def load_of_batch(inputs: Any, config: Any) -> Load:
         else {f"{name} squared": _scores(each, config) for name, each in rows.items()}
     )
     return {"the host's batch": 1, **{name: each.numel() for name, each in tensors.items()}, **squares}
+
+
+def load_of_calls(inputs: Any, distinct: float = 1) -> Load:
+    """Further counts of a micro-batch whose calls lose their padding, and compute a `distinct` share of the rest."""
+    rows = {
+        name: each for name, each in _tensors(inputs).items() if name.endswith(("mask", "labels")) and each.ndim == 2
+    }
+    counts = {name: (each != (IGNORE_INDEX if "labels" in name else 0)).sum(1).tolist() for name, each in rows.items()}
+    load = {f"{name} tokens": int(sum(own) * (1 if "labels" in name else distinct)) for name, own in counts.items()}
+    return load | {f"{name} squares": sum(each**2 for each in own) for name, own in counts.items()}
 
 
 def load_of_pass(each: Pass, models: Models) -> Load:

@@ -6,6 +6,7 @@ padding changes nothing before it.
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -28,9 +29,8 @@ def find_mixers(model: Any, names: Sequence[str]) -> list[Any]:
 
 @contextmanager
 def in_rows(mixers: Sequence[Any], lengths: Sequence[int], multiple: int) -> Iterator[None]:
-    rows = _Rows(lengths, multiple)
     with ExitStack() as stack:
-        for mixer in mixers:
+        for mixer, rows in product(mixers, [_Rows(lengths, multiple)] if mixers else []):
             stack.enter_context(routed(mixer, "forward", rows.mix))
         yield
 
@@ -47,6 +47,7 @@ def arrange_rows(lengths: Sequence[int], multiple: int) -> tuple[Groups, list[tu
 class _Rows:
     def __init__(self, lengths: Sequence[int], multiple: int) -> None:
         groups, self._shapes = arrange_rows(lengths, multiple)
+        self._length = sum(lengths)
         sequences = np.split(np.arange(sum(lengths)), np.cumsum(lengths)[:-1])
         tables = (
             padded([sequences[each] for each in np.resize(group, rows)], width)
@@ -57,7 +58,10 @@ class _Rows:
 
     def mix(self, forward: Callable[..., torch.Tensor], *args: Any, **kwargs: Any) -> torch.Tensor:
         """The mask, the cache and any boundaries describe the flat row, so the mixer gets none of them."""
-        flat = (args[0] if args else kwargs["hidden_states"]).squeeze(0)
+        states = args[0] if args else kwargs["hidden_states"]
+        if states.shape[:2] != (1, self._length):  # Another call of the model.
+            return forward(*args, **kwargs)
+        flat = states.squeeze(0)
         parts = self._into_rows(flat).split([rows * width for rows, width in self._shapes])
         outputs = [forward(part.reshape(*shape, -1)) for part, shape in zip(parts, self._shapes, strict=True)]
         return self._back(torch.cat([each.flatten(0, 1) for each in outputs]))[None]

@@ -21,9 +21,12 @@ Transform = Literal["flatten", "regroup", "merge", "skip", "share", "shard"]
 - `share` computes a start that samples have in common once. It needs `flatten`.
 - `shard` gives each rank of a Ulysses group a stretch of every pass. It needs `flatten` and `regroup`.
 """
-Change = Transform | Literal["pad", "isolate", "probe", "measure", "keep", "recompute"]
+Change = Transform | Literal["call", "step", "pad", "isolate", "probe", "measure", "keep", "recompute"]
 """What it can do besides.
 
+- `call` removes the padding within each call of the model, where the micro-batches stay the host's. What rules out
+  `flatten` rules this out too.
+- `step` stands for `flatten`, `regroup`, `merge` and `shard`, and leaves `call`.
 - `pad` pads the host's batches for a soft rule.
 - `isolate` keeps packed samples apart.
 - `probe` runs the probe.
@@ -39,6 +42,11 @@ GROUPING_WARNING = (
 )
 
 _KEYS: dict[Transform, str] = {"merge": "tokens_per_pass", "skip": "skip_unlabelled", "share": "share_prefixes"}
+_IMPLIED: dict[Change, tuple[Change, ...]] = {
+    "flatten": ("flatten", "call"),
+    "step": ("flatten", "regroup", "merge", "shard"),
+}
+_WITHIN_CALLS = "the micro-batches stay the host's, and padding is removed within each call of the model"
 _GAINS = {
     "flatten": "each step keeps its samples, laid end to end",
     "regroup": "each step keeps its samples, and similar lengths share a micro-batch",
@@ -63,7 +71,9 @@ class Decision:
 
     def without(self, reason: str | None, *transforms: Change) -> "Decision":
         """Decline these changes, or else all transforms. Without a reason nothing happens. The first one stays."""
-        found = dict.fromkeys(transforms or get_args(Transform), reason) if reason else {}
+        given = transforms or get_args(Transform)
+        named: list[Change] = [each for change in given for each in _IMPLIED.get(change, (change,))]
+        found = dict.fromkeys(named, reason) if reason else {}
         return replace(self, declined={**found, **self.declined})
 
     def __or__(self, other: "Decision") -> "Decision":
@@ -74,10 +84,22 @@ class Decision:
     def layout(self) -> Layout:
         if self.isolates:
             return "flatten"
+        if self.unpads:
+            return "host"
         if self.settings.batching != "auto":
             return self.settings.batching
         allowed = [layout for layout in EXACT_LAYOUTS if layout not in self.declined and not self._stays_host]
         return allowed[0] if allowed else "host"
+
+    @property
+    def unpads(self) -> bool:
+        """Whether padding is removed within each call, since the step cannot be laid out."""
+        wanted = self.settings.batching in ("auto", "flatten") and not self.isolates
+        return wanted and "flatten" in self.declined and "call" not in self.declined
+
+    @property
+    def level(self) -> Literal["step", "call", "none"]:
+        return "step" if self.lays_out else "call" if self.unpads else "none"
 
     @property
     def _stays_host(self) -> str | None:
@@ -105,7 +127,7 @@ class Decision:
     @property
     def makes_passes(self) -> bool:
         """Packs that stay as they are can still skip the output layer."""
-        return self.lays_out or self.skips_unlabelled
+        return self.lays_out or (self.skips_unlabelled and not self.unpads)
 
     @property
     def moves_samples(self) -> bool:
@@ -148,7 +170,7 @@ class Decision:
 
     def transforms(self) -> dict[Transform, str | None]:
         """For each transform, why the run does without it, or None. `shard` is there only if it was asked for."""
-        forced = self.settings.batching != "auto" and f"`batching: {self.settings.batching}` is set"
+        forced = self.settings.batching != "auto" and not self.unpads and f"`batching: {self.settings.batching}` is set"
         flat = None if self.layout == "flatten" else forced or self._stays_host or self.declined["flatten"]
         moving = None if self.moves_samples else self.declined.get("regroup") or flat or self.only_isolates
         found: dict[Transform, str | None] = {"flatten": flat, "regroup": moving}
@@ -175,8 +197,9 @@ class Decision:
         for warning in self._unsharded() if self.settings.strict else ():
             raise ConfigError(f"{warning} (`smartpad.strict` makes this an error.)")
         for layout in EXACT_LAYOUTS:
-            if self.settings.batching == layout and layout in self.declined:
-                raise _not_exact(f"batching: {layout}", self.declined[layout], "auto or host")
+            if self.settings.batching == layout and layout in self.declined and not self.unpads:
+                reason = self.declined["call"] if layout == "flatten" else self.declined[layout]
+                raise _not_exact(f"batching: {layout}", reason, "auto or host")
         if self.packed and self.settings.batching == "regroup":
             raise ConfigError("`smartpad.batching: regroup` would pad the samples of packs. Use auto, flatten or host.")
         if self.settings.batching == "host":  # It turns the others off.
@@ -204,6 +227,8 @@ class Decision:
         """It needs passes of smartpad's making."""
         if self.settings.batching in ("host", "group_by_length"):
             return f"`batching: {self.settings.batching}` keeps the host's micro-batches"
+        if self.unpads and (transform == "share" or (transform == "skip" and not self.pairs)):
+            return self.declined.get(transform)
         needs_moving = transform in ("merge", "shard")
         reason = self.declined.get(transform) or (self.declined.get("regroup") if needs_moving else None)
         reason = reason or self.only_isolates
@@ -245,13 +270,15 @@ class Decision:
 
     def _why_this_layout(self) -> str:
         layout = self.layout
+        if self.unpads:
+            return f"batching = within each call: {_WITHIN_CALLS}, since {self.declined['flatten']}"
         if self.only_isolates:
             return f"batching = flatten, only to keep the samples of each pack apart: {self.only_isolates}"
         if self.settings.batching != "auto":
             gain = {**_GAINS, "group_by_length": "similar lengths share a micro-batch"}.get(layout)
             return f"batching = {layout}, as set" + (f": {gain}" if gain else "")
         if layout == "host":
-            reasons = dict.fromkeys(self.declined.get(each, "") for each in EXACT_LAYOUTS)
+            reasons = dict.fromkeys(self.declined.get(each, "") for each in (*EXACT_LAYOUTS, "call"))
             return f"batching = host: {self._stays_host or '; '.join(reasons)}"
         why_not_flat = f" (no flattening: {self.declined['flatten']})" if layout == "regroup" else ""
         return f"batching = {layout}: {_GAINS[layout]}{why_not_flat}"

@@ -17,7 +17,10 @@ from .reach import scales_with_rows, unprobed
 Rule = tuple[Any, ...]
 """A reason or something false, and then each `Change` that it rules out."""
 
+UNVOUCHED = "`batching: flatten` has not vouched that the loss reads no padding"
+
 _ALL = get_args(Transform)
+_STEP = ("step", "skip")
 _PAIR_STAGES = ("dpo", "ipo", "orpo", "simpo", "rm")
 _NEEDS_HOOKS = "a compiled model would miss the hooks that pairs, towers, recurrent layers and other losses need"
 _BALANCE_LOSS = "the router's balance loss is computed over each micro-batch"
@@ -46,7 +49,7 @@ def decide(run: RunFacts, settings: Settings, trainer: TrainerFacts | None = Non
         decision = replace(decision, compiled=run.compiled)
     of_models = [rule for model in trainer.models for rule in _for_model(model, trainer, decision)]
     decision = _applied(decision, [*_for_shapes(run, decision), *_for_trainer(trainer, loss, decision), *of_models])
-    return _applied(decision, list(_for_memory(run, trainer, loss)))
+    return _applied(decision, [*_for_calls(run, trainer, loss, decision), *_for_memory(run, trainer, loss)])
 
 
 def uneven_world(world_size: int | None, degree: int) -> str | None:
@@ -83,9 +86,9 @@ def _for_layouts(run: RunFacts, decision: Decision) -> Iterator[Rule]:
     compiled = " for a compiled model" * (run.host_packs and run.compiled)
     yield kept and f"{run.host_layout} lays out the batches{compiled}", *_ALL
     yield run.sharding.in_effect and "the host shards the sequences, so the probe cannot check another layout", *_ALL
-    yield run.stage == "kto" and "KTO estimates its KL term within each micro-batch", *_ALL
+    yield run.stage == "kto" and "KTO estimates its KL term within each micro-batch", *_STEP
     yield effect, *_ALL
-    yield settings.padding_side == "left" and "`padding_side: left` asks for padded rows", *_ALL
+    yield settings.padding_side == "left" and "`padding_side: left` asks for padded rows", *_STEP
 
 
 def _for_sharding(run: RunFacts, trainer: TrainerFacts, degree: int) -> Iterator[Rule]:
@@ -116,9 +119,9 @@ def _for_shapes(run: RunFacts, decision: Decision) -> Iterator[Rule]:
 
 def _for_trainer(trainer: TrainerFacts, loss: Loss, decision: Decision) -> Iterator[Rule]:
     unknown = loss.unit is None and (loss.caveat or "the loss is not known")
-    yield unknown, *(_ALL if loss.masks_padding else (*_ALL, "pad"))
+    yield unknown, *(_STEP if loss.masks_padding else (*_STEP, "pad"))
     yield trainer.neftune and "NEFTune scales its noise by the padded length", *_ALL, "pad"
-    yield trainer.router_loss and _BALANCE_LOSS, *_ALL, "pad"
+    yield trainer.router_loss and _BALANCE_LOSS, "step", "pad"
     by_rows = "DataParallel splits each micro-batch by rows; launch one process per GPU"
     yield trainer.data_parallel and by_rows, *_ALL, "isolate", "probe"
     scales = "Transformer Engine keeps FP8 on in evaluation, so a probe would change its scales"
@@ -145,7 +148,8 @@ def _for_model(model: ModelFacts, trainer: TrainerFacts, decision: Decision) -> 
     yield _OTHER_KINDS.get(model.kind), *_ALL, "pad", "isolate", "probe"
     yield model.batch_norm and "batch normalisation mixes the samples of a micro-batch", *_ALL, "pad"
     balances = config.get("output_router_logits") and config.get("router_aux_loss_coef", 1)
-    yield (balances or config.get("aux_loss_alpha")) and _BALANCE_LOSS, *_ALL, "pad"
+    yield balances and _BALANCE_LOSS, "step", "pad"
+    yield config.get("aux_loss_alpha") and _BALANCE_LOSS, *_ALL, "pad"  # Within the layers, where it counts padding.
     yield any(map(config.get, _EXPERT_CAPACITY)) and "the experts' capacity depends on the micro-batch", *_ALL, "pad"
     yield scales_with_rows(config, trainer.longest), *_ALL, "pad"
     yield model.foreign_code and f"{model.foreign_code} is code that smartpad does not know", *_ALL, "pad"
@@ -168,6 +172,16 @@ def _for_model(model: ModelFacts, trainer: TrainerFacts, decision: Decision) -> 
     # Each chunk would gather the weights again, and ranks differ in their number of chunks.
     gathers = trainer.engine and model.output_layer != "linear"
     yield gathers and "the output layer is sharded, and is in FP8, is quantised or has an adapter", "skip"
+
+
+def _for_calls(run: RunFacts, trainer: TrainerFacts, loss: Loss, decision: Decision) -> Iterator[Rule]:
+    if not decision.unpads:
+        return
+    yield run.compiled and "a compiled model would compile again for each new shape", "call"
+    yield run.stage == "ppo" and "PPO's trainer has a loop of its own", "call"
+    yield loss.by_function and "the trainer's own function gets the model's logits", "skip"
+    known = loss.unit or loss.masks_padding or loss.known_within
+    yield not (known or decision.settings.batching == "flatten") and UNVOUCHED, "call"
 
 
 def _for_memory(run: RunFacts, trainer: TrainerFacts, loss: Loss) -> Iterator[Rule]:

@@ -3,6 +3,9 @@
 from ..config.facts import FLATTENERS, RunFacts
 from .decision import Decision
 from .plan import Plan
+from .step_rules import UNVOUCHED
+
+_WITHIN_CALLS = "keeps the host's micro-batches but removes their padding within each call of the model"
 
 
 def gains(decision: Decision, facts: RunFacts) -> dict[str, str]:
@@ -22,6 +25,7 @@ def gains(decision: Decision, facts: RunFacts) -> dict[str, str]:
         "padding": (padded and decision.layout == "flatten" and "removes the padding between samples")
         or (has_tails and "removes the padding at the end of each pack")
         or (padded and several and "batches similar lengths within each step"),
+        "calls": decision.unpads and not decision.packed and (rows > 1 or wide) and _WITHIN_CALLS,
         "passes": several and decision.merges and f"runs a step's {facts.accumulation} micro-batches in fewer passes",
         "prompts": decision.shares and decision.pairs and "computes a pair's prompt once",
         "logits": decision.skips_unlabelled and "makes logits only where there is a label",
@@ -41,7 +45,7 @@ def verdict(decision: Decision, facts: RunFacts, plan: Plan) -> str:
         *first, last = found
         return f"smartpad {', '.join([*first, f'and {last}']) if first else last}."
     aligns = f" It still aligns batches to {plan.pad_to_multiple_of}." if plan.rounding.least_multiple > 1 else ""
-    if decision.lays_out:
+    if decision.level != "none":
         return f"smartpad will not make this run faster: its micro-batches have no padding and cannot merge.{aligns}"
     reason = decision.transforms()["flatten"]
     return f"smartpad will not make this run faster: {reason}. {_remedy(decision, facts)}{aligns}"
@@ -51,6 +55,8 @@ def _remedy(decision: Decision, facts: RunFacts) -> str:
     settings = decision.settings
     if settings.batching == "host" or settings.padding_side == "left":
         return f"Set `smartpad.{'batching' if settings.batching == 'host' else 'padding_side'}: auto` to change that."
+    if decision.declined.get("call") == UNVOUCHED:
+        return "If that loss reads no padded position, `smartpad.batching: flatten` removes the padding."
     if setting := (facts.host_layout if facts.keeps_layout else None) or facts.batch_effect:
         return f"Without {setting}, smartpad would lay out the batches."
     if facts.sharding.engine == "ringmaster" and facts.sharding.ring == 1 and facts.micro_batch > 1:

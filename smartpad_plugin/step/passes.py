@@ -113,7 +113,7 @@ def build_pass(samples: Samples, planned: PassPlan, pad_id: int, target_multiple
         spans = Spans(lengths.tolist(), planned.flat_length - tokens + planned.shared, device, planned.trie)
         spans.has_media, spans.both_ways = media is not None, media is not None and media.both_ways
         if planned.width is not None or spans.forks or samples.pooled:
-            inner = _inner(samples, spans, whole, source >= 0, given, pad_id)
+            inner = backbone_inputs(samples, spans, whole, source >= 0, given, pad_id)
     if media and inner is None:
         inputs |= media.inputs(source, inputs.get("position_ids", torch.arange(source.shape[1], device=device)))
 
@@ -142,7 +142,7 @@ def build_pass(samples: Samples, planned: PassPlan, pad_id: int, target_multiple
     )
 
 
-def _inner(
+def backbone_inputs(
     samples: Samples, spans: Spans, whole: Ints, real: NDArray[np.bool_], given: Ints, pad_id: int
 ) -> BackboneInputs:
     """The trainer has the last `given` tokens of each row, at its `real` positions."""
@@ -163,6 +163,14 @@ def _flat(
     first_of_text = int((samples.media.owners[source[0]] < 0).argmax()) if samples.media else 0
     inputs["input_ids"][0, int((source >= 0).sum()) :] = inputs["input_ids"][0, first_of_text]
     return inputs
+
+
+def targets_of(labels: torch.Tensor, multiple: int) -> Targets:
+    """Of rows whose loss stays the model's own, and so has no weights. Waits for the device once."""
+    labelled = (labels != IGNORE_INDEX).cpu().numpy()
+    labelled[:, 0] = False
+    read = np.flatnonzero(labelled) - 1
+    return _targets(labels, read, np.zeros(len(read)), multiple, 0)
 
 
 def _targets(

@@ -29,6 +29,8 @@ Layer = Callable[..., Any]
 GET_TRAIN_SAMPLER = "_get_train_sampler"
 GET_EVAL_SAMPLER = "_get_eval_sampler"
 SAVE_CHECKPOINT = "_save_checkpoint"
+# GRPO and RLOO score their rows outside the loss too, for the reference and the old policy.
+SCORE_ROWS = "_get_per_token_logps_and_entropies"
 
 
 def connect(trainer: Any, routes: Mapping[str, Sequence[Layer | None]]) -> None:
@@ -80,11 +82,22 @@ def changing_loss(trainer: Any, scale: float = 1, count: Any = None) -> Abstract
 
 def loss_of(trainer: Any, model: Any, inputs: dict[str, Any], count: Any) -> Any:
     """The loss of `training_step`, from a copy of the trainer, since trainers count tokens and list metrics there."""
+    twin = _twin(trainer)
+    with twin.compute_loss_context_manager():
+        return twin.compute_loss(model, twin._prepare_inputs(inputs), num_items_in_batch=count)
+
+
+def prepared_loss_of(trainer: Any, inputs: Any, args: Sequence[Any], kwargs: Mapping[str, Any], model: Any) -> Any:
+    """The same for a call of `compute_loss` that the trainer is about to make."""
+    loss = _twin(trainer).compute_loss(model, copy.copy(inputs), *args, **kwargs)
+    return loss[0] if isinstance(loss, tuple) else loss
+
+
+def _twin(trainer: Any) -> Any:
     twin = copy.copy(trainer)
     remove_wrappers(twin)
     vars(twin).update(_copied(vars(twin)))
-    with twin.compute_loss_context_manager():
-        return twin.compute_loss(model, twin._prepare_inputs(inputs), num_items_in_batch=count)
+    return twin
 
 
 def _copied(value: Any) -> Any:

@@ -1,7 +1,7 @@
 """Counts the tokens that a trainer's model trains on. The sums stay on the device until they are asked for."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -10,9 +10,12 @@ import torch.distributed as dist
 from ..config.facts import RunFacts
 from ..data.collation.fields import IGNORE_INDEX
 from ..data.packing.collator import CUT_TOKENS
+from ..models.calls import Calls
 from ..models.parts import unwrap_model
 from ..planning.rounding import round_up
 from ..report.counts import Counts
+from ..seams import swapped
+from ..step.calls import Call
 from ..step.packs import real_by_id
 from ..step.passes import Pass
 from ..step.sides import joined
@@ -33,6 +36,13 @@ class TokenCounter:
         self._compiled = compiled
         self._sums: dict[str, Any] = {}
         self._total = Counts()
+        self._is_paused = False
+        self.calls: Calls | None = None
+        """What may flatten the calls of a micro-batch."""
+
+    def paused(self) -> AbstractContextManager[None]:
+        """For the probe's calls within a micro-batch."""
+        return swapped(self, _is_paused=True)
 
     def total(self) -> Counts:
         """Return what all ranks have counted so far. Collective, and waits for the device."""
@@ -75,7 +85,7 @@ class TokenCounter:
     ) -> Any:
         """The stock host pads each micro-batch to its longest row and to its multiple, unless it is `as_given`."""
         given = dict(joined(inputs)) if isinstance(inputs, Mapping) and not facts.sharding.in_effect else {}
-        before, loss = self._sums.get("positions", 0), original(model, inputs, *args, **kw)
+        before, loss = self._in_rows(), original(model, inputs, *args, **kw)
         ids: Any = given.get("input_ids")
         mask: Any = given.get("attention_mask")
         if torch.is_tensor(ids) and (as_given or facts.host_packs):
@@ -86,7 +96,7 @@ class TokenCounter:
                 mask = (mask != 0) | (ids != self._pad_id)
             positions = len(mask) * round_up(mask.count_nonzero(1).max(), facts.stock_multiple)
         else:
-            positions = self._sums.get("positions", 0) - before
+            positions = self._in_rows() - before
         self._add(stock_passes=1, stock_positions=positions)
         return loss
 
@@ -97,11 +107,12 @@ class TokenCounter:
 
     def count_batch(self, original: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         given = dict(inputs) if isinstance(inputs, Mapping) else {}  # Some trainers pop the labels.
-        passes: list[Mapping[str, Any]] = []
+        passes: list[Mapping[str, Any] | Call] = []
 
         def note(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
-            if torch.is_grad_enabled():
-                passes.append({**kwargs, "input_ids": args[0]} if args else kwargs)
+            if torch.is_grad_enabled() and not self._is_paused:
+                call = self.calls and self.calls.last
+                passes.append(call or ({**kwargs, "input_ids": args[0]} if args else kwargs))
 
         with ExitStack() as stack:
             if not self._compiled and (own := unwrap_model(self._trainer.model)) and not own.config.is_encoder_decoder:
@@ -112,12 +123,21 @@ class TokenCounter:
         self._add(supervised=_supervised(given), passes=1)
         return loss
 
-    def _count(self, seen: Mapping[str, Any], given: Mapping[str, Any]) -> None:
-        tokens: Any = seen.get("input_ids") if seen.get("input_ids") is not None else seen.get("inputs_embeds")
-        if torch.is_tensor(tokens) and tokens.ndim >= 2:
+    def _count(self, seen: Mapping[str, Any] | Call, given: Mapping[str, Any]) -> None:
+        if isinstance(seen, Call):
+            positions = seen.spans.total
+            self._add(real=seen.tokens, shared=seen.shared, spared=seen.real.numel() - positions)
+        else:
+            tokens: Any = seen.get("input_ids") if seen.get("input_ids") is not None else seen.get("inputs_embeds")
+            if not (torch.is_tensor(tokens) and tokens.ndim >= 2):
+                return
             positions = tokens.shape[0] * tokens.shape[1]
-            self._add(real=self._real(seen, given, positions), positions=positions)
-            self._add(recomputed=self._memory.recomputed * positions if self._memory else 0)
+            self._add(real=self._real(seen, given, positions))
+        self._add(positions=positions, recomputed=self._memory.recomputed * positions if self._memory else 0)
+
+    def _in_rows(self) -> Any:
+        """The positions so far, as they were before any call was flattened."""
+        return self._sums.get("positions", 0) + self._sums.get("spared", 0)
 
     def _real(self, seen: Mapping[str, Any], given: Mapping[str, Any], positions: int) -> Any:
         masks: Any = (batch.get("attention_mask") for batch in (seen, given))

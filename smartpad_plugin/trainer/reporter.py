@@ -113,6 +113,7 @@ class Reporter(TrainerCallback):
             "stage": attachment.facts.stage,
             "pad_to_multiple_of": attachment.plan.pad_to_multiple_of,
             "batching": "packing" if attachment.run.settings.packing else attachment.decision.layout,
+            "level": attachment.decision.level,
             "declined": self._declined(),
             **asdict(self._total),
             "padding_share": self._total.padding_share,

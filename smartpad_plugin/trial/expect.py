@@ -37,7 +37,7 @@ def expected_decision(facts: RunFacts, settings: Settings) -> Decision:
 
 def doubts(decision: Decision, facts: RunFacts, with_data: bool) -> str:
     """What only training can tell."""
-    if not (decision.makes_passes and facts.training):
+    if not ((decision.makes_passes or decision.unpads) and facts.training):
         return ""
     if not facts.model.text:
         return "The model's config could not be read, so its family or the probe may still rule this out."

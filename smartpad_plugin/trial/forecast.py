@@ -26,6 +26,7 @@ def forecast(data: Data, facts: RunFacts, decision: Decision, plan: Plan) -> dic
     settings, unpacked = decision.settings, without_packs(data, facts)
     outcomes = {each.layout: each for each in simulate(data, facts, settings, plan)}
     expected: str = "packing" if settings.packing else decision.layout
+    expected = "calls" if "calls" in outcomes else expected
     if facts.host_packs and not settings.packing:
         expected = "packs" if "packs" in outcomes else "host"
     samples = data.in_packs if data.in_packs and expected == "packs" else data

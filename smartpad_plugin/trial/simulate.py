@@ -77,6 +77,12 @@ def simulate(data: Data, facts: RunFacts, settings: Settings, plan: Plan) -> lis
             outcome("packs", laid_out(data.in_packs, facts, decision, dynamic, packs), True, decision.skips_unlabelled)
         )
     drawn = _reordered(data, _host_order(data, facts))
+    if decision.unpads and not decision.packed:
+        in_place = replace(
+            decision, declined={name: why for name, why in decision.declined.items() if name != "flatten"}
+        )
+        epoch = laid_out(drawn, facts, in_place, replace(rounding, multiple=rounding.kernel_multiple))
+        outcomes.append(outcome("calls", epoch, True, decision.skips_unlabelled))
     declined = expected_decision(unpacked, Settings()).declined
     for layout in reversed(EXACT_LAYOUTS):
         decision = _forced(unpacked, settings.model_copy(update={"batching": layout, "packing": False}))

@@ -18,6 +18,7 @@ from ..config.trainer import TrainerFacts
 from ..data.collation.formats import BatchFormat
 from ..errors import ConfigError
 from ..hooktypes import Loss, ModelSupport
+from ..models.calls import Calls
 from ..models.checkpoints import Layers
 from ..models.hooks import Hooks
 from ..models.objective import Tokens
@@ -31,6 +32,7 @@ from ..planning.rounding import Rounding
 from ..planning.step_rules import decide
 from ..run import Run
 from ..seams import comes_from
+from ..step.layout import StepLayout
 from .facts import identity_of, read_model, read_trainer, updates_in_backward
 from .findings import Findings, Ruling, narrowed
 from .probe import NOT_CAUSAL, Probe, probe_samples
@@ -125,7 +127,7 @@ class Checks:
         """Apply the rules, having tried any new hook, and take the most cautious result of any rank. Collective."""
         decision = self.by_rule()
         untried = {(hook.code, self.training) for hook in self.hooks.forward} - self.hooks.tried
-        matters = decision.makes_passes or "pad" not in decision.declined
+        matters = decision.makes_passes or decision.unpads or "pad" not in decision.declined
         if any(from_every_rank(bool(untried and matters and "probe" not in decision.declined))):
             self.hooks.tried |= untried
             with self.running(model) as trained, self.hooks.watching(trying=True):
@@ -163,6 +165,30 @@ class Checks:
                     findings = self._lay_out(findings, probe, trained=each is trained)
         findings.decision.checked()
         return findings
+
+    def for_calls(self, decision: Decision, model: Any, layout: StepLayout) -> tuple[Decision, Calls]:
+        """Collective. Tries the models alone. The loss is tried on a real micro-batch, when there is one."""
+        findings, takes_left = Findings(reduce(or_, from_every_rank(decision)), self._has_varlen_kernel()), True
+        with self.running(model) as trained:
+            for each in models_of(self.trainer, trained):
+                probe = self._probe(each)
+                reason = self._check_causal(probe)
+                reason, findings = (reason, findings) if reason else self._check_flat(probe, findings)
+                calls = Calls([each], self.support_of, replace(layout, rounding=self.probe_rounding), findings.varlen)
+                reason = reason or self.agreed(partial(probe.check_call, calls, "right"))
+                decision = findings.decision.without(reason, "call")
+                if not decision.unpads:
+                    break
+                takes_left = takes_left and not self.agreed(partial(probe.check_call, calls, "left"))
+                if decision.shares:
+                    decision = decision.without(
+                        self.agreed(partial(self._check_shared, probe, findings.varlen)), "share"
+                    )
+                findings = replace(findings, decision=decision)
+        layout = replace(layout, shares=decision.shares and layout.shares)
+        return decision.checked(), Calls(
+            models_of(self.trainer, model), self.support_of, layout, findings.varlen, takes_left
+        )
 
     def by_rehearsal(self, findings: Findings, check: Callable[[Findings], str | None]) -> Findings:
         """Collective. The most of `findings` that trains as the host does, by `check`."""

@@ -1,6 +1,7 @@
 """What a trainer's loss is made of. The built-in answer to `smartpad_describe_loss`."""
 
 from collections.abc import Collection
+from dataclasses import replace
 from typing import Any
 
 from ..hookspecs import hookimpl
@@ -18,7 +19,7 @@ _DPO = "trl.trainer.dpo_trainer.DPOTrainer"
 _REWARD = "trl.trainer.reward_trainer.RewardTrainer"
 _ORPO = {"trl.trainer.orpo_trainer.ORPOTrainer", "trl.experimental.orpo.orpo_trainer.ORPOTrainer"}
 _CPO = {"trl.trainer.cpo_trainer.CPOTrainer", "trl.experimental.cpo.cpo_trainer.CPOTrainer"}
-_MASK_PADDING = ("KTOTrainer", "GRPOTrainer")
+_MASK_PADDING = ("KTOTrainer", "GRPOTrainer", "RLOOTrainer")
 ADDS_TOKEN_MEAN = "the loss adds a mean over the chosen tokens of each micro-batch"
 # Each of these gives a pair a loss that does not depend on the other pairs of its micro-batch.
 _PER_PAIR_LOSSES = frozenset(
@@ -39,7 +40,7 @@ def describe(trainer: Any, known: Collection[str] = (), sums_tokens: bool = Fals
     """
     classes = {class_name(cls) for cls in type(trainer).__mro__}
     if (sums_tokens or _smooths_next_tokens(trainer)) and classes.isdisjoint({_DPO, _REWARD, *_ORPO, *_CPO}):
-        return _custom_trainer(trainer, known) or Loss("token", reads_logits=_SFT in classes, by_function=True)
+        return unread_trainer(trainer, known) or Loss("token", reads_logits=_SFT in classes, by_function=True)
     if custom := custom_loss(trainer, known):
         return custom
     if _DPO in classes:
@@ -61,7 +62,7 @@ def pair_loss(kinds: str | Collection[str]) -> Loss:
 
 
 def custom_loss(trainer: Any, known: Collection[str]) -> Loss | None:
-    if custom := _custom_trainer(trainer, known):
+    if custom := unread_trainer(trainer, known):
         return custom
     if getattr(trainer, "compute_loss_func", None) is not None:
         return Loss(None, "the trainer has a custom loss function")
@@ -86,9 +87,25 @@ def step_methods(cls: type) -> tuple[str, ...]:
     return tuple(dict.fromkeys([*_LOSS_METHODS, *LOOPS, *methods_of(cls, "training_step")]))
 
 
-def _custom_trainer(trainer: Any, known: Collection[str]) -> Loss | None:
+def loss_methods(cls: type) -> tuple[str, ...]:
+    """Those of them that run within `compute_loss`."""
+    outer = ("training_step", "get_batch_samples")
+    return tuple(
+        dict.fromkeys([*(name for name in _LOSS_METHODS if name not in outer), *methods_of(cls, "compute_loss")])
+    )
+
+
+def unread_trainer(trainer: Any, known: Collection[str]) -> Loss | None:
+    if (loss := _unread(trainer, known, step_methods(type(trainer)))) is None:
+        return None
+    within, function = _unread(trainer, known, loss_methods(type(trainer))), getattr(trainer, "compute_loss_func", None)
+    loss = replace(loss, masks_padding=loss.masks_padding and not is_foreign(function))
+    return replace(loss, known_within=(within is None or within.masks_padding) and not is_foreign(function))
+
+
+def _unread(trainer: Any, known: Collection[str], methods: Collection[str]) -> Loss | None:
     """The known packages have trainers too whose loss smartpad has not read."""
-    vouched, methods = {_TRAINER, _SFT, _DPO, _REWARD, *_ORPO, *_CPO, *known}, step_methods(type(trainer))
+    vouched = {_TRAINER, _SFT, _DPO, _REWARD, *_ORPO, *_CPO, *known}
     for name in methods:
         if is_foreign(vars(trainer).get(name)) or (name in _LOSS_METHODS and is_replaced(trainer, name)):
             return Loss(None, f"the trainer's `{name}` was replaced, so its loss is not known")
@@ -97,5 +114,6 @@ def _custom_trainer(trainer: Any, known: Collection[str]) -> Loss | None:
     own = foreign or [(cls, name) for cls, name in defined if name in _LOSS_METHODS and class_name(cls) not in vouched]
     if not own:
         return None
-    masks = not foreign and all(cls.__name__ in _MASK_PADDING for cls, _ in own)
-    return Loss(None, f"{own[0][0].__name__} has its own `{own[0][1]}`, so its loss is not known", masks_padding=masks)
+    if not foreign and all(cls.__name__ in _MASK_PADDING for cls, _ in own):
+        return Loss(None, f"{own[0][0].__name__} makes its loss from whole micro-batches", masks_padding=True)
+    return Loss(None, f"{own[0][0].__name__} has its own `{own[0][1]}`, so its loss is not known")

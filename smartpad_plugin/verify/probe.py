@@ -21,11 +21,13 @@ import torch
 from ..data.collation.fields import IGNORE_INDEX
 from ..data.collation.formats import BatchFormat
 from ..hooktypes import ModelSupport
+from ..models.calls import Calls
 from ..models.cross_entropy import finish_logits
 from ..models.objective import Tokens
 from ..models.parts import has_experts, output_layer, pools, unwrap_model
 from ..models.runner import Models, run_pass
 from ..planning.rounding import Rounding, round_up
+from ..planning.side import Side
 from ..step.layout import PassPlan, StepLayout
 from ..step.made_up import made_up
 from ..step.passes import Pass, build_pass
@@ -105,6 +107,17 @@ class Probe:
         batch_format.finish(batch, len(_PLAIN))
         differs = self._differ(self._run(batch, _PLAIN)[1], expected)
         return "in the probe, padding on the left changed a sample's output" if differs else None
+
+    def check_call(self, calls: Calls, side: Side) -> str | None:
+        """Why removing the padding within a call changes the output of rows that are padded on this side, or None."""
+        batch = self._pass(_PLAIN).inputs
+        BatchFormat(side).move_padding(batch)
+        expected = self._rows[: len(_PLAIN)] if side == "right" else self._run(batch, _PLAIN)[1]
+        with calls.installed(), calls.active(lambda rows, _: rows, insists=True):
+            found = self._run(batch, _PLAIN)[1]
+        if calls.last is None:
+            return "the model does not hand its rows of ids to its layers as they are"
+        return "in the probe, flattening a call changed a sample's output" if self._differ(found, expected) else None
 
     def check_causal(self) -> str | None:
         """Why a token sees those after it, or None. It may be another row that it sees, which `check_rows` tells."""

@@ -1,5 +1,6 @@
 """Foresees each pass's memory, chooses the layers that it keeps, and measures the passes that are new."""
 
+import copy
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from math import inf
@@ -8,8 +9,9 @@ from typing import Any, Protocol
 import numpy as np
 
 from ...config.facts import RunFacts
+from ...models.calls import Calls
 from ...models.checkpoints import Layers
-from ...models.loads import load_of_batch
+from ...models.loads import load_of_batch, load_of_calls
 from ...models.parts import text_config, unwrap_model
 from ...run import Run
 from ...seams import routed
@@ -46,6 +48,8 @@ class MemoryPlan:
         self.recomputed = 0.0
         """The share of the layers that the last pass computed twice."""
         self.has_grown = False
+        self.calls: Calls | None = None
+        """What may flatten the calls of a micro-batch."""
         self.start()
 
     def start(self) -> None:
@@ -212,6 +216,8 @@ class MemoryPlan:
         model, room, gauge, first = self._model, self._room, self._gauge(), self._is_first or not self._training
         own = unwrap_model(self._trainer.model)
         load = self._with_calls(each.load if each else load_of_batch(inputs, own and text_config(own)))
+        calls, given = None if each else self.calls, copy.copy(inputs)  # Some trainers pop the labels.
+        load = {**load, **load_of_calls(given)} if calls else load
         held, self._is_first = gauge.held(), False
         model.gradient_bytes = max(model.gradient_bytes, 0 if first else held - room.resting)
         peaks = None if (found := model.predict(load, first)) is None else held + found
@@ -236,6 +242,8 @@ class MemoryPlan:
         # The card's peak is this pass's only if it has risen.
         peak = held + max(timeline.stretches) if timeline else gauge.peak() * (gauge.peak() > before)
         load = self._with_calls(load, last=True)
+        if calls and calls.distinct < 1:
+            load = {**load, **load_of_calls(given, calls.distinct)}
         self._learn(held, peak, timeline, Reading(load, each.size if each else 0, first, kept, np.zeros(0)))
         if min(peak, predicted) > room.limit:
             available = f"`smartpad.memory_limit` allows {room.limit:,}"

@@ -74,7 +74,11 @@ class Evaluation:
 
         if self._loop.known is None:
             self._start(model)
+        self._probes.within = None
         builder = self._builder(model, inputs, prediction_loss_only)
+        if within := self._probes.within:
+            with within.evaluating(inputs):
+                return evaluate(None, inputs)
         if (sums := self._loop.pack_sums) is None:
             return self._run(evaluate, builder, inputs)
         labels = (inputs["labels"][:, 1:] != IGNORE_INDEX).sum(1)  # Some trainers pop them.

@@ -28,7 +28,9 @@ from ..attachment import Attachment
 from ..lengths import sizes_for_compiler
 from .pass_builder import PassBuilder
 from .rehearsal import reading_of, rehearse_batch, rehearsing
+from .within import WithinCalls
 
+_BY_PLUGIN = "a plugin's `boundaries` serve one row at a time"
 _TAKES_BOUNDS = "FlashAttention on one row, or a collator that gives no mask,"
 _WITHOUT_CACHE = "`use_cache: false`, or under FlashAttention one row in a micro-batch,"
 
@@ -39,6 +41,7 @@ class _Made(NamedTuple):
     training: bool = False
     has_met_media: bool = False
     stands: bool = True  # False if it is only for the batches that the probe was given.
+    within: WithinCalls | None = None
     apart: tuple[dict[Form, bool | str], ...] = ()
     """As `Packs.apart`, for evaluation and for training. A model that uses its cache finds no bounds in a pack."""
 
@@ -49,6 +52,9 @@ class ProbeCache:
     def __init__(self, attachment: Attachment) -> None:
         self._attachment = attachment
         self._made: dict[Any, _Made] = {}
+        self._within: dict[Any, WithinCalls] = {}
+        self.within: WithinCalls | None = None
+        """What serves the batches that `builder` was last asked about, if it gave none."""
         self._state: Any = None
         self._told_seconds = 0.0
         self._group: SequenceGroup | None = None
@@ -63,7 +69,8 @@ class ProbeCache:
             made = self._probe_packs(model, batches, made, made.builder, training)
         else:
             made = self._probe_media(model, batches, made)
-        self._made[key] = made
+        made = made._replace(decision=made.within.decision) if made.within else made
+        self._made[key], self.within = made, made.within if made.decision.unpads else None
         if made.decision is not self._attachment.decision and (
             training or not self._attachment.trainer.state.global_step
         ):
@@ -77,7 +84,7 @@ class ProbeCache:
         """Each `train()` has a state of its own, and is probed anew. So is what was probed for an evaluation alone."""
         trainer = self._attachment.trainer
         if self._state is not trainer.state:
-            self._state, self._made = trainer.state, {}
+            self._state, self._made, self._within = trainer.state, {}, {}
         trains, made = training or trainer.is_in_train, self._made.get(key)
         if made is None or not made.stands or (trains and not made.training):
             made = make(self._attachment.checks(trains))._replace(training=trains, apart=({}, {}))
@@ -87,7 +94,7 @@ class ProbeCache:
         attachment, decision = self._attachment, self._attachment.ruling.decision.checked()
         decision = decision if decision.isolates == own_packs else replace(decision, isolates=own_packs)
         if not decision.makes_passes:
-            return _Made(decision, None)
+            return self._probe_calls(model, decision, checks)
         rows = 2 if checks.loss.unit == "pair" else 1
         read = _reader(rows, checks.support_of(model), is_sharded(model))
         packs = _packs(checks, model, own_packs) if decision.packed or own_packs else None
@@ -110,9 +117,12 @@ class ProbeCache:
         except Unsuitable as reason:
             refusal = reason
         if refusal := next(filter(None, from_every_rank(refusal)), None):
-            decision = decision.without(str(refusal))
+            if isinstance(refusal, OddRows) and not own_packs:
+                return _Made(decision.without(str(refusal)), None, stands=False)
+            decision = decision.without(str(refusal), "step", "skip")
             if not own_packs:
-                return _Made(decision if isinstance(refusal, OddRows) else decision.checked(), None, stands=False)
+                decision = decision.without(str(refusal) if decision.compiled else None)
+                return self._probe_calls(model, decision.checked(), checks)._replace(stands=False)
         findings = checks.by_probe(decision, model)
         if real and findings.decision.makes_passes and not findings.decision.only_isolates:
             real = replace(real, blanks=_blanks(read, packs, batches)) if isinstance(read, MultimodalReader) else real
@@ -127,6 +137,17 @@ class ProbeCache:
             attachment.budgeting.fix(sizes[0])
             attachment.run.log.info(f"the model is compiled, so passes have these sizes: {', '.join(map(str, sizes))}")
         return _Made(findings.decision, builder_of(findings) if findings.decision.makes_passes else None)
+
+    def _probe_calls(self, model: Any, decision: Decision, checks: Checks) -> _Made:
+        attachment, key = self._attachment, (self._attachment.ruling.key, checks.training)
+        decision = decision.without(_BY_PLUGIN if checks.support_of(model).boundaries else None, "call")
+        if not decision.unpads:
+            return _Made(decision, None)
+        if key not in self._within:
+            firm = replace(checks.rounding, multiple=checks.rounding.kernel_multiple)
+            layout = replace(layout_of(decision, firm, attachment.facts, (), True), flatten=True)
+            self._within[key] = WithinCalls(attachment, *checks.for_calls(decision, model, layout))
+        return _Made(self._within[key].decision, None, within=self._within[key])
 
     def _probe_media(self, model: Any, batches: Sequence[Any], made: _Made) -> _Made:
         """The probe's samples have no images, so the first real ones are tried. Until then only text is taken."""

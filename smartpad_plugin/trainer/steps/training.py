@@ -25,6 +25,7 @@ from .alignment import aligned, as_the_host
 from .late_sync import LateSync
 from .pass_builder import Fitted, PassBuilder
 from .probe_cache import ProbeCache
+from .within import WithinCalls, tell_saving
 
 Train = Callable[[Pass | None, Any], torch.Tensor]
 """The trainer's own `training_step`. It gets the inputs of a pass, or None and a micro-batch of the host's."""
@@ -41,6 +42,7 @@ class _Step:
     batches: list[Any]
     turn: int = 0
     builder: PassBuilder | None = None
+    within: WithinCalls | None = None
     defers: bool = False
     """Whether the micro-batches so far have been put off."""
     mixed: bool = False
@@ -50,7 +52,7 @@ class _Step:
 class Steps:
     def __init__(self, attachment: Attachment, probes: ProbeCache) -> None:
         self._attachment, self._trainer, self._budgeting = attachment, attachment.trainer, attachment.budgeting
-        self._probes, self._step = probes, _Step([])
+        self._probes, self._step, self._has_stepped = probes, _Step([]), False
 
     def draw(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         batches, count = original(*args, **kwargs)
@@ -65,9 +67,14 @@ class Steps:
         if expected and (step.turn == 0 or (step.builder and not step.defers)):
             attachment.review(model, training=True)
             step.builder = self._builder(model, step.batches[step.turn :])
+            step.within = self._probes.within
             step.defers = step.turn == 0 and step.builder is not None and step.builder.decision.moves_samples
         if expected and step.turn == 0:
             attachment.memory.begin(training=True, can_redo=False, batches=step.batches)
+            if not self._has_stepped:
+                tell_saving(attachment, step.batches)
+            self._has_stepped = True
+        within = step.within.training(step.turn == 0) if expected and step.within else nullcontext()
         drawn = (each["input_ids"].shape for each in step.batches)  # A wrapper may hand on a copy without positions.
         packed = attachment.isolates_packs and ("position_ids" in inputs or inputs["input_ids"].shape in drawn)
         builder = step.builder if expected else self._builder(model, [inputs]) if packed else None
@@ -80,7 +87,10 @@ class Steps:
             with attachment.memory.training(each) if expected else nullcontext():
                 if each:
                     return step_on(model, given, *args, **kwargs)
-                return attachment.counter.count_batch(step_on, model, as_the_host(attachment, given), *args, **kwargs)
+                with within:
+                    return attachment.counter.count_batch(
+                        step_on, model, as_the_host(attachment, given), *args, **kwargs
+                    )
 
         step.turn, step.mixed = step.turn + expected, step.mixed or not expected
         in_place = partial(self._train_in_place, train, builder, count)

@@ -1,0 +1,86 @@
+"""Lays the padded rows of one call of a backbone end to end. It needs to know nothing of the loss."""
+
+from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from ..data.collation.fields import IGNORE_INDEX
+from ..data.packing.bfd import ranges
+from .layout import StepLayout
+from .passes import BackboneInputs, backbone_inputs
+from .plan import Pool, plan_step
+from .samples import Samples
+from .spans import Spans
+
+LEAST_SAVING = 0.03
+
+
+class Call(NamedTuple):
+    spans: Spans
+    inner: BackboneInputs
+    real: torch.Tensor
+    """Shaped like the rows: which positions are no padding."""
+    tokens: int
+    shared: int
+
+
+class Rows(NamedTuple):
+    """Each row is one stretch of tokens, with padding on either side."""
+
+    samples: Samples
+    real: Any
+    has_padding: bool
+    pads_left: bool
+
+
+def read_rows(ids: torch.Tensor, mask: torch.Tensor | None, positions: torch.Tensor | None) -> Rows | None:
+    """None for a row that is empty, has a gap or holds a pack. Waits for the device once."""
+    count, width = ids.shape
+    if (mask is not None and mask.shape != ids.shape) or (
+        positions is not None and positions.shape not in (ids.shape, (1, width))
+    ):
+        return None
+    own = (torch.arange(width, device=ids.device) if positions is None else positions).expand(count, width)
+    shown, counted = torch.stack([torch.ones_like(ids) if mask is None else mask.long(), own.long()]).cpu().numpy()
+    real = shown != 0
+    firsts, lengths = real.argmax(axis=1)[:, None], real.sum(axis=1, keepdims=True)
+    stretches = (np.arange(width) >= firsts) & (np.arange(width) < firsts + lengths)
+    jumps = (np.diff(counted) != 1) & real[:, 1:] & real[:, :-1]
+    if (shown != stretches).any() or not lengths.all() or jumps.any():
+        return None
+    tokens, starts = (
+        {"input_ids": ids.flatten(), "position_ids": own.flatten()},
+        firsts + width * np.arange(count)[:, None],
+    )
+    samples = Samples(tokens, starts, lengths, {}, [count], np.ones(count))
+    return Rows(samples, real, not real.all(), bool(firsts.any()))
+
+
+def flat_call(rows: Rows, layout: StepLayout, taken: Collection[int], insist: bool) -> Call | None:
+    """None if it would save nothing. The flat row has none of the `taken` lengths."""
+    samples, area = rows.samples, rows.real.size
+    trie = samples.trie if layout.shares and len(samples.lengths) > 1 else None
+    ((_, (planned,)),) = plan_step([Pool(samples.lengths, samples.sizes, trie, area=area)], layout)
+    length, lengths = planned.positions(1), samples.lengths[:, 0]
+    if length > (1 - LEAST_SAVING) * area and not insist:
+        return None
+    while length in taken:
+        length += layout.rounding.kernel_multiple
+    device, tokens = samples.tokens["input_ids"].device, int(lengths.sum())
+    spans = Spans(lengths.tolist(), length - tokens + planned.shared, device, planned.trie)
+    inner = backbone_inputs(samples, spans, ranges(samples.starts[:, 0], lengths), rows.real, lengths, 0)
+    return Call(spans, inner, torch.from_numpy(rows.real).to(device, non_blocking=True), tokens, planned.shared)
+
+
+def labels_follow_padding(batch: Any) -> bool:
+    """Whether any set of a batch's fields has a label on padding, or just after it. Waits for the device once."""
+    found = []
+    for name, labels in batch.items() if isinstance(batch, Mapping) else ():
+        prefix = name.removesuffix("labels").removesuffix("completion_mask")
+        mask: Any = batch.get(f"{prefix}attention_mask")
+        if prefix != name and getattr(labels, "ndim", 0) == 2 and getattr(mask, "shape", None) == labels.shape:
+            labelled, padding = labels != (IGNORE_INDEX if name.endswith("labels") else 0), mask == 0
+            found += [(labelled & padding).any(), (labelled[:, 1:] & padding[:, :-1]).any()]
+    return bool(found and torch.stack(found).any())

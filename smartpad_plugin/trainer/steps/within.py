@@ -1,0 +1,134 @@
+"""Where the micro-batches stay the host's, removes the padding within each call of the model that a loss makes."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+
+from ...models.calls import Calls
+from ...models.output import fused_on_labelled
+from ...models.parts import unwrap_model
+from ...origins import is_foreign, overrides
+from ...planning.decision import Change, Decision
+from ...planning.step_rules import UNVOUCHED
+from ...seams import routed, swapped
+from ...step.calls import LEAST_SAVING, labels_follow_padding
+from ...step.exchange import all_reduce_max
+from ...step.passes import targets_of
+from ...verify.calls import Fills, reads_padding, watch
+from ...verify.facts import offloads
+from ...verify.loss import loss_methods
+from .. import bridge
+from ..attachment import Attachment
+
+
+class WithinCalls:
+    def __init__(self, attachment: Attachment, decision: Decision, calls: Calls) -> None:
+        self._attachment, self._trainer, self._calls = attachment, attachment.trainer, calls
+        self.decision = decision
+        self._ignores_padding = self._skips = False
+        """What the probe has seen of the loss. It can tell the first only from a micro-batch that has padding."""
+        self._calls.met_padding = True
+
+    @contextmanager
+    def training(self, is_first: bool) -> Iterator[None]:
+        """Around a `training_step`. Collective for a step's first, until the probe has met padding."""
+        unchecked = [is_first and not self._ignores_padding]
+
+        def compute(original: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+            if unchecked and unchecked.pop():
+                self._check(model, partial(bridge.prepared_loss_of, self._trainer, inputs, args, kwargs), inputs)
+            hands_out = kwargs.get("return_outputs") or (args and args[0] is True)
+            with nullcontext() if hands_out else self._active(inputs):
+                return original(model, inputs, *args, **kwargs)
+
+        def score(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            with self._active(None) if self._calls.is_idle else nullcontext():
+                return original(*args, **kwargs)
+
+        with self._installed(), ExitStack() as stack:
+            stack.enter_context(routed(self._trainer, "compute_loss", compute))
+            if hasattr(self._trainer, bridge.SCORE_ROWS) and self._attachment.loss().masks_padding:
+                stack.enter_context(routed(self._trainer, bridge.SCORE_ROWS, score))
+            yield
+
+    @contextmanager
+    def evaluating(self, inputs: Any) -> Iterator[None]:
+        """Around a `prediction_step` that takes only the loss."""
+        with self._installed(), self._active(inputs):
+            yield
+
+    @contextmanager
+    def _installed(self) -> Iterator[None]:
+        attachment = self._attachment
+        with (
+            self._calls.installed(),
+            attachment.changes.hooks.watching(),
+            swapped(attachment.counter, calls=self._calls),
+            swapped(attachment.memory, calls=self._calls),
+        ):
+            yield
+
+    @contextmanager
+    def _active(self, inputs: Any) -> Iterator[None]:
+        with ExitStack() as stack:
+            if self.decision.unpads:
+                takes_padding = self._ignores_padding and not labels_follow_padding(inputs)
+                stack.enter_context(self._calls.active(watch, takes_padding))
+                stack.enter_context(self._skipping(inputs) if self._skips else nullcontext())
+            yield
+
+    def _skipping(self, inputs: Any) -> AbstractContextManager[Any]:
+        labels = inputs.get("labels") if isinstance(inputs, Mapping) and "shift_labels" not in inputs else None
+        if labels is None or labels.shape != getattr(inputs.get("input_ids"), "shape", None):
+            return nullcontext()
+        targets = targets_of(labels, self._calls.layout.rounding.kernel_multiple)
+        return fused_on_labelled(unwrap_model(self._trainer.model), targets)
+
+    def _check(self, model: Any, loss_of: Callable[[Any], torch.Tensor], inputs: Any) -> None:
+        """Collective."""
+        calls, device, checks = self._calls, self._trainer.args.device, self._attachment.checks(True)
+        wanted, odd = all_reduce_max(
+            device, [calls.met_padding and self.decision.unpads, labels_follow_padding(inputs)]
+        )
+        if odd or not wanted:
+            return None
+        calls.met_padding, backward = False, checks.compares_gradients and not offloads(self._trainer)
+        with checks.running(model) as runnable, self._attachment.counter.paused():
+            fills = Fills(calls, partial(loss_of, runnable), device, checks.is_precise(model), backward)
+            if reason := checks.agreed(fills.check):
+                if self._is_vouched_for():
+                    raise reads_padding(reason)
+                return self._decline(f"the loss reads padding: {reason}", "call")
+            if self.decision.skips_unlabelled and not self._skips:
+                self._decline(checks.agreed(partial(fills.check_skipping, self._skipping(inputs))), "skip")
+        self._ignores_padding = bool(all_reduce_max(device, [calls.met_padding])[0])
+        self._skips = self.decision.skips_unlabelled
+        return None
+
+    def _is_vouched_for(self) -> bool:
+        """Whether the user has asked for this, by a setting or a plugin."""
+        trainer = self._trainer
+        foreign = any(overrides(trainer, name) for name in loss_methods(type(trainer)))
+        return self.decision.settings.batching == "flatten" or foreign or is_foreign(trainer.compute_loss_func)
+
+    def _decline(self, reason: str | None, change: Change) -> None:
+        if reason:
+            self._attachment.decision = self.decision = self.decision.without(reason, change).checked()
+            for line in self.decision.explain():
+                self._attachment.run.log.info(line)
+
+
+def tell_saving(attachment: Attachment, batches: list[Any]) -> None:
+    """What a loss that smartpad does not know would gain if the user vouched for it."""
+    masks: list[Any] = [each.get("attention_mask") for each in batches if isinstance(each, Mapping)]
+    masks = [each for each in masks if getattr(each, "ndim", 0) == 2]
+    if masks and attachment.decision.declined.get("call") == UNVOUCHED:
+        share = 1 - sum(int(each.count_nonzero()) for each in masks) / sum(each.numel() for each in masks)
+        if share > LEAST_SAVING:
+            attachment.run.log.info(
+                f"{share:.0%} of the first step's positions are padding. If your loss reads none of them, "
+                "`smartpad.batching: flatten` keeps them from the layers, and checks that."
+            )

@@ -1,0 +1,98 @@
+"""Checks that a loss reads no padded position, which is all that removing the padding within a call needs of it."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from ..data.randomness import same_random_state
+from ..errors import ConfigError
+from ..models.calls import Calls
+
+_TOLERANCES = (1e-3, 1e-6)
+"""In low precision and in float32. The layers' outputs are the same in each run, so only the loss itself rounds."""
+_SKIP_TOLERANCES = (1e-2, 1e-5)
+
+
+def reads_padding(how: str) -> ConfigError:
+    return ConfigError(
+        f"the loss reads padded positions, so removing the padding would change the training: {how}. No step was "
+        "taken with it. Mask those positions in the loss, or set `smartpad.batching: host`."
+    )
+
+
+def watch(rows: torch.Tensor, real: torch.Tensor) -> torch.Tensor:
+    """Stops the backward pass at a gradient for a padded position. A loss scaler's overflow is none."""
+
+    def check(gradient: torch.Tensor) -> None:
+        if ((gradient != 0) & gradient.isfinite()).any(-1).logical_and_(~real).any():
+            raise reads_padding("it has a gradient there")
+
+    if rows.requires_grad:
+        rows.register_hook(check)
+    return rows
+
+
+@dataclass
+class Fills:
+    """Runs one micro-batch through `loss_of` with two different fills of its padding."""
+
+    calls: Calls
+    loss_of: Callable[[], torch.Tensor]
+    device: torch.device
+    precise: bool
+    backward: bool
+    _outputs: list[torch.Tensor] = field(default_factory=list)
+    _loss: float = 0.0
+
+    def check(self) -> str | None:
+        self._loss, gradients = self._run(self._keep, self.backward)
+        noise = torch.Generator().manual_seed(0)
+        loss, others = self._run(lambda rows, real: self._again(real, noise), self.backward)
+        if self._differs(loss, _TOLERANCES):
+            return "in the probe, it changed with what the padding holds"
+        pairs = [(one, other) for one, other in zip(gradients, others, strict=True) if one.isfinite().all()]
+        changed = any((one - other).norm() > 100 * _TOLERANCES[self.precise] * one.norm() for one, other in pairs)
+        return "in the probe, its gradient changed with what the padding holds" if changed else None
+
+    def check_skipping(self, skipping: AbstractContextManager[Any]) -> str | None:
+        """After `check`."""
+        with skipping:
+            loss, _ = self._run(lambda rows, real: self._again(real, None), False)
+        return (
+            "in the probe, reading fewer positions changed the loss" if self._differs(loss, _SKIP_TOLERANCES) else None
+        )
+
+    def _keep(self, rows: torch.Tensor, real: torch.Tensor) -> torch.Tensor:
+        self._outputs.append(rows.detach())
+        return rows.detach()
+
+    def _again(self, real: torch.Tensor, noise: torch.Generator | None) -> torch.Tensor:
+        self._outputs.append(rows := self._outputs.pop(0))
+        if noise is None or not rows.is_floating_point():
+            return rows
+        return rows.where(
+            real[..., None], torch.randn(rows.shape[-1], generator=noise).to(rows) * rows.float().std().to(rows)
+        )
+
+    def _run(self, fill: Callable[..., torch.Tensor], backward: bool) -> tuple[float, list[torch.Tensor]]:
+        """The loss, and its gradient for what the layers gave."""
+        leaves: list[torch.Tensor] = []
+
+        def tap(rows: torch.Tensor, real: torch.Tensor) -> torch.Tensor:
+            filled = fill(rows, real).detach()
+            if backward and torch.is_grad_enabled() and filled.is_floating_point():
+                leaves.append(filled.requires_grad_())
+            return filled.clone()
+
+        with self.calls.installed(), self.calls.active(tap, insists=True), same_random_state(self.device):
+            with torch.set_grad_enabled(backward):
+                loss = self.loss_of()
+            found = torch.autograd.grad(loss, leaves, materialize_grads=True) if leaves and loss.requires_grad else ()
+        return float(loss.detach()), [each.float() for each in found]
+
+    def _differs(self, loss: float, tolerances: tuple[float, float]) -> bool:
+        both_nan = loss != loss and self._loss != self._loss
+        return not (both_nan or abs(loss - self._loss) <= tolerances[self.precise] * max(abs(self._loss), 0.1))
