@@ -13,9 +13,8 @@ from ..hooktypes import ModelSupport
 from ..seams import routed, swapped
 from ..step.calls import Call, flat_call, read_rows
 from ..step.layout import StepLayout
-from ..step.spans import pick
 from .attention import attending_by_span
-from .flatten import go_in
+from .flatten import go_in, into_rows
 from .mixers import find_mixers, in_rows
 from .parts import text_config, unwrap_model
 
@@ -123,7 +122,7 @@ class Calls:
             self.distinct = min(self.distinct, 1 - call.shared / call.tokens)
         else:
             stack.close()
-        return _in_rows(call, tap, {}, output)
+        return into_rows(output, call.inner, call.spans, lambda rows: tap(rows, call.real.to(rows.device)))
 
 
 def _is_plain(argument: tuple[str, Any]) -> bool:
@@ -134,19 +133,3 @@ def _is_plain(argument: tuple[str, Any]) -> bool:
     if torch.is_tensor(value):
         return not value.any() if name in _TOKEN_TYPES else value.numel() == 1
     return isinstance(value, int | float | str) and not (value and name in _NEED_ROWS)
-
-
-def _in_rows(call: Call, tap: Tap, done: dict[int, torch.Tensor], value: Any) -> Any:
-    """States are [1, tokens, ...] in the flat row, and a router's logits may be [tokens, experts]."""
-    if isinstance(value, Mapping):
-        return type(value)(**{name: _in_rows(call, tap, done, each) for name, each in value.items()})
-    if type(value) in (tuple, list):
-        return type(value)(_in_rows(call, tap, done, each) for each in value)
-    shape, total = tuple(getattr(value, "shape", ())), call.spans.total
-    has_row = len(shape) > 2 and shape[:2] == (1, total)
-    if not (has_row or (len(shape) == 2 and shape[0] == total)):
-        return value
-    if id(value) not in done:
-        rows = tap(pick(value.reshape(total, -1), call.inner.places.to(value.device)), call.real.to(value.device))
-        done[id(value)] = rows.unflatten(-1, shape[2:]) if has_row else rows.flatten(0, 1)
-    return done[id(value)]

@@ -1,9 +1,12 @@
 """Runs models on a flattened pass."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
+
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from ..step.passes import BackboneInputs
 from ..step.spans import Spans, pick
@@ -66,4 +69,18 @@ def go_in(
 
 def _come_out(inner: BackboneInputs, spans: Spans, backbone: Any, args: Any, output: Any) -> Any:
     flat = whole_row(spans.group, output[0].squeeze(0)) if spans.group else output[0].squeeze(0)
-    return with_hidden_states(output, pick(flat, inner.places.to(flat.device)))
+    return into_rows(with_hidden_states(output, flat[None]), inner, spans, lambda rows: rows)
+
+
+def into_rows(output: Any, inner: BackboneInputs, spans: Spans, then: Callable[[Tensor], Tensor]) -> Any:
+    """Each of a backbone's outputs that runs along the flat row. A router's logits may lack the axis of rows."""
+    done: dict[int, Tensor] = {}
+
+    def convert(value: Tensor) -> Tensor:
+        has_row = value.ndim > 2 and value.shape[:2] == (1, spans.total)
+        if id(value) not in done and (has_row or (value.ndim == 2 and len(value) == spans.total)):
+            rows = then(pick(value.reshape(spans.total, -1), inner.places.to(value.device)))
+            done[id(value)] = rows.unflatten(-1, value.shape[2:]) if has_row else rows.flatten(0, 1)
+        return done.get(id(value), value)
+
+    return tree_map_only(Tensor, convert, output)

@@ -46,6 +46,7 @@ _IMPLIED: dict[Change, tuple[Change, ...]] = {
     "flatten": ("flatten", "call"),
     "step": ("flatten", "regroup", "merge", "shard"),
 }
+_LEVELS: tuple[Change, ...] = (*EXACT_LAYOUTS, "call")
 _WITHIN_CALLS = "the micro-batches stay the host's, and padding is removed within each call of the model"
 _GAINS = {
     "flatten": "each step keeps its samples, laid end to end",
@@ -198,8 +199,8 @@ class Decision:
             raise ConfigError(f"{warning} (`smartpad.strict` makes this an error.)")
         for layout in EXACT_LAYOUTS:
             if self.settings.batching == layout and layout in self.declined and not self.unpads:
-                reason = self.declined["call"] if layout == "flatten" else self.declined[layout]
-                raise _not_exact(f"batching: {layout}", reason, "auto or host")
+                why = self.declined["call"] if layout == "flatten" else self.declined[layout]
+                raise _not_exact(f"batching: {layout}", why, "auto or host")
         if self.packed and self.settings.batching == "regroup":
             raise ConfigError("`smartpad.batching: regroup` would pad the samples of packs. Use auto, flatten or host.")
         if self.settings.batching == "host":  # It turns the others off.
@@ -278,7 +279,7 @@ class Decision:
             gain = {**_GAINS, "group_by_length": "similar lengths share a micro-batch"}.get(layout)
             return f"batching = {layout}, as set" + (f": {gain}" if gain else "")
         if layout == "host":
-            reasons = dict.fromkeys(self.declined.get(each, "") for each in (*EXACT_LAYOUTS, "call"))
+            reasons = dict.fromkeys(self.declined.get(each, "") for each in _LEVELS)
             return f"batching = host: {self._stays_host or '; '.join(reasons)}"
         why_not_flat = f" (no flattening: {self.declined['flatten']})" if layout == "regroup" else ""
         return f"batching = {layout}: {_GAINS[layout]}{why_not_flat}"

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
+from functools import partial
+from math import isfinite
 from typing import Any
 
 import torch
@@ -14,6 +16,8 @@ from ..models.calls import Calls
 _TOLERANCES = (1e-3, 1e-6)
 """In low precision and in float32. The layers' outputs are the same in each run, so only the loss itself rounds."""
 _SKIP_TOLERANCES = (1e-2, 1e-5)
+_SCALES = (0.05, 4.0)
+"""Of the noise that fills the padding. A rank among all positions, such as a quantile, needs one on either side."""
 
 
 def reads_padding(how: str) -> ConfigError:
@@ -37,7 +41,7 @@ def watch(rows: torch.Tensor, real: torch.Tensor) -> torch.Tensor:
 
 @dataclass
 class Fills:
-    """Runs one micro-batch through `loss_of` with two different fills of its padding."""
+    """Runs one micro-batch through `loss_of` with different fills of its padding."""
 
     calls: Calls
     loss_of: Callable[[], torch.Tensor]
@@ -49,18 +53,19 @@ class Fills:
 
     def check(self) -> str | None:
         self._loss, gradients = self._run(self._keep, self.backward)
-        noise = torch.Generator().manual_seed(0)
-        loss, others = self._run(lambda rows, real: self._again(real, noise), self.backward)
-        if self._differs(loss, _TOLERANCES):
-            return "in the probe, it changed with what the padding holds"
-        pairs = [(one, other) for one, other in zip(gradients, others, strict=True) if one.isfinite().all()]
-        changed = any((one - other).norm() > 100 * _TOLERANCES[self.precise] * one.norm() for one, other in pairs)
-        return "in the probe, its gradient changed with what the padding holds" if changed else None
+        for scale in _SCALES:
+            loss, others = self._run(partial(self._again, scale), self.backward)
+            if isfinite(loss) and self._differs(loss, _TOLERANCES):  # A masked infinity makes NaN, and shows nothing.
+                return "in the probe, it changed with what the padding holds"
+            tolerance = 100 * _TOLERANCES[self.precise]
+            if any((one - other).norm() > tolerance * one.norm() for one, other in zip(gradients, others, strict=True)):
+                return "in the probe, its gradient changed with what the padding holds"
+        return None
 
     def check_skipping(self, skipping: AbstractContextManager[Any]) -> str | None:
         """After `check`."""
         with skipping:
-            loss, _ = self._run(lambda rows, real: self._again(real, None), False)
+            loss, _ = self._run(partial(self._again, None), False)
         return (
             "in the probe, reading fewer positions changed the loss" if self._differs(loss, _SKIP_TOLERANCES) else None
         )
@@ -69,13 +74,12 @@ class Fills:
         self._outputs.append(rows.detach())
         return rows.detach()
 
-    def _again(self, real: torch.Tensor, noise: torch.Generator | None) -> torch.Tensor:
+    def _again(self, scale: float | None, _: torch.Tensor, real: torch.Tensor) -> torch.Tensor:
         self._outputs.append(rows := self._outputs.pop(0))
-        if noise is None or not rows.is_floating_point():
+        if scale is None or not rows.is_floating_point():
             return rows
-        return rows.where(
-            real[..., None], torch.randn(rows.shape[-1], generator=noise).to(rows) * rows.float().std().to(rows)
-        )
+        noise = torch.randn(rows.shape, generator=torch.Generator(rows.device).manual_seed(0), device=rows.device)
+        return rows.where(real[..., None], (noise * scale * rows.float().std()).to(rows.dtype))
 
     def _run(self, fill: Callable[..., torch.Tensor], backward: bool) -> tuple[float, list[torch.Tensor]]:
         """The loss, and its gradient for what the layers gave."""
@@ -94,5 +98,5 @@ class Fills:
         return float(loss.detach()), [each.float() for each in found]
 
     def _differs(self, loss: float, tolerances: tuple[float, float]) -> bool:
-        both_nan = loss != loss and self._loss != self._loss
-        return not (both_nan or abs(loss - self._loss) <= tolerances[self.precise] * max(abs(self._loss), 0.1))
+        allowed = tolerances[self.precise] * max(abs(self._loss), 0.1)
+        return isfinite(self._loss) and not abs(loss - self._loss) <= allowed
