@@ -16,7 +16,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: test test-fast lint test-core test-older demo gpu bench-collate bench-speed bench-padding bench-overhead clean
 .PHONY: bench-packing bench-commands bench-output bench-hosts bench-sharing bench-families test-sweep test-models test-newest
-.PHONY: bench-compiled bench-ulysses bench-operators bench-recomputing bench-packs
+.PHONY: bench-compiled bench-ulysses bench-operators bench-recomputing bench-packs bench-calls
 .PRECIOUS: $(VENVS)/%/.ready
 
 $(UV):
@@ -96,7 +96,7 @@ bench-collate: $(VENVS)/axolotl/.ready
 	$(UV) pip install --quiet --python $(VENVS)/axolotl --no-deps fast-axolotl==0.2.0
 	$(VENVS)/axolotl/bin/python -m benchmarks.collate --data "$(DATA)"
 
-bench-speed bench-padding bench-commands bench-families: bench-%: $(HOSTS:%=$(VENVS)/%/.ready)
+bench-speed bench-padding bench-commands bench-families bench-calls: bench-%: $(HOSTS:%=$(VENVS)/%/.ready)
 	for host in $(HOSTS); do $(VENVS)/$$host/bin/python -m benchmarks.$* --data "$(DATA)" || exit; done
 
 bench-packing: $(HOSTS:%=$(VENVS)/%/.ready)
