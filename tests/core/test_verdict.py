@@ -56,9 +56,10 @@ def plan(*words):
         ),
         (LLAMAFACTORY, with_tower("mllama"), "", "towers of mllama"),
         (LLAMAFACTORY | {"stage": "pt"}, TEXT, "passes logits", ""),
-        (LLAMAFACTORY | {"use_asft_loss": True}, TEXT, "", "`use_asft_loss`"),
+        (LLAMAFACTORY | {"use_asft_loss": True, "per_device_train_batch_size": 2}, TEXT, "calls", "within each call"),
+        (LLAMAFACTORY | {"stage": "kto"}, TEXT, "", "have no padding"),
         (LLAMAFACTORY | {"neftune_noise_alpha": 5}, TEXT, "", "Without `neftune_noise_alpha`"),
-        (LLAMAFACTORY, TEXT | {"output_router_logits": True}, "", "balance loss"),
+        (LLAMAFACTORY, TEXT | {"output_router_logits": True}, "logits", ""),
         ({"adapter_name_or_path": "lora", "export_dir": "merged"}, TEXT, "", "does not train"),
         (LLAMAFACTORY | {"use_unsloth": True}, TEXT, "", "Unsloth's `forward`"),
         (LLAMAFACTORY | {"trust_remote_code": True}, TEXT, "passes logits", ""),
@@ -67,11 +68,11 @@ def plan(*words):
         (LLAMAFACTORY | CHECKPOINTED, TEXT, "passes logits layers", "recomputes only the layers that memory requires"),
         (LLAMAFACTORY | CHECKPOINTED | {"stage": "kto"}, TEXT, "layers", ""),
         (LLAMAFACTORY | CHECKPOINTED | {"use_unsloth_gc": True}, TEXT, "passes logits", ""),
-        (LLAMAFACTORY | CHECKPOINTED, TEXT | {"output_router_logits": True}, "", "balance loss"),
+        (LLAMAFACTORY | CHECKPOINTED, TEXT | {"output_router_logits": True}, "logits", ""),
         (
             LLAMAFACTORY | CHECKPOINTED | {"use_reentrant_gc": False},
             TEXT | {"output_router_logits": True},
-            "layers",
+            "logits layers",
             "",
         ),
         (AXOLOTL | PACKED, TEXT, "padding passes logits layers", "recomputes only"),
@@ -90,8 +91,9 @@ def plan(*words):
         (AXOLOTL | {"sample_packing": True, "attn_implementation": "flex_attention"}, TEXT, "logits", ""),
         (AXOLOTL | {"pad_to_sequence_len": True, "micro_batch_size": 1}, TEXT, "padding passes logits", ""),
         (AXOLOTL | {"context_parallel_size": 2}, TEXT, "", "`batch_flattening: true` removes the padding"),
-        (AXOLOTL | {"rl": "grpo"}, TEXT, "", "what the model generates"),
-        (AXOLOTL | {"rl": "kto", "fp8": True}, TEXT, "", "still aligns batches to 32"),
+        (AXOLOTL | {"rl": "grpo"}, TEXT, "calls", ""),
+        (AXOLOTL | {"rl": "ebft"}, TEXT, "", "`smartpad.batching: flatten` removes the padding"),
+        (AXOLOTL | {"neftune_noise_alpha": 5, "fp8": True}, TEXT, "", "still aligns batches to 32"),
     ],
 )
 def test_the_verdict_comes_first(write, keys, model, gains, said):
@@ -101,7 +103,7 @@ def test_the_verdict_comes_first(write, keys, model, gains, said):
     assert planned["gains"] == gains.split()
     assert said in planned["verdict"]
     assert " ".join(shown.split()).startswith(planned["verdict"])
-    assert ("Only the probe" in shown) == (gains not in ("", "layers"))
+    assert ("Only the probe" in shown) == (planned["level"] != "none" or "logits" in gains)
     assert max(map(len, shown.splitlines())) <= 80
 
 
@@ -110,12 +112,12 @@ def test_a_model_that_cannot_be_read_is_said_to_leave_doubt(write):
 
 
 def test_several_files_and_folders_get_a_line_each(write, tmp_path):
-    first, second = write(LLAMAFACTORY, name="a=1.yaml"), write(AXOLOTL | {"rl": "kto"}, name="[b].yml")
+    first, second = write(LLAMAFACTORY, name="a=1.yaml"), write(AXOLOTL | {"neftune_noise_alpha": 5}, name="[b].yml")
     result = plan(first, second, "smartpad.skip_unlabelled=false")
     assert result.exit_code == 0
     assert result.stdout.splitlines()[:2] == [
         f"{first}: fewer passes.",
-        f"{second}: no gain: KTO estimates its KL term within each micro-batch.",
+        f"{second}: no gain: `neftune_noise_alpha` makes the loss depend on the layout.",
     ]
     assert "1 of the 2 runs" in result.stdout
     (tmp_path / "launch.yaml").write_text("compute_environment: LOCAL_MACHINE")

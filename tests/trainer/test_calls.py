@@ -247,4 +247,4 @@ def test_the_report_counts_the_layers_work_and_the_probe_adds_nothing(trainer, p
     assert report["real_tokens"] == sum(int(batch["attention_mask"].sum()) for batch in record.batches)
     assert report["real_tokens"] - report["shared_tokens"] == record.real_tokens
     assert report["stock_positions"] == sum(batch["input_ids"].numel() for batch in record.batches)
-    assert sum(probed) <= 18
+    assert sum(probed) <= 15
