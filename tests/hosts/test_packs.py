@@ -37,7 +37,7 @@ def test_the_training_is_the_stock_hosts(job, stock, said, name, on_inputs):
     assert packing.flash or not FORMATS[name][1] or len(samples_in(ours.batches)) > 3 * len(host.batches)
     assert not [line for line in said if "keep the host's layout" in line]
     assert_laid_out(ours, packing.job.report())
-    if not packing.flash:
+    if not (packing.flash or name == "stream"):  # The host pads a stream's packs twice.
         assert packing.job.report()["stock_positions"] == sum(batch["input_ids"].numel() for batch in host.batches)
     assert_same_training(ours, host)
     if not packing.flash:  # The host is told of the stand-in only after its config has been read.

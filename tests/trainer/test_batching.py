@@ -79,7 +79,8 @@ def test_left_padding_gets_positions_that_skip_it(both, samples):
     data = [{**row, "labels": [-100, *row["labels"][1:]]} for row in samples()]
     learned_positions = partial(build_model, "gpt2", resid_pdrop=0, embd_pdrop=0, attn_pdrop=0)
     stock, ours, line = both(learned_positions, {"padding_side": "left"}, data=data)
-    assert "batching = host" in line
+    assert "within each call" in line
+    assert ours.flattened
     assert all(batch["attention_mask"][:, -1].all() for batch in ours.batches)
     assert_same_training(ours, stock)
 
@@ -99,12 +100,12 @@ def test_batches_without_padding_are_passed_on_as_they_are(both, samples):
     assert [batch["input_ids"].tolist() for batch in ours.batches] == [b["input_ids"].tolist() for b in stock.batches]
 
 
-def test_an_extra_field_keeps_the_hosts_layout(both, samples):
+def test_an_extra_field_keeps_the_hosts_micro_batches(both, samples):
     data = [
         {**row, "position_ids": list(range(5, 5 + len(row["input_ids"])))} for row in samples(shortest=9, longest=9)
     ]
     stock, ours, line = both(data=data)
-    assert "host: the batches hold more than plain text (position_ids)" in line
+    assert "within each call of the model, since the batches hold more than plain text (position_ids)" in line
     assert_same_training(ours, stock)
 
 

@@ -145,7 +145,7 @@ def test_losses_that_a_probe_cannot_see(both, trainer, options, reason):
     assert ours.lengths == stock.lengths
     assert_same_training(ours, stock)
     with pytest.raises(ConfigError, match=reason):
-        attach(trainer(**options).trainer, batching="flatten")
+        attach(trainer(**options).trainer, batching="regroup")
 
 
 def test_a_loss_replaced_after_attaching_is_noticed(trainer, said):
