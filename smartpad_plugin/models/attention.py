@@ -37,11 +37,14 @@ class SpanMask:
 
 
 @contextmanager
-def attending_by_span(configs: Sequence[Any], spans: Spans, varlen: bool) -> Iterator[Callable[[], bool]]:
+def attending_by_span(
+    configs: Sequence[Any], spans: Spans, varlen: bool, makes_masks: bool = True
+) -> Iterator[Callable[[], bool]]:
     """Switch these models' attention over, for a pass. Yields what tells whether it ran in one kernel for the row."""
     masks: list[SpanMask] = []
     with ExitStack() as stack:
-        stack.callback(_current.reset, _current.set((spans, varlen, masks)))
+        if makes_masks:  # A backward pass makes none, and may end in another thread.
+            stack.callback(_current.reset, _current.set((spans, varlen, masks)))
         flash = {config._attn_implementation for config in configs if uses_flash_attention(config)}
         for name in flash if spans.forks or spans.has_media or spans.group else ():
             stack.enter_context(_flash_by_span(name, configs, spans))

@@ -1,7 +1,7 @@
 """Removes the padding within each call of a backbone. The caller gets rows back, as stock but for padded positions."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -10,13 +10,15 @@ import torch
 
 from ..errors import SmartPadError
 from ..hooktypes import ModelSupport
+from ..origins import is_foreign
 from ..seams import routed, swapped
 from ..step.calls import Call, flat_call, read_rows
 from ..step.layout import StepLayout
 from .attention import attending_by_span
 from .flatten import go_in, into_rows
+from .hooks import inner_hooks
 from .mixers import find_mixers, in_rows
-from .parts import text_config, unwrap_model
+from .parts import text_config, unwrap_model, uses_flash_attention
 
 Tap = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 """Gets an output in rows, and which of its positions are real. Returns what the caller is to get."""
@@ -41,88 +43,136 @@ class Calls:
     """The call that is running or has just run, if it was flattened."""
     met_padding: bool = False
     distinct: float = 1.0
-    """The least share of its tokens that a call with a gradient has computed, since `installed`."""
+    """The least share of its tokens that a call with a gradient has computed, in this step."""
     _tap: Tap | None = None
-    _is_installed: bool = False
     _takes_padding: bool = True
     _insists: bool = False
-    _open: dict[int, ExitStack] = field(default_factory=dict)
-    """By their flat length, what the calls with a gradient have set up. A checkpointed layer needs it again."""
+    _taken: dict[int, bool] = field(default_factory=dict)
+    """For the length of each single row with a gradient, whether it was flat. Recomputed layers go by that length."""
+    _in_backward: ExitStack = field(default_factory=ExitStack)
+    _open: set[int] = field(default_factory=set)
+
+    def __deepcopy__(self, _: Any) -> "Calls":
+        """A loss may copy the model, and with it the hooks."""
+        return self
 
     @contextmanager
-    def installed(self) -> Iterator[None]:
-        """Around forward and backward passes. Calls are flattened only while `active`."""
-        self.distinct = 1.0
-        models = () if self._is_installed else dict.fromkeys(map(unwrap_model, self.models))
+    def stepping(self) -> Iterator[None]:
+        """Around forward and backward passes."""
+        self.distinct, self.last = 1.0, None
+        with swapped(self, _taken={}):
+            try:
+                yield
+            finally:
+                self._close()
+
+    @property
+    def is_active(self) -> bool:
+        return self._tap is not None
+
+    @contextmanager
+    def active(self, tap: Tap, takes_padding: bool = True, insists: bool = False) -> Iterator[None]:
+        """Flatten the calls within the block. Without `takes_padding`, one that has any keeps its rows."""
         with ExitStack() as stack:
-            stack.enter_context(swapped(self, _open={}, _tap=None, _is_installed=True))
-            stack.callback(self._close)
-            for model in models:
+            stack.enter_context(swapped(self, _tap=tap, _takes_padding=takes_padding, _insists=insists))
+            for model in dict.fromkeys(map(unwrap_model, self.models)):
                 running: list[ExitStack] = []
-                before, after = partial(self._go_in, model, running), partial(self._come_out, running)
-                stack.enter_context(model.base_model.register_forward_pre_hook(before, with_kwargs=True, prepend=True))
-                stack.enter_context(model.base_model.register_forward_hook(after, prepend=True, always_call=True))
+                known, backbone = set(inner_hooks(model.base_model)), model.base_model
+                before, after = partial(self._go_in, model, known, running), partial(self._come_out, model, running)
+                stack.enter_context(backbone.register_forward_pre_hook(before, with_kwargs=True, prepend=True))
+                stack.enter_context(backbone.register_forward_hook(after, prepend=True, always_call=True))
                 if model.can_generate():
                     stack.enter_context(routed(model, "generate", self._generate))
             yield
 
-    @property
-    def is_idle(self) -> bool:
-        return self._tap is None
-
-    def active(self, tap: Tap, takes_padding: bool = True, insists: bool = False) -> AbstractContextManager[None]:
-        """Without `takes_padding`, a call that has any keeps its rows."""
-        return swapped(self, _tap=tap, _takes_padding=takes_padding, _insists=insists)
+    def will_flatten(self, batch: Any) -> bool:
+        """As far as a micro-batch's masks tell."""
+        fields = batch.items() if isinstance(batch, Mapping) else ()
+        masks = [(name, each) for name, each in fields if name.endswith("attention_mask") and each is not None]
+        found = (
+            read_rows(each, each, batch.get(name.replace("attention_mask", "position_ids"))) if each.ndim == 2 else None
+            for name, each in masks
+        )
+        return (
+            self.is_active
+            and self._takes_padding
+            and all(own and (self.takes_left or not own.pads_left) for own in found)
+        )
 
     def _generate(self, generate: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         with swapped(self, _tap=None):
             return generate(*args, **kwargs)
 
-    def _close(self) -> None:
-        for stack in reversed(self._open.values()):
-            stack.close()
-
-    def _go_in(self, model: Any, running: list[ExitStack], backbone: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _go_in(
+        self, model: Any, known: set[int], running: list[ExitStack], backbone: Any, args: Any, kwargs: dict[str, Any]
+    ) -> Any:
         ids: Any = args[0] if args else kwargs.get("input_ids")
-        # Layers tell the calls that are open apart by their length.
-        is_taken = torch.is_tensor(ids) and ids.shape[:-1] == (1,) and ids.shape[-1] in self._open
-        self.last = call = self._flat(model, ids, kwargs, is_taken) if self._tap and len(args) < 2 else None
+        single = ids.shape[1] if torch.is_grad_enabled() and getattr(ids, "shape", ())[:-1] == (1,) else 0
+        # A hook that the loss has just put on a layer expects rows.
+        hooked = any(key not in known and is_foreign(hook) for key, hook in inner_hooks(backbone).items())
+        self.last = call = self._flat(model, ids, kwargs) if self._tap and len(args) < 2 and not hooked else None
         if call is None:
-            if is_taken:
+            if self._taken.setdefault(single, False) and (
+                uses_flash_attention(text_config(model)) or self.support_of(model).mixers
+            ):
                 raise SmartPadError(
                     "a call of the model is as long as an earlier, flat one. Set `smartpad.batching: host`."
                 )
             return None
         running.append(stack := ExitStack())
-        stack.enter_context(attending_by_span([text_config(model)], call.spans, self.varlen))
-        mixers = find_mixers(model, self.support_of(model).mixers)
-        stack.enter_context(in_rows(mixers, call.spans.lengths, self.layout.rounding.kernel_multiple))
+        stack.enter_context(self._set_up(model, call, makes_masks=True))
         given = {name: each for name, each in kwargs.items() if name not in _TOKEN_TYPES}
         return go_in(call.inner, call.spans, backbone, args, given | {"use_cache": False})
 
-    def _flat(self, model: Any, ids: Any, kwargs: Mapping[str, Any], is_taken: bool) -> Call | None:
+    def _flat(self, model: Any, ids: Any, kwargs: Mapping[str, Any]) -> Call | None:
         if getattr(ids, "ndim", 0) != 2 or model.config.output_attentions or not all(map(_is_plain, kwargs.items())):
             return None
         if (rows := read_rows(ids, kwargs.get("attention_mask"), kwargs.get("position_ids"))) is None:
             return None
-        if (call := flat_call(rows, self.layout, self._open, is_taken or (self._insists and rows.has_padding))) is None:
-            return None
-        if rows.pads_left and not self.takes_left:
+        is_taken = len(ids) == 1 and self._taken.get(ids.shape[1], False)
+        call = flat_call(rows, self.layout, self._taken, is_taken or (self._insists and rows.has_padding))
+        if call is None or (rows.pads_left and not self.takes_left):
             return None
         self.met_padding |= rows.has_padding
         return call if self._takes_padding or not rows.has_padding else None
 
-    def _come_out(self, running: list[ExitStack], backbone: Any, args: Any, output: Any) -> Any:
+    @contextmanager
+    def _set_up(self, model: Any, call: Call, makes_masks: bool) -> Iterator[None]:
+        mixers, multiple = find_mixers(model, self.support_of(model).mixers), self.layout.rounding.kernel_multiple
+        with (
+            attending_by_span([text_config(model)], call.spans, self.varlen, makes_masks),
+            in_rows(mixers, call.spans.lengths, multiple),
+        ):
+            yield
+
+    def _come_out(self, model: Any, running: list[ExitStack], backbone: Any, args: Any, output: Any) -> Any:
         if not running:
             return None
-        stack, call, tap = running.pop(), self.last, self._tap
+        running.pop().close()
+        call, tap = self.last, self._tap
         assert call and tap
-        if torch.is_grad_enabled() and output is not None:
-            self._open[call.spans.total] = stack
+        if torch.is_grad_enabled():
+            self._taken[call.spans.total] = True
             self.distinct = min(self.distinct, 1 - call.shared / call.tokens)
-        else:
-            stack.close()
-        return into_rows(output, call.inner, call.spans, lambda rows: tap(rows, call.real.to(rows.device)))
+
+        def then(rows: torch.Tensor) -> torch.Tensor:
+            if rows.requires_grad:
+                rows.register_hook(lambda _: self._open_again(model, call))
+            return tap(rows, call.real.to(rows.device))
+
+        return into_rows(output, call.inner, call.spans, then)
+
+    def _open_again(self, model: Any, call: Call) -> None:
+        """Until this backward pass ends, since its checkpointed layers run again. Their masks are the first run's."""
+        if not self._open:
+            torch.autograd.Variable._execution_engine.queue_callback(self._close)  # torch has no public way to it.
+        if id(call) not in self._open:
+            self._open.add(id(call))
+            self._in_backward.enter_context(self._set_up(model, call, makes_masks=False))
+
+    def _close(self) -> None:
+        self._in_backward.close()
+        self._open.clear()
 
 
 def _is_plain(argument: tuple[str, Any]) -> bool:

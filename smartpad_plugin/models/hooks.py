@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
-from itertools import pairwise
+from itertools import islice, pairwise
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -81,6 +81,12 @@ class Hooks:
         copies = token = node = None  # type: ignore[assignment]
         if changed or kept() is not None:
             self.acting.add(code)
+
+
+def inner_hooks(backbone: Any) -> dict[int, Any]:
+    """The forward hooks below it, by their key."""
+    tables = (table for each in backbone.modules() for table in (each._forward_pre_hooks, each._forward_hooks))
+    return {key: hook for table in islice(tables, 2, None) for key, hook in table.items()}
 
 
 def _tables(models: list[Any]) -> Iterator[tuple[Any, Place]]:

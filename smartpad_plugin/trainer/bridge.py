@@ -1,6 +1,7 @@
 """smartpad's way into a Trainer. Every private name that it calls on transformers' and TRL's trainers is here."""
 
 import copy
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import is_dataclass
@@ -31,6 +32,7 @@ GET_EVAL_SAMPLER = "_get_eval_sampler"
 SAVE_CHECKPOINT = "_save_checkpoint"
 # GRPO and RLOO score their rows outside the loss too, for the reference and the old policy.
 SCORE_ROWS = "_get_per_token_logps_and_entropies"
+_LARGEST_STATE = 1 << 16
 
 
 def connect(trainer: Any, routes: Mapping[str, Sequence[Layer | None]]) -> None:
@@ -115,9 +117,9 @@ def _copied(value: Any) -> Any:
         copied = copy.copy(value)
         vars(copied).update(_copied(vars(value)))
         return copied
-    if torch.is_tensor(value) and value.numel() == 1:
+    if torch.is_tensor(value) and value.numel() <= _LARGEST_STATE and not value.requires_grad:
         return value.clone()
-    return list(value) if type(value) is list else value
+    return copy.copy(value) if type(value) in (list, deque) else value
 
 
 @contextmanager

@@ -48,19 +48,28 @@ class Fills:
     device: torch.device
     precise: bool
     backward: bool
+    repeats: bool = True
+    """Whether the same fill gives the same loss. Otherwise nothing can be told."""
+    found: str | None = None
+    """What `check` has returned, as opposed to an error in it."""
+    _gradients: list[torch.Tensor] = field(default_factory=list)
     _outputs: list[torch.Tensor] = field(default_factory=list)
     _loss: float = 0.0
 
     def check(self) -> str | None:
-        self._loss, gradients = self._run(self._keep, self.backward)
-        for scale in _SCALES:
-            loss, others = self._run(partial(self._again, scale), self.backward)
-            if isfinite(loss) and self._differs(loss, _TOLERANCES):  # A masked infinity makes NaN, and shows nothing.
-                return "in the probe, it changed with what the padding holds"
-            tolerance = 100 * _TOLERANCES[self.precise]
-            if any((one - other).norm() > tolerance * one.norm() for one, other in zip(gradients, others, strict=True)):
-                return "in the probe, its gradient changed with what the padding holds"
-        return None
+        """Every rank makes the same calls, whatever it finds."""
+        self._loss, self._gradients = self._run(self._keep, self.backward)
+        again, *others = (self._run(partial(self._again, scale), self.backward) for scale in (None, *_SCALES))
+        self.repeats = not self._change(*again)
+        self.found = next(filter(None, (self._change(*each) for each in others)), None) if self.repeats else None
+        return self.found
+
+    def _change(self, loss: float, gradients: list[torch.Tensor]) -> str | None:
+        if isfinite(loss) and self._differs(loss, _TOLERANCES):  # A masked infinity makes NaN, and shows nothing.
+            return "in the probe, it changed with what the padding holds"
+        tolerance, pairs = 100 * _TOLERANCES[self.precise], zip(self._gradients, gradients, strict=True)
+        changed = any((one - other).norm() > tolerance * one.norm() for one, other in pairs)
+        return "in the probe, its gradient changed with what the padding holds" if changed else None
 
     def check_skipping(self, skipping: AbstractContextManager[Any]) -> str | None:
         """After `check`."""
@@ -91,7 +100,7 @@ class Fills:
                 leaves.append(filled.requires_grad_())
             return filled.clone()
 
-        with self.calls.installed(), self.calls.active(tap, insists=True), same_random_state(self.device):
+        with self.calls.stepping(), self.calls.active(tap, insists=True), same_random_state(self.device):
             with torch.set_grad_enabled(backward):
                 loss = self.loss_of()
             found = torch.autograd.grad(loss, leaves, materialize_grads=True) if leaves and loss.requires_grad else ()

@@ -113,7 +113,7 @@ class Probe:
         batch = self._pass(_PLAIN).inputs
         BatchFormat(side).move_padding(batch)
         expected = self._rows[: len(_PLAIN)] if side == "right" else self._run(batch, _PLAIN)[1]
-        with calls.installed(), calls.active(lambda rows, _: rows, insists=True):
+        with calls.stepping(), calls.active(lambda rows, _: rows, insists=True):
             found = self._run(batch, _PLAIN)[1]
         if calls.last is None:
             return "the model does not hand its rows of ids to its layers as they are"

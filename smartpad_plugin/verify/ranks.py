@@ -18,7 +18,7 @@ WAIT_FOR_PEERS = 30
 """Seconds. Ranks that share weights run in step, so they meet the same error within a layer of each other."""
 WAIT_FOR_INDEPENDENT_PEERS = 300
 """The others finish the whole check first, unless the model has a collective of its own."""
-_CALLS_OTHERS = ("_call_impl", "_engine_run_backward", "loss_of", "_watch")
+_CALLS_OTHERS = ("_call_impl", "_engine_run_backward", "loss_of", "prepared_loss_of", "_watch")
 
 
 @dataclass(frozen=True)

@@ -1,12 +1,15 @@
 """Removing the padding within each call, in a plain Trainer. `harness.flash` stands in for FlashAttention's kernels."""
 
+import copy
 import json
+from collections import deque
 from functools import partial
 
 import pytest
 import torch
 from transformers import DataCollatorForSeq2Seq, DataCollatorWithFlattening, Trainer
 
+from harness.card import SmallCard
 from harness.compare import assert_close_in_bf16, assert_same_training
 from harness.families import tiny_model
 from harness.flash import standing_in_for_flash, use_flash
@@ -106,7 +109,7 @@ def test_every_output_is_the_stock_one_at_real_positions(tokenizer, prompted, si
     run, real = partial(model, **batch, output_hidden_states=True, logits_to_keep=30), batch["attention_mask"] == 1
     with torch.no_grad():
         expected = run()
-        with calls.installed(), calls.active(lambda rows, _: rows):
+        with calls.stepping(), calls.active(lambda rows, _: rows):
             found = run()
     assert 2 * calls.last.spans.total < real.numel()
     torch.testing.assert_close(found.logits[real[:, -30:]], expected.logits[real[:, -30:]], atol=1e-4, rtol=1e-4)
@@ -121,7 +124,7 @@ def test_generation_and_attention_weights_keep_their_rows(tokenizer, samples):
     batch = tokenizer.pad([{"input_ids": row["input_ids"]} for row in samples(4)], return_tensors="pt")
     calls = Calls([model], lambda _: ModelSupport(), StepLayout(Rounding(8, 8), True), False)
     model.model.layers[0].register_forward_pre_hook(lambda _, args: seen.append(len(args[0])))
-    with torch.no_grad(), calls.installed(), calls.active(lambda rows, _: rows):
+    with torch.no_grad(), calls.stepping(), calls.active(lambda rows, _: rows):
         for use_cache in (True, False):
             model.generate(**batch, max_new_tokens=2, use_cache=use_cache)
         assert model(**batch, output_attentions=True).attentions[0].shape[0] == 4
@@ -247,4 +250,80 @@ def test_the_report_counts_the_layers_work_and_the_probe_adds_nothing(trainer, p
     assert report["real_tokens"] == sum(int(batch["attention_mask"].sum()) for batch in record.batches)
     assert report["real_tokens"] - report["shared_tokens"] == record.real_tokens
     assert report["stock_positions"] == sum(batch["input_ids"].numel() for batch in record.batches)
-    assert sum(probed) <= 15
+    assert sum(probed) <= 16
+
+
+def test_a_step_may_generate_and_copy_the_model_after_its_backward_pass(both):
+    class Samples(Trainer):
+        def training_step(self, model, *args, **kwargs):
+            loss = super().training_step(model, *args, **kwargs)
+            copy.deepcopy(model).generate(input_ids=torch.tensor([[5, 6, 7]]), min_new_tokens=9, max_new_tokens=9)
+            assert model.config._attn_implementation == "sdpa"
+            return loss
+
+    stock, ours, _ = both(cls=Samples, max_steps=1, gradient_checkpointing=True)
+    assert_unpadded(ours, stock)
+    assert_same_training(ours, stock)
+
+
+def test_a_hook_that_the_loss_puts_on_a_layer_gets_rows(both):
+    class Taps(Focal):
+        def compute_loss(self, model, inputs, **_):
+            found = []
+            with model.model.layers[0].register_forward_hook(lambda _, __, output: found.append(output)):
+                return super().compute_loss(model, inputs) + found[0].square().mean()
+
+    stock, ours, _ = both(settings=FLATTEN, cls=Taps, max_steps=2)
+    assert_same_training(ours, stock)
+
+
+@pytest.mark.parametrize("on_the_trainer", [True, False])
+def test_a_loss_with_a_state_is_not_taken_for_one_that_reads_padding(both, said, on_the_trainer):
+    class Scales(Focal):
+        def changed(self, loss, logits):
+            seen = vars(self if on_the_trainer else self.model).setdefault("seen", deque())
+            seen.append(loss.item())
+            return loss / len(seen)
+
+    stock, ours, _ = both(settings=FLATTEN, cls=Scales, max_steps=2)
+    assert any("it has a state" in line for line in said) != on_the_trainer
+    assert_unpadded(ours, stock)
+    if on_the_trainer:
+        assert_same_training(ours, stock)
+
+
+def test_a_loss_that_the_probe_cannot_run_is_refused_for_that(trainer):
+    class Penalises(Focal):
+        def changed(self, loss, logits):
+            return loss + torch.autograd.grad(loss, self.model.model.norm.weight, retain_graph=True)[0].norm()
+
+    record = trainer(cls=Penalises)
+    attach(record.trainer, **FLATTEN)
+    with pytest.raises(ConfigError, match=r"`smartpad.batching: flatten` cannot .* the probe failed"):
+        record.trainer.train()
+
+
+def test_a_micro_batch_that_keeps_its_rows_is_not_planned_like_a_flat_one(trainer, tokenizer):
+    class InOrder(Trainer):
+        def _get_train_sampler(self, *_):
+            return range(20)
+
+        def training_step(self, *args, **kwargs):
+            return super().training_step(*args, **kwargs)
+
+    def peak(**settings):
+        tokenizer.padding_side, rows = "left", []
+        for index, length in enumerate([120, 12, 12, 12] * 5):
+            ids = [3 + (index * 7 + at) % 380 for at in range(length)]
+            rows.append({"input_ids": ids, "labels": ids if index > 15 else [-100, *ids[1:]]})
+        with SmallCard(float("inf")) as card:
+            options = {"max_steps": 5, "gradient_accumulation_steps": 1, "gradient_checkpointing": True}
+            record = trainer(build_model(num_hidden_layers=6), rows, InOrder, **options)
+            record.forget_batches()
+            if settings:
+                attach(record.trainer, **settings)
+            record.trainer.train()
+        return card.most
+
+    limit = int(1.15 * peak())
+    assert peak(memory_limit=limit) <= limit

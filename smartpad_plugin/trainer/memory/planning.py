@@ -217,7 +217,8 @@ class MemoryPlan:
         own = unwrap_model(self._trainer.model)
         load = self._with_calls(each.load if each else load_of_batch(inputs, own and text_config(own)))
         calls, given = None if each else self.calls, copy.copy(inputs)  # Some trainers pop the labels.
-        load = {**load, **load_of_calls(given)} if calls else load
+        if calls:
+            load = {**load, **load_of_calls(given), **({} if calls.will_flatten(given) else {"rows as given": 1})}
         held, self._is_first = gauge.held(), False
         model.gradient_bytes = max(model.gradient_bytes, 0 if first else held - room.resting)
         peaks = None if (found := model.predict(load, first)) is None else held + found

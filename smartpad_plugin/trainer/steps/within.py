@@ -23,6 +23,11 @@ from ...verify.loss import loss_methods
 from .. import bridge
 from ..attachment import Attachment
 
+_HAS_STATE = (
+    "the loss gave two results for one micro-batch, so it has a state, which the probe's calls have moved on. Only its "
+    "gradient is checked for padding. `smartpad.batching: host` leaves such a loss alone."
+)
+
 
 class WithinCalls:
     def __init__(self, attachment: Attachment, decision: Decision, calls: Calls) -> None:
@@ -45,7 +50,7 @@ class WithinCalls:
                 return original(model, inputs, *args, **kwargs)
 
         def score(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            with self._active(None) if self._calls.is_idle else nullcontext():
+            with nullcontext() if self._calls.is_active else self._active(None):
                 return original(*args, **kwargs)
 
         with self._installed(), ExitStack() as stack:
@@ -64,7 +69,7 @@ class WithinCalls:
     def _installed(self) -> Iterator[None]:
         attachment = self._attachment
         with (
-            self._calls.installed(),
+            self._calls.stepping(),
             attachment.changes.hooks.watching(),
             swapped(attachment.counter, calls=self._calls),
             swapped(attachment.memory, calls=self._calls),
@@ -75,8 +80,11 @@ class WithinCalls:
     def _active(self, inputs: Any) -> Iterator[None]:
         with ExitStack() as stack:
             if self.decision.unpads:
-                takes_padding = self._ignores_padding and not labels_follow_padding(inputs)
-                stack.enter_context(self._calls.active(watch, takes_padding))
+                if is_odd := labels_follow_padding(inputs):
+                    self._attachment.run.log.info(
+                        "some micro-batches keep their padding, since a label is on it or follows it"
+                    )
+                stack.enter_context(self._calls.active(watch, self._ignores_padding and not is_odd))
                 stack.enter_context(self._skipping(inputs) if self._skips else nullcontext())
             yield
 
@@ -99,9 +107,12 @@ class WithinCalls:
         with checks.running(model) as runnable, self._attachment.counter.paused():
             fills = Fills(calls, partial(loss_of, runnable), device, checks.is_precise(model), backward)
             if reason := checks.agreed(fills.check):
-                if self._is_vouched_for():
+                (is_finding,) = all_reduce_max(device, [fills.found is not None])
+                if is_finding and self._is_vouched_for():
                     raise reads_padding(reason)
-                return self._decline(f"the loss reads padding: {reason}", "call")
+                return self._decline(f"the loss reads padding: {reason}" if is_finding else reason, "call")
+            if not fills.repeats:
+                self._attachment.run.log.from_any_rank(_HAS_STATE)
             if self.decision.skips_unlabelled and not self._skips:
                 self._decline(checks.agreed(partial(fills.check_skipping, self._skipping(inputs))), "skip")
         self._ignores_padding = bool(all_reduce_max(device, [calls.met_padding])[0])
