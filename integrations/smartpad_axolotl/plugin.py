@@ -75,7 +75,7 @@ class SmartPadPlugin(BasePlugin):
                 "each tiled MLP gets the rows as one."
             )
         attach_run(trainer, run)
-        show_host_collator_to_sampler(trainer)
+        show_host_collator_to_sampler(trainer, run.facts.stock_multiple)
         if (attachment := attachment_of(trainer)) and attachment.count_packs and (packs := attachment.count_packs()):
             packing.follow_packs(cfg, trainer, packs)
 

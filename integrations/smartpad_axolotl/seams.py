@@ -8,13 +8,13 @@ from smartpad_plugin.data.collation.multiple import with_multiple
 from smartpad_plugin.seams import around, swapped
 
 
-def show_host_collator_to_sampler(trainer: Any) -> None:
-    """`balance_labels` refuses any collator but the host's own, and reads the multiple from it."""
+def show_host_collator_to_sampler(trainer: Any, multiple: int) -> None:
+    """`balance_labels` refuses any collator but the host's own, and chooses a step's samples by its `multiple`."""
 
     def with_host_collator(get_sampler: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         collator = trainer.data_collator
         if isinstance(collator, SmartPadCollator) and collator.fallback is not None:
-            collator = with_multiple(collator.fallback, collator.pad_to_multiple_of)
+            collator = with_multiple(collator.fallback, multiple)
         with swapped(trainer, data_collator=collator):
             return get_sampler(*args, **kwargs)
 
