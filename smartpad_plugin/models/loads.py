@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from ..data.collation.fields import IGNORE_INDEX
+from ..step.media import Parts
 from ..step.memory import Load
 from ..step.passes import Pass
 from ..step.spans import Spans
@@ -39,9 +40,18 @@ def load_of_calls(inputs: Any, distinct: float = 1) -> Load:
 
 def load_of_pass(each: Pass, models: Models) -> Load:
     config, given = text_config(next(iter(models.supports))), _tensors(each.inputs)
-    inner = {f"inner {name}": own for name, own in _tensors(each.inner.inputs if each.inner else {}).items()}
+    fields = each.inputs | {f"inner {name}": own for name, own in (each.inner.inputs if each.inner else {}).items()}
+    parts = {
+        name: own if isinstance(own, Parts) else [own]
+        for name, own in fields.items()
+        if isinstance(own, Parts | torch.Tensor)
+    }
     load = {"positions": each.positions, "rows of ids": given["input_ids"].numel()}
-    load |= {name: own.numel() for name, own in (given | inner).items() if own.is_floating_point() and own.ndim > 1}
+    load |= {
+        name: sum(map(torch.numel, own))
+        for name, own in parts.items()
+        if own[0].is_floating_point() and own[0].ndim > 1
+    }
     if each.targets:
         logits = len(each.targets.labels)
         load |= {"logits": logits, "logits of a chunk": min(logits, each.targets.host_positions)}

@@ -2,9 +2,11 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
 from ..hooktypes import ModelSupport
+from ..step.media import with_parts_joined
 from ..step.passes import Pass
 from ..step.sides import by_side
 from .compiled import CompiledFlattener
@@ -47,7 +49,8 @@ class Models:
 
 def run_pass(each: Pass, models: Models, objective: Objective, trainer: Any, compute: Compute) -> Any:
     """Set the models up for this pass, have `compute` run it, and put the models back as they were."""
-    inputs, spans, linear = dict(each.inputs), each.spans, None
+    inputs, spans, linear = with_parts_joined(each.inputs), each.spans, None
+    inner = each.inner and replace(each.inner, inputs=with_parts_joined(each.inner.inputs))
     with ExitStack() as stack:
         for tower in models.towers:
             if spans and not spans.has_media:
@@ -55,7 +58,7 @@ def run_pass(each: Pass, models: Models, objective: Objective, trainer: Any, com
             if each.blanks:
                 stack.enter_context(tower.idling(each.blanks))
         if spans:
-            linear = stack.enter_context(models.flattener.flattened(inputs, spans, each.inner))
+            linear = stack.enter_context(models.flattener.flattened(inputs, spans, inner))
             if models.mixers and models.restarts:
                 stack.enter_context(with_boundaries(models.mixers, spans))
             elif models.mixers:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,6 +14,17 @@ Blanks = Mapping[Medium, Mapping[str, torch.Tensor]]
 """What a tower can run on in a pass that has nothing for it."""
 
 _COMPARED_AT_FIRST = 64
+
+
+class Parts(tuple[torch.Tensor, ...]):
+    """An input that is joined only when its pass runs, since all passes of a step are held at once."""
+
+
+def with_parts_joined(inputs: Mapping[str, Any]) -> dict[str, Any]:
+    joined = {
+        name: torch.cat(each) if each[1:] else each[0] for name, each in inputs.items() if isinstance(each, Parts)
+    }
+    return {**inputs, **joined}
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,15 +73,14 @@ class Media:
         owners = self.owners[source[source >= 0]]
         return [self.items[owner] for owner in dict.fromkeys(owners[owners >= 0].tolist())]
 
-    def inputs(self, source: Ints, text_positions: torch.Tensor) -> dict[str, torch.Tensor]:
+    def inputs(self, source: Ints, text_positions: torch.Tensor) -> dict[str, Any]:
         """What the model needs besides the ids of such a pass. Nothing if it holds only text."""
         if not (items := self.held_by(source)):
             return {}
         index = torch.from_numpy(source).to(text_positions.device, non_blocking=True)
-        found = {name: each[index].masked_fill_(index < 0, 0) for name, each in self.types.items()}
+        found: dict[str, Any] = {name: each[index].masked_fill_(index < 0, 0) for name, each in self.types.items()}
         for name in dict.fromkeys(name for item in items for name in item.inputs):
-            parts = [item.inputs[name] for item in items if name in item.inputs]
-            found[name] = torch.cat(parts) if len(parts) > 1 else parts[0]  # All passes of a step are held at once.
+            found[name] = Parts(item.inputs[name] for item in items if name in item.inputs)
         if self.positions is not None:
             # The first axis is the one by which attention tells the samples of a row apart.
             plain = text_positions.expand_as(index)
