@@ -54,7 +54,8 @@ test-core: $(VENVS)/dev/.ready
 	$(DEV)/pytest -q tests/core
 
 # Long tests that only `make test-sweep` runs in this host. Those under tests/hosts still run in the other.
-SWEEP_ONLY_axolotl := $(addprefix tests/hosts/test_,passes.py::test_on_two_ranks probe_on_ranks.py commands.py::test_compare)
+SWEEP_ONLY_axolotl := $(addprefix tests/hosts/test_,passes.py::test_on_two_ranks probe_on_ranks.py commands.py::test_compare \
+	sharing.py::test_on_two_ranks $(addprefix memory.py::test_,on_two_ranks a_rank the_control large_gradients))
 SWEEP_ONLY_llamafactory := 'tests/llamafactory/test_launchers.py::test_each_rank_gets_smartpads_shapes[deepspeed]'
 test-host-%: $(VENVS)/%/.ready
 	OMP_NUM_THREADS=1 $(VENVS)/$*/bin/pytest -q -m "not gpu" --durations=5 \
