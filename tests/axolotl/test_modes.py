@@ -75,7 +75,7 @@ def test_ray_is_warned_of(job, said):
 
 def test_a_packed_stream_keeps_the_length_limit(job, said):
     keys = {"streaming": True, "sample_packing": True, "smartpad": {"packing": True}}
-    assert max(job(max_length=208, micro_batch=1, steps=8, keys=keys).run().lengths) <= 208
+    assert max(job(max_length=208, micro_batch=1, steps=8, keys=keys).run().layer_lengths) <= 208
     assert any("longer than `sequence_len` and were dropped" in line for line in said)
 
 

@@ -25,12 +25,15 @@ def test_a_validated_config_can_be_registered_again(job, given, carried):
     assert cfg.smartpad_pad_to_multiple_of == carried
 
 
+KEPT = {"smartpad": {"batching": "host"}}
+
+
 def test_padding_to_the_sequence_length_is_kept_and_aligned(job):
-    assert set(job(max_length=500, axolotl={"pad_to_sequence_len": True}).run().lengths) == {504}
+    assert set(job(max_length=500, keys=KEPT, axolotl={"pad_to_sequence_len": True}).run().lengths) == {504}
 
 
 def test_balance_labels_keeps_its_sampler(job):
-    ours = job(keys={"pad_to_multiple_of": 64}, axolotl={"balance_labels": True}).run()
+    ours = job(keys={"pad_to_multiple_of": 64, **KEPT}, axolotl={"balance_labels": True}).run()
     stock = job(stock=True, axolotl={"balance_labels": True}).run()
     assert ours.lengths == stock.lengths
     assert ours.logged("loss") == pytest.approx(stock.logged("loss"), abs=1e-5)

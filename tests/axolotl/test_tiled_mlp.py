@@ -71,7 +71,7 @@ def test_one_row_trains_as_in_the_host_and_merges(train):
 def test_several_rows_get_the_gradient_of_the_untiled_model(train, job, said, stage, batching):
     untiled = job(stage, micro_batch=2, accumulation=4, steps=2, stock=True).run()
     ours = train({**FOUR, "smartpad": {"batching": batching}}, micro_batch=2, stage=stage)
-    assert ours.flattened == (batching == "auto" and stage != "kto")
+    assert ours.flattened == (batching == "auto")
     assert any("smartpad has mended that" in line for line in said)
     assert_same_training(ours, untiled)
 

@@ -93,7 +93,7 @@ def plan(*words):
         (AXOLOTL | {"context_parallel_size": 2}, TEXT, "", "`batch_flattening: true` removes the padding"),
         (AXOLOTL | {"rl": "grpo"}, TEXT, "calls", ""),
         (AXOLOTL | {"rl": "ebft"}, TEXT, "", "`smartpad.batching: flatten` removes the padding"),
-        (AXOLOTL | {"neftune_noise_alpha": 5, "fp8": True}, TEXT, "", "still aligns batches to 32"),
+        (AXOLOTL | {"neftune_noise_alpha": 5, "fp8": True}, TEXT, "", "still aligns batches to 16"),
     ],
 )
 def test_the_verdict_comes_first(write, keys, model, gains, said):

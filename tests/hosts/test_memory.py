@@ -50,11 +50,11 @@ def test_with_no_some_and_all_layers_kept(make, stage, lora):
 
 
 @pytest.mark.parametrize("name", ["packing", "kto", *["grpo"] * (HOST == "axolotl")])
-def test_the_hosts_own_batches_are_computed_once_with_room(make, name):
+def test_packs_and_the_hosts_own_batches_are_computed_once_with_room(make, name):
     options = {"lora": True, **(PACKED if name == "packing" else {"stage": name})}
     ours, stock = make(**options), make(stock=True, **options).run()
     record = ours.run()
-    assert not record.flattened or name == "packing"
+    assert ours.report()["level"] == ("step" if name == "packing" else "call")
     assert ours.report()["recomputed_share"] < 0.3
     if name == "grpo":  # Its loss is zero but for rounding.
         record.history, stock.history = (

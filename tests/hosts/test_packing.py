@@ -45,7 +45,10 @@ def test_it_takes_the_place_of_the_hosts_packer_and_the_schedule_follows(epoch):
 def test_splitting_gets_the_samples_before_the_host_cuts_them(epoch):
     whole = epoch({"batching": "host"}).real_tokens
     limit = {"max_length": 200 if HOST == "axolotl" else 64}
-    seen = {s: epoch({"packing": True, "packing_strategy": s}, **limit) for s in ("bfd", "bfd_split", "wrapped")}
+    seen = {
+        s: epoch({"packing": True, "packing_strategy": s, "share_prefixes": False}, **limit)
+        for s in ("bfd", "bfd_split", "wrapped")
+    }
     assert seen["bfd"].real_tokens < whole == seen["bfd_split"].real_tokens == seen["wrapped"].real_tokens
     assert all(max(record.lengths) <= 2 * limit["max_length"] for record in seen.values())
 

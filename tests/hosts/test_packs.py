@@ -44,7 +44,7 @@ def test_the_training_is_the_stock_hosts(job, stock, said, name, on_inputs):
         assert sum(ATTEND in line for line in said) == (not FORMATS[name][1])
 
 
-@pytest.mark.parametrize("name", FORMATS if SWEEP else [])
+@pytest.mark.parametrize("name", FORMATS if SWEEP else ["neat"])
 def test_a_resumed_run_is_the_stock_hosts(job, tmp_path, name):
     records = []
     for is_stock in (False, True):

@@ -52,7 +52,7 @@ def test_an_unknown_token_stops_before_the_weights_load(job, assets, tmp_path):
 
 def test_left_padding_for_dpo_has_positions_that_skip_it(job):
     ours = job("dpo", learning_rate=0.005, keys={"smartpad": {"padding_side": "left"}}).run()
-    for batch in ours.layer_batches:
+    for batch in ours.batches:
         mask = batch["attention_mask"]
         assert mask[:, -1].all()
         assert batch["position_ids"][:, -1].equal(mask.sum(1) - 1)

@@ -37,12 +37,13 @@ def test_dpo_with_the_hosts_length_grouping_trains(job):
 @pytest.mark.parametrize("smartpad", [{}, {"packing": True}])
 def test_plain_packing_keeps_its_attention_and_says_so(job, said, smartpad):
     ours = job(steps=1, micro_batch=2, keys={"packing": True, "smartpad": smartpad}).run()
-    assert ours.batches[0]["input_ids"].shape == (2, 512)
+    assert int((ours.batches[0]["position_ids"] == 0).sum()) > 4
+    assert ours.batches[0]["input_ids"].shape[1] <= 2 * 512
     assert any("attend to each other" in line and "do not" not in line for line in said)
 
 
 def test_padding_in_the_hosts_plain_packs_is_counted(job):
-    run = job(steps=2, micro_batch=2, keys={"packing": True})
+    run = job(steps=2, micro_batch=2, keys={"packing": True, "smartpad": {"batching": "host"}})
     ids = torch.cat([batch["input_ids"].ravel() for batch in run.run().batches])
     report = run.report()
     assert report["padding_tokens"] == int((ids == 0).sum()) > 0
