@@ -10,6 +10,8 @@ import numpy as np
 import torch
 from accelerate.utils import send_to_device
 
+from ...models.parts import text_config, unwrap_model
+from ...seams import shadowed
 from ...step.layout import PassPlan
 from ...step.made_up import cut_from
 from ...step.packs import Form, Packs
@@ -69,7 +71,9 @@ def reading_of(checks: Checks, model: Any, builder: PassBuilder, form: Form) -> 
     """Whether the stock run keeps the samples of such a pack apart, or why passes could do neither. Collective."""
     rounding, device = checks.probe_rounding, checks.trainer.args.device
     layout = replace(builder.layout, rounding=rounding, shares=False)
-    with checks.running(model) as runnable:
+    config, uncached = text_config(model), checks.training and unwrap_model(model).is_gradient_checkpointing
+    # Checkpointing turns the cache off, in newer transformers only where there is a gradient, and the probe has none.
+    with checks.running(model) as runnable, shadowed(config, **{"use_cache": False} if uncached else {}):
         loss_of = partial(bridge.loss_of, checks.trainer, runnable, count=checks.count)
         neighbours = Neighbours(runnable, loss_of, form, rounding.least_multiple, checks.is_precise(model), device)
         pack = neighbours.pack()
