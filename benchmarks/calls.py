@@ -5,6 +5,7 @@ Time is that of one thread, and the models have four layers. GRPO is Axolotl's a
 
 import argparse
 import json
+import sys
 import tempfile
 import time
 from dataclasses import replace
@@ -110,6 +111,7 @@ def main() -> None:
             rounds = [np.divide(timed(replace(job, stock=True)), timed(job)) for _ in range(args.rounds)]
             ratios = (f"{median(each):.2f}× ({min(each):.2f} to {max(each):.2f})" for each in np.transpose(rounds))
             table.append([case, job.report()["level"], *ratios])
+            print(*table[-1], file=sys.stderr)
     print(f"{HOST} on one thread")
     print_table(["Case", "Level", "Update ÷ stock", "With generation"], table)
 

@@ -80,7 +80,7 @@ def lora_job(path: Path, tokenizer: Any, shape: dict[str, Any], steps: int) -> J
     model = path.with_name("model")
     tokenizer.save_pretrained(model)
     special = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "max_position_embeddings": 8192}
-    AutoConfig.for_model("llama", **shape, **special).save_pretrained(model)
+    AutoConfig.for_model("llama", **shape, **special, architectures=["LlamaForCausalLM"]).save_pretrained(model)
     options = {"chat": True, "lora": True, "checkpointing": True, "optimizer": "adamw_torch", "learning_rate": 1e-5}
     # On a card, Axolotl keeps the LoRA kernels that it turns on by default.
     kernels = {f"lora_{part}_kernel": None for part in ("mlp", "qkv", "o", "embedding")} if GPU else {}
