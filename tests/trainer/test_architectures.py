@@ -36,7 +36,7 @@ MODELS = {
     "gemma3": ("gemma3_text", {**HEAD, "sliding_window": 9}, "flatten"),
     "gpt2": ("gpt2", NO_DROPOUT, "flatten"),
     "mixtral": ("mixtral", EXPERTS, "flatten"),
-    "mixtral, router loss": ("mixtral", {**EXPERTS, "output_router_logits": True}, "host: the router's balance loss"),
+    "mixtral, router loss": ("mixtral", {**EXPERTS, "output_router_logits": True}, "within each call.*balance loss"),
     "linear attention": (
         "qwen3_5_text",
         {**HEAD, **LINEAR, "layer_types": ["linear_attention", "full_attention"]},
@@ -68,8 +68,8 @@ def test_exact_or_declined(both, name, reference_kernels):
     model_type, shape, expected = MODELS[name]
     stock, ours, line = both(partial(build_model, model_type, **shape))
     assert re.search(f"batching = {expected}", line)
-    assert ours.flattened == (expected == "flatten")
-    if expected.startswith("host"):
+    assert ours.flattened == expected.startswith(("flatten", "within"))
+    if expected.startswith(("host", "within")):
         assert ours.lengths == stock.lengths
     else:
         assert samples_in(ours.batches) != samples_in(stock.batches)
@@ -78,12 +78,15 @@ def test_exact_or_declined(both, name, reference_kernels):
 
 
 @pytest.mark.parametrize(
-    ("name", "reason"),
-    [("linear attention that no family restarts", "do not restart"), ("mixtral, router loss", "balance loss")],
+    ("name", "layout", "reason"),
+    [
+        ("linear attention that no family restarts", "flatten", "do not restart"),
+        ("mixtral, router loss", "regroup", "balance loss"),
+    ],
 )
-def test_forcing_a_layout_that_is_not_exact_stops(trainer, name, reason):
+def test_forcing_a_layout_that_is_not_exact_stops(trainer, name, layout, reason):
     with pytest.raises(ConfigError, match=reason):
-        attach(trainer(build_model(MODELS[name][0], **MODELS[name][1])).trainer, batching="flatten")
+        attach(trainer(build_model(MODELS[name][0], **MODELS[name][1])).trainer, batching=layout)
 
 
 @pytest.mark.parametrize(
@@ -99,7 +102,7 @@ def test_forcing_a_layout_that_is_not_exact_stops(trainer, name, reason):
 )
 def test_what_a_rule_declines_would_have_been_wrong(both, monkeypatch, blind, model, layout, rule):
     stock, ours, line = both(model)
-    assert "batching = host" in line
+    assert re.search("batching = (host|within each call)", line)
     assert rule in line
     assert ours.lengths == stock.lengths
     assert_same_training(ours, stock)

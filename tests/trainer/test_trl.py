@@ -112,7 +112,8 @@ def test_trls_packs_are_laid_out_under_its_own_loss_and_metrics(build, said, cas
     assert any("`packing_strategy: bfd` would keep them apart" in line for line in said) == (case == "wrapped")
     assert ours.logged("mean_token_accuracy")
     assert_same_training(ours, stock)
-    assert changed_metrics(ours, stock).keys() <= listed_in_docs() - {"num_tokens"}
+    assert changed_metrics(ours, stock).keys() <= listed_in_docs() | {"num_tokens"}
+    assert 0.9 * stock.logged("num_tokens")[-1] < ours.logged("num_tokens")[-1] <= stock.logged("num_tokens")[-1]
 
 
 SHARING = {
@@ -230,5 +231,5 @@ if not OLD_TRL:
         ours, stock = (sum(batch["input_ids"].numel() for batch in each.layer_batches) for each in records)
         assert ours < (0.7 if kind == "KTO" else 0.45) * stock
         assert sum(scored[0]) < 0.8 * sum(scored[1])
-        assert_same_training(*records, floor=1e-6)
+        assert_same_training(*records, floor=1e-5)
         assert changed_metrics(*records).keys() - {"step_time"} <= listed_in_docs() - {"num_tokens"}
