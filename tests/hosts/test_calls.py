@@ -35,7 +35,8 @@ def make(job, tmp_path_factory):
         return save_model(tmp_path_factory.mktemp(kind), data.instructions(43), model_type=kind, **MODELS[kind])
 
     def make_job(name, stock, keys=None):
-        options = {"steps": 20, "checkpointing": True, "learning_rate": 0.02, "accumulation": 1, **CASES[name]}
+        # Rounding can turn a near tie between two experts, after which the curves part a little.
+        options = {"steps": 20, "checkpointing": True, "learning_rate": 0.01, "accumulation": 1, **CASES[name]}
         options |= {"model": model(name)} if name in MODELS else {}
         return job(stock=stock, **options | {"keys": options.get("keys", {}) | (keys or {})})
 
