@@ -103,11 +103,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, required=True, help="LLaMA-Factory's data folder")
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--only", default="", help="run the cases that have this in their name")
     args = parser.parse_args()
     torch.set_num_threads(1)
     table = []
     with tempfile.TemporaryDirectory() as name:
         for case, job in jobs_in(Path(name), args.data).items():
+            if args.only not in case:
+                continue
             rounds = [np.divide(timed(replace(job, stock=True)), timed(job)) for _ in range(args.rounds)]
             ratios = (f"{median(each):.2f}× ({min(each):.2f} to {max(each):.2f})" for each in np.transpose(rounds))
             table.append([case, job.report()["level"], *ratios])
