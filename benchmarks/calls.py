@@ -45,6 +45,7 @@ class Clock(TrainerCallback):
 
         if hasattr(trainer, "_generate"):
             around(trainer, "_generate", generate)
+            trainer.generation_config.use_cache = True  # Axolotl's model has it off, and would take minutes a step.
         trainer.add_callback(self)
 
     def on_step_begin(self, *args: Any, **kwargs: Any) -> None:
