@@ -29,14 +29,14 @@ FORMATS = {
         "neat, flash": ({"keys": {"sample_packing": True, "multipack_real_batches": False}}, True),
         "unpacked evaluation": ({"keys": {"sample_packing": True, "eval_sample_packing": False}}, True),
         "flattened, flash": ({"keys": {"batch_flattening": True}}, True),
-        "stream": ({"keys": {**STREAM, "streaming": True}, "evaluate": False}, True),
-        "pretraining": ({"stage": "stream", "keys": STREAM, "evaluate": False, "max_length": 64}, False),
-        "pretraining, flash": ({"stage": "stream", "keys": STREAM, "evaluate": False, "max_length": 64}, True),
+        "stream": ({"keys": {**STREAM, "streaming": True}}, True),
+        "pretraining": ({"stage": "stream", "keys": STREAM, "max_length": 64}, False),
+        "pretraining, flash": ({"stage": "stream", "keys": STREAM, "max_length": 64}, True),
         "plain": (
             {
                 "stage": "stream",
                 "keys": {**STREAM, "pretrain_multipack_attn": False},
-                "evaluate": False,
+                "evaluate": False,  # The host's collator for these blocks cannot pad.
                 "max_length": 64,
             },
             False,
@@ -68,6 +68,15 @@ class Packing:
             source = {"path": "json", "data_files": [str(job.data)]} if "streaming" in keys else {"path": str(job.data)}
             job = replace(job, axolotl={"datasets": [{**source, "type": short}], **job.axolotl})
             job = replace(job, max_length=job.max_length // 2)
+        if "streaming_multipack_buffer_size" in keys and job.evaluate:  # The host cannot split a stream.
+            held_out = {
+                "path": str(job.data),
+                "ds_type": "json",
+                "split": "train",
+                "type": "completion",
+                "field": "text" if job.stage == "stream" else "output",
+            }
+            job = replace(job, axolotl={"val_set_size": 0, "test_datasets": [held_out], **job.axolotl})
         return cls(job, "flash" in name)
 
     def resumed(self, folder, step):

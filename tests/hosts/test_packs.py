@@ -14,6 +14,7 @@ from harness.hosts import HOST
 from harness.ranks import run_on_ranks
 from smartpad_plugin.verify.packs import IN_PART
 from tests.hosts.pack_jobs import FORMATS, Packing, assert_laid_out, standing_in_for_fla
+from tests.trainer.trl_jobs import PACKS, TrlPacks
 
 SWEEP = bool(os.environ.get("SMARTPAD_SWEEP"))
 PLAIN = ("plain" if HOST == "llamafactory" else "pretraining", False)
@@ -96,15 +97,27 @@ def test_hybrids_and_towers_train_as_in_the_stock_host(job, tmp_path, family, na
 
 
 @pytest.mark.slow
-def test_on_two_ranks(job, tmp_path):
+def test_on_two_ranks(job, assets, tmp_path):
     cases = CASES if SWEEP else CASES[:1]
     jobs = {}
     for (name, on_inputs), is_stock in product(cases, (False, True)):
-        first = Packing.of(job, name, on_inputs, {"ddp_backend": "gloo", **SAVING}, stock=is_stock)
+        # With or without smartpad, accelerate cannot deal a stream's packs out from one rank.
+        own = {"accelerator_config": {"dispatch_batches": False}} if name == "stream" else {}
+        first = Packing.of(job, name, on_inputs, {"ddp_backend": "gloo", **SAVING, **own}, stock=is_stock)
         jobs[name, on_inputs, is_stock] = first
         if on_inputs:
             jobs[name, "resumed", is_stock] = first.resumed(first.job.folder / "resumed", 7)
-    records = run_on_ranks(jobs, tmp_path)
+    of_trl = list(product(PACKS, [False, True], [False, True])) if SWEEP else [("bfd", False, False)]
+    trl_jobs = {
+        (case, stock): TrlPacks(assets.model, tmp_path, case[0], stock, *case[1:])
+        for case in of_trl
+        for stock in (False, True)
+    }
+    records = run_on_ranks(jobs | trl_jobs, tmp_path)
+    for case in of_trl:
+        for ours, host in zip(records[case, False], records[case, True], strict=True):
+            assert len(ours.batches) < len(host.batches)
+            assert_same_training(ours, host, resumed=case[2])
     for name, kind, _ in (key for key in jobs if not key[2]):
         for ours, host in zip(records[name, kind, False], records[name, kind, True], strict=True):
             assert_laid_out(ours, jobs[name, kind, False].job.report())

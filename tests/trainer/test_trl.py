@@ -1,6 +1,7 @@
 """TRL's own trainers through `attach`. `harness.fp8` says what stands in for the GPU."""
 
-from importlib import import_module
+from dataclasses import replace
+from functools import partial
 
 import datasets
 import peft
@@ -14,50 +15,14 @@ from harness.metrics import changed_metrics, listed_in_docs
 from harness.watch import Record, in_probe
 from smartpad_plugin import attach
 from smartpad_plugin.models.objective import Pairs
+from tests.trainer.trl_jobs import OLD_TRL, PACKS, TrlPacks, build_trainer
 
 KINDS = pytest.mark.parametrize("kind", ["sft", "dpo"])
-OLD_TRL = trl.__version__.startswith("0.")
-
-
-def classes(kind):
-    module = import_module(f"trl.experimental.{kind}") if kind in ("orpo", "cpo") and not OLD_TRL else trl
-    name = "Reward" if kind == "reward" else kind.upper()
-    return getattr(module, f"{name}Trainer"), getattr(module, f"{name}Config")
 
 
 @pytest.fixture
 def build(assets, tokenizer, tmp_path):
-    from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, set_seed
-
-    def make(kind, start="", parts=None, **arguments):
-        arguments = {"per_device_train_batch_size": 3, "gradient_accumulation_steps": 2, "max_steps": 3, **arguments}
-        arguments = {"use_cpu": True, "bf16": False, "optim": "sgd", "learning_rate": 0.005, **arguments}
-        arguments = {
-            "gradient_checkpointing": False,
-            **arguments,
-            "report_to": "none",
-            "save_strategy": "no",
-            "logging_steps": 1,
-        }
-        set_seed(0)  # For a reward model's new head.
-        if kind == "reward":
-            model = AutoModelForSequenceClassification.from_pretrained(assets.model, num_labels=1)
-        else:
-            model = AutoModelForCausalLM.from_pretrained(assets.model)
-        model.warnings_issued = {}  # TRL 0.24's DPOTrainer writes to it, and transformers 5 has none.
-        rows = [{**row, "instruction": f"{start}{row['instruction']}\n"} for row in data.preferences(18)]
-        if kind == "sft":
-            rows = [{"prompt": row["instruction"], "completion": row["output"]} for row in rows]
-        else:
-            rows = [{"prompt": r["instruction"], "chosen": r["chosen"], "rejected": r["rejected"]} for r in rows]
-        cls, config = classes(kind)
-        record = Record()
-        dataset = datasets.Dataset.from_list(rows)
-        parts = {"train_dataset": dataset, "eval_dataset": dataset, "processing_class": tokenizer, **(parts or {})}
-        record.follow(cls(model, args=config(tmp_path, **arguments), **parts))
-        return record
-
-    return make
+    return partial(build_trainer, assets.model, tokenizer, tmp_path)
 
 
 @KINDS
@@ -97,23 +62,19 @@ def test_each_logged_metric_is_trls_own_or_is_listed_in_the_docs(build, kind):
     assert changed_metrics(ours, stock).keys() <= listed_in_docs() - {"num_tokens", "num_input_tokens_seen"}
 
 
-PACKS = {"bfd": {"packing": True}, "padding_free": {"padding_free": True, "max_length": None}}
-PACKS["wrapped"] = {"packing": True, "packing_strategy": "wrapped"}
-
-
-@pytest.mark.parametrize("case", PACKS)
-def test_trls_packs_are_laid_out_under_its_own_loss_and_metrics(build, said, case):
-    steps = {"max_steps": 20, "eval_strategy": "steps", "eval_steps": 10, "per_device_train_batch_size": 2}
-    stock, ours = (build("sft", **{"max_length": 160, **steps, **PACKS[case]}) for _ in range(2))
-    attach(ours.trainer, tokens_per_pass=4096)
-    for record in (stock, ours):
-        record.trainer.train()
+@pytest.mark.parametrize(("case", "on_inputs"), [*((each, False) for each in PACKS), ("bfd", True)])
+def test_trls_packs_are_laid_out_under_its_own_loss_and_metrics(assets, tmp_path, said, case, on_inputs):
+    jobs = [TrlPacks(assets.model, tmp_path, case, each, on_inputs) for each in (True, False)]
+    stock, ours = (each.run() for each in jobs)
     assert len(ours.batches) == 20 < len(stock.batches)
     assert any("`packing_strategy: bfd` would keep them apart" in line for line in said) == (case == "wrapped")
     assert ours.logged("mean_token_accuracy")
     assert_same_training(ours, stock)
     assert changed_metrics(ours, stock).keys() <= listed_in_docs() | {"num_tokens"}
     assert 0.9 * stock.logged("num_tokens")[-1] < ours.logged("num_tokens")[-1] <= stock.logged("num_tokens")[-1]
+    stock, ours = (replace(each, resumed=True).run() for each in jobs)
+    assert len(ours.batches) == 13 < len(stock.batches)
+    assert_same_training(ours, stock, resumed=True)
 
 
 SHARING = {
