@@ -9,7 +9,7 @@ from unittest import mock
 
 import numpy as np
 
-from smartpad_plugin.cli.plan import _planned
+from smartpad_plugin.cli.plan import planned
 from smartpad_plugin.config.files import load_config
 from smartpad_plugin.plugins import create_manager
 from smartpad_plugin.run import parse_config
@@ -29,14 +29,14 @@ def forecast_of(config: Path, folder: Path, world_size: int = 1) -> dict[str, An
             return tokenise(driver, place, task["config"], task["limit"], task["packs"])
 
     with mock.patch("smartpad_plugin.cli.plan.run_task", run_here), mock.patch.object(tempfile, "tempdir", str(folder)):
-        return _planned(create_manager(), load_config(config), {"WORLD_SIZE": str(world_size)}, False, True)
+        return planned(create_manager(), load_config(config), {"WORLD_SIZE": str(world_size)}, False, True)
 
 
-def assert_as_forecast(planned: dict[str, Any], report: dict[str, Any]) -> None:
+def assert_as_forecast(plan: dict[str, Any], report: dict[str, Any]) -> None:
     """The passes are within 2%, and the padding within one point, of the report of one epoch."""
-    rows = {each["layout"]: each for each in planned["data"]["layouts"]}
-    ours, turns = rows[planned["data"]["expected"]], report["last_step"] * report["world_size"]
-    assert planned["declined"].keys() == report["declined"].keys()
+    rows = {each["layout"]: each for each in plan["data"]["layouts"]}
+    ours, turns = rows[plan["data"]["expected"]], report["last_step"] * report["world_size"]
+    assert plan["declined"].keys() == report["declined"].keys()
     np.testing.assert_allclose(ours["passes_per_step"], report["passes"] / turns, rtol=0.02)
     np.testing.assert_allclose(ours["padding_share"], report["padding_share"], atol=0.01)
     np.testing.assert_allclose(rows["stock"]["passes_per_step"], report["stock_passes"] / turns, rtol=0.02)

@@ -24,9 +24,15 @@ class RankZeroLog:
     def __init__(self, logger: logging.Logger) -> None:
         self._logger = logger
         self._said: set[str] = set()
+        self.mends: list[str] = []
+        """Where the stock host's result is wrong, and the run therefore differs from it."""
 
     def info(self, message: str) -> None:
         self._say(logging.INFO, message)
+
+    def mended(self, message: str) -> None:
+        self.mends.append(message)
+        self.info(message)
 
     def warning(self, message: str) -> None:
         self._say(logging.WARNING, message)
@@ -51,7 +57,7 @@ class RankZeroLog:
     def _say(self, level: int, message: str) -> None:
         if _rank() in ("0", "-1") and message not in self._said:
             self._said.add(message)
-            self._logger.log(level, "smartpad: %s", message)
+            self._logger.log(level, "smartpad: %s", message.removeprefix("smartpad "))
 
 
 def _rank() -> str:

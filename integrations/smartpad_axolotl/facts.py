@@ -25,7 +25,6 @@ _DEFAULT_SEQUENCE_LEN = 512
 _DEFAULT_MULTIPLE = 64
 _PACKERS = ("sample_packing", "eval_sample_packing", "pretraining_sample_concatenation", "batch_flattening")
 _KNOWN_STAGES = ("sft", "pt", "rm", "dpo", "ipo", "orpo", "simpo", "kto")
-_OWN_LOSSES = ("diffusion", "kd")
 _OTHER_ATTENTION = ("flex_attention", "xformers_attention", "sage_attention")
 _SPECIAL = ("pad_token", "eos_token", "unk_token")
 _TOKENS_IN_A_TILE = 32_768
@@ -64,7 +63,7 @@ def read_facts(config: Mapping[str, Any], environment: Environment) -> RunFacts:
         hub=hub,
         expected=_expected(keys, config.get("plugins")),
         gets_media=keys.given("processor_type"),
-        tuning=_tuning(keys),
+        tuning=_tuning(keys, config.get("plugins")),
     )
     return _with_tiling(facts, keys) if keys.flag("tiled_mlp") else facts
 
@@ -106,10 +105,19 @@ def _checkpointing(keys: Keys) -> Checkpointing:
     return "plain" if by_fsdp else "off"
 
 
-def _tuning(keys: Keys) -> Tuning:
+def _tuning(keys: Keys, plugins: object) -> Tuning:
     size = 2 if _is_on(keys, "bf16", "auto") or _is_on(keys, "fp16") else 4
     weights = 0.5 if keys.flag("load_in_4bit") else 1 if keys.flag("load_in_8bit") else size
-    return Tuning(keys.given("adapter"), weights, size, keys.text("optimizer") or "adamw", keys.given("fsdp_config"))
+    return Tuning(
+        keys.given("adapter"),
+        weights,
+        size,
+        keys.text("optimizer") or "adamw",
+        keys.given("fsdp_config"),
+        reference=_stage(keys) in ("dpo", "ipo", "kto"),
+        skips_masked=not _attends_by_mask(keys),
+        skips_unlabelled=keys.flag("cut_cross_entropy", default="integrations.cut_cross_entropy." in str(plugins)),
+    )
 
 
 def _loss(keys: Keys, plugins: object) -> Loss | None:
@@ -119,13 +127,11 @@ def _loss(keys: Keys, plugins: object) -> Loss | None:
             f"`rl: {stage}` builds its batches from what the model generates",
             masks_padding=stage in ("grpo", "gdpo"),
         )
-    own_loss = next((f"the {name} plugin" for name in _OWN_LOSSES if f"integrations.{name}." in str(plugins)), None)
-    if own_loss := own_loss or keys.first_set("process_reward_model"):
-        return (
-            DISTILLATION
-            if own_loss == "the kd plugin"
-            else Loss(None, f"{own_loss} has a loss that smartpad does not know")
-        )
+    if "integrations.kd." in str(plugins):
+        return DISTILLATION
+    diffusion = "integrations.diffusion." in str(plugins) and "the diffusion plugin"
+    if own_loss := diffusion or keys.first_set("process_reward_model"):
+        return Loss(None, f"{own_loss} has a loss that smartpad does not know")
     if stage == "orpo" or (stage == "simpo" and (keys.first_positive("cpo_alpha") or not keys.given("cpo_alpha"))):
         return Loss("pair", ADDS_TOKEN_MEAN, reads="row" if stage == "orpo" else "answer")
     return pair_loss(re.findall(r"\w+", keys.text("dpo_loss_type") or "")) if stage in ("dpo", "ipo") else None
@@ -197,8 +203,11 @@ def keeps_apart(keys: Keys) -> str | None:
         return None
     if not keys.flag("pretrain_multipack_attn", True):
         return "`pretrain_multipack_attn: true` with FlashAttention"
-    by_mask = _attention(keys) in ("sdpa", "eager") and not keys.flag("flash_attention")
-    return "`attn_implementation: flash_attention_2`" if by_mask else None
+    return "`attn_implementation: flash_attention_2`" if _attends_by_mask(keys) else None
+
+
+def _attends_by_mask(keys: Keys) -> bool:
+    return _attention(keys) in ("sdpa", "eager") and not keys.flag("flash_attention")
 
 
 def _flattens(keys: Keys) -> bool:

@@ -69,12 +69,13 @@ class SmartPadPlugin(BasePlugin):
             packing.end_documents(trainer)
         elif run.settings.packing and cfg.streaming and not run.settings.splits_samples:
             packing.limit_stream(cfg, trainer)
-        if run.facts.tiles() > 1 and give_tiled_mlps_one_row(trainer.model):
-            run.log.info(
+        mends_tiles = run.facts.tiles() > 1 and give_tiled_mlps_one_row(trainer.model)
+        attach_run(trainer, run)
+        if mends_tiles:
+            run.log.mended(
                 "`tiled_mlp` gives a batch of several rows wrong gradients in this Axolotl. smartpad has mended that: "
                 "each tiled MLP gets the rows as one."
             )
-        attach_run(trainer, run)
         show_host_collator_to_sampler(trainer, run.facts.stock_multiple)
         if (attachment := attachment_of(trainer)) and attachment.count_packs and (packs := attachment.count_packs()):
             packing.follow_packs(cfg, trainer, packs)

@@ -50,7 +50,8 @@ class LlamaFactory:
 
     def packed(self, config: Mapping[str, Any], samples: Tokenised, folder: Path) -> Packed:
         data, tokenizer, *_ = _load(config, folder)
-        keys, apart = Keys(config), not keeps_apart(Keys(config), (Keys(config).text("stage") or "sft").lower())
+        keys = Keys(config)
+        apart = not keeps_apart(keys, (keys.text("stage") or "sft").lower())
         rows = [_pack_of(row, tokenizer.pad_token_id, apart) for row in islice(data, MOST_STREAMED)]
         if not rows:
             raise ConfigError("the data does not fill one of the host's packs. Lower `cutoff_len`.")

@@ -56,7 +56,7 @@ def read_facts(config: Mapping[str, Any], environment: Environment) -> RunFacts:
         unsupported=_unsupported(keys, environment),
         expected=_expected(keys, stage),
         gets_media=True,
-        tuning=_tuning(keys),
+        tuning=_tuning(keys, stage),
         warnings=(RAY_WARNING,) if _is_on(environment, "USE_RAY") else (),
         model=replace(model, vocabulary=None) if resizes else model,
         hub=hub,
@@ -77,7 +77,7 @@ def keeps_apart(keys: Keys, stage: str) -> str | None:
     """FlashAttention finds the samples of a single row by their positions."""
     if _host_layout(keys, stage) != HostLayout.PACKING or stage not in ("pt", "sft"):
         return None
-    by_flash = (keys.text("flash_attn") or "").startswith("fa") and keys.count("per_device_train_batch_size") == 1
+    by_flash = _uses_flash(keys) and keys.count("per_device_train_batch_size") == 1
     return "`packing: false`" if stage == "pt" else None if by_flash else "`neat_packing: true`"
 
 
@@ -111,12 +111,24 @@ def _checkpointing(keys: Keys) -> Checkpointing:
     return "other" if keys.flag("use_unsloth_gc") else "reentrant" if keys.flag("use_reentrant_gc", True) else "plain"
 
 
-def _tuning(keys: Keys) -> Tuning:
+def _tuning(keys: Keys, stage: str) -> Tuning:
     """What trains is in float32, except under `pure_bf16`."""
     adapter, pure = (keys.text("finetuning_type") or "lora").lower() in ("lora", "oft"), keys.flag("pure_bf16")
     narrow = pure or keys.flag("bf16") or keys.flag("fp16")
     weights = (keys.count("quantization_bit") or (16 if pure or (adapter and narrow) else 32)) / 8
-    return Tuning(adapter, weights, 2 if narrow else 4, keys.text("optim") or "adamw", keys.given("fsdp"))
+    return Tuning(
+        adapter,
+        weights,
+        2 if narrow else 4,
+        keys.text("optim") or "adamw",
+        keys.given("fsdp"),
+        reference=stage == "kto" or (stage == "dpo" and keys.text("pref_loss") not in ("orpo", "simpo")),
+        skips_masked=_uses_flash(keys),
+    )
+
+
+def _uses_flash(keys: Keys) -> bool:
+    return (keys.text("flash_attn") or "").startswith("fa")
 
 
 def _loss(keys: Keys, stage: str) -> Loss | None:

@@ -37,7 +37,7 @@ def with_fp8(run: Run, trainer: Any, original: Callable[..., dict[str, Any]], *a
             from torchao.float8 import convert_to_float8_training
 
             convert_to_float8_training(reference, module_filter_fn=_converting(reference), config=recipes[0].config)
-    run.log.info("`fp8: true` converts no layer in this LLaMA-Factory. smartpad has mended that.")
+    run.log.mended("`fp8: true` converts no layer in this LLaMA-Factory. smartpad has mended that.")
     return {**given, "mixed_precision": "fp8", "kwargs_handlers": [*given.get("kwargs_handlers", ()), *recipes]}
 
 

@@ -13,7 +13,7 @@ import click
 import pluggy
 
 from ..config.facts import RunFacts
-from ..config.files import load_config, with_overrides
+from ..config.files import SUFFIXES, load_config, names_a_file, with_overrides
 from ..config.launch import Environment, environment_of
 from ..errors import ConfigError, SmartPadError
 from ..planning.planner import make_plan
@@ -28,8 +28,6 @@ from ..trial.forecast import forecast, loss_at_limit
 from ..trial.process import run_task
 from .render import print_line, print_plan, print_tally
 from .terminal import BAD_INPUT, FILE, progress_bars
-
-_SUFFIXES = (".yaml", ".yml")
 
 
 @click.command()
@@ -57,12 +55,12 @@ def plan(
     environment = {**os.environ, **(environment_of(load_config(accelerate_config)) if accelerate_config else {})}
     if world_size:
         environment["WORLD_SIZE"] = str(world_size)
-    manager, more = create_manager(), [word for word in overrides if _names_a_file(word)]
+    manager, more = create_manager(), [word for word in overrides if names_a_file(word)]
     words = [word for word in overrides if word not in more]
     with_overrides({}, words)  # A bad one is an error of the command, and not of each file.
 
     def plan_file(path: Path) -> dict[str, Any]:
-        return _planned(manager, with_overrides(load_config(path), words), environment, strict, with_data)
+        return planned(manager, with_overrides(load_config(path), words), environment, strict, with_data)
 
     if not (more or config.is_dir()):
         result = plan_file(config)
@@ -81,18 +79,14 @@ def plan(
         raise SystemExit(BAD_INPUT)
 
 
-def _names_a_file(word: str) -> bool:
-    return os.path.exists(word) or ("=" not in word and word.lower().endswith((*_SUFFIXES, ".json")))  # noqa: PTH110
-
-
 def _files(paths: Sequence[Path]) -> list[Path]:
-    within = [[each for each in sorted(path.rglob("*")) if each.suffix.lower() in _SUFFIXES] for path in paths]
+    within = [[each for each in sorted(path.rglob("*")) if each.suffix.lower() in SUFFIXES] for path in paths]
     if empty := next((path for path, found in zip(paths, within, strict=True) if path.is_dir() and not found), None):
         raise ConfigError(f"{empty} holds no YAML file. Pass a config, or a folder of them.")
     return [each for path, found in zip(paths, within, strict=True) for each in found or [path]]
 
 
-def _planned(
+def planned(
     manager: pluggy.PluginManager, config: Mapping[str, Any], environment: Environment, strict: bool, with_data: bool
 ) -> dict[str, Any]:
     parsed = parse_config(manager, config, None, environment)
@@ -103,22 +97,24 @@ def _planned(
         made = with_expectations(bare, facts, decision.checked())
     elif with_data:
         raise ConfigError("--data compares smartpad's layouts, but smartpad is switched off for this run.")
-    found = {}
+    found, saved = {}, None
     if with_data:
         with _tokenised(manager, config, facts) as data:
             step = facts.micro_batch, facts.accumulation
             decision, _ = with_sizes(decision, data.lengths[:, 0], *step, made.rounding.kernel_multiple)
             made = with_expectations(bare, facts, decision)
-            found = {"data": forecast(data, facts, decision, made)}
+            figures, saved = forecast(data, facts, decision, replace(made, rounding=bare.rounding))
+            found = {"data": figures}
         made = replace(made, warnings=(*made.warnings, *loss_at_limit(data, facts, decision)))
     acts = made.enabled and facts.training
     return {
         "host": facts.host,
         "stage": facts.stage if acts else None,
-        "verdict": verdict(decision, facts, made),
+        "verdict": verdict(decision, facts, made, saved, sure=bool(facts.model.text)),
         "doubt": doubts(decision, facts, with_data) if acts else "",
         "level": decision.level if acts else "none",
-        "gains": list(gains(decision, facts)) if acts else [],
+        "gains": list(gains(decision, facts, saved)) if acts else [],
+        "model_is_known": bool(facts.model.text),
         "declined": {name: why for name, why in decision.transforms().items() if why} if acts else {},
         **made.to_dict(),
         **found,

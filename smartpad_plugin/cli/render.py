@@ -13,7 +13,7 @@ from .terminal import columns, literal
 Result = Mapping[str, Any]
 
 _BAR = 48
-_HEADER = ("for each step", "passes", "positions", "padding", "shared", "logits", "speed-up\nlimit", "same\ncurve")
+_HEADER = ("for each step", "passes", "positions", "padding", "shared", "logits", "estimated\nspeed", "same\ncurve")
 _NAMES = {"stock": "today", "host": "aligned only", "packs": "packs laid out", "calls": "within calls"}
 _GAINS = {
     "padding": "less padding",
@@ -53,7 +53,10 @@ def print_line(result: Result) -> None:
     if "error" in result:
         said = f"error: {result['error']}"
     elif result["gains"]:
-        said = f"{', '.join(_GAINS[each] for each in result['gains'])}. {result.get('data', {}).get('saving', '')}"
+        unless = "" if result["model_is_known"] else ", if this is a text model that smartpad knows"
+        said = (
+            f"{', '.join(map(_GAINS.__getitem__, result['gains']))}{unless}. {result.get('data', {}).get('saving', '')}"
+        )
     else:
         said = f"no gain: {result['verdict'].partition(': ')[2].split('. ')[0].removesuffix('.')}."
     Console(highlight=False).print(literal(f"{result['config']}: {said}".strip()), soft_wrap=True)
@@ -65,7 +68,10 @@ def print_tally(results: Sequence[Result]) -> None:
     parts = ", ".join(f"{count} by {_GAINS[gain]}" for gain, count in counts.most_common())
     gaining = sum(bool(each["gains"]) for each in training)
     tally = f"{gaining} of the {len(training)} runs that smartpad supports gain"
-    detail = f": {parts}. Only the probe on each model can confirm that" if parts else ""
+    unread = sum(bool(each["gains"]) and not each["model_is_known"] for each in training)
+    detail = f": {parts}" * bool(parts) + f". That is unsure for {unread}, whose model's config is unread" * bool(
+        unread
+    )
     Console(highlight=False).print(f"\n{tally}{detail}.")
 
 
@@ -87,7 +93,7 @@ def _print_layouts(console: Console, data: Result) -> None:
             f"{each['padding_share']:.1%}",
             f"{each['shared_token_share']:.0%}",
             f"{each['logits_per_step']:,.0f}",
-            f"{each['speedup_limit']:.2f}x",
+            f"{each['estimated_speedup']:.2f}×",
             "yes" if each["same_loss_curve"] else "no",
         ]
         for each in data["layouts"]
@@ -95,7 +101,8 @@ def _print_layouts(console: Console, data: Result) -> None:
     console.print("", columns(_HEADER, rows))
     notes = [
         "* is what this config gets, and `today` is the host without smartpad. Shared tokens are in a common start, "
-        "which is computed once. The limit is the gain if time followed positions. On a GPU, passes may merge further."
+        "which is computed once. The estimate counts the multiplications of layers, attention, recomputation and the "
+        "output layer. On a card, passes may merge further."
     ]
     if off := data.get("without_packing"):
         notes.append(

@@ -54,7 +54,7 @@ class Tiling:
 
 @dataclass(frozen=True)
 class Tuning:
-    """What a host's keys show of a run's memory."""
+    """What a host's keys show of a run's memory and arithmetic."""
 
     adapter: bool = False
     weight_bytes: float = 4
@@ -63,6 +63,12 @@ class Tuning:
     optimizer: str = "adamw"
     sharded: bool = False
     """Whether FSDP divides the weights between the ranks."""
+    reference: bool = False
+    """Whether the loss also runs a reference model."""
+    skips_masked: bool = False
+    """Whether attention takes boundaries, as FlashAttention does, and so computes no masked score."""
+    skips_unlabelled: bool = False
+    """Whether the host's own loss makes logits only where there is a label."""
 
 
 class HostLayout(str, Enum):

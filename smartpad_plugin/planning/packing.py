@@ -58,7 +58,8 @@ def packing_warnings(packing: Packing | None, facts: RunFacts) -> list[str]:
 
 
 def attend_to_each_other(remedy: str) -> str:
-    return f"the samples of a pack attend to each other, as they do without smartpad. {remedy} would keep them apart"
+    fact = "the samples of a pack attend to each other, as they do without smartpad"
+    return f"{fact}. {remedy} would keep them apart, which changes the loss"
 
 
 def keeps_samples_apart(facts: RunFacts, settings: Settings) -> bool:

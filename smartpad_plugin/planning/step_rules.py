@@ -17,7 +17,7 @@ from .reach import scales_with_rows, unprobed
 Rule = tuple[Any, ...]
 """A reason or something false, and then each `Change` that it rules out."""
 
-UNVOUCHED = "`batching: flatten` has not vouched that the loss reads no padding"
+UNVOUCHED = "the loss may read padding, unless `batching: flatten` says that it does not"
 
 _ALL = get_args(Transform)
 _STEP = ("step", "skip")

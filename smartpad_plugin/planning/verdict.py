@@ -1,53 +1,99 @@
-"""Says in a sentence or two what a decision does for a run, or why it does nothing and what would change that."""
+"""Says in plain words what smartpad does for a run, or why it does nothing. `plan` and the log both say this."""
+
+from typing import NamedTuple
 
 from ..config.facts import FLATTENERS, RunFacts
 from .decision import Decision
 from .plan import Plan
 from .step_rules import UNVOUCHED
 
+CHANGES_THE_CURVE = "but that changes the loss curve"
+
 _WITHIN_CALLS = "keeps the host's micro-batches but removes their padding within each call of the model"
+_LEAST_SHARE = 0.02
+_NOTHING_TO_SAVE = {
+    "padding": "the host's batches have next to no padding",
+    "passes": "no larger pass than the host's is known to fit",
+    "prompts": "the samples of a step have no long start in common",
+    "logits": "nearly every token has a label",
+    "layers": "neither a card nor `memory_limit` shows spare memory, so every layer is recomputed",
+}
 
 
-def gains(decision: Decision, facts: RunFacts) -> dict[str, str]:
-    """What the run gains by, and how. A transform that has nothing to work on is left out."""
+class Saved(NamedTuple):
+    """The share of the stock host's work that each gain leaves out, or None if that is not known."""
+
+    padding: float | None = None
+    prompts: float | None = None
+    passes: float | None = None
+    logits: float | None = None
+    layers: float | None = None
+
+    def is_nothing(self, gain: str) -> bool:
+        share = getattr(self, gain, None)
+        return share is not None and share < _LEAST_SHARE
+
+
+def gains(decision: Decision, facts: RunFacts, saved: Saved | None = None) -> dict[str, str]:
+    """What the run gains by, and how. What has nothing to work on, by the config or by `saved`, is left out."""
+    saved = saved or Saved()
+    found = _turned_on(decision, facts, saved)
+    return {name: how for name, how in found.items() if not saved.is_nothing(_kind(name))}
+
+
+def idle(decision: Decision, facts: RunFacts, saved: Saved) -> list[str]:
+    """Why the rest of what is turned on saves nothing."""
+    kinds = dict.fromkeys(map(_kind, _turned_on(decision, facts, saved)))
+    return [_NOTHING_TO_SAVE[kind] for kind in kinds if saved.is_nothing(kind)]
+
+
+def _kind(gain: str) -> str:
+    return "padding" if gain == "calls" else gain
+
+
+def _turned_on(decision: Decision, facts: RunFacts, saved: Saved) -> dict[str, str]:
     if not facts.training:
         return {}
+    settings, several = decision.settings, decision.moves_samples and facts.accumulation > 1
     rows = facts.micro_batch * (2 if decision.pairs else 1)
-    wide = facts.host_multiple > 64 or facts.pad_to_max_length
-    padded = decision.lays_out and not decision.packed and (rows > 1 or wide)
-    several = decision.moves_samples and facts.accumulation > 1
-    packing = decision.settings.packing
-    fills_rows = facts.host_packs and facts.host_layout not in FLATTENERS and not packing
+    has_padding = rows > 1 or facts.stock_multiple > 64 or saved.padding is not None
+    padded = decision.lays_out and not decision.packed and has_padding
+    fills_rows = facts.host_packs and facts.host_layout not in FLATTENERS and not settings.packing
     has_tails = decision.lays_out and fills_rows and (facts.stage != "pt" or facts.pad_to_max_length)
+    memory = "a card's memory" if settings.memory_limit == "auto" else "`memory_limit`"
     found = {
-        "packing": packing and "packs the samples into full rows, which changes what a step holds",
+        "packing": settings.packing and "packs the samples into full rows, which changes the loss curve",
         "grouping": decision.layout == "group_by_length" and "batches similar lengths, which changes the loss curve",
         "padding": (padded and decision.layout == "flatten" and "removes the padding between samples")
         or (has_tails and "removes the padding at the end of each pack")
         or (padded and several and "batches similar lengths within each step"),
-        "calls": decision.unpads and not decision.packed and (rows > 1 or wide) and _WITHIN_CALLS,
+        "calls": decision.unpads and not decision.packed and has_padding and _WITHIN_CALLS,
         "passes": several and decision.merges and f"runs a step's {facts.accumulation} micro-batches in fewer passes",
-        "prompts": decision.shares and decision.pairs and "computes a pair's prompt once",
+        "prompts": (decision.shares and decision.pairs and "computes a pair's prompt once")
+        or (decision.shares and saved.prompts is not None and "computes a start that samples have in common once"),
         "logits": decision.skips_unlabelled and "makes logits only where there is a label",
-        "layers": decision.keeps_layers and "recomputes only the layers that memory requires",
+        "layers": decision.keeps_layers and f"recomputes only the layers that {memory} requires",
         "sharding": decision.shards and f"splits each pass over {decision.degree} ranks",
     }
     return {name: how for name, how in found.items() if how}
 
 
-def verdict(decision: Decision, facts: RunFacts, plan: Plan) -> str:
+def verdict(decision: Decision, facts: RunFacts, plan: Plan, saved: Saved | None = None, sure: bool = True) -> str:
+    """Unless it is `sure` of the model, it promises nothing."""
     if not plan.enabled:
         off = f"{facts.unsupported} builds its own batches" if facts.unsupported else "it is switched off"
         return f"smartpad does nothing here: {off}."
     if not facts.training:
         return "There is nothing to speed up: this config does not train."
-    if found := list(gains(decision, facts).values()):
+    if found := list(gains(decision, facts, saved).values()):
         *first, last = found
-        return f"smartpad {', '.join([*first, f'and {last}']) if first else last}."
+        unless = "" if sure else "If this is a text model that it knows, "
+        return f"{unless}smartpad {', '.join([*first, f'and {last}']) if first else last}."
     aligns = f" It still aligns batches to {plan.pad_to_multiple_of}." if plan.rounding.least_multiple > 1 else ""
     if decision.level != "none":
-        return f"smartpad will not make this run faster: its micro-batches have no padding and cannot merge.{aligns}"
-    reason = decision.transforms()["flatten"]
+        reason = "; ".join(idle(decision, facts, saved or Saved())) or "a micro-batch of one row has no padding"
+        return f"smartpad will not make this run faster: {reason}.{aligns}"
+    reason = str(decision.transforms()["flatten"])
     return f"smartpad will not make this run faster: {reason}. {_remedy(decision, facts)}{aligns}"
 
 
@@ -58,11 +104,12 @@ def _remedy(decision: Decision, facts: RunFacts) -> str:
     if decision.declined.get("call") == UNVOUCHED:
         return "If that loss reads no padded position, `smartpad.batching: flatten` removes the padding."
     if setting := (facts.host_layout if facts.keeps_layout else None) or facts.batch_effect:
-        return f"Without {setting}, smartpad would lay out the batches."
+        may = "but that may change the loss curve" if facts.keeps_layout else CHANGES_THE_CURVE
+        return f"Without {setting} smartpad could, {may}."
     if facts.sharding.engine == "ringmaster" and facts.sharding.ring == 1 and facts.micro_batch > 1:
         return "With FlashAttention, the host's `batch_flattening: true` removes the padding, and smartpad aligns it."
     if decision.compiled and decision.left_alone:
-        return "More `gradient_accumulation_steps` would fill those sizes better."
-    if facts.sharding.in_effect or decision.compiled:
-        return f"Only a run without {'`torch_compile`' if decision.compiled else 'it'} can be laid out."
+        return f"More `gradient_accumulation_steps` would fill those sizes better, {CHANGES_THE_CURVE}."
+    if facts.sharding.in_effect or facts.compiled:
+        return f"Without {'`torch_compile`' if facts.compiled else 'sequence parallelism'} smartpad could."
     return "No setting of smartpad's changes that."

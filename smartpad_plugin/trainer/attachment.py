@@ -10,6 +10,7 @@ from ..models.parts import pools, text_config, unwrap_model
 from ..planning.decision import Decision
 from ..planning.plan import Plan
 from ..planning.planner import make_plan
+from ..planning.verdict import verdict
 from ..run import Run
 from ..step.exchange import all_reduce_max
 from ..verify.changes import Changes
@@ -87,8 +88,15 @@ class Attachment:
     def leave_padding(self, reason: str) -> None:
         """For a reason that shows only after the plan is made."""
         self.sees_padding, self.padded_too_far = reason, self.started
-        self.plan = self.plan.leaving_padding(reason, self.decision.lays_out or self.plan.packing is not None)
+        self.plan = self._leaving_padding(reason)
         self.run.log.announce(self.plan)
+
+    def _leaving_padding(self, reason: str) -> Plan:
+        return self.plan.leaving_padding(reason, self.decision.lays_out or self.plan.packing is not None)
+
+    def tell_verdict(self) -> None:
+        """The log shows it again only if it has changed."""
+        self.run.log.info(verdict(self.decision, self.facts, self.plan))
 
     def confirm(self) -> None:
         """Plan again if the model has become FP8 since smartpad attached."""
@@ -107,5 +115,6 @@ class Attachment:
         self.configured = replace(self.plan, batching=made.batching)
         self.sees_padding = self.decision.declined.get("pad")
         if self.sees_padding and not self.facts.batch_effect:  # Which the planner has seen to.
-            self.leave_padding(self.sees_padding)
+            self.plan = self._leaving_padding(self.sees_padding)
+        self.tell_verdict()
         self.run.log.announce(self.plan)

@@ -26,6 +26,7 @@ def trainer_facts(trainer: Any, facts: RunFacts) -> RunFacts:
     if facts.host == "trainer":
         multiple = int(getattr(trainer.data_collator, "pad_to_multiple_of", None) or 1)
         facts = replace(facts, stage=_stage(trainer), host_multiple=multiple)
+        facts = replace(facts, micro_batch=args.train_batch_size, accumulation=args.gradient_accumulation_steps)
     own_order = grouping_key(getattr(args, "train_sampling_strategy", None), getattr(args, "group_by_length", False))
     wraps = getattr(args, "packing", False) and getattr(args, "packing_strategy", None) == "wrapped"
     return replace(

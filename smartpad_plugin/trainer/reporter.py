@@ -51,7 +51,7 @@ class Reporter(TrainerCallback):
         self._collect(state, last=True)
         run = self._attachment.run
         if self._total.stock_passes and not run.settings.packing:  # Its steps are not the stock host's.
-            run.log.info(savings(self._total, self._declined()))
+            run.log.info(savings(self._total, self._attachment.decision, self._attachment.facts))
         if not args.should_save:
             return
         for name, hook in each_plugin(run.manager, "smartpad_report"):

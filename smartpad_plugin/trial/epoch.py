@@ -14,7 +14,7 @@ from ..data.packing.bfd import ranges
 from ..planning.decision import Decision
 from ..planning.rounding import Rounding
 from ..step import partition
-from ..step.layout import StepLayout
+from ..step.layout import PassPlan, StepLayout
 from ..step.plan import Limits, Pool, StepPlan, layout_of, plan_step
 from ..step.prefixes import POOL_SIZE
 from ..step.sizes import with_sizes
@@ -32,6 +32,10 @@ class Epoch:
     passes: Ints
     """The positions of each."""
     real: int
+    scores: float
+    """The pairs of a query and a key that one head of attention computes."""
+    outputs: int
+    """The positions that reach the output layer, unless it skips those without a label."""
     shared: int = 0
     samples_per_step: int | None = None
     """None for packs, which differ in their samples."""
@@ -68,7 +72,7 @@ def laid_out(data: Data, facts: RunFacts, decision: Decision, rounding: Rounding
     decision, sizes = with_sizes(decision, data.lengths[:, 0], *step, rounding.kernel_multiple)
     layout = layout_of(decision, rounding, facts, sizes, full_logits=not decision.skips_unlabelled)
     budget, pool = sizes[0] if sizes else budget, partial(_pool, data, decision, facts.stage == "rm")
-    steps, real, shared, floor, passes = 0, 0, 0, 0, []
+    steps, real, shared, floor, scores, outputs, passes = 0, 0, 0, 0, 0.0, 0, []
     for ranks in _steps(data, facts, packs):
         drawn = _Drawn.joined(ranks)
         largest = max(
@@ -87,7 +91,25 @@ def laid_out(data: Data, facts: RunFacts, decision: Decision, rounding: Rounding
         steps, real = steps + 1, real + int(data.lengths[drawn.samples].sum())
         shared += sum(each.shared for each in planned)
         passes += [each.positions(rows) // degree for each in planned for _ in range(degree)]
-    return Epoch(steps, np.array(passes), real, shared, None if packs else step_size(len(data.lengths), facts))
+        scores += _scores(planned, data.lengths[drawn.samples], facts)
+        outputs += sum(_outputs(each, rows) for each in planned)
+    samples = None if packs else step_size(len(data.lengths), facts)
+    return Epoch(steps, np.array(passes), real, scores, outputs, shared, samples)
+
+
+def causal_scores(lengths: Ints) -> float:
+    return float(np.square(lengths, dtype=float).sum()) / 2
+
+
+def _scores(planned: list[PassPlan], lengths: Ints, facts: RunFacts) -> float:
+    """Under a mask, attention computes a row's whole square."""
+    if facts.tuning.skips_masked or any(each.flat_length for each in planned):
+        return causal_scores(lengths) - sum(causal_scores(each.trie.shared) for each in planned if each.trie)
+    return sum(each.positions(lengths.shape[1]) * (each.width or 0) for each in planned)
+
+
+def _outputs(planned: PassPlan, rows: int) -> int:
+    return rows * len(planned.samples) * (planned.width or 0) or planned.unshared_length or planned.positions(rows)
 
 
 class _Drawn(NamedTuple):

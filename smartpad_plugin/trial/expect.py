@@ -40,16 +40,18 @@ def doubts(decision: Decision, facts: RunFacts, with_data: bool) -> str:
     if not ((decision.makes_passes or decision.unpads) and facts.training):
         return ""
     if not facts.model.text:
-        return "The model's config could not be read, so its family or the probe may still rule this out."
+        return "The model's config could not be read. Audio models, remote code and some other families gain nothing."
     if decision.fixes_sizes and not with_data:
-        return "Under `torch_compile` this depends on the samples' lengths, which `--data` reads, and on the probe."
-    return "Only the probe, which runs on the model before the first step, can confirm this."
+        return "Under `torch_compile` this depends on the samples' lengths, which `--data` reads."
+    return "Before its first step, the run checks on the model that this keeps the loss."
 
 
 def with_expectations(plan: Plan, facts: RunFacts, decision: Decision) -> Plan:
     settings, layout = decision.settings, decision.explain()
     warnings = tuple(dict.fromkeys([*plan.warnings, *decision.warnings()]))
     plan = replace(plan, batching=decision.layout, warnings=warnings)
+    if (reason := decision.declined.get("pad")) and not facts.batch_effect:  # Which the planner has seen to.
+        plan = plan.leaving_padding(reason, decision.lays_out or plan.packing is not None)
     named = {**read_special_tokens(facts.tokenizer, facts.hub), **dict(facts.special_tokens)}
     pad, eos, unk = (named.get(f"{kind}_token") for kind in ("pad", "eos", "unk"))
     by_name = settings.pad_token not in ("auto", "eos", "unk")

@@ -1,7 +1,7 @@
 """What `smartpad plan --data` finds: the layouts' outcomes, what they save, and what the length limit loses."""
 
 from dataclasses import asdict
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,6 +10,8 @@ from ..errors import ConfigError
 from ..planning.decision import Decision
 from ..planning.plan import Plan
 from ..planning.rounding import round_up
+from ..planning.verdict import Saved
+from .arithmetic import work_per_token
 from .data import Data
 from .expect import expected_decision
 from .memory import memory_forecast
@@ -20,7 +22,13 @@ _KEPT = 0.99
 _ROUND_LIMIT = 64
 
 
-def forecast(data: Data, facts: RunFacts, decision: Decision, plan: Plan) -> dict[str, Any]:
+class Forecast(NamedTuple):
+    figures: dict[str, Any]
+    """What `--json` has under `data`."""
+    saved: Saved
+
+
+def forecast(data: Data, facts: RunFacts, decision: Decision, plan: Plan) -> Forecast:
     if not data.lengths.any():
         raise ConfigError("no sample is left after tokenising. Check the data set's format and the length limit.")
     settings, unpacked = decision.settings, without_packs(data, facts)
@@ -30,7 +38,22 @@ def forecast(data: Data, facts: RunFacts, decision: Decision, plan: Plan) -> dic
     if facts.host_packs and not settings.packing:
         expected = "packs" if "packs" in outcomes else "host"
     samples = data.in_packs if data.in_packs and expected == "packs" else data
-    ours, longest = outcomes[expected], int(samples.lengths.sum(axis=1).max())
+    stock, ours, longest = outcomes["stock"], outcomes[expected], int(samples.lengths.sum(axis=1).max())
+    by_host = float(facts.expected.models[0].checkpointing != "off")
+
+    def memory(each: Outcome) -> dict[str, Any] | None:
+        return memory_forecast(facts, decision, each, longest if decision.merges else each.largest_micro_batch)
+
+    def recomputed(each: Outcome) -> float:
+        found = None if each is stock or (each.layout == "host" and each is not ours) else memory(each)
+        return found["recomputed_share"] if found else by_host
+
+    def speedup(each: Outcome, share: float) -> float:
+        return work_per_token(facts, stock, by_host) / work_per_token(facts, each, share)
+
+    has_no_limit = decision.keeps_layers and settings.memory_limit == "auto"
+    estimate, with_room = speedup(ours, recomputed(ours)), speedup(ours, 0) if has_no_limit else None
+    saved = _saved(ours, stock, None if has_no_limit else by_host - recomputed(ours))
     found = {
         "samples": len(data.lengths),
         "real_tokens": int(data.lengths.sum()),
@@ -40,14 +63,18 @@ def forecast(data: Data, facts: RunFacts, decision: Decision, plan: Plan) -> dic
         "expected": None
         if facts.host_packs and expected == "host" and (decision.lays_out or not data.packed)
         else expected,
-        "saving": "" if expected == "host" else _saving(ours, outcomes["stock"]),
-        "memory": memory_forecast(facts, decision, ours, longest if decision.merges else ours.largest_micro_batch),
-        "layouts": [asdict(each) for each in outcomes.values()],
+        "estimated_speedup": estimate,
+        "estimated_speedup_with_room": with_room,
+        "saving": _saving(estimate, with_room, ours, stock, decision),
+        "memory": memory(ours),
+        "layouts": [
+            asdict(each) | {"estimated_speedup": speedup(each, recomputed(each))} for each in outcomes.values()
+        ],
     }
-    if data.packed is None or settings.packing:
-        return found
-    auto = expected_decision(unpacked, settings).layout
-    return found | {"without_packing": {"layout": auto, "gradient_accumulation_steps": unpacked.accumulation}}
+    if data.packed is not None and not settings.packing:
+        auto = expected_decision(unpacked, settings).layout
+        found["without_packing"] = {"layout": auto, "gradient_accumulation_steps": unpacked.accumulation}
+    return Forecast(found, saved)
 
 
 def loss_at_limit(data: Data, facts: RunFacts, decision: Decision) -> list[str]:
@@ -68,9 +95,19 @@ def loss_at_limit(data: Data, facts: RunFacts, decision: Decision) -> list[str]:
     return [f"{lost}. Set {key} to {limit} to keep 99%."]
 
 
-def _saving(ours: Outcome, stock: Outcome) -> str:
-    change = 1 - 1 / ours.speedup_limit
-    return (
-        f"On this data a step takes {ours.passes_per_step:.1f} passes in place of {stock.passes_per_step:.1f}, and the "
-        f"layers compute {abs(change):.0%} {'fewer' if change > -0.005 else 'more'} positions."
-    )
+def _saved(ours: Outcome, stock: Outcome, layers: float | None) -> Saved:
+    def for_a_token(name: str) -> float:
+        return float(getattr(ours, name) / ours.tokens_per_step / getattr(stock, name) * stock.tokens_per_step)
+
+    padding = stock.padding_share - ours.padding_share * for_a_token("positions_per_step")
+    logits = 1 - for_a_token("logits_per_step") / min(for_a_token("positions_per_step") + ours.shared_token_share, 1)
+    return Saved(padding, ours.shared_token_share, 1 - for_a_token("passes_per_step"), logits, layers)
+
+
+def _saving(estimate: float, with_room: float | None, ours: Outcome, stock: Outcome, decision: Decision) -> str:
+    said = f"By the arithmetic, it trains {estimate:.2f}× as fast on this data"
+    said += f", and {with_room:.2f}× on a card with room to recompute nothing." if with_room else "."
+    passes = [f"{each.passes_per_step:.1f}" for each in (ours, stock)]
+    if decision.merges and ours.passes_per_step < stock.passes_per_step and passes[0] != passes[1]:
+        said += " A step also takes {} passes in place of {}. What that gains on a card comes on top.".format(*passes)
+    return said

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..config.facts import RunFacts
-from ..config.values import whole_number
 from ..planning.decision import Decision
 from ..step.budget import FILLS_A_CARD
+from .arithmetic import dimensions_of
 from .simulate import Outcome
 
 # Of the layers' weights, at a rank of about 16.
@@ -65,30 +65,17 @@ def memory_forecast(facts: RunFacts, decision: Decision, outcome: Outcome, longe
 
 
 def _sizes(facts: RunFacts) -> _Sizes | None:
-    def number(*keys: str) -> int:
-        return next(filter(None, (whole_number(facts.model.text.get(key)) for key in keys)), 0)
-
-    width, layers = number("hidden_size", "n_embd", "d_model"), number("num_hidden_layers", "n_layer", "num_layers")
-    heads, words, tuning = facts.model.heads, number("vocab_size"), facts.tuning
-    if not (width and layers and heads and words):
+    if (model := dimensions_of(facts)) is None:
         return None
-    head = number("head_dim") or width // heads
-    attention = 2 * head * (heads + (facts.model.kv_heads or heads))
-    inner = number("moe_intermediate_size", "intermediate_size", "n_inner", "ffn_dim") or 4 * width
-    experts, used = (
-        number("num_local_experts", "num_experts", "n_routed_experts") or 1,
-        number("num_experts_per_tok") or 1,
-    )
-    in_layers = layers * width * (attention + 3 * inner * experts)
-    in_tables = words * width * (1 if facts.model.text.get("tie_word_embeddings") else 2)
-
+    tuning, width, in_layers = facts.tuning, model.width, model.in_layers(model.experts)
+    in_tables = model.words * width * (1 if facts.model.text.get("tie_word_embeddings") else 2)
     states = 0 if "sgd" in tuning.optimizer else 0.5 if "8bit" in tuning.optimizer else 2
     trained = 4 * _ADAPTER_SHARE * in_layers if tuning.adapter else tuning.weight_bytes * (in_layers + in_tables)
     weights = in_layers * tuning.weight_bytes + in_tables * max(tuning.weight_bytes, 2)
-    reference = facts.stage in ("dpo", "ipo", "kto") and not tuning.adapter
+    reference = tuning.reference and not tuning.adapter
     resting = weights * (1 + reference) + trained * (1 + states + tuning.adapter)
     resting /= (facts.world_size or 1) if facts.zero_3 or tuning.sharded else 1
     # Two norms keep their input in float32. Adapters keep each of their inputs again.
-    numbers = 4 * width + attention + 4 * inner * used + (2 * width) * tuning.adapter
+    numbers = 4 * width + model.attention + 4 * model.inner * model.used_experts + (2 * width) * tuning.adapter
     kept = 8 * width + numbers * tuning.activation_bytes
-    return _Sizes(resting, layers, width * tuning.activation_bytes, kept, words)
+    return _Sizes(resting, model.layers, width * tuning.activation_bytes, kept, model.words)

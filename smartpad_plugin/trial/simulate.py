@@ -1,21 +1,22 @@
 """Predicts what each layout would compute in one epoch, from the samples' lengths and ids."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
 from ..arrays import Ints
-from ..config.facts import HostLayout, RunFacts
+from ..config.facts import RunFacts
 from ..config.settings import Settings
 from ..data.packing.bfd import ranges
 from ..data.packing.pieces import lay_out
 from ..planning.buckets import batch_widths, choose_buckets
 from ..planning.decision import EXACT_LAYOUTS, Decision
 from ..planning.plan import Plan
-from ..planning.rounding import Rounding, round_up
+from ..planning.rounding import Rounding
 from ..toolkit import length_sorted_order
 from .data import Data
-from .epoch import Epoch, Packs, drawn_order, laid_out, ranks_of, step_size
+from .epoch import Epoch, Packs, causal_scores, drawn_order, laid_out, ranks_of, step_size
 from .expect import expected_decision
 
 
@@ -28,8 +29,6 @@ class Outcome:
     """In positions."""
     cut_tokens: int
     same_loss_curve: bool
-    speedup_limit: float
-    """The stock host's positions for each real token, over this layout's."""
     shared_token_share: float
     """Of the real tokens: those that are not computed again."""
     passes_per_step: float
@@ -38,6 +37,10 @@ class Outcome:
     """At the input of the layers, over all ranks."""
     logits_per_step: float
     """The positions that the output layer reads."""
+    scores_per_step: float
+    """As in `Epoch`."""
+    tokens_per_step: float
+    """The real ones, shared or not."""
 
 
 def simulate(data: Data, facts: RunFacts, settings: Settings, plan: Plan) -> list[Outcome]:
@@ -47,10 +50,11 @@ def simulate(data: Data, facts: RunFacts, settings: Settings, plan: Plan) -> lis
     """
     rounding, unpacked = _with_buckets(plan, data.lengths, facts, settings), without_packs(data, facts)
     dynamic, tokens = replace(rounding, fixed=None), int(data.lengths.sum())
-    stock = _as_the_host(data, facts, _stock_rounding(facts))
+    stock = _as_the_host(data, facts, Rounding(facts.stock_multiple, facts.stock_multiple))
 
     def outcome(layout: str, epoch: Epoch, same: bool, skips: bool = False) -> Outcome:
         positions, computed = int(epoch.passes.sum()), epoch.real - epoch.shared
+        skips = (skips or facts.tuning.skips_unlabelled) and data.lengths.shape[1] == 1  # Pairs lose their prompts.
         labels = epoch.real * (tokens if data.labels is None else data.labels) / tokens
         return Outcome(
             layout,
@@ -59,14 +63,17 @@ def simulate(data: Data, facts: RunFacts, settings: Settings, plan: Plan) -> lis
             largest_micro_batch=int(epoch.passes.max()),
             cut_tokens=0 if layout == "packing" and settings.packing_strategy != "bfd" else data.cut_tokens,
             same_loss_curve=same,
-            speedup_limit=int(stock.passes.sum()) / stock.real * epoch.real / positions,
             shared_token_share=epoch.shared / epoch.real,
             passes_per_step=len(epoch.passes) / epoch.steps / ranks_of(facts),
             positions_per_step=positions / epoch.steps,
-            logits_per_step=(labels if skips else positions) / epoch.steps,
+            logits_per_step=(labels if skips else epoch.outputs) / epoch.steps,
+            scores_per_step=epoch.scores / epoch.steps,
+            tokens_per_step=epoch.real / epoch.steps,
         )
 
-    decision, aligned = expected_decision(facts, settings), _as_the_host(data, facts, rounding)
+    decision = expected_decision(facts, settings)
+    aligned = _as_the_host(data, facts, rounding.without_soft_rules() if "pad" in decision.declined else rounding)
+    aligned = stock if "pad" in decision.declined and aligned.passes.sum() < stock.passes.sum() else aligned
     outcomes = [
         outcome("stock", stock, True),
         outcome("host", aligned, True, decision.makes_passes and not decision.lays_out),
@@ -82,7 +89,7 @@ def simulate(data: Data, facts: RunFacts, settings: Settings, plan: Plan) -> lis
             decision, declined={name: why for name, why in decision.declined.items() if name != "flatten"}
         )
         epoch = laid_out(drawn, facts, in_place, replace(rounding, multiple=rounding.kernel_multiple))
-        outcomes.append(outcome("calls", epoch, True, decision.skips_unlabelled))
+        outcomes.append(outcome("calls", replace(epoch, outputs=aligned.outputs), True, decision.skips_unlabelled))
     declined = expected_decision(unpacked, Settings()).declined
     for layout in reversed(EXACT_LAYOUTS):
         decision = _forced(unpacked, settings.model_copy(update={"batching": layout, "packing": False}))
@@ -131,14 +138,6 @@ def _forced(facts: RunFacts, settings: Settings) -> Decision:
     return replace(decision, declined=declined)
 
 
-def _stock_rounding(facts: RunFacts) -> Rounding:
-    if facts.host_layout == HostLayout.BATCH_FLATTENING:
-        return Rounding()
-    multiple = facts.host_multiple
-    fixed = round_up(facts.max_length, multiple) if facts.pad_to_max_length and facts.max_length else None
-    return Rounding(multiple, multiple, fixed=fixed)
-
-
 def _with_buckets(plan: Plan, lengths: Ints, facts: RunFacts, settings: Settings) -> Rounding:
     if not settings.length_buckets or plan.rounding.fixed:
         return plan.rounding
@@ -150,7 +149,8 @@ def _with_buckets(plan: Plan, lengths: Ints, facts: RunFacts, settings: Settings
 
 def _as_the_host(data: Data, facts: RunFacts, rounding: Rounding) -> Epoch:
     if (packed := data.packed) is not None:
-        return _epoch(packed.rows * _rounded(packed.widths, rounding), int(packed.tokens.sum()), facts)
+        widths, samples = _rounded(packed.widths, rounding), (data.in_packs or data).lengths
+        return _epoch(packed.rows, widths, int(packed.tokens.sum()), samples, not facts.keeps_apart, facts)
     return _padded_rows(data, _host_order(data, facts), facts, rounding)
 
 
@@ -173,7 +173,8 @@ def _padded_rows(data: Data, order: Ints, facts: RunFacts, rounding: Rounding) -
         blanks = towers.blanks[np.maximum.reduceat(towers.contents[order], starts).clip(max=1)]
         widths = np.maximum(widths, lengths[starts, 0] + blanks)
     widths = _rounded(widths, rounding)
-    epoch = _epoch(widths * np.diff(starts, append=len(lengths)) * lengths.shape[1], int(lengths.sum()), facts)
+    rows, tokens = np.diff(starts, append=len(lengths)) * lengths.shape[1], np.add.reduceat(lengths.sum(axis=1), starts)
+    epoch = _epoch(rows, widths, int(lengths.sum()), lengths, tokens < rows * widths, facts)
     return replace(epoch, samples_per_step=step_size(len(lengths), facts))
 
 
@@ -182,9 +183,13 @@ def _rounded(widths: Ints, rounding: Rounding) -> Ints:
     return np.array([rounding.length(width) for width in distinct.tolist()]).take(which)
 
 
-def _epoch(passes: Ints, real: int, facts: RunFacts) -> Epoch:
-    """With one pass for each micro-batch."""
-    return Epoch(-(-len(passes) // (facts.accumulation * ranks_of(facts))), passes, real)
+def _epoch(rows: Ints, widths: Ints, real: int, lengths: Ints, masked: Any, facts: RunFacts) -> Epoch:
+    """With one pass for each micro-batch. Where that is `masked`, attention computes each row's whole square."""
+    passes, steps = rows * widths, -(-len(rows) // (facts.accumulation * ranks_of(facts)))
+    by_rows = float((passes * widths / np.where(masked, 1, 2)).sum())
+    return Epoch(
+        steps, passes, real, causal_scores(lengths) if facts.tuning.skips_masked else by_rows, int(passes.sum())
+    )
 
 
 def _packed(data: Data, facts: RunFacts, decision: Decision, rounding: Rounding, limit: int) -> Epoch:
@@ -196,7 +201,8 @@ def _packed(data: Data, facts: RunFacts, decision: Decision, rounding: Rounding,
     counts, areas = np.diff(pieces.offsets)[order], np.diff(starts, append=len(order)) * capacity
     held = ranges(pieces.offsets[order], counts)
     if not decision.lays_out:
-        return _epoch(areas, int(pieces.tokens.sum()), facts)
+        widths = np.full_like(areas, capacity)
+        return _epoch(areas // capacity, widths, int(pieces.tokens.sum()), pieces.tokens, False, facts)
     if decision.isolates and strategy == "bfd":
         samples = _reordered(data, pieces.sample[held])
     else:

@@ -100,7 +100,7 @@ class Checks:
     @contextmanager
     def running(self, model: Any) -> Iterator[Any]:
         """Sets the trained model and any reference model up for the probe, and yields the first."""
-        self.run.log.info("the probe is running: it tries the layouts on this model with a few short samples")
+        self.run.log.info("the probe is running: it checks with a few short samples that this keeps the loss")
         with ExitStack() as stack:
             stack.callback(self.run.add_probe_time, time.perf_counter())
             if self.facts.compiled:  # It would compile for the probe's shapes, and miss its hooks.

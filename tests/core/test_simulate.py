@@ -28,7 +28,6 @@ def test_one_step_by_hand():
     }
     assert [each.largest_micro_batch for each in found.values()] == [128] * 6
     assert outcomes([60, 4, 8, 56], {"tokens_per_pass": None})["flatten"].largest_micro_batch == 64
-    assert found["flatten"].speedup_limit == pytest.approx(2)
     assert [name for name, each in found.items() if not each.same_loss_curve] == ["group_by_length", "packing"]
 
 
@@ -73,7 +72,7 @@ PROMPTED = [[first] * 96 + [first + rest] * rest for first in (1, 1000) for rest
 def test_shared_tokens_by_hand(tmp_path, stage):
     found = flattened(PROMPTED, tmp_path, stage=stage)
     assert (found.shared_token_share, found.padding_share) == (2 * 96 / 512, 0)
-    assert found.speedup_limit == pytest.approx(4 * 144 / (512 - 2 * 96))
+    assert found.positions_per_step / found.tokens_per_step == (512 - 2 * 96) / 512
     assert flattened(PROMPTED, tmp_path, {"share_prefixes": False}, stage).shared_token_share == 0
 
 
@@ -96,5 +95,4 @@ def test_a_driver_that_gives_no_ids_gets_no_shared_tokens(tmp_path):
 )
 def test_every_kind_of_run_gets_its_table(facts, settings):
     found = outcomes(np.random.default_rng(0).integers(1, 65, 101), settings, **facts)
-    assert found["stock"].speedup_limit == 1 < found["flatten"].speedup_limit
     assert found["stock"].positions_per_step > found["flatten"].positions_per_step

@@ -57,15 +57,20 @@ def plan(*words):
         (LLAMAFACTORY, with_tower("mllama"), "", "towers of mllama"),
         (LLAMAFACTORY | {"stage": "pt"}, TEXT, "passes logits", ""),
         (LLAMAFACTORY | {"use_asft_loss": True, "per_device_train_batch_size": 2}, TEXT, "calls", "within each call"),
-        (LLAMAFACTORY | {"stage": "kto"}, TEXT, "", "have no padding"),
-        (LLAMAFACTORY | {"neftune_noise_alpha": 5}, TEXT, "", "Without `neftune_noise_alpha`"),
+        (LLAMAFACTORY | {"stage": "kto"}, TEXT, "", "has no padding"),
+        (LLAMAFACTORY | {"neftune_noise_alpha": 5}, TEXT, "", "`neftune_noise_alpha` smartpad could, but that changes"),
         (LLAMAFACTORY, TEXT | {"output_router_logits": True}, "logits", ""),
         ({"adapter_name_or_path": "lora", "export_dir": "merged"}, TEXT, "", "does not train"),
         (LLAMAFACTORY | {"use_unsloth": True}, TEXT, "", "Unsloth's `forward`"),
         (LLAMAFACTORY | {"trust_remote_code": True}, TEXT, "passes logits", ""),
         (LLAMAFACTORY | {"trust_remote_code": True}, TEXT | OWN_CODE, "", "in the model's repository"),
         (AXOLOTL, TEXT | OWN_CODE, "padding passes logits", ""),
-        (LLAMAFACTORY | CHECKPOINTED, TEXT, "passes logits layers", "recomputes only the layers that memory requires"),
+        (
+            LLAMAFACTORY | CHECKPOINTED,
+            TEXT,
+            "passes logits layers",
+            "recomputes only the layers that a card's memory requires",
+        ),
         (LLAMAFACTORY | CHECKPOINTED | {"stage": "kto"}, TEXT, "layers", ""),
         (LLAMAFACTORY | CHECKPOINTED | {"use_unsloth_gc": True}, TEXT, "passes logits", ""),
         (LLAMAFACTORY | CHECKPOINTED, TEXT | {"output_router_logits": True}, "logits", ""),
@@ -103,12 +108,14 @@ def test_the_verdict_comes_first(write, keys, model, gains, said):
     assert planned["gains"] == gains.split()
     assert said in planned["verdict"]
     assert " ".join(shown.split()).startswith(planned["verdict"])
-    assert ("Only the probe" in shown) == (planned["level"] != "none" or "logits" in gains)
+    assert ("Before its first step" in shown) == (planned["level"] != "none" or "logits" in gains)
     assert max(map(len, shown.splitlines())) <= 80
 
 
-def test_a_model_that_cannot_be_read_is_said_to_leave_doubt(write):
-    assert "could not be read, so" in plan(write(LLAMAFACTORY), "model_name_or_path=/none").stdout
+def test_a_model_that_cannot_be_read_is_promised_nothing(write, tmp_path):
+    path = write(LLAMAFACTORY)
+    assert plan(path, "model_name_or_path=/none").stdout.startswith("If this is a text model that it knows")
+    assert "That is unsure for 2" in plan(path, path, "model_name_or_path=/none").stdout
 
 
 def test_several_files_and_folders_get_a_line_each(write, tmp_path):

@@ -10,6 +10,9 @@ from harness import data
 from harness.compare import assert_same_training
 from harness.foretold import assert_as_forecast, forecast_of
 from harness.hosts import HOST, ONE_EPOCH
+from smartpad_plugin.cli import plan
+from smartpad_plugin.config.files import load_config
+from smartpad_plugin.plugins import create_manager
 from smartpad_plugin.step.sizes import MOST_SIZES
 
 CASES = {
@@ -74,7 +77,24 @@ def test_the_report_and_the_last_line_say_what_the_stock_host_takes(job, said):
         assert report[f"{prefix}passes"] == len(each.batches)
         assert report[f"{prefix}positions"] == sum(batch["input_ids"].numel() for batch in each.layer_batches)
     assert report["declined"] == {"share": "`share_prefixes: false` is set"}
-    assert f"{report['positions']:,} positions in place of {report['stock_positions']:,}. No share:" in said[-1]
+    assert f"{report['positions']:,} positions in place of {report['stock_positions']:,}." in said[-1]
+    assert said[-1].endswith("smartpad did not share common starts, because `share_prefixes: false` is set.")
+
+
+@pytest.mark.parametrize("keys", [{}, {"neftune_noise_alpha": 5}], ids=["gains", "declined"])
+def test_the_log_begins_with_what_plan_says(job, said, keys):
+    ours = job(keys=keys, steps=1)
+    verdict = plan.planned(create_manager(), load_config(ours.write_config()), {}, False, False)["verdict"]
+    ours.run()
+    assert said[0] == f"INFO smartpad: {verdict.removeprefix('smartpad ')}"
+    assert ("will not make this run faster" in said[0]) == bool(keys)
+
+
+def test_the_last_line_says_why_something_saved_nothing(job, said):
+    job(checkpointing=True, steps=1).run()
+    assert "neither a card nor `memory_limit` shows spare memory" in said[-1]
+    job(checkpointing=True, steps=3, keys={"smartpad": {"memory_limit": "4GB"}}).run()
+    assert "spare memory" not in said[-1]
 
 
 if HOST == "axolotl":

@@ -192,7 +192,10 @@ class ProbeCache:
     def _announce(self, decision: Decision) -> None:
         self._attachment.decision, run = decision, self._attachment.run
         seconds, self._told_seconds = run.probe_seconds - self._told_seconds, run.probe_seconds
-        for line in [f"the probe took {seconds:.1f} s"] * (seconds > 0) + decision.explain():
+        if seconds > 0:
+            run.log.info(f"the probe took {seconds:.1f} s")
+        self._attachment.tell_verdict()
+        for line in decision.explain():
             run.log.info(line)
         for line in decision.warnings():
             run.log.warning(line)

@@ -128,6 +128,7 @@ class WithinCalls:
     def _decline(self, reason: str | None, change: Change) -> None:
         if reason:
             self._attachment.decision = self.decision = self.decision.without(reason, change).checked()
+            self._attachment.tell_verdict()
             for line in self.decision.explain():
                 self._attachment.run.log.info(line)
 
