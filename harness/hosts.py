@@ -117,7 +117,7 @@ class Job:
             mock.patch.object(os, "environ", os.environ),
             mock.patch.dict(os.environ, self.environment),
             mock.patch.object(sys, "argv", ["train", config]),
-            _saving_in_this_process(),
+            saving_in_this_process(),
             watching(prepare_all) as record,
         ):
             if HOST == "llamafactory":
@@ -131,7 +131,7 @@ class Job:
         return record
 
 
-def _saving_in_this_process() -> Any:
+def saving_in_this_process() -> Any:
     """To save a data set, Axolotl would start a process, which takes longer than a whole job here."""
     from datasets import Dataset
 

@@ -3,33 +3,38 @@
 import json
 import os
 import time
-from importlib.util import find_spec
+from dataclasses import replace
+from itertools import product
 from pathlib import Path
 
 import click
 from rich.console import Console
 
-from ..config.files import expand_home, load_config, with_overrides
+from ..config.files import expand_home
 from ..errors import ConfigError
-from ..planning.planner import make_plan
 from ..plugins import create_manager
 from ..report.file import write_atomically
 from ..run import parse_config
-from ..trial.comparison import compare_runs, notes, table
+from ..trial.comparison import compare_runs
 from ..trial.driver import driver_for
 from ..trial.page import render_page
 from ..trial.plot import FORMATS, save_plot
+from ..trial.sides import read_sides
+from ..trial.summary import notes, speed, table
+from .plan import planned
 from .terminal import FILE, columns, literal, progress_bars
+
+DIFFERENT = 1
 
 
 @click.command()
 @click.argument("config", type=FILE)
-@click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]...")
+@click.argument("overrides", nargs=-1, metavar="[CONFIG] [[SIDE:]KEY=VALUE]...")
 @click.option("--steps", type=click.IntRange(1), default=20, show_default=True, help="Optimizer steps in each run.")
-@click.option("--packing", is_flag=True, help="Compare smartpad's packing off and on.")
+@click.option("--packing", is_flag=True, help="Compare smartpad's packing off and on. The sides are off and on.")
 @click.option("--world-size", type=click.IntRange(1), help="Start this many processes on this machine, by torchrun.")
 @click.option("--out", type=FILE, help="The folder for compare.json and compare.html. By default a new one.")
-@click.option("--plot", type=FILE, help="Also save the curves as a PNG, SVG or PDF file. Needs matplotlib.")
+@click.option("--plot", type=FILE, help="Also save the curves as a PNG, SVG or PDF file.")
 def compare(
     config: Path,
     overrides: tuple[str, ...],
@@ -39,36 +44,40 @@ def compare(
     out: Path | None,
     plot: Path | None,
 ) -> None:
-    """Train a few steps of CONFIG twice in its host, stock and with smartpad.
+    """Train a few steps of CONFIG twice in its host, stock and with smartpad. Exit with status 1 if they differ.
 
+    A second CONFIG is for smartpad's side. An override that begins with stock: or smartpad: is for that side alone.
     Nothing is uploaded, and the config's output folder is not touched.
     """
-    manager, keys = create_manager(), with_overrides(load_config(config), overrides)
-    ours = with_overrides(keys, ["smartpad.enabled=true", *(["smartpad.packing=true"] if packing else [])])
-    parsed = parse_config(manager, ours, None, {**os.environ, "WORLD_SIZE": str(world_size or 1)})
-    make_plan(parsed.facts, parsed.settings, manager)
-    driver = driver_for(manager, parsed.facts.host)
-    if plot and (plot.suffix.lower() not in FORMATS or not find_spec("matplotlib")):
-        raise ConfigError(f"--plot needs matplotlib (the `plot` extra) and a name that ends in {', '.join(FORMATS)}.")
+    manager, sides = create_manager(), read_sides(config, overrides, packing)
+    environment = {**os.environ, "WORLD_SIZE": str(world_size or 1), "SMARTPAD_DISABLE": "0"}
+    first, second = (planned(manager, side.keys, environment, False, False) for side in sides)
+    if first["host"] != second["host"]:
+        raise ConfigError(f"the configs are for {first['host']} and {second['host']}. Pass two of one host.")
+    facts = parse_config(manager, sides[1].keys, None, environment).facts
+    driver = driver_for(manager, facts.host)
+    if plot and (plot.suffix.lower() not in FORMATS or plot.is_dir()):
+        raise ConfigError(f"--plot needs the name of a file that ends in {', '.join(FORMATS)}.")
     out = out or Path(time.strftime("smartpad-compare-%Y%m%d-%H%M%S"))
-    for folder in (out, *([plot.parent] if plot else [])):
-        _check_writable(folder, driver.output_dir(keys))
+    for folder, side in product((out, *([plot.parent] if plot else [])), sides):
+        _check_writable(folder, driver.output_dir(side.keys))
+    both = [replace(side, keys=driver.without_packing(side.keys)) if packing else side for side in sides]
 
-    # These need a launcher even for one process.
-    ranks = world_size or int(any(map(keys.get, ("deepspeed", "fsdp", "fsdp_config"))))
-    if packing:
-        keys = driver.without_packing(keys)
-    with progress_bars() as add_bar:
-        comparison = {"config": str(config), **compare_runs(keys, parsed.facts.host, steps, packing, ranks, add_bar)}
-    console = Console()
+    console = Console(highlight=False)
+    console.print(literal(second["verdict"]), end="\n\n")
+    with progress_bars(in_lines=True) as add_bar:
+        comparison = compare_runs(both, facts, steps, world_size, add_bar)
     header, *rows = table(comparison)
-    console.print(columns(header, rows), "", *map(literal, notes(comparison)), sep="\n")
+    console.print(literal(comparison["verdict"]["summary"]), style="bold")
+    console.print(literal(speed(comparison)), "", columns(header, rows), "", *map(literal, notes(comparison)), sep="\n")
     write_atomically(out / "compare.json", json.dumps(comparison, indent=2) + "\n")
     write_atomically(out / "compare.html", render_page(comparison).encode(errors="replace").decode())
     console.print(literal(f"Saved compare.html and compare.json in {out}"), soft_wrap=True)
     if plot:
         plot.parent.mkdir(parents=True, exist_ok=True)
         save_plot(comparison, plot)
+    if comparison["verdict"]["result"] == "different":
+        raise SystemExit(DIFFERENT)
 
 
 def _check_writable(folder: Path, output_dir: str | None) -> None:

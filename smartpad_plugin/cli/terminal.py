@@ -35,14 +35,25 @@ def columns(header: Sequence[str], rows: Sequence[Sequence[str]]) -> Table:
 
 
 @contextmanager
-def progress_bars() -> Iterator[Callable[[str], Callable[[int, int], None]]]:
-    """Yields a function that adds a bar and returns its updater. The bars go to stderr, and only to a terminal."""
+def progress_bars(in_lines: bool = False) -> Iterator[Callable[[str], Callable[[int, int], None]]]:
+    """Yields a function that adds a bar on stderr and returns its updater. A pipe gets nothing, unless `in_lines`."""
     parts = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
     console = Console(stderr=True)
     with Progress(*parts, console=console, transient=True, disable=not console.is_terminal) as progress:
 
         def add(name: str) -> Callable[[int, int], None]:
-            task = progress.add_task(name, total=None)
-            return lambda done, total: progress.update(task, completed=done, total=total)
+            task, said = progress.add_task(name, total=None), set[str]()
+
+            def say(line: str) -> None:
+                if in_lines and not console.is_terminal and line not in said:
+                    said.add(line)
+                    click.echo(f"{name}: {line}", err=True)
+
+            def update(done: int, total: int) -> None:
+                progress.update(task, completed=done, total=total)
+                say(f"step {done} of {total}" if done else "starting")
+
+            say("starting")
+            return update
 
         yield add

@@ -1,6 +1,7 @@
 """Loads a host's YAML or JSON config file."""
 
 import json
+import os
 import re
 import reprlib
 from collections.abc import Iterable, Mapping
@@ -12,6 +13,7 @@ import yaml
 
 from ..errors import ConfigError
 
+SUFFIXES = (".yaml", ".yml")
 _MOST_VALUES = 200_000
 _LARGEST_FILE = 10 * 1024 * 1024
 
@@ -30,6 +32,11 @@ def load_config(path: Path) -> dict[str, Any]:
     if not isinstance(config, dict):
         raise ConfigError(f"{path} holds no `key: value` lines. Pass a LLaMA-Factory or Axolotl config.")
     return config
+
+
+def names_a_file(word: str) -> bool:
+    """Whether a word on the command line is a config, and not an override."""
+    return os.path.exists(word) or ("=" not in word and word.lower().endswith((*SUFFIXES, ".json")))  # noqa: PTH110
 
 
 def with_overrides(config: Mapping[str, Any], overrides: Iterable[str]) -> dict[str, Any]:

@@ -1,97 +1,82 @@
-"""Runs a config twice, and sums up the two runs."""
+"""Runs both sides of a comparison, and sums them up as `compare.json` holds them."""
 
-import math
 import os
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Sequence
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from ..config.settings import BLOCK_KEY
-from ..config.values import block
+from ..config.facts import RunFacts
 from ..report.counts import Counts
 from ..report.file import versions
+from .judge import judge
 from .process import OnProgress, run_task
+from .sides import Side, differing_keys
+from .speed import speedup, tokens_per_second
 
 SCHEMA_VERSION = 1
-MEASURES: dict[str, tuple[str, Callable[[float], str]]] = {
-    "seconds": ("wall time", lambda value: f"{value:,.1f} s"),
-    "real_tokens_per_second": ("real tokens per second", lambda value: f"{value:,.0f}"),
-    "padding_share": ("padding", lambda value: f"{value:.1%}"),
-    "peak_memory_bytes": ("peak memory", lambda value: f"{value / 2**30:,.2f} GiB"),
-}
+_OTHER_SAMPLES = {"packing": "`smartpad.packing`", "group_by_length": "`smartpad.batching: group_by_length`"}
 
 
 def compare_runs(
-    config: Mapping[str, Any], host: str, steps: int, packing: bool, ranks: int, progress: Callable[[str], OnProgress]
+    sides: Sequence[Side], facts: RunFacts, steps: int, world_size: int | None, progress: Callable[[str], OnProgress]
 ) -> dict[str, Any]:
-    own = {**block(BLOCK_KEY, config.get(BLOCK_KEY)), "enabled": True}
-    if packing:
-        sides = {"packing off": {**own, "packing": False, "eval_packing": None}, "packing on": {**own, "packing": True}}
-    else:
-        sides = {"stock": {"enabled": False}, "smartpad": own}
-    variables = {"SMARTPAD_DISABLE": "0"}
-    if not ranks:  # One process would spread itself over all cards.
-        variables["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
-    runs = []
-    for name, settings in sides.items():
-        task = {"name": "train", "host": host, "config": {**config, BLOCK_KEY: settings}, "steps": steps}
-        with tempfile.TemporaryDirectory(prefix="smartpad-") as folder:
-            runs.append(_summed_up(name, run_task(task, Path(folder), variables, progress(name), ranks)))
+    runs = [_summed_up(side, _train(side, facts.host, steps, world_size, progress(side.name))) for side in sides]
     losses = zip(*([step["loss"] for step in run["steps"]] for run in runs), strict=False)
-    differences = [abs(a - b) for a, b in losses if a is not None and b is not None]
+    differing = differing_keys(*sides)
+    other_samples = _other_samples(runs, differing)
+    mends = " ".join(each for each in runs[1]["mends"] if each not in runs[0]["mends"])
+    generates = facts.expected.loss is not None and facts.expected.loss.masks_padding
+    excuse = (
+        other_samples
+        or (mends and f"smartpad mends a wrong result of the host's: {mends}")
+        or (generates and "the model generates its samples, and rounding can change what it draws.")
+    )
     return {
+        "config": str(sides[0].path),
         "schema_version": SCHEMA_VERSION,
-        "host": host,
-        "same_samples": not any(run["batching"] in ("packing", "group_by_length") for run in runs),
-        "largest_loss_difference": max(differences, default=None),
+        "host": facts.host,
+        "verdict": judge(runs, facts.stage in ("sft", "pt"), excuse or None)._asdict(),
+        "speedup": speedup(runs),
+        "same_samples": not other_samples,
+        "differing_keys": differing,
+        "largest_loss_difference": max((abs(a - b) for a, b in losses if None not in (a, b)), default=None),
         "runs": runs,
         "versions": versions(),
     }
 
 
-def _summed_up(name: str, run: dict[str, Any]) -> dict[str, Any]:
+def _train(side: Side, host: str, steps: int, world_size: int | None, progress: OnProgress) -> Any:
+    # These need a launcher even for one process.
+    ranks = world_size or int(any(map(side.keys.get, ("deepspeed", "fsdp", "fsdp_config"))))
+    variables = {"SMARTPAD_DISABLE": "0"}
+    if not ranks:  # One process would spread itself over all cards.
+        variables["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+    task = {"name": "train", "host": host, "config": side.keys, "steps": steps}
+    with tempfile.TemporaryDirectory(prefix="smartpad-") as folder:
+        # The host has other bars before that of its steps.
+        return run_task(task, Path(folder), variables, lambda *bar: progress(*bar) if bar[1] == steps else None, ranks)
+
+
+def _summed_up(side: Side, run: dict[str, Any]) -> dict[str, Any]:
     steps = run["steps"]
-    for step in steps:  # JSON has no NaN.
-        step["loss"] = step["loss"] if step["loss"] is not None and math.isfinite(step["loss"]) else None
-    total = Counts(**{each.name: sum(step.get(each.name, 0) for step in steps) for each in fields(Counts)})
-    # The first step warms the device up, and holds smartpad's probe.
-    warm = steps[0] if len(steps) > 1 else {"seconds": 0, "real_tokens": 0}
+    total = Counts(**{each.name: sum(step[each.name] for step in steps) for each in fields(Counts)})
     return {
-        "name": name,
+        "name": side.name,
+        "config": str(side.path),
+        "overrides": side.overrides,
         "seconds": steps[-1]["seconds"],
-        "real_tokens_per_second": (total.real_tokens - warm["real_tokens"]) / (steps[-1]["seconds"] - warm["seconds"]),
+        "real_tokens_per_second": tokens_per_second(steps)[0],
         "padding_share": total.padding_share,
         **run,
     }
 
 
-def table(comparison: Mapping[str, Any]) -> list[list[str]]:
-    """The header and the rows that both the terminal and the page show."""
-    first, second = comparison["runs"]
-    rows = [["", first["name"], second["name"], "ratio"]]
-    for key, (label, shown) in MEASURES.items():
-        ratio = f"{second[key] / first[key]:.2f}×" if first[key] and key != "padding_share" else ""
-        rows.append([label, shown(first[key]), shown(second[key]), ratio])
-    rows.append(["batching", first["batching"] or "host", second["batching"] or "host", ""])
-    return rows
-
-
-def notes(comparison: Mapping[str, Any]) -> list[str]:
-    run, difference = comparison["runs"][1], comparison["largest_loss_difference"]
-    if comparison["same_samples"]:
-        cause = "Rounding in 16 bits and dropout make small differences."
-    else:
-        cause = "The steps hold different samples, so the curves are not meant to match."
-    memory = "the process's resident memory" if run["device"] in ("CPU", "MPS") else "the most that tensors took"
-    return [
-        f"Largest difference in loss: {'unknown' if difference is None else f'{difference:.2g}'}. {cause}",
-        f"{len(run['steps'])} steps on {run['device']}. The speed leaves out the first step. Memory is {memory}.",
-    ]
-
-
-def curve(run: Mapping[str, Any], by: str) -> list[tuple[float, float]]:
-    """The loss by `step` or by `seconds`."""
-    numbered = ({"step": number, **step} for number, step in enumerate(run["steps"], start=1))
-    return [(step[by], step["loss"]) for step in numbered if step["loss"] is not None]
+def _other_samples(runs: Sequence[dict[str, Any]], differing: Sequence[str]) -> str | None:
+    """Only a setting excuses them. Under equal configs, other samples would be a fault."""
+    first, second = ([step["real_tokens"] for step in run["steps"]] for run in runs)
+    cause = next((_OTHER_SAMPLES[run["batching"]] for run in runs if run["batching"] in _OTHER_SAMPLES), None)
+    if differing and first != second:
+        cause = cause or "the configs differ, and that"
+    return cause and f"{cause} gives the steps other samples."

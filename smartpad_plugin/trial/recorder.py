@@ -1,5 +1,7 @@
 """Records a host's training from the outside, in the same way with and without smartpad."""
 
+import math
+import re
 import resource
 import sys
 import time
@@ -8,7 +10,7 @@ from dataclasses import asdict
 from typing import Any
 
 import torch
-from transformers import Trainer, TrainerCallback
+from transformers import Trainer, TrainerCallback, set_seed
 
 from ..data.collation.fields import pad_id_of, text_tokenizer
 from ..errors import ConfigError
@@ -16,6 +18,10 @@ from ..report.counts import Counts
 from ..seams import around
 from ..trainer.attach import attachment_of
 from ..trainer.counter import TokenCounter
+from ..trainer.precision import fp8_layers
+
+_RANDOM = re.compile("dropout|pdrop|layerdrop|drop_path|drop_prob|jitter")
+_PACE_WIDTH, _PACE_SECONDS = 256, 0.1
 
 
 class _Finished(BaseException):
@@ -40,18 +46,22 @@ class _Recorder(TrainerCallback):
             if any(cls.__module__.startswith("transformers.integrations") for cls in type(callback).__mro__):
                 trainer.remove_callback(callback)  # These report to services.
         trainer.add_callback(self)
+        turn_dropout_off(trainer)
 
     def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
         self._start = time.perf_counter()
 
-    def on_step_end(self, *args: Any, **kwargs: Any) -> None:
+    def on_step_end(self, args: Any, *rest: Any, **kwargs: Any) -> None:
         before, self._counted = self._counted, self._counter.total()
-        counts = self._counted - before
-        self.steps.append({"seconds": time.perf_counter() - self._start, "loss": None, **asdict(counts)})
+        counts, end = self._counted - before, time.perf_counter()
+        step = {"seconds": end - self._start, "loss": None, "grad_norm": None, **asdict(counts), **_pace(args.device)}
+        self.steps.append(step)
+        self._start += time.perf_counter() - end
 
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **kwargs: Any) -> None:
-        if "loss" in logs and self.steps:
-            self.steps[-1]["loss"] = float(logs["loss"])
+        if "loss" in logs and self.steps:  # JSON has no NaN.
+            given = {key: float(logs[key]) for key in ("loss", "grad_norm") if logs.get(key) is not None}
+            self.steps[-1] |= {key: value for key, value in given.items() if math.isfinite(value)}
 
     def on_train_end(self, args: Any, *rest: Any, **kwargs: Any) -> None:
         attachment, cuda = attachment_of(self._trainer), args.device.type == "cuda"
@@ -62,8 +72,48 @@ class _Recorder(TrainerCallback):
             "peak_memory_bytes": (card.highest() if card else torch.cuda.max_memory_allocated()) if cuda else resident,
             "batching": attachment and ("packing" if attachment.run.settings.packing else attachment.decision.layout),
             "pad_to_multiple_of": attachment and attachment.plan.pad_to_multiple_of,
+            "precision": _precision(self._trainer),
+            "mends": attachment.run.log.mends if attachment else [],
         }
         raise _Finished
+
+
+def turn_dropout_off(trainer: Any) -> None:
+    """Two layouts would draw other masks. Many layers keep a rate as a plain number, as routers do their jitter."""
+    for model in filter(None, (trainer.model, getattr(trainer, "ref_model", None))):
+        for module in model.modules():
+            if "Dropout" in type(module).__name__ and hasattr(module, "p"):
+                module.p = 0.0
+            for owner in (module, getattr(module, "config", module)):
+                own = getattr(owner, "__dict__", {})
+                own.update(
+                    {name: 0.0 for name, value in own.items() if isinstance(value, float) and _RANDOM.search(name)}
+                )
+
+
+def _precision(trainer: Any) -> str:
+    """The coarsest that the model computes in."""
+    args, modules = trainer.args, list(trainer.model.modules())
+    kinds = {each.dtype for each in trainer.model.parameters()} | {vars(each).get("compute_dtype") for each in modules}
+    mixed = trainer.accelerator.mixed_precision
+    found = {
+        "fp8": any(fp8_layers(trainer.model)) or torch.int8 in kinds,  # int8 rounds the activations as coarsely.
+        "bf16": args.bf16 or mixed == "bf16" or torch.bfloat16 in kinds,
+        "fp16": args.fp16 or mixed == "fp16" or torch.float16 in kinds,
+        "tf32": args.device.type == "cuda" and args.tf32,
+    }
+    return next((name for name, is_used in found.items() if is_used), "float32")
+
+
+def _pace(device: torch.device) -> dict[str, float]:
+    """How often a fixed product runs in a second, and the share of that time in which this thread had no core."""
+    square, count = torch.ones(_PACE_WIDTH, _PACE_WIDTH, device=device), 0
+    (square @ square).sum().item()
+    start, own = time.perf_counter(), time.thread_time()
+    while (seconds := time.perf_counter() - start) < _PACE_SECONDS:
+        (square @ square).sum().item()
+        count += 1
+    return {"pace": count / seconds, "waiting": max(1 - (time.thread_time() - own) / seconds, 0)}
 
 
 def record_training(start_host: Callable[[], None]) -> dict[str, Any]:
@@ -75,6 +125,7 @@ def record_training(start_host: Callable[[], None]) -> dict[str, Any]:
         return original(trainer, *args, **kwargs)
 
     Trainer.train = train
+    set_seed(0)  # Some hosts make adapters and new heads before they set their seed.
     try:
         start_host()
     except _Finished:

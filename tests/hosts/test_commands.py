@@ -82,7 +82,9 @@ def test_compare(job, tmp_path, flags):
     )
     result = smartpad("compare", config, "--steps", "3", "--out", "result", *flags, cwd=tmp_path)
     assert result.returncode == 0, result.stderr
-    assert "real tokens per second" in result.stdout
+    assert result.stdout.startswith("smartpad packs" if flags else "smartpad removes the padding")
+    assert ("not meant to match" if flags else "The training is the same") in result.stdout
+    assert ": step 3 of 3" in result.stderr
     assert not (run.folder / "out").exists()
     assert sorted(path.name for path in tmp_path.rglob("*.*")) == ["compare.html", "compare.json"]
     saved = json.loads((tmp_path / "result" / "compare.json").read_text())
@@ -109,6 +111,6 @@ def test_ctrl_c_leaves_no_process_behind(job, tmp_path, flags):
             time.sleep(0.2)
         time.sleep(0.5)
         process.send_signal(signal.SIGINT)
-        assert (process.stderr.read(), process.wait()) == ("smartpad: interrupted.\n", 130)
+        assert (process.stderr.read(), process.wait()) == ("stock: starting\nsmartpad: interrupted.\n", 130)
     assert all(member.status() == psutil.STATUS_ZOMBIE for member in psutil.wait_procs(family, timeout=2)[1])
     assert not list(tmp_path.glob("smartpad-*"))

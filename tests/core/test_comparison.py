@@ -1,0 +1,156 @@
+"""How `smartpad compare` reads its sides, judges two runs and shows them. The runs here are made up."""
+
+import json
+from html.parser import HTMLParser
+from pathlib import Path
+
+import pytest
+from click.testing import CliRunner
+
+from smartpad_plugin import ConfigError, RunFacts
+from smartpad_plugin.cli.main import main
+from smartpad_plugin.report.counts import Counts
+from smartpad_plugin.trial.comparison import compare_runs
+from smartpad_plugin.trial.page import render_page
+from smartpad_plugin.trial.plot import save_plot
+from smartpad_plugin.trial.sides import Side, read_sides
+from smartpad_plugin.trial.summary import speed, table
+
+NAME = "<script>alert(1)</script>\"'&$\\frac$.yaml"
+
+
+def run(losses=(2.0, 1.5, 1.0), seconds=1.0, step=None, **more):
+    usual = {**vars(Counts(real_tokens=900, supervised_tokens=900)), "grad_norm": 1.0, "pace": 100, "waiting": 0}
+    steps = [{**usual, "seconds": at * seconds, "loss": loss, **(step or {})} for at, loss in enumerate(losses, 1)]
+    setup = {"device": "CPU", "peak_memory_bytes": 2**30 * seconds, "batching": None, "precision": "float32"}
+    return {**setup, "mends": [], "steps": steps, **more}
+
+
+@pytest.fixture
+def compared(monkeypatch):
+    def compare(*runs, keys=({}, {}), path="a.yaml"):
+        left = list(runs)
+        monkeypatch.setattr("smartpad_plugin.trial.comparison.run_task", lambda *_: left.pop(0))
+        sides = [
+            Side(name, Path(path), [f"x={path}"], own) for name, own in zip(("stock", "smartpad"), keys, strict=True)
+        ]
+        return compare_runs(sides, RunFacts(), 3, None, lambda _: print)
+
+    return compare
+
+
+@pytest.mark.parametrize(
+    ("ours", "result", "step"),
+    [
+        (run(), "same", None),
+        (run([2.00005, 1.5, 1.0]), "same", None),
+        (run([2.0, 1.505, 1.1]), "different", 2),
+        (run([2.0, 1.505, 1.0], precision="bf16"), "same", None),
+        (run([2.0, 1.53, 1.0], precision="bf16"), "different", 2),
+        (run(step={"grad_norm": 1.01}), "different", 1),
+        (run([2.0, 1.5, None]), "different", 3),
+        (run([2.0, 1.5]), "different", 3),
+        (run(step={"grad_norm": None}), "different", 1),
+        (run(step={"grad_norm": None}, precision="fp16"), "same", None),
+        (run([3, 3, 3], step={"real_tokens": 800}), "different", 1),
+        (run([3, 3, 3], batching="packing"), "not judged", None),
+        (run([3, 3, 3], mends=["EOS keeps its label."]), "not judged", None),
+        (run(mends=["EOS keeps its label."]), "same", None),
+    ],
+)
+def test_the_verdict(compared, ours, result, step):
+    verdict = compared(run(), ours)["verdict"]
+    assert (verdict["result"], verdict["step"]) == (result, step)
+    assert step is None or f"step {step}" in verdict["summary"]
+
+
+def test_other_configs_excuse_only_other_samples(compared):
+    keys = {"learning_rate": 1}, {"learning_rate": 2}
+    assert compared(run(), run([2, 1, 1]), keys=keys)["verdict"]["result"] == "different"
+    assert compared(run(), run([2, 1, 1], step={"real_tokens": 5}), keys=keys)["verdict"]["result"] == "not judged"
+    assert compared(run([None]), run([None]))["verdict"]["result"] == "not judged"
+
+
+def test_every_ratio_is_above_one_for_the_better_run(compared):
+    comparison = compared(run(seconds=2), run())
+    assert [row[-1] for row in table(comparison)[1:]] == ["2.00×", "2.00×", "2.00×", ""]
+    assert speed(comparison) == "With smartpad it trained 2.00× as fast (2.00 to 2.00 in four steps out of five)."
+    assert "too few steps" in speed(compared(run([1]), run([1])))
+
+
+@pytest.mark.parametrize("steps", [({}, {"pace": 60}), ({"waiting": 0.4}, {"waiting": 0.4})])
+def test_a_busy_machine_is_said_to_be_too_noisy(compared, steps):
+    assert "too noisy to tell" in speed(compared(*(run(step=each) for each in steps)))
+
+
+def test_the_keys_of_version_1_stay(compared):
+    saved = json.loads(json.dumps(compared(run(), run())))
+    assert {"config", "host", "same_samples", "largest_loss_difference", "versions"} < saved.keys()
+    assert {"name", "seconds", "real_tokens_per_second", "padding_share", "steps"} < saved["runs"][0].keys()
+    assert saved["schema_version"] == 1
+
+
+class Page(HTMLParser):
+    def __init__(self, html):
+        super().__init__()
+        self.tags, self.targets, self.text = [], [], ""
+        self.feed(html)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append(tag)
+        self.targets += [value for name, value in attributes if name.endswith(("src", "href"))]
+
+    def handle_data(self, data):
+        self.text += data
+
+
+def test_names_stay_text_and_nothing_is_fetched(compared, tmp_path):
+    comparison = compared(run(), run(device=NAME), path=NAME)
+    page = Page(render_page(comparison))
+    assert page.text.count("<script>alert(1)</script>") == 6
+    assert "script" not in page.tags
+    assert {target[0] for target in page.targets} == {"#"}
+    save_plot(comparison, tmp_path / "plot.svg")
+    assert "3 steps in trainer, on &lt;script&gt;" in (tmp_path / "plot.svg").read_text()
+
+
+@pytest.mark.parametrize("losses", [[2.0, None, 1.0], [0.0], [3.0, 3.0], [None]])
+def test_any_run_can_be_drawn(compared, losses):
+    assert Page(render_page(compared(run(losses), run(losses)))).tags.count("svg") == 1
+
+
+@pytest.fixture
+def config(tmp_path):
+    (tmp_path / "a.yaml").write_text("base_model: /none\nseed: 1")
+    (tmp_path / "b.yaml").write_text("model_name_or_path: /none")
+    return tmp_path / "a.yaml"
+
+
+def test_an_override_is_for_both_sides_or_for_one(config):
+    words = ["stock:seed=2", "seed=3", "url=a:b", "smartpad:smartpad.strict=true", "hf_hub_token=hf_1"]
+    stock, ours = read_sides(config, words, packing=False)
+    assert [(each.keys["seed"], each.keys["url"]) for each in (stock, ours)] == [(2, "a:b"), (3, "a:b")]
+    assert (stock.keys["smartpad"], ours.keys["smartpad"]) == ({"enabled": False}, {"enabled": True, "strict": True})
+    assert (stock.keys["hf_hub_token"], "hf_1" in str(stock.overrides)) == ("hf_1", False)
+    with pytest.raises(ConfigError, match="off: or on:"):
+        read_sides(config, ["stock:seed=2"], packing=True)
+
+
+@pytest.mark.parametrize(
+    ("words", "said"),
+    [
+        (["seed"], "is no override"),
+        (["stock:seed"], "is no override"),
+        (["stock:=1"], "is no override"),
+        (["host:seed=1"], "there is no side 'host'"),
+        (["stock:smartpad.packing=true"], "runs without smartpad"),
+        (["a.yaml", "a.yaml"], "one config or two"),
+        (["b.yaml"], "Pass two of one host"),
+        (["c.yaml"], "cannot read c.yaml"),
+    ],
+)
+def test_a_bad_word_stops_before_anything_trains(config, monkeypatch, words, said):
+    monkeypatch.chdir(config.parent)
+    result = CliRunner().invoke(main, ["compare", "a.yaml", *words], catch_exceptions=False)
+    assert (result.exit_code, result.stdout, len(result.stderr.splitlines())) == (2, "", 1)
+    assert said in result.stderr
