@@ -33,7 +33,7 @@ class Epoch:
     """The positions of each."""
     real: int
     scores: float
-    """The pairs of a query and a key that one head of attention computes."""
+    """The pairs of a query and an earlier key in one head. What a mask costs beyond those depends on the kernel."""
     outputs: int
     """The positions that reach the output layer, unless it skips those without a label."""
     shared: int = 0
@@ -102,10 +102,9 @@ def causal_scores(lengths: Ints) -> float:
 
 
 def _scores(planned: list[PassPlan], lengths: Ints, facts: RunFacts) -> float:
-    """Under a mask, attention computes a row's whole square."""
     if facts.tuning.skips_masked or any(each.flat_length for each in planned):
         return causal_scores(lengths) - sum(causal_scores(each.trie.shared) for each in planned if each.trie)
-    return sum(each.positions(lengths.shape[1]) * (each.width or 0) for each in planned)
+    return sum(each.positions(lengths.shape[1]) * (each.width or 0) for each in planned) / 2
 
 
 def _outputs(planned: PassPlan, rows: int) -> int:

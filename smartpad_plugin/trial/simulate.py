@@ -1,7 +1,6 @@
 """Predicts what each layout would compute in one epoch, from the samples' lengths and ids."""
 
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 
@@ -150,7 +149,7 @@ def _with_buckets(plan: Plan, lengths: Ints, facts: RunFacts, settings: Settings
 def _as_the_host(data: Data, facts: RunFacts, rounding: Rounding) -> Epoch:
     if (packed := data.packed) is not None:
         widths, samples = _rounded(packed.widths, rounding), (data.in_packs or data).lengths
-        return _epoch(packed.rows, widths, int(packed.tokens.sum()), samples, not facts.keeps_apart, facts)
+        return _epoch(packed.rows, widths, int(packed.tokens.sum()), samples, facts)
     return _padded_rows(data, _host_order(data, facts), facts, rounding)
 
 
@@ -173,8 +172,8 @@ def _padded_rows(data: Data, order: Ints, facts: RunFacts, rounding: Rounding) -
         blanks = towers.blanks[np.maximum.reduceat(towers.contents[order], starts).clip(max=1)]
         widths = np.maximum(widths, lengths[starts, 0] + blanks)
     widths = _rounded(widths, rounding)
-    rows, tokens = np.diff(starts, append=len(lengths)) * lengths.shape[1], np.add.reduceat(lengths.sum(axis=1), starts)
-    epoch = _epoch(rows, widths, int(lengths.sum()), lengths, tokens < rows * widths, facts)
+    rows = np.diff(starts, append=len(lengths)) * lengths.shape[1]
+    epoch = _epoch(rows, widths, int(lengths.sum()), lengths, facts)
     return replace(epoch, samples_per_step=step_size(len(lengths), facts))
 
 
@@ -183,13 +182,11 @@ def _rounded(widths: Ints, rounding: Rounding) -> Ints:
     return np.array([rounding.length(width) for width in distinct.tolist()]).take(which)
 
 
-def _epoch(rows: Ints, widths: Ints, real: int, lengths: Ints, masked: Any, facts: RunFacts) -> Epoch:
-    """With one pass for each micro-batch. Where that is `masked`, attention computes each row's whole square."""
+def _epoch(rows: Ints, widths: Ints, real: int, lengths: Ints, facts: RunFacts) -> Epoch:
+    """With one pass for each micro-batch."""
     passes, steps = rows * widths, -(-len(rows) // (facts.accumulation * ranks_of(facts)))
-    by_rows = float((passes * widths / np.where(masked, 1, 2)).sum())
-    return Epoch(
-        steps, passes, real, causal_scores(lengths) if facts.tuning.skips_masked else by_rows, int(passes.sum())
-    )
+    scores = causal_scores(lengths) if facts.tuning.skips_masked else float(passes @ widths.astype(float)) / 2
+    return Epoch(steps, passes, real, scores, int(passes.sum()))
 
 
 def _packed(data: Data, facts: RunFacts, decision: Decision, rounding: Rounding, limit: int) -> Epoch:
@@ -202,7 +199,7 @@ def _packed(data: Data, facts: RunFacts, decision: Decision, rounding: Rounding,
     held = ranges(pieces.offsets[order], counts)
     if not decision.lays_out:
         widths = np.full_like(areas, capacity)
-        return _epoch(areas // capacity, widths, int(pieces.tokens.sum()), pieces.tokens, False, facts)
+        return _epoch(areas // capacity, widths, int(pieces.tokens.sum()), pieces.tokens, facts)
     if decision.isolates and strategy == "bfd":
         samples = _reordered(data, pieces.sample[held])
     else:

@@ -32,7 +32,7 @@ def planned(lengths, labelled=1.0, settings=None, **facts):
 
 def test_layers_attention_recomputation_and_logits_by_hand():
     found = planned([128, 32], 0.5, micro_batch=2, expected=CHECKPOINTED)
-    stock = 256 * LAYERS * 3 + 2 * 128**2 * SCORE * 4.5 + 256 * LOGITS * 2
+    stock = 256 * LAYERS * 3 + 128**2 * SCORE * 4.5 + 256 * LOGITS * 2
     scores = (128**2 + 32**2) / 2
     assert found["estimated_speedup"] == pytest.approx(stock / (160 * LAYERS * 3 + scores * SCORE * 4.5 + 160 * LOGITS))
     with_room = stock / (160 * LAYERS * 2 + scores * SCORE * 3.5 + 160 * LOGITS)
@@ -45,6 +45,10 @@ def test_what_the_hosts_kernels_already_leave_out_is_no_gain():
     tuning = Tuning(adapter=True, skips_masked=True, skips_unlabelled=True)
     assert planned([128] * 4, 0.2, tuning=tuning)["estimated_speedup"] == pytest.approx(1)
     assert planned([128] * 4, 0.2, tuning=replace(tuning, skips_unlabelled=False))["estimated_speedup"] > 1.2
+
+
+def test_a_few_padded_positions_in_long_rows_are_no_gain():
+    assert planned([250, 245, 251, 255])["estimated_speedup"] < 1.03
 
 
 def test_the_verdict_names_only_what_the_figures_show():
