@@ -16,6 +16,7 @@ from .sides import Side, differing_keys
 from .speed import speedup, tokens_per_second
 
 SCHEMA_VERSION = 1
+_GENERATING = ("grpo", "gdpo", "ppo")
 _OTHER_SAMPLES = {"packing": "`smartpad.packing`", "group_by_length": "`smartpad.batching: group_by_length`"}
 
 
@@ -27,11 +28,10 @@ def compare_runs(
     differing = differing_keys(*sides)
     other_samples = _other_samples(runs, differing)
     mends = " ".join(each for each in runs[1]["mends"] if each not in runs[0]["mends"])
-    generates = facts.expected.loss is not None and facts.expected.loss.masks_padding
     excuse = (
         other_samples
         or (mends and f"smartpad mends a wrong result of the host's: {mends}")
-        or (generates and "the model generates its samples, and rounding can change what it draws.")
+        or (facts.stage in _GENERATING and "the model generates its samples, and rounding can change what it draws.")
     )
     return {
         "config": str(sides[0].path),

@@ -7,8 +7,9 @@ from pathlib import Path
 import pytest
 from click.testing import CliRunner
 
-from smartpad_plugin import ConfigError, RunFacts
+from smartpad_plugin import ConfigError, Loss, RunFacts
 from smartpad_plugin.cli.main import main
+from smartpad_plugin.config.trainer import TrainerFacts
 from smartpad_plugin.report.counts import Counts
 from smartpad_plugin.trial.comparison import compare_runs
 from smartpad_plugin.trial.page import render_page
@@ -28,13 +29,13 @@ def run(losses=(2.0, 1.5, 1.0), seconds=1.0, step=None, **more):
 
 @pytest.fixture
 def compared(monkeypatch):
-    def compare(*runs, keys=({}, {}), path="a.yaml"):
+    def compare(*runs, keys=({}, {}), path="a.yaml", **facts):
         left = list(runs)
         monkeypatch.setattr("smartpad_plugin.trial.comparison.run_task", lambda *_: left.pop(0))
         sides = [
             Side(name, Path(path), [f"x={path}"], own) for name, own in zip(("stock", "smartpad"), keys, strict=True)
         ]
-        return compare_runs(sides, RunFacts(), 3, None, lambda _: print)
+        return compare_runs(sides, RunFacts(**facts), 3, None, lambda _: print)
 
     return compare
 
@@ -69,6 +70,12 @@ def test_other_configs_excuse_only_other_samples(compared):
     assert compared(run(), run([2, 1, 1]), keys=keys)["verdict"]["result"] == "different"
     assert compared(run(), run([2, 1, 1], step={"real_tokens": 5}), keys=keys)["verdict"]["result"] == "not judged"
     assert compared(run([None]), run([None]))["verdict"]["result"] == "not judged"
+
+
+@pytest.mark.parametrize(("stage", "result"), [("grpo", "not judged"), ("sft", "different")])
+def test_only_generated_samples_excuse_a_loss_over_micro_batches(compared, stage, result):
+    expected = TrainerFacts(loss=Loss(None, masks_padding=True))
+    assert compared(run(), run([3, 3, 3]), stage=stage, expected=expected)["verdict"]["result"] == result
 
 
 def test_every_ratio_is_above_one_for_the_better_run(compared):
