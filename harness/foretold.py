@@ -11,12 +11,13 @@ import numpy as np
 
 from smartpad_plugin.cli.plan import planned
 from smartpad_plugin.config.files import load_config
+from smartpad_plugin.planning.planner import make_plan
 from smartpad_plugin.plugins import create_manager
 from smartpad_plugin.run import parse_config
 from smartpad_plugin.seams import comes_from
 from smartpad_plugin.trainer.attach import attachment_of
 from smartpad_plugin.trial.driver import driver_for
-from smartpad_plugin.trial.expect import expected_decision
+from smartpad_plugin.trial.expect import expected_decision, with_expectations
 from smartpad_plugin.trial.worker import tokenise
 
 
@@ -56,6 +57,9 @@ def assert_foretold(config: Path, environment: dict[str, str], trainer: Any) -> 
     ):
         return
     parsed = parse_config(create_manager(), load_config(config), None, {**os.environ, **environment})
-    expected, found = expected_decision(parsed.facts, parsed.settings).transforms(), attachment.decision.transforms()
-    wrong = {name: (expected[name], why) for name, why in found.items() if bool(why) != bool(expected[name])}
+    decision = expected_decision(parsed.facts, parsed.settings)
+    expected, found = decision.transforms(), attachment.decision.transforms()
+    wrong = {name: (expected[name], why) for name, why in found.items() if why != expected[name]}
     assert all(re.search("in the probe,|not causal|on this data", why or "") for _, why in wrong.values()), wrong
+    plan = with_expectations(make_plan(parsed.facts, parsed.settings), parsed.facts, decision)
+    assert wrong or plan.pad_to_multiple_of == attachment.plan.pad_to_multiple_of

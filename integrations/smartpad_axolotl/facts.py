@@ -15,7 +15,7 @@ from smartpad_plugin.config.values import Keys, whole_number
 from smartpad_plugin.errors import bad_value
 from smartpad_plugin.hooktypes import Loss
 from smartpad_plugin.planning.rounding import round_up
-from smartpad_plugin.verify.loss import ADDS_TOKEN_MEAN, pair_loss
+from smartpad_plugin.verify.loss import ADDS_TOKEN_MEAN, OF_MICRO_BATCHES, pair_loss
 
 HOST = "axolotl"
 PLUGIN = "smartpad_axolotl.SmartPadPlugin"
@@ -122,11 +122,8 @@ def _tuning(keys: Keys, plugins: object) -> Tuning:
 
 def _loss(keys: Keys, plugins: object) -> Loss | None:
     if (stage := _stage(keys)) not in _KNOWN_STAGES:
-        return Loss(
-            None,
-            f"`rl: {stage}` builds its batches from what the model generates",
-            masks_padding=stage in ("grpo", "gdpo"),
-        )
+        unknown = Loss(None, f"`rl: {stage}` builds its batches from what the model generates")
+        return OF_MICRO_BATCHES if stage in ("grpo", "gdpo") else unknown
     if "integrations.kd." in str(plugins):
         return DISTILLATION
     diffusion = "integrations.diffusion." in str(plugins) and "the diffusion plugin"

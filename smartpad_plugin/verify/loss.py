@@ -21,6 +21,7 @@ _ORPO = {"trl.trainer.orpo_trainer.ORPOTrainer", "trl.experimental.orpo.orpo_tra
 _CPO = {"trl.trainer.cpo_trainer.CPOTrainer", "trl.experimental.cpo.cpo_trainer.CPOTrainer"}
 _MASK_PADDING = ("KTOTrainer", "GRPOTrainer", "RLOOTrainer")
 ADDS_TOKEN_MEAN = "the loss adds a mean over the chosen tokens of each micro-batch"
+OF_MICRO_BATCHES = Loss(None, "the trainer makes its loss from whole micro-batches", masks_padding=True)
 # Each of these gives a pair a loss that does not depend on the other pairs of its micro-batch.
 _PER_PAIR_LOSSES = frozenset(
     {"sigmoid", "sigmoid_norm", "hinge", "ipo", "exo_pair", "nca_pair", "robust", "sppo_hard", "apo_zero"}
@@ -115,5 +116,5 @@ def _unread(trainer: Any, known: Collection[str], methods: Collection[str]) -> L
     if not own:
         return None
     if not foreign and all(cls.__name__ in _MASK_PADDING for cls, _ in own):
-        return Loss(None, f"{own[0][0].__name__} makes its loss from whole micro-batches", masks_padding=True)
+        return OF_MICRO_BATCHES
     return Loss(None, f"{own[0][0].__name__} has its own `{own[0][1]}`, so its loss is not known")
