@@ -16,7 +16,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: test test-fast lint test-core test-older demo gpu bench-collate bench-speed bench-padding bench-overhead clean
 .PHONY: bench-packing bench-commands bench-output bench-hosts bench-sharing bench-families test-sweep test-models test-newest
-.PHONY: bench-compiled bench-ulysses bench-operators bench-recomputing bench-packs bench-calls
+.PHONY: bench-compiled bench-ulysses bench-operators bench-recomputing bench-packs bench-calls bench-examples
 .PRECIOUS: $(VENVS)/%/.ready
 
 $(UV):
@@ -92,6 +92,15 @@ test-older-%: $(VENVS)/%/.ready
 
 demo: $(VENVS)/$(HOST)/.ready
 	$(VENVS)/$(HOST)/bin/python -m benchmarks.demo
+
+# The README's table. CLONES is a folder that holds, or gets, the hosts' repositories with their examples and data.
+CLONES ?= outputs/clones
+$(CLONES)/LLaMA-Factory:
+	git clone --quiet --depth 1 --branch v0.9.5 https://github.com/hiyouga/LLaMA-Factory $@
+$(CLONES)/axolotl:
+	git clone --quiet --depth 1 --branch v0.18.0 https://github.com/axolotl-ai-cloud/axolotl $@
+bench-examples: $(HOSTS:%=$(VENVS)/%/.ready) $(CLONES)/LLaMA-Factory $(CLONES)/axolotl
+	for host in $(HOSTS); do $(VENVS)/$$host/bin/python -m benchmarks.examples --clones "$(CLONES)" || exit; done
 
 bench-collate: $(VENVS)/axolotl/.ready
 	$(UV) pip install --quiet --python $(VENVS)/axolotl --no-deps fast-axolotl==0.2.0
