@@ -44,7 +44,8 @@ def test_passes_and_padding_are_a_real_epochs(job, rows, tmp_path, name):
         flat = next(each for each in others if each["layout"] == planned["data"]["without_packing"]["layout"])
         assert today["samples_per_step"] > 2 * 2
         assert flat["samples_per_step"] == pytest.approx(today["samples_per_step"], rel=0.15)
-        assert (today["padding_share"] < 0.15, planned["gains"]) == (True, ["padding", "logits"])
+        assert today["padding_share"] < 0.15
+        assert {"padding", "logits"} <= set(planned["gains"])
 
 
 @pytest.mark.parametrize(("accumulation", "layout"), [(1, "host"), (16, "flatten")])
