@@ -57,6 +57,7 @@ def assert_foretold(config: Path, environment: dict[str, str], trainer: Any) -> 
     ):
         return
     parsed = parse_config(create_manager(), load_config(config), None, {**os.environ, **environment})
+    assert attachment.facts.stage == parsed.facts.stage
     decision = expected_decision(parsed.facts, parsed.settings)
     expected, found = decision.transforms(), attachment.decision.transforms()
     wrong = {name: (expected[name], why) for name, why in found.items() if why != expected[name]}

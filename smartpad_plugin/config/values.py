@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from enum import Enum
 from numbers import Integral
 from typing import Any
 
@@ -81,7 +82,8 @@ class Keys:
     """A host's config, with typed look-ups whose errors name the key."""
 
     def __init__(self, config: Mapping[str, Any], prefix: str = "") -> None:
-        self._config = config
+        # Axolotl's validation turns some values into enums, whose `str` is not what the file says.
+        self._config = {key: value.value if isinstance(value, Enum) else value for key, value in config.items()}
         self._prefix = prefix
 
     def given(self, key: str) -> bool:

@@ -57,3 +57,8 @@ def test_left_padding_for_dpo_has_positions_that_skip_it(job):
         assert mask[:, -1].all()
         assert batch["position_ids"][:, -1].equal(mask.sum(1) - 1)
     assert_same_training(ours, job("dpo", learning_rate=0.005, stock=True).run())
+
+
+def test_left_padding_is_refused_where_the_trainer_gives_no_positions(job):
+    with pytest.raises(ConfigError, match="the kto trainer gives the model no positions"):
+        job("kto", keys={"smartpad": {"padding_side": "left"}}).run()
