@@ -55,6 +55,8 @@ def compare(
     if first["host"] != second["host"]:
         raise ConfigError(f"the configs are for {first['host']} and {second['host']}. Pass two of one host.")
     facts = parse_config(manager, sides[1].keys, None, environment).facts
+    if not facts.training:
+        raise ConfigError("this config does not train, so there is nothing to compare. Set `do_train: true`.")
     driver = driver_for(manager, facts.host)
     if plot and (plot.suffix.lower() not in FORMATS or plot.is_dir()):
         raise ConfigError(f"--plot needs the name of a file that ends in {', '.join(FORMATS)}.")

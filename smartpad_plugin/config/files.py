@@ -44,7 +44,7 @@ def with_overrides(config: Mapping[str, Any], overrides: Iterable[str]) -> dict[
     changed = dict(config)
     for word in overrides:
         key, equals, text = word.partition("=")
-        if not (key and equals):
+        if not (key and equals) or ":" in key:
             raise ConfigError(f"{reprlib.repr(word)} is no override. Write it as key=value.")
         *blocks, name = key.split(".")
         target = changed

@@ -4,13 +4,14 @@ import os
 import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import fields
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
 from ..config.facts import RunFacts
 from ..report.counts import Counts
 from ..report.file import versions
-from .judge import judge
+from .judge import Excuse, judge
 from .process import OnProgress, run_task
 from .sides import Side, differing_keys
 from .speed import speedup, tokens_per_second
@@ -28,16 +29,16 @@ def compare_runs(
     differing = differing_keys(*sides)
     other_samples = _other_samples(runs, differing)
     mends = " ".join(each for each in runs[1]["mends"] if each not in runs[0]["mends"])
-    excuse = (
-        other_samples
-        or (mends and f"smartpad mends a wrong result of the host's: {mends}")
-        or (facts.stage in _GENERATING and "the model generates its samples, and rounding can change what it draws.")
-    )
+    excuse = other_samples
+    if mends:
+        excuse = Excuse(f"smartpad mends a wrong result of the host's: {mends}")
+    elif facts.stage in _GENERATING:
+        excuse = Excuse("the model generates its samples, and rounding can change what it draws.")
     return {
         "config": str(sides[0].path),
         "schema_version": SCHEMA_VERSION,
         "host": facts.host,
-        "verdict": judge(runs, facts.stage in ("sft", "pt"), excuse or None)._asdict(),
+        "verdict": judge(runs, facts.stage in ("sft", "pt"), excuse)._asdict(),
         "speedup": speedup(runs),
         "same_samples": not other_samples,
         "differing_keys": differing,
@@ -73,10 +74,11 @@ def _summed_up(side: Side, run: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _other_samples(runs: Sequence[dict[str, Any]], differing: Sequence[str]) -> str | None:
+def _other_samples(runs: Sequence[dict[str, Any]], differing: Sequence[str]) -> Excuse | None:
     """Only a setting excuses them. Under equal configs, other samples would be a fault."""
-    first, second = ([step["real_tokens"] for step in run["steps"]] for run in runs)
-    cause = next((_OTHER_SAMPLES[run["batching"]] for run in runs if run["batching"] in _OTHER_SAMPLES), None)
-    if differing and first != second:
-        cause = cause or "the configs differ, and that"
-    return cause and f"{cause} gives the steps other samples."
+    if cause := next((_OTHER_SAMPLES[run["batching"]] for run in runs if run["batching"] in _OTHER_SAMPLES), None):
+        return Excuse(f"{cause} gives the steps other samples.")
+    counts = ([(step["real_tokens"], step["supervised_tokens"]) for step in run["steps"]] for run in runs)
+    step = next((at for at, (one, other) in enumerate(zip_longest(*counts), 1) if one != other), None)
+    reason = f"the configs differ, and step {step} holds other samples or labels."
+    return Excuse(reason, step) if differing and step else None

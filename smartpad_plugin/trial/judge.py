@@ -7,12 +7,12 @@ from typing import Any, Literal, NamedTuple
 Run = Mapping[str, Any]
 
 # How much each precision rounds, against bf16. In float32, most of that is the order of sums.
-ROUNDING = {"float32": 0.02, "tf32": 0.25, "fp16": 0.25, "bf16": 1.0, "fp8": 8.0}
+ROUNDING = {"float32": 0.02, "tf32": 0.25, "fp16": 0.25, "bf16": 1.0, "fp8": 4.0, "int8": 4.0}
 # The bounds at the first step in bf16. A pair's loss is a difference of long sums, and shows more of their rounding.
 _OF_LOSS, _OF_A_PAIRS_LOSS, _OF_GRADIENT = 0.002, 0.1, 0.1
 # One label's loss may be this far off. A mean over n labels is off by 1/√n of that.
 _OF_A_LABEL = 0.2
-# Rounding changes the weights, so the bounds grow by their first size in this many steps.
+# Rounding changes the weights, and training amplifies that.
 _STEPS_TO_DOUBLE = 10
 # transformers 4 logs four decimals.
 _LOGGED = 1e-4
@@ -26,37 +26,56 @@ class Verdict(NamedTuple):
     summary: str
 
 
-def judge(runs: Sequence[Run], by_token: bool, excuse: str | None) -> Verdict:
-    """`excuse` says why the runs need not agree. `by_token` is for a loss that is a mean over labels."""
+class Excuse(NamedTuple):
+    """Why two runs need not agree, from a step on."""
+
+    reason: str
+    step: int = 1
+
+
+class _Difference(NamedTuple):
+    step: int
+    what: str
+    excusable: bool = True
+
+
+def judge(runs: Sequence[Run], by_token: bool, excuse: Excuse | None) -> Verdict:
+    """`by_token` is for a loss that is a mean over labels."""
     precision = max((run["precision"] for run in runs), key=ROUNDING.__getitem__)
     first, second = (run["steps"] for run in runs)
-    found = next(_differences(first, second, precision, by_token), None)
+    found = list(_differences(first, second, precision, by_token))
+    for each in found:
+        if not (excuse and each.excusable and each.step >= excuse.step):
+            return Verdict("different", each.step, f"The training DIFFERS at step {each.step}: {each.what}.")
     if found and excuse:
-        return Verdict("not judged", None, f"The curves are not meant to match: {excuse}")
-    if found:
-        step, what = found
-        return Verdict("different", step, f"The training DIFFERS at step {step}: {what}.")
+        return Verdict("not judged", None, f"The curves are not meant to match: {excuse.reason}")
     if all(step["loss"] is None for step in first):
         return Verdict("not judged", None, "There is nothing to judge: neither run logged a finite loss.")
     agree = "loss and gradient norm agree" if any(step["grad_norm"] for step in first) else "the loss agrees"
     return Verdict("same", None, f"The training is the same: {agree} at every step, within {precision}'s rounding.")
 
 
-def _differences(first: list[Run], second: list[Run], precision: str, by_token: bool) -> Iterator[tuple[int, str]]:
+def _differences(first: list[Run], second: list[Run], precision: str, by_token: bool) -> Iterator[_Difference]:
     usual = {key: fmean([abs(step[key]) for step in first if step[key] is not None] or [0]) for key in _NAMES}
-    for index, (theirs, ours) in enumerate(zip(first, second, strict=False)):
-        factor = ROUNDING[precision] * (1 + index / _STEPS_TO_DOUBLE)
+    # In fp16 a gradient may overflow now and then, and the step is skipped.
+    overflows = precision == "fp16" and any(step["grad_norm"] for step in second)
+    for step, (theirs, ours) in enumerate(zip(first, second, strict=False), 1):
+        factor = ROUNDING[precision] * 2 ** min((step - 1) / _STEPS_TO_DOUBLE, 100)
+        labels = theirs["supervised_tokens"]
         for key, name in _NAMES.items():
             values = theirs[key], ours[key]
-            if None in values:  # In fp16 a gradient may overflow, and the step is skipped.
-                if values != (None, None) and (key, precision) != ("grad_norm", "fp16"):
-                    yield index + 1, f"only one run has a finite {name}"
+            if None in values:
+                if values != (None, None) and not (overflows and key == "grad_norm"):
+                    yield _Difference(step, f"only one run has a finite {name}", excusable=ours[key] is not None)
                 continue
             share = _OF_GRADIENT if key == "grad_norm" else _OF_LOSS if by_token else _OF_A_PAIRS_LOSS
-            labels = _OF_A_LABEL / max(theirs["supervised_tokens"], 1) ** 0.5 * (key == "loss")
-            bound = factor * (share * max(abs(values[0]), usual[key]) + labels) + _LOGGED
+            of_labels = _OF_A_LABEL / labels**0.5 if labels and key == "loss" else 0
+            bound = factor * (share * max(abs(values[0]), usual[key]) + of_labels) + _LOGGED
             if abs(values[0] - values[1]) > bound:
                 shown = "is {1:.6g} in place of {0:.6g}".format(*values)
-                yield index + 1, f"the {name} {shown}, and {precision}'s rounding explains at most {bound:.2g}"
+                yield _Difference(step, f"the {name} {shown}, and {precision}'s rounding explains at most {bound:.2g}")
+        # In 16 bits, a few labels among many change the loss by less than rounding does.
+        if labels and labels != ours["supervised_tokens"]:
+            yield _Difference(step, f"{ours['supervised_tokens']:,} tokens have a label in place of {labels:,}")
     if len(first) != len(second):
-        yield min(len(first), len(second)) + 1, "one run has ended"
+        yield _Difference(min(len(first), len(second)) + 1, "one run has ended")

@@ -97,7 +97,8 @@ def _precision(trainer: Any) -> str:
     kinds = {each.dtype for each in trainer.model.parameters()} | {vars(each).get("compute_dtype") for each in modules}
     mixed = trainer.accelerator.mixed_precision
     found = {
-        "fp8": any(fp8_layers(trainer.model)) or torch.int8 in kinds,  # int8 rounds the activations as coarsely.
+        "fp8": any(fp8_layers(trainer.model)),
+        "int8": torch.int8 in kinds,  # It rounds the activations too.
         "bf16": args.bf16 or mixed == "bf16" or torch.bfloat16 in kinds,
         "fp16": args.fp16 or mixed == "fp16" or torch.float16 in kinds,
         "tf32": args.device.type == "cuda" and args.tf32,
@@ -129,5 +130,7 @@ def record_training(start_host: Callable[[], None]) -> dict[str, Any]:
     try:
         start_host()
     except _Finished:
+        if not recorder.steps:
+            raise ConfigError("the run took no step. Check that the data set has enough samples.") from None
         return {**recorder.setup, "steps": recorder.steps}
     raise ConfigError("this config trains no transformers.Trainer, so there is nothing to compare.")

@@ -8,12 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from ..config.files import load_config, names_a_file, with_overrides
-from ..config.settings import BLOCK_KEY, MULTIPLE_KEY
+from ..config.settings import BLOCK_KEY, BLOCK_KEYS, MULTIPLE_KEY
 from ..config.values import block
 from ..errors import ConfigError
 
 _FORCED: dict[str, dict[str, Any]] = {"off": {"packing": False, "eval_packing": None}, "on": {"packing": True}}
-_SECRET = re.compile(r"^([^=]*(hub_token|auth_token|access_token|api_key|secret|password)[^=]*)=.*", re.I | re.S)
+_SECRET = re.compile(r"(?<!pad_|eos_|bos_|unk_)token\b|api_?key|secret|password|webhook|://[^/]*@", re.I)
+# The hosts have keys of these names too.
+_ALSO_THE_HOSTS = {"packing", "strict"}
 
 
 @dataclass(frozen=True)
@@ -33,11 +35,11 @@ def read_sides(config: Path, words: Sequence[str], packing: bool) -> tuple[Side,
     own: dict[str, list[str]] = {name: [] for name in (("off", "on") if packing else ("stock", "smartpad"))}
     shared: list[str] = []
     for word in (each for each in words if each not in files):
-        side, colon, _ = word.partition("=")[0].partition(":")
+        side, colon, _ = word.partition("=")[0].partition(":") if "=" in word else ("", "", "")
         if colon and side not in own:
             first, second = own
             raise ConfigError(f"there is no side {reprlib.repr(side)}. Begin the override with {first}: or {second}:.")
-        (own[side] if colon else shared).append(word.removeprefix(f"{side}:"))
+        (own[side] if colon else shared).append(_checked(word.removeprefix(f"{side}:")))
     if any(re.match(rf"{BLOCK_KEY}[.=]", word) for word in own.get("stock", ())):
         raise ConfigError(
             "the stock side runs without smartpad. Begin that override with smartpad: in place of stock:."
@@ -47,12 +49,21 @@ def read_sides(config: Path, words: Sequence[str], packing: bool) -> tuple[Side,
         keys = with_overrides(load_config(path), given := [*shared, *own[name]])
         settings = {**block(BLOCK_KEY, keys.get(BLOCK_KEY)), "enabled": True}
         keys[BLOCK_KEY] = {"enabled": False} if name == "stock" else settings | _FORCED.get(name, {})
-        return Side(
-            f"packing {name}" if packing else name, path, [_SECRET.sub(r"\1=...", each) for each in given], keys
-        )
+        shown = [f"{each.partition('=')[0]}=..." if _SECRET.search(each) else each for each in given]
+        return Side(f"packing {name}" if packing else name, path, shown, keys)
 
     first, second = own
     return side_of(first, config), side_of(second, Path(files[0]) if files else config)
+
+
+def _checked(word: str) -> str:
+    """Axolotl ignores a key that it does not know, so these slips would compare something else."""
+    key = word.partition("=")[0]
+    if key in set(BLOCK_KEYS) - _ALSO_THE_HOSTS:
+        raise ConfigError(f"`{key}` is a key of smartpad's block. Write {BLOCK_KEY}.{key}=..., also after a side.")
+    if key.startswith("stock."):
+        raise ConfigError("a side ends in a colon. Write stock: in place of stock. before the key.")
+    return word
 
 
 def differing_keys(first: Side, second: Side) -> list[str]:

@@ -46,7 +46,8 @@ def sources(comparison: Comparison) -> list[str]:
 
 def setting(comparison: Comparison) -> str:
     run = comparison["runs"][1]
-    where = f"in {comparison['host']}, on {run['device']} in {run['precision']}"
+    precisions = " and ".join(dict.fromkeys(each["precision"] for each in comparison["runs"]))
+    where = f"in {comparison['host']}, on {run['device']} in {precisions}"
     return f"{len(run['steps'])} steps {where}, with dropout off."
 
 

@@ -52,17 +52,36 @@ def compared(monkeypatch):
         (run([2.0, 1.5, None]), "different", 3),
         (run([2.0, 1.5]), "different", 3),
         (run(step={"grad_norm": None}), "different", 1),
-        (run(step={"grad_norm": None}, precision="fp16"), "same", None),
+        (run(step={"grad_norm": None}, precision="fp16"), "different", 1),
         (run([3, 3, 3], step={"real_tokens": 800}), "different", 1),
         (run([3, 3, 3], batching="packing"), "not judged", None),
         (run([3, 3, 3], mends=["EOS keeps its label."]), "not judged", None),
         (run(mends=["EOS keeps its label."]), "same", None),
+        (run([3, None, 3], batching="packing"), "different", 2),
+        (run(step={"supervised_tokens": 899}, precision="bf16"), "different", 1),
     ],
 )
 def test_the_verdict(compared, ours, result, step):
     verdict = compared(run(), ours)["verdict"]
     assert (verdict["result"], verdict["step"]) == (result, step)
     assert step is None or f"step {step}" in verdict["summary"]
+
+
+def test_an_overflow_in_fp16_is_no_difference(compared):
+    ours = run(precision="fp16")
+    ours["steps"][0]["grad_norm"] = None
+    assert compared(run(), ours)["verdict"]["result"] == "same"
+
+
+def test_a_loss_without_labels_gets_no_slack_for_them(compared):
+    runs = (run([loss], step={"supervised_tokens": 0}, precision="bf16") for loss in (0.69, 0.8))
+    assert compared(*runs, stage="rm")["verdict"]["result"] == "different"
+
+
+def test_other_samples_excuse_no_earlier_step(compared):
+    ours = run([9, 1.5, 1])
+    ours["steps"][2]["real_tokens"] += 1
+    assert compared(run(), ours, keys=({"seed": 1}, {}))["verdict"]["step"] == 1
 
 
 def test_other_configs_excuse_only_other_samples(compared):
@@ -143,6 +162,13 @@ def test_an_override_is_for_both_sides_or_for_one(config):
         read_sides(config, ["stock:seed=2"], packing=True)
 
 
+def test_credentials_are_not_shown(config):
+    secret = ["hf_token=X", "token=X", "uri=https://u:X@h", "slack_webhook_url=X", "comet={api_key: X}"]
+    plain = ["smartpad.pad_token=eos", "smartpad.tokens_per_pass=64"]
+    shown = read_sides(config, [*secret, *plain], packing=False)[1].overrides
+    assert shown == [*(each.replace(each.partition("=")[2], "...") for each in secret), *plain]
+
+
 @pytest.mark.parametrize(
     ("words", "said"),
     [
@@ -151,6 +177,9 @@ def test_an_override_is_for_both_sides_or_for_one(config):
         (["stock:=1"], "is no override"),
         (["host:seed=1"], "there is no side 'host'"),
         (["stock:smartpad.packing=true"], "runs without smartpad"),
+        (["seed:1"], "is no override"),
+        (["smartpad:batching=host"], "Write smartpad.batching="),
+        (["stock.seed=1"], "ends in a colon"),
         (["a.yaml", "a.yaml"], "one config or two"),
         (["b.yaml"], "Pass two of one host"),
         (["c.yaml"], "cannot read c.yaml"),

@@ -22,6 +22,7 @@ from smartpad_plugin.trial.driver import driver_for
 
 PRECISIONS = pytest.mark.parametrize("precision", ["float32", "bf16"])
 PACKING = "neat_packing" if HOST == "llamafactory" else "sample_packing"
+ON_INPUTS = "train_on_prompt" if HOST == "llamafactory" else "train_on_inputs"
 MICRO_BATCH = "per_device_train_batch_size" if HOST == "llamafactory" else "micro_batch_size"
 
 
@@ -60,6 +61,22 @@ def test_a_run_with_dropout_is_found_the_same(compare, job, precision):
     status, saved = compare(with_dropout(job, precision))
     assert (status, saved["verdict"]["result"]) == (0, "same"), saved["verdict"]
     assert [(run["batching"], run["precision"]) for run in saved["runs"]] == [(None, precision), ("flatten", precision)]
+
+
+RUNS = {
+    "dpo": {"stage": "dpo"},
+    "packs": {"keys": {PACKING: True}, "micro_batch": 2},
+    "packs, all labelled": {"keys": {PACKING: True, ON_INPUTS: True}, "micro_batch": 2},
+    "pretraining": {"stage": "pt"},
+    **{stage: {"stage": stage} for stage in ("rm", "kto", "vision")},
+    "orpo": {"stage": "dpo", "keys": {"pref_loss": "orpo"}} if HOST == "llamafactory" else {"stage": "orpo"},
+}
+
+
+@pytest.mark.parametrize("name", RUNS if os.environ.get("SMARTPAD_SWEEP") else ["dpo", "packs, all labelled"])
+def test_both_sides_count_the_same_labels(compare, job, name):
+    verdict = compare(job(learning_rate=1e-3, **RUNS[name]))[1]["verdict"]
+    assert verdict["result"] == "same", verdict
 
 
 def test_the_control_with_dropout_left_on_differs(compare, job, monkeypatch):
