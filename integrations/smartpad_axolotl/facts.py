@@ -117,6 +117,7 @@ def _tuning(keys: Keys, plugins: object) -> Tuning:
         reference=_stage(keys) in ("dpo", "ipo", "kto"),
         skips_masked=not _attends_by_mask(keys),
         skips_unlabelled=keys.flag("cut_cross_entropy", default="integrations.cut_cross_entropy." in str(plugins)),
+        labels_prompts=_stage(keys) == "pt" or (_stage(keys) == "sft" and keys.flag("train_on_inputs")),
     )
 
 

@@ -124,6 +124,7 @@ def _tuning(keys: Keys, stage: str) -> Tuning:
         keys.given("fsdp"),
         reference=stage == "kto" or (stage == "dpo" and keys.text("pref_loss") not in ("orpo", "simpo")),
         skips_masked=_uses_flash(keys),
+        labels_prompts=stage == "pt" or (stage == "sft" and keys.flag("train_on_prompt")),
     )
 
 

@@ -98,7 +98,7 @@ def planned(
     elif with_data:
         raise ConfigError("--data compares smartpad's layouts, but smartpad is switched off for this run.")
     found, saved = {}, None
-    if with_data:
+    if with_data and facts.training:
         with _tokenised(manager, config, facts) as data:
             step = facts.micro_batch, facts.accumulation
             decision, _ = with_sizes(decision, data.lengths[:, 0], *step, made.rounding.kernel_multiple)
@@ -113,7 +113,7 @@ def planned(
         "verdict": verdict(decision, facts, made, saved, sure=bool(facts.model.text)),
         "doubt": doubts(decision, facts, with_data) if acts else "",
         "level": decision.level if acts else "none",
-        "gains": list(gains(decision, facts, saved)) if acts else [],
+        "gains": list(gains(decision, facts, made, saved)) if acts else [],
         "model_is_known": bool(facts.model.text),
         "declined": {name: why for name, why in decision.transforms().items() if why} if acts else {},
         **made.to_dict(),

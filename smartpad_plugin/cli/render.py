@@ -18,6 +18,7 @@ _NAMES = {"stock": "today", "host": "aligned only", "packs": "packs laid out", "
 _GAINS = {
     "padding": "less padding",
     "calls": "less padding within each call",
+    "multiple": "less padding by a smaller multiple",
     "passes": "fewer passes",
     "prompts": "shared prompts",
     "logits": "fewer logits",

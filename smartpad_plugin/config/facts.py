@@ -69,6 +69,8 @@ class Tuning:
     """Whether attention takes boundaries, as FlashAttention does, and so computes no masked score."""
     skips_unlabelled: bool = False
     """Whether the host's own loss makes logits only where there is a label."""
+    labels_prompts: bool = False
+    """Whether every token of a sample has a label."""
 
 
 class HostLayout(str, Enum):

@@ -22,7 +22,7 @@ UNVOUCHED = "the loss may read padding, unless `batching: flatten` says that it 
 _ALL = get_args(Transform)
 _STEP = ("step", "skip")
 _PAIR_STAGES = ("dpo", "ipo", "orpo", "simpo", "rm")
-_NEEDS_HOOKS = "a compiled model would miss the hooks that pairs, towers, recurrent layers and other losses need"
+_NEEDS_HOOKS = "under `torch_compile`, smartpad joins samples only for a plain text model with its own loss"
 _BALANCE_LOSS = "the router's balance loss is computed over each micro-batch"
 _EXPERT_CAPACITY = ("expert_capacity", "capacity_factor", "moe_capacity_factor")
 _ATTENTION_DROPOUT = ("attention_dropout", "attn_pdrop", "attention_probs_dropout_prob")
@@ -85,7 +85,7 @@ def _for_layouts(run: RunFacts, decision: Decision) -> Iterator[Rule]:
     yield (kept or run.sharding.in_effect) and "the host's rows are not what the probe would try", "probe"
     compiled = " for a compiled model" * (run.host_packs and run.compiled)
     yield kept and f"{run.host_layout} lays out the batches{compiled}", *_ALL
-    yield run.sharding.in_effect and "the host shards the sequences, so the probe cannot check another layout", *_ALL
+    yield run.sharding.in_effect and "the host shards the sequences, so smartpad cannot check another layout", *_ALL
     yield run.stage == "kto" and "KTO estimates its KL term within each micro-batch", *_STEP
     yield effect, *_ALL
     yield settings.padding_side == "left" and "`padding_side: left` asks for padded rows", *_STEP

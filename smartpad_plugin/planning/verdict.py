@@ -12,7 +12,7 @@ CHANGES_THE_CURVE = "but that changes the loss curve"
 _WITHIN_CALLS = "keeps the host's micro-batches but removes their padding within each call of the model"
 _LEAST_SHARE = 0.02
 _NOTHING_TO_SAVE = {
-    "padding": "the host's batches have next to no padding",
+    "padding": "the host's batches have next to no padding that could go",
     "passes": "no larger pass than the host's is known to fit",
     "prompts": "the samples of a step have no long start in common",
     "logits": "nearly every token has a label",
@@ -34,21 +34,29 @@ class Saved(NamedTuple):
         return share is not None and share < _LEAST_SHARE
 
 
-def gains(decision: Decision, facts: RunFacts, saved: Saved | None = None) -> dict[str, str]:
+def gains(decision: Decision, facts: RunFacts, plan: Plan, saved: Saved | None = None) -> dict[str, str]:
     """What the run gains by, and how. What has nothing to work on, by the config or by `saved`, is left out."""
-    saved = saved or Saved()
+    saved = _with_config(saved, facts)
     found = _turned_on(decision, facts, saved)
+    aligns = decision.level == "none" and "pad" not in decision.declined and not (facts.host_layout or facts.host_packs)
+    if aligns and facts.training and plan.pad_to_multiple_of < facts.host_multiple:
+        found["multiple"] = f"pads to a multiple of {plan.pad_to_multiple_of}, not the host's {facts.host_multiple}"
     return {name: how for name, how in found.items() if not saved.is_nothing(_kind(name))}
 
 
-def idle(decision: Decision, facts: RunFacts, saved: Saved) -> list[str]:
+def idle(decision: Decision, facts: RunFacts, saved: Saved | None) -> list[str]:
     """Why the rest of what is turned on saves nothing."""
+    saved = _with_config(saved, facts)
     kinds = dict.fromkeys(map(_kind, _turned_on(decision, facts, saved)))
     return [_NOTHING_TO_SAVE[kind] for kind in kinds if saved.is_nothing(kind)]
 
 
+def _with_config(saved: Saved | None, facts: RunFacts) -> Saved:
+    return (saved or Saved())._replace(logits=0) if facts.tuning.labels_prompts else saved or Saved()
+
+
 def _kind(gain: str) -> str:
-    return "padding" if gain == "calls" else gain
+    return "padding" if gain in ("calls", "multiple") else gain
 
 
 def _turned_on(decision: Decision, facts: RunFacts, saved: Saved) -> dict[str, str]:
@@ -56,11 +64,11 @@ def _turned_on(decision: Decision, facts: RunFacts, saved: Saved) -> dict[str, s
         return {}
     settings, several = decision.settings, decision.moves_samples and facts.accumulation > 1
     rows = facts.micro_batch * (2 if decision.pairs else 1)
-    has_padding = rows > 1 or facts.stock_multiple > 64 or saved.padding is not None
+    has_padding = rows > 1 or facts.stock_multiple >= 64 or saved.padding is not None
     padded = decision.lays_out and not decision.packed and has_padding
     fills_rows = facts.host_packs and facts.host_layout not in FLATTENERS and not settings.packing
     has_tails = decision.lays_out and fills_rows and (facts.stage != "pt" or facts.pad_to_max_length)
-    memory = "a card's memory" if settings.memory_limit == "auto" else "`memory_limit`"
+    memory = "memory requires, on a card" if settings.memory_limit == "auto" else "`memory_limit` requires"
     found = {
         "packing": settings.packing and "packs the samples into full rows, which changes the loss curve",
         "grouping": decision.layout == "group_by_length" and "batches similar lengths, which changes the loss curve",
@@ -72,7 +80,7 @@ def _turned_on(decision: Decision, facts: RunFacts, saved: Saved) -> dict[str, s
         "prompts": (decision.shares and decision.pairs and "computes a pair's prompt once")
         or (decision.shares and saved.prompts is not None and "computes a start that samples have in common once"),
         "logits": decision.skips_unlabelled and "makes logits only where there is a label",
-        "layers": decision.keeps_layers and f"recomputes only the layers that {memory} requires",
+        "layers": decision.keeps_layers and f"recomputes only the layers that {memory}",
         "sharding": decision.shards and f"splits each pass over {decision.degree} ranks",
     }
     return {name: how for name, how in found.items() if how}
@@ -85,31 +93,41 @@ def verdict(decision: Decision, facts: RunFacts, plan: Plan, saved: Saved | None
         return f"smartpad does nothing here: {off}."
     if not facts.training:
         return "There is nothing to speed up: this config does not train."
-    if found := list(gains(decision, facts, saved).values()):
+    keeps = decision.level == "none" and not decision.settings.packing and decision.layout == "host"
+    if found := list(gains(decision, facts, plan, saved).values()):
         *first, last = found
         unless = "" if sure else "If this is a text model that it knows, "
-        return f"{unless}smartpad {', '.join([*first, f'and {last}']) if first else last}."
+        rest = f" It keeps the host's batches, because {_why_kept(decision, facts)}" if keeps else ""
+        return f"{unless}smartpad {', '.join([*first, f'and {last}']) if first else last}.{rest}"
     aligns = f" It still aligns batches to {plan.pad_to_multiple_of}." if plan.rounding.least_multiple > 1 else ""
-    if decision.level != "none":
-        reason = "; ".join(idle(decision, facts, saved or Saved())) or "a micro-batch of one row has no padding"
-        return f"smartpad will not make this run faster: {reason}.{aligns}"
-    reason = str(decision.transforms()["flatten"])
-    return f"smartpad will not make this run faster: {reason}. {_remedy(decision, facts)}{aligns}"
+    if keeps:
+        return f"smartpad will not make this run faster: {_why_kept(decision, facts)}{aligns}"
+    alone = "a micro-batch of one row has no padding" if facts.micro_batch == 1 else decision.transforms()["flatten"]
+    reasons = [*([] if saved and saved.padding is not None else [alone]), *idle(decision, facts, saved)]
+    return f"smartpad will not make this run faster: {'; '.join(filter(None, reasons))}.{aligns}"
 
 
-def _remedy(decision: Decision, facts: RunFacts) -> str:
+def _why_kept(decision: Decision, facts: RunFacts) -> str:
+    """The reason and its remedy. Of several reasons, it is the one that leaves no way to remove padding."""
+    last = decision.declined.get("call") if "regroup" in decision.declined else None
+    reason = last if last not in (None, UNVOUCHED) else decision.transforms()["flatten"]
+    return f"{reason}. {_remedy(decision, facts, last)}"
+
+
+def _remedy(decision: Decision, facts: RunFacts, ruled_out: str | None) -> str:
     settings = decision.settings
-    if settings.batching == "host" or settings.padding_side == "left":
+    if not ruled_out and (settings.batching == "host" or settings.padding_side == "left"):
         return f"Set `smartpad.{'batching' if settings.batching == 'host' else 'padding_side'}: auto` to change that."
-    if decision.declined.get("call") == UNVOUCHED:
+    if ruled_out == UNVOUCHED:
         return "If that loss reads no padded position, `smartpad.batching: flatten` removes the padding."
     if setting := (facts.host_layout if facts.keeps_layout else None) or facts.batch_effect:
         may = "but that may change the loss curve" if facts.keeps_layout else CHANGES_THE_CURVE
-        return f"Without {setting} smartpad could, {may}."
+        return f"Without {setting} smartpad could remove the padding, {may}."
     if facts.sharding.engine == "ringmaster" and facts.sharding.ring == 1 and facts.micro_batch > 1:
         return "With FlashAttention, the host's `batch_flattening: true` removes the padding, and smartpad aligns it."
     if decision.compiled and decision.left_alone:
         return f"More `gradient_accumulation_steps` would fill those sizes better, {CHANGES_THE_CURVE}."
     if facts.sharding.in_effect or facts.compiled:
-        return f"Without {'`torch_compile`' if facts.compiled else 'sequence parallelism'} smartpad could."
+        cause = "`torch_compile`" if facts.compiled else "sequence parallelism"
+        return f"Without {cause} smartpad could remove the padding."
     return "No setting of smartpad's changes that."

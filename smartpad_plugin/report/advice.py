@@ -43,7 +43,7 @@ def savings(counts: Counts, decision: Decision, facts: RunFacts) -> str:
     if counts.recomputed_positions:
         line += f" The backward pass recomputed {counts.recomputed_share:.0%} of the layers' work."
     if reasons := idle(decision, facts, _saved(counts)):
-        line += f" There was no more to save: {'; '.join(reasons)}."
+        line += f" What saved nothing: {'; '.join(reasons)}."
     declined = decision.transforms()
     for why in filter(None, dict.fromkeys(declined.values())):
         *first, last = (_WITHOUT[name] for name in declined if declined[name] == why)

@@ -19,6 +19,7 @@ from .simulate import Outcome, histogram, simulate, without_packs
 
 _MOST_LOST = 0.05
 _KEPT = 0.99
+_SLOWER = 0.95
 _ROUND_LIMIT = 64
 
 
@@ -107,6 +108,11 @@ def _saved(ours: Outcome, stock: Outcome, layers: float | None) -> Saved:
 def _saving(estimate: float, with_room: float | None, ours: Outcome, stock: Outcome, decision: Decision) -> str:
     said = f"By the arithmetic, it trains {estimate:.2f}× as fast on this data"
     said += f", and {with_room:.2f}× on a card with room to recompute nothing." if with_room else "."
+    if estimate < _SLOWER:
+        pads_more = ours.padding_share > stock.padding_share + 1 - _SLOWER
+        said += (
+            f" It is slower, because {'its settings pad more' if pads_more else '`memory_limit` makes it recompute'}."
+        )
     passes = [f"{each.passes_per_step:.1f}" for each in (ours, stock)]
     if decision.merges and ours.passes_per_step < stock.passes_per_step and passes[0] != passes[1]:
         said += " A step also takes {} passes in place of {}. What that gains on a card comes on top.".format(*passes)
