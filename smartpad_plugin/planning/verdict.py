@@ -14,7 +14,7 @@ _LEAST_SHARE = 0.02
 _NOTHING_TO_SAVE = {
     "padding": "the host's batches have next to no padding that could go",
     "passes": "no larger pass than the host's is known to fit",
-    "prompts": "the samples of a step have no long start in common",
+    "prompts": "no pass holds two samples with a long start in common",
     "logits": "nearly every token has a label",
     "layers": "neither a card nor `memory_limit` shows spare memory, so every layer is recomputed",
 }
