@@ -59,8 +59,9 @@ def test_learned_positions_are_never_passed(trainer, samples):
 def test_rank_zero_alone_logs_the_decision(trainer, said, monkeypatch):
     first, second = trainer(), trainer()
     attach(first.trainer, pad_to_multiple_of=20)
-    assert said[0] == "INFO smartpad: pad_to_multiple_of = 20"
-    assert "attention heads: 12, from num_attention_heads" in said[1]
+    assert said[0].startswith("INFO smartpad: removes the padding")
+    assert said[1] == "INFO smartpad: pad_to_multiple_of = 20"
+    assert "attention heads: 12, from num_attention_heads" in said[2]
     assert any(line.startswith("WARNING") for line in said)
     said.clear()
     monkeypatch.setenv("RANK", "1")
