@@ -9,7 +9,7 @@ Run = Mapping[str, Any]
 # How much each precision rounds, against bf16. In float32, most of that is the order of sums.
 ROUNDING = {"float32": 0.02, "tf32": 0.25, "fp16": 0.25, "bf16": 1.0, "fp8": 4.0, "int8": 4.0}
 # The bounds at the first step in bf16. A pair's loss is a difference of long sums, and shows more of their rounding.
-_OF_LOSS, _OF_A_PAIRS_LOSS, _OF_GRADIENT = 0.002, 0.1, 0.1
+_BY_TOKEN, _OF_PAIRS = {"loss": 0.002, "grad_norm": 0.1}, 0.3
 # One label's loss may be this far off. A mean over n labels is off by 1/√n of that.
 _OF_A_LABEL = 0.2
 # Rounding changes the weights, and training amplifies that.
@@ -68,7 +68,7 @@ def _differences(first: list[Run], second: list[Run], precision: str, by_token: 
                 if values != (None, None) and not (overflows and key == "grad_norm"):
                     yield _Difference(step, f"only one run has a finite {name}", excusable=ours[key] is not None)
                 continue
-            share = _OF_GRADIENT if key == "grad_norm" else _OF_LOSS if by_token else _OF_A_PAIRS_LOSS
+            share = _BY_TOKEN[key] if by_token else _OF_PAIRS
             of_labels = _OF_A_LABEL / labels**0.5 if labels and key == "loss" else 0
             bound = factor * (share * max(abs(values[0]), usual[key]) + of_labels) + _LOGGED
             if abs(values[0] - values[1]) > bound:

@@ -74,8 +74,14 @@ def test_an_overflow_in_fp16_is_no_difference(compared):
 
 
 def test_a_loss_without_labels_gets_no_slack_for_them(compared):
-    runs = (run([loss], step={"supervised_tokens": 0}, precision="bf16") for loss in (0.69, 0.8))
+    runs = (run([loss], step={"supervised_tokens": 0}, precision="bf16") for loss in (0.69, 0.95))
     assert compared(*runs, stage="rm")["verdict"]["result"] == "different"
+
+
+def test_the_rounding_of_one_pair_in_bf16_is_no_difference(compared):
+    """As SmolLM2-135M logged it in LLaMA-Factory."""
+    runs = (run([loss], step={"supervised_tokens": 400}, precision="bf16") for loss in (0.674952, 0.780417))
+    assert compared(*runs, stage="dpo")["verdict"]["result"] == "same"
 
 
 def test_other_samples_excuse_no_earlier_step(compared):
