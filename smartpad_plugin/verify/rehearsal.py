@@ -1,7 +1,7 @@
 """Runs a few samples through the trainer's own loss and back, once as a micro-batch and once as passes."""
 
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, NamedTuple
@@ -11,6 +11,7 @@ import torch
 from ..data.tokens import input_embedding
 from ..models.parts import unwrap_model
 from ..models.runner import Compute
+from ..seams import swapped
 
 Part = tuple[Callable[[Compute], Any], float]
 """What runs a pass, and what its loss is multiplied by."""
@@ -89,7 +90,7 @@ class Rehearsal:
             taps.append(torch.zeros_like(output, requires_grad=True))
             return output + taps[-1]
 
-        with torch.enable_grad(), self._embedding.register_forward_hook(tap):
+        with torch.enable_grad(), self._embedding.register_forward_hook(tap), self._output_layer_frozen():
             loss = self.loss_of(inputs) * scale
             gradients = torch.autograd.grad(loss * _LOSS_SCALE, [*taps, *self._weights], materialize_grads=True)
         spaced = (each.flatten()[:: each.numel() // _COMPARED_OF_EACH | 1] for each in gradients[len(taps) :])
@@ -100,6 +101,12 @@ class Rehearsal:
             by_token.index_add_(0, torch.searchsorted(self.ids, drawn[own]), gradient.flatten(0, -2)[own])
         by_weight = torch.cat([by_token.new_zeros(1), *gradients[len(taps) :]])
         return _Outcome(loss.item(), by_token, by_weight)
+
+    def _output_layer_frozen(self) -> AbstractContextManager[None]:
+        """A fused loss makes that weight's gradient even where it is not asked for."""
+        weight = getattr(unwrap_model(self.model).get_output_embeddings(), "weight", None)
+        is_spare = type(weight) is torch.nn.Parameter and all(each is not weight for each in self._weights)
+        return swapped(weight, requires_grad=False) if is_spare else nullcontext()
 
     def _loss_differs(self, found: float, expected: float) -> bool:
         # A pair's loss is made of differences that are nearly as small as their rounding.
