@@ -29,7 +29,8 @@ class Pieces:
     @property
     def tokens(self) -> Ints:
         """How many each pack holds."""
-        return np.diff(np.append(0, (self.stop - self.start).cumsum())[self.offsets])
+        ends: Ints = np.append(0, (self.stop - self.start).cumsum())[self.offsets]
+        return np.diff(ends)
 
     @property
     def cut_tokens(self) -> int:
