@@ -55,8 +55,10 @@ test-core: $(VENVS)/dev/.ready
 
 # Long tests that only `make test-sweep` runs in this host. Those under tests/hosts still run in the other.
 SWEEP_ONLY_axolotl := $(addprefix tests/hosts/test_,passes.py::test_on_two_ranks probe_on_ranks.py commands.py::test_compare \
-	sharing.py::test_on_two_ranks $(addprefix memory.py::test_,on_two_ranks a_rank the_control large_gradients))
-SWEEP_ONLY_llamafactory := 'tests/llamafactory/test_launchers.py::test_each_rank_gets_smartpads_shapes[deepspeed]'
+	sharing.py::test_on_two_ranks $(addprefix memory.py::test_,on_two_ranks a_rank the_control large_gradients plan_foresees) \
+	install.py::test_from_a_git_url commands.py::test_the_predicted_padding configs.py::test_the_fp8_file_trains)
+SWEEP_ONLY_llamafactory := tests/hosts/test_packs.py::test_on_two_ranks \
+	'tests/llamafactory/test_launchers.py::test_each_rank_gets_smartpads_shapes[deepspeed]'
 test-host-%: $(VENVS)/%/.ready
 	OMP_NUM_THREADS=1 $(VENVS)/$*/bin/pytest -q -m "not gpu" --durations=5 \
 		$(addprefix --deselect=,$(SWEEP_ONLY_$*)) tests/hosts tests/$*
