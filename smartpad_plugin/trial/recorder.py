@@ -1,7 +1,6 @@
 """Records a host's training from the outside, in the same way with and without smartpad."""
 
 import math
-import re
 import resource
 import sys
 import time
@@ -19,8 +18,8 @@ from ..seams import around
 from ..trainer.attach import attachment_of
 from ..trainer.counter import TokenCounter
 from ..trainer.precision import fp8_layers
+from ..verify.undisturbed import turn_dropout_off
 
-_RANDOM = re.compile("dropout|pdrop|layerdrop|drop_path|drop_prob|jitter")
 _PACE_WIDTH, _PACE_SECONDS = 256, 0.1
 
 
@@ -46,7 +45,8 @@ class _Recorder(TrainerCallback):
             if any(cls.__module__.startswith("transformers.integrations") for cls in type(callback).__mro__):
                 trainer.remove_callback(callback)  # These report to services.
         trainer.add_callback(self)
-        turn_dropout_off(trainer)
+        for model in filter(None, (trainer.model, getattr(trainer, "ref_model", None))):
+            turn_dropout_off(model)  # Two layouts would draw other masks.
 
     def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
         self._start = time.perf_counter()
@@ -76,19 +76,6 @@ class _Recorder(TrainerCallback):
             "mends": attachment.run.log.mends if attachment else [],
         }
         raise _Finished
-
-
-def turn_dropout_off(trainer: Any) -> None:
-    """Two layouts would draw other masks. Many layers keep a rate as a plain number, as routers do their jitter."""
-    for model in filter(None, (trainer.model, getattr(trainer, "ref_model", None))):
-        for module in model.modules():
-            if "Dropout" in type(module).__name__ and hasattr(module, "p"):
-                module.p = 0.0
-            for owner in (module, getattr(module, "config", module)):
-                own = getattr(owner, "__dict__", {})
-                own.update(
-                    {name: 0.0 for name, value in own.items() if isinstance(value, float) and _RANDOM.search(name)}
-                )
 
 
 def _precision(trainer: Any) -> str:

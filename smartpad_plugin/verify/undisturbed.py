@@ -26,18 +26,14 @@ def undisturbed(model: Any, device: torch.device, training: bool) -> Iterator[No
     Afterwards every mode, counter, buffer, gradient and random state is as it was.
     """
     modules = list(model.modules())
-    configs = {id(config): config for module in modules if hasattr(config := vars(module).get("config"), "to_dict")}
     with ExitStack() as stack:
         stack.enter_context(same_random_state(device))
         stack.enter_context(torch.no_grad())
         stack.callback(_restore_modes, {module: module.training for module in modules})
         stack.enter_context(_same_tensors(model, modules))
-        for owner in (*modules, *configs.values()):
-            numbers = {name: value for name, value in vars(owner).items() if type(value) in (int, float)}
+        for owner, numbers in _numbers_in(model):
             stack.callback(vars(owner).update, numbers)
-            is_dropout = "Dropout" in type(owner).__name__
-            noise = [name for name in numbers if _NOISE.search(name) or (is_dropout and name == "p")]
-            vars(owner).update({name: 0.0 for name in noise if 0 < numbers[name] < 1})
+        turn_dropout_off(model)
         # Rows of one micro-batch share FP8 scales, which would look like a leak.
         for module in filter(_is_torchao_training_layer, modules):
             vars(module)["forward"] = partial(_without_fp8, module)
@@ -52,6 +48,22 @@ def undisturbed(model: Any, device: torch.device, training: bool) -> Iterator[No
             stack.enter_context(model.register_forward_hook(partial(_forget_trace, offload), always_call=True))
         model.train(training)
         yield
+
+
+def turn_dropout_off(model: Any) -> None:
+    """Many layers keep a rate as a plain number, as routers do their jitter."""
+    for owner, numbers in _numbers_in(model):
+        is_dropout = "Dropout" in type(owner).__name__
+        noise = [name for name in numbers if _NOISE.search(name) or (is_dropout and name == "p")]
+        vars(owner).update({name: 0.0 for name in noise if 0 < numbers[name] < 1})
+
+
+def _numbers_in(model: Any) -> Iterator[tuple[Any, dict[str, float]]]:
+    """Each module and config, with its attributes that are plain numbers."""
+    modules = list(model.modules())
+    configs = {id(config): config for module in modules if hasattr(config := vars(module).get("config"), "to_dict")}
+    for owner in (*modules, *configs.values()):
+        yield owner, {name: value for name, value in vars(owner).items() if type(value) in (int, float)}
 
 
 def _restore_modes(modes: dict[Any, bool]) -> None:
