@@ -51,7 +51,10 @@ def test_a_resumed_run_is_the_stock_hosts(job, tmp_path, name):
     for is_stock in (False, True):
         first = Packing.of(job, name, keys=SAVING, stock=is_stock)
         first.run()
-        records.append(first.resumed(tmp_path / str(is_stock), 7).run())
+        resumed = first.resumed(tmp_path / str(is_stock), 7)
+        records.append(resumed.run())
+        if not is_stock:
+            assert_laid_out(records[0], resumed.job.report())
     assert min(records[0].steps) == 7
     assert records[0].flattened
     assert_same_training(*records, resumed=True)
