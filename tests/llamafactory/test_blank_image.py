@@ -1,6 +1,5 @@
 """LLaMA-Factory gives every batch of a vision-language model an image, so that the tower runs on each rank."""
 
-import math
 from dataclasses import replace
 
 import pytest
@@ -13,6 +12,7 @@ from harness.vision import save_conversations
 
 # With weight decay, a gradient of zero moves a weight, and no gradient does not.
 TRAINS_TOWER = {"freeze_vision_tower": False, "freeze_multi_modal_projector": False, "weight_decay": 0.5}
+ON_RANKS = [("ddp", "qwen3_5", False), ("zero3", "qwen3_vl", True), ("zero3", "qwen3_5", False)]
 
 
 @pytest.fixture(scope="module")
@@ -77,30 +77,21 @@ def test_a_frozen_tower_runs_only_for_real_images(make):
 
 @pytest.fixture(scope="module")
 def on_ranks(make, tmp_path_factory):
-    zero_3 = {"deepspeed": str(ROOT / "configs" / "deepspeed" / "zero3.json")}
-    jobs = dict(zip(("ddp", "stock"), make("qwen3_5", 2, ddp_backend="gloo", **TRAINS_TOWER), strict=True))
-    jobs |= {family: make(family, 2, ddp_backend="gloo", **zero_3)[0] for family in ("qwen3_vl", "qwen3_5")}
+    keys = {"ddp": TRAINS_TOWER, "zero3": {"deepspeed": str(ROOT / "configs" / "deepspeed" / "zero3.json")}}
+    jobs = {
+        (engine, family, each.stock): each
+        for engine, family, _ in ON_RANKS
+        for each in make(family, 2, ddp_backend="gloo", **keys[engine])
+    }
     return run_on_ranks(jobs, tmp_path_factory.mktemp("blank-ranks"), seconds=600)
 
 
 @pytest.mark.slow
-def test_ddp_when_only_one_rank_draws_an_image(on_ranks):
-    assert [steps_with_images(record) for record in on_ranks["ddp"]] == [{1}, set()]
-    for ours, host in zip(on_ranks["ddp"], on_ranks["stock"], strict=True):
+@pytest.mark.parametrize(("engine", "family", "flat"), ON_RANKS)
+def test_only_one_rank_draws_an_image(on_ranks, engine, family, flat):
+    ranks, stock = on_ranks[engine, family, False], on_ranks[engine, family, True]
+    assert [steps_with_images(record) for record in ranks] == [{1}, set()]
+    for ours, host in zip(ranks, stock, strict=True):
+        assert ours.wrapper == ("DistributedDataParallel" if engine == "ddp" else "DeepSpeedEngine")
+        assert {len(batch["input_ids"]) for batch in ours.layer_batches} == {1} or not flat
         assert_same_training(ours, host)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(("family", "flat"), [("qwen3_vl", True), ("qwen3_5", False)])
-def test_zero_3_does_not_hang_when_only_one_rank_draws_an_image(on_ranks, family, flat):
-    """No values are compared: on a CPU, ZeRO-3 at times spoils a frozen tower's weights, in the stock host too."""
-    assert [steps_with_images(record) for record in on_ranks[family]] == [{1}, set()]
-    for ours in on_ranks[family]:
-        assert (ours.wrapper, len(ours.logged("loss"))) == ("DeepSpeedEngine", 3)
-        spoilt = not all(map(math.isfinite, ours.logged("grad_norm")))  # The probe then declines the images.
-        rows = {
-            len(batch["input_ids"])
-            for step, batch in zip(ours.steps, ours.layer_batches, strict=True)
-            if not (spoilt and step)
-        }
-        assert rows == {1} or not flat
