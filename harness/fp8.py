@@ -1,6 +1,7 @@
 """Real torchao float8 layers on a CPU, held to CUDA's rule on shapes.
 
 CPU kernels accept any shape. The meta device checks shapes as CUDA does, so each product is first replayed there.
+Its values then come from float32, since the CPU's float8 kernel takes hundreds of times as long.
 """
 
 from collections.abc import Iterator
@@ -38,10 +39,12 @@ def cuda_shape_rule() -> Iterator[list[torch.Size]]:
             return value
         return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device="meta")
 
-    def scaled_mm(*args: Any, **kwargs: Any) -> torch.Tensor:
-        real(*map(on_meta, args), **{name: on_meta(value) for name, value in kwargs.items()})
-        checked.append(args[0].shape)
-        return real(*args, **kwargs)
+    def scaled_mm(a: torch.Tensor, b: torch.Tensor, **kwargs: Any) -> torch.Tensor:
+        expected = real(on_meta(a), on_meta(b), **{name: on_meta(value) for name, value in kwargs.items()})
+        checked.append(a.shape)
+        with torch.autocast("cpu", enabled=False):
+            product = a.float() @ b.float() * kwargs["scale_a"] * kwargs["scale_b"]
+        return (product if kwargs["bias"] is None else product + kwargs["bias"]).to(expected.dtype)
 
     with mock.patch.object(torch, "_scaled_mm", scaled_mm):
         yield checked

@@ -16,6 +16,7 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig, DataCollatorF
 
 from harness.compare import assert_close_in_bf16
 from harness.engine import standing_in_for_the_engine
+from harness.fp8 import cuda_shape_rule, to_float8
 from harness.models import build_model
 from smartpad_plugin.models import cross_entropy
 from smartpad_plugin.models.output import loss_in_chunks
@@ -74,6 +75,20 @@ def test_fp8_through_accelerate(in_fp8, backend):
     assert ours.trainer._smartpad.decision.skips_unlabelled
     np.testing.assert_allclose(ours.logged("loss"), stock.logged("loss"), rtol=1e-2)
     np.testing.assert_allclose(ours.logged("grad_norm"), stock.logged("grad_norm"), rtol=1e-1)
+
+
+@pytest.mark.parametrize("recipe", ["tensorwise", "rowwise"])
+def test_the_product_under_cudas_shape_rule_is_the_float8_kernels(recipe):
+    model, ids = build_model(**SHAPE, attention_bias=True), torch.arange(3, 19)[None]
+    to_float8(model, recipe)
+
+    def gradients():
+        return torch.autograd.grad(model(ids, labels=ids).loss, list(model.parameters()))
+
+    with cuda_shape_rule() as checked:
+        found = gradients()
+    assert checked
+    torch.testing.assert_close(found, gradients(), rtol=1e-4, atol=1e-6)
 
 
 def test_the_control_that_recomputes_the_engines_output_layer_fails(in_fp8, monkeypatch):
