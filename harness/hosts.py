@@ -5,7 +5,9 @@ import json
 import os
 import sys
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, field
+from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
@@ -118,6 +120,7 @@ class Job:
             mock.patch.dict(os.environ, self.environment),
             mock.patch.object(sys, "argv", ["train", config]),
             saving_in_this_process(),
+            _keeping_schemas() if HOST == "axolotl" else nullcontext(),
             watching(prepare_all) as record,
         ):
             if HOST == "llamafactory":
@@ -139,6 +142,17 @@ def saving_in_this_process() -> Any:
     return mock.patch.object(
         Dataset, "save_to_disk", lambda *args, **kwargs: save(*args, **{**kwargs, "num_proc": None})
     )
+
+
+def _keeping_schemas() -> Any:
+    """Axolotl would build the classes of its config anew in each job."""
+    plugins = import_module("axolotl.integrations.base").PluginManager.get_instance
+    return mock.patch("axolotl.utils.config.merge_input_args", lambda: _schemas(*plugins().get_input_args()))
+
+
+@cache
+def _schemas(*of_plugins: str) -> Any:
+    return import_module("axolotl.integrations.config").merge_input_args()
 
 
 def _llamafactory(job: Job) -> dict[str, Any]:
