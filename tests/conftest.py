@@ -67,7 +67,10 @@ def assets(tmp_path_factory):
 @pytest.fixture(scope="session")
 def job(assets, tmp_path_factory):
     """Makes a job for the host of this environment."""
-    from harness.hosts import Job
+    from harness.hosts import HOST, Job
+
+    if HOST == "axolotl":  # Importing it takes the handlers off its loggers, so that comes before a test adds any.
+        import axolotl.cli.train  # noqa: F401
 
     @cache
     def vision_assets():
