@@ -1,6 +1,7 @@
 """The command line's entry point."""
 
 import sys
+import traceback
 from importlib.metadata import version
 from typing import Any
 
@@ -11,7 +12,7 @@ from .compare import compare
 from .plan import plan
 from .terminal import BAD_INPUT, printable
 
-INTERRUPTED = 130
+CRASHED, INTERRUPTED = 3, 130
 
 
 class _Commands(click.Group):
@@ -24,6 +25,11 @@ class _Commands(click.Group):
         except KeyboardInterrupt:
             click.echo("smartpad: interrupted.", err=True)
             sys.exit(INTERRUPTED)
+        except (click.ClickException, click.exceptions.Exit):
+            raise
+        except Exception:  # Python's own status would be 1, which says that two runs differ.
+            traceback.print_exc()
+            sys.exit(CRASHED)
 
 
 @click.group(cls=_Commands, commands=[plan, compare])

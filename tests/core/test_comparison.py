@@ -1,6 +1,9 @@
 """How `smartpad compare` reads its sides, judges two runs and shows them. The runs here are made up."""
 
 import json
+import os
+import subprocess
+import sys
 from html.parser import HTMLParser
 from pathlib import Path
 
@@ -196,3 +199,32 @@ def test_a_bad_word_stops_before_anything_trains(config, monkeypatch, words, sai
     result = CliRunner().invoke(main, ["compare", "a.yaml", *words], catch_exceptions=False)
     assert (result.exit_code, result.stdout, len(result.stderr.splitlines())) == (2, "", 1)
     assert said in result.stderr
+
+
+# The command, with a stand-in for the host that returns the given runs.
+SCRIPT = """
+import json, sys
+from smartpad_plugin.cli import main
+from smartpad_plugin.trial import comparison, driver
+driver.find_spec, runs = bool, json.loads(sys.argv.pop())
+comparison.run_task = lambda *_: runs.pop(0)
+main.main()
+"""
+
+
+def command(config, *runs):
+    return [sys.executable, "-c", SCRIPT, "compare", config, "--out", config.with_name("out"), json.dumps(runs)]
+
+
+def test_a_crash_does_not_pass_for_a_difference(config):
+    result = subprocess.run(command(config, run(), {}), capture_output=True, text=True)
+    assert (result.returncode, result.stderr.splitlines()[-1]) == (3, "KeyError: 'steps'")
+
+
+@pytest.mark.parametrize(("ours", "status", "verdict"), [(run(), 0, "same"), (run([9, 9, 9]), 1, "different")])
+def test_a_closed_pipe_loses_neither_the_files_nor_the_status(config, ours, status, verdict):
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer, "wb") as pipe:
+        assert subprocess.run(command(config, run(), ours), stdout=pipe, stderr=pipe).returncode == status
+    assert json.loads((config.with_name("out") / "compare.json").read_text())["verdict"]["result"] == verdict
