@@ -95,7 +95,7 @@ def other_engine(config: Mapping[str, Any]) -> str | None:
 
 def _expected(keys: Keys, stage: str) -> TrainerFacts:
     layerwise = keys.flag("galore_layerwise") or keys.flag("apollo_layerwise")
-    unsloth = "Unsloth's `forward`" if keys.flag("use_unsloth") else None
+    unsloth = "Unsloth (`use_unsloth`)" if keys.flag("use_unsloth") else None
     return TrainerFacts(
         _loss(keys, stage),
         (ModelFacts(checkpointing=_checkpointing(keys), foreign_code=unsloth),),
