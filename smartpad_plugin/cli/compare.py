@@ -8,6 +8,7 @@ from itertools import product
 from pathlib import Path
 
 import click
+from rich.console import Console
 
 from ..config.files import expand_home
 from ..errors import ConfigError
@@ -21,7 +22,7 @@ from ..trial.plot import FORMATS, save_plot
 from ..trial.sides import read_sides
 from ..trial.summary import notes, speed, table
 from .plan import planned
-from .terminal import FILE, Terminal, columns, literal, progress_bars
+from .terminal import FILE, columns, literal, progress_bars
 
 DIFFERENT = 1
 
@@ -64,7 +65,7 @@ def compare(
         _check_writable(folder, driver.output_dir(side.keys))
     both = [replace(side, keys=driver.without_packing(side.keys)) if packing else side for side in sides]
 
-    console = Terminal(highlight=False)
+    console = Console(highlight=False)
     console.print(literal(second["verdict"]), end="\n\n")
     with progress_bars(in_lines=True) as add_bar:
         comparison = compare_runs(both, facts, steps, world_size, add_bar)

@@ -2,6 +2,7 @@
 
 import sys
 import traceback
+from contextlib import redirect_stderr, redirect_stdout
 from importlib.metadata import version
 from typing import Any
 
@@ -10,12 +11,18 @@ import click
 from ..errors import SmartPadError
 from .compare import compare
 from .plan import plan
+from .streams import Unbreakable
 from .terminal import BAD_INPUT, printable
 
 CRASHED, INTERRUPTED = 3, 130
 
 
 class _Commands(click.Group):
+    def main(self, *args: Any, **kwargs: Any) -> Any:
+        output, errors = (each and Unbreakable(each) for each in (sys.stdout, sys.stderr))
+        with redirect_stdout(output), redirect_stderr(errors):
+            return super().main(*args, **kwargs)
+
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)

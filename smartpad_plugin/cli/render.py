@@ -4,10 +4,11 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from .terminal import Terminal, columns, literal
+from .terminal import columns, literal
 
 Result = Mapping[str, Any]
 
@@ -29,7 +30,7 @@ _GAINS = {
 
 
 def print_plan(result: Result) -> None:
-    console, data = Terminal(highlight=False), result.get("data")
+    console, data = Console(highlight=False), result.get("data")
     console.print(literal(f"{result['verdict']} {data['saving'] if data else ''}".strip()), style="bold")
     if result["doubt"]:
         console.print(result["doubt"])
@@ -59,7 +60,7 @@ def print_line(result: Result) -> None:
         )
     else:
         said = f"no gain: {result['verdict'].partition(': ')[2].split('. ')[0].removesuffix('.')}."
-    Terminal(highlight=False).print(literal(f"{result['config']}: {said}".strip()), soft_wrap=True)
+    Console(highlight=False).print(literal(f"{result['config']}: {said}".strip()), soft_wrap=True)
 
 
 def print_tally(results: Sequence[Result]) -> None:
@@ -72,10 +73,10 @@ def print_tally(results: Sequence[Result]) -> None:
     detail = f": {parts}" * bool(parts) + f". That is unsure for {unread}, whose model's config is unread" * bool(
         unread
     )
-    Terminal(highlight=False).print(f"\n{tally}{detail}.")
+    Console(highlight=False).print(f"\n{tally}{detail}.")
 
 
-def _print_list(console: Terminal, title: str, lines: Sequence[str], style: str) -> None:
+def _print_list(console: Console, title: str, lines: Sequence[str], style: str) -> None:
     if lines:
         console.print(f"\n{title}", style=style)
         items = _grid(gap=1)
@@ -84,7 +85,7 @@ def _print_list(console: Terminal, title: str, lines: Sequence[str], style: str)
         console.print(items)
 
 
-def _print_layouts(console: Terminal, data: Result) -> None:
+def _print_layouts(console: Console, data: Result) -> None:
     rows = [
         [
             _NAMES.get(each["layout"], each["layout"]) + (" *" if each["layout"] == data["expected"] else ""),
@@ -116,7 +117,7 @@ def _print_layouts(console: Terminal, data: Result) -> None:
     _print_lengths(console, data)
 
 
-def _print_lengths(console: Terminal, data: Result) -> None:
+def _print_lengths(console: Console, data: Result) -> None:
     samples, tokens = data["samples"], data["real_tokens"]
     labelled = data["labelled_tokens"] / tokens
     console.print(f"\n[bold]lengths[/] of {samples:,} samples, with {tokens:,} tokens, {labelled:.0%} labelled")

@@ -1,6 +1,5 @@
 """What both commands need of the terminal."""
 
-import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,12 +14,6 @@ from rich.text import Text
 BAD_INPUT = 2
 # Whether the file can be read is left to the loader, whose messages are one line.
 FILE = click.Path(path_type=Path, readable=False)
-
-
-class Terminal(Console):
-    def on_broken_pipe(self) -> None:
-        """A reader that leaves early, as `head` does, must cost neither the results nor the exit status."""
-        os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())
 
 
 def printable(text: str) -> str:
@@ -45,7 +38,7 @@ def columns(header: Sequence[str], rows: Sequence[Sequence[str]]) -> Table:
 def progress_bars(in_lines: bool = False) -> Iterator[Callable[[str], Callable[[int, int], None]]]:
     """Yields a function that adds a bar on stderr and returns its updater. A pipe gets nothing, unless `in_lines`."""
     parts = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
-    console = Terminal(stderr=True)
+    console = Console(stderr=True)
     with Progress(*parts, console=console, transient=True, disable=not console.is_terminal) as progress:
 
         def add(name: str) -> Callable[[int, int], None]:
@@ -54,7 +47,7 @@ def progress_bars(in_lines: bool = False) -> Iterator[Callable[[str], Callable[[
             def say(line: str) -> None:
                 if in_lines and not console.is_terminal and line not in said:
                     said.add(line)
-                    console.print(literal(f"{name}: {line}"), soft_wrap=True)
+                    click.echo(f"{name}: {line}", err=True)
 
             def update(done: int, total: int) -> None:
                 progress.update(task, completed=done, total=total)

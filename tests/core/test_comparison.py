@@ -221,10 +221,20 @@ def test_a_crash_does_not_pass_for_a_difference(config):
     assert (result.returncode, result.stderr.splitlines()[-1]) == (3, "KeyError: 'steps'")
 
 
-@pytest.mark.parametrize(("ours", "status", "verdict"), [(run(), 0, "same"), (run([9, 9, 9]), 1, "different")])
-def test_a_closed_pipe_loses_neither_the_files_nor_the_status(config, ours, status, verdict):
+def into_a_closed_pipe(words):
     reader, writer = os.pipe()
     os.close(reader)
-    with open(writer, "wb") as pipe:
-        assert subprocess.run(command(config, run(), ours), stdout=pipe, stderr=pipe).returncode == status
+    with os.fdopen(writer, "wb") as pipe:
+        return subprocess.run(words, stdout=pipe, stderr=pipe).returncode
+
+
+@pytest.mark.parametrize(("ours", "status", "verdict"), [(run(), 0, "same"), (run([9, 9, 9]), 1, "different")])
+def test_a_closed_pipe_loses_neither_the_files_nor_the_status(config, ours, status, verdict):
+    assert into_a_closed_pipe(command(config, run(), ours)) == status
     assert json.loads((config.with_name("out") / "compare.json").read_text())["verdict"]["result"] == verdict
+
+
+@pytest.mark.parametrize(("words", "status"), [("plan --json", 0), ("compare seed", 2), ("compare --steps=0", 2)])
+def test_a_closed_pipe_changes_no_other_status(config, words, status):
+    name, word = words.split()
+    assert into_a_closed_pipe([Path(sys.executable).with_name("smartpad"), name, config, word]) == status
