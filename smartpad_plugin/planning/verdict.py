@@ -123,8 +123,6 @@ def _remedy(decision: Decision, facts: RunFacts, ruled_out: str | None) -> str:
     if setting := (facts.host_layout if facts.keeps_layout else None) or facts.batch_effect:
         may = "but that may change the loss curve" if facts.keeps_layout else CHANGES_THE_CURVE
         return f"Without {setting} smartpad could remove the padding, {may}."
-    if code := facts.expected.models[0].foreign_code:
-        return f"Without {code} smartpad could remove the padding."
     if facts.sharding.engine == "ringmaster" and facts.sharding.ring == 1 and facts.micro_batch > 1:
         return "With FlashAttention, the host's `batch_flattening: true` removes the padding, and smartpad aligns it."
     if decision.compiled and decision.left_alone:

@@ -77,7 +77,7 @@ def plan(*words):
         ),
         (LLAMAFACTORY, TEXT | {"output_router_logits": True}, "logits", ""),
         ({"adapter_name_or_path": "lora", "export_dir": "merged"}, TEXT, "", "does not train"),
-        (LLAMAFACTORY | {"use_unsloth": True}, TEXT, "", "Without Unsloth (`use_unsloth`) smartpad could"),
+        (LLAMAFACTORY | {"use_unsloth": True}, TEXT, "", "Unsloth (`use_unsloth`) is code"),
         (LLAMAFACTORY | {"trust_remote_code": True}, TEXT, "passes logits", ""),
         (LLAMAFACTORY | {"trust_remote_code": True}, TEXT | OWN_CODE, "", "in the model's repository"),
         (AXOLOTL, TEXT | OWN_CODE, "padding passes logits", ""),
