@@ -6,7 +6,7 @@ import socket
 import subprocess
 import sys
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
@@ -16,6 +16,9 @@ from unittest import mock
 import torch
 from accelerate import DistributedType, PartialState
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
+
+from smartpad_plugin import SmartPadError
+from smartpad_plugin.trial.gathers import gathering_in_order
 
 from .hosts import HOST
 from .watch import Record
@@ -92,22 +95,6 @@ def _standing_in_for_cuda() -> Iterator[None]:
         yield
 
 
-def _gathering_in_order() -> AbstractContextManager[Any]:
-    """DeepSpeed 0.18 starts a gather for each weight and waits for the last alone. NCCL ends them in order.
-
-    gloo does not, and ZeRO-3 would load a model with stray memory in some of its weights.
-    """
-    comm = import_module("deepspeed.comm")
-    gather = comm.all_gather_into_tensor
-
-    def gather_and_wait(*args: Any, **kwargs: Any) -> Any:
-        if work := gather(*args, **kwargs):
-            work.wait()
-        return work
-
-    return mock.patch.object(comm, "all_gather_into_tensor", gather_and_wait)
-
-
 def spare_deepspeed_build() -> None:
     """On a CPU, DeepSpeed would first spend minutes compiling a shared-memory transport."""
     if find_spec("deepspeed"):
@@ -123,14 +110,12 @@ def _forget_earlier_jobs() -> None:
 
 
 def _work(folder: Path) -> None:
-    from smartpad_plugin import SmartPadError
-
     spare_deepspeed_build()
     results: dict[Any, Any] = {}
     torch.distributed.init_process_group("gloo")
     import_module("deepspeed").init_distributed("gloo")  # accelerate does this only where it starts the group itself.
     # The hosts end the process group after a job, and the next job needs it.
-    with mock.patch("torch.distributed.destroy_process_group"), _standing_in_for_cuda(), _gathering_in_order():
+    with mock.patch("torch.distributed.destroy_process_group"), _standing_in_for_cuda(), gathering_in_order():
         jobs, fatal = pickle.loads((folder / "jobs.pickle").read_bytes())
         for name, job in jobs.items():
             _forget_earlier_jobs()

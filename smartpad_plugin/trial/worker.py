@@ -4,6 +4,7 @@ import json
 import os
 import pickle
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -26,11 +27,13 @@ def tokenise(driver: Driver, folder: Path, config: dict[str, Any], limit: int, p
 
 
 def train(driver: Driver, folder: Path, config: dict[str, Any], steps: int) -> dict[str, Any]:
+    from .gathers import gathering_in_order
     from .recorder import record_training
 
     path = folder / f"config{os.environ.get('RANK', '')}.yaml"
     path.write_text(yaml.safe_dump(driver.trial_config(config, steps, folder)), encoding="utf-8")
-    return record_training(lambda: driver.train(path))
+    with gathering_in_order() if config.get("deepspeed") else nullcontext():
+        return record_training(lambda: driver.train(path))
 
 
 def main(folder: Path) -> None:
