@@ -56,7 +56,8 @@ test-core: $(VENVS)/dev/.ready
 # Long tests that only `make test-sweep` runs in this host. Those under tests/hosts still run in the other.
 SWEEP_ONLY_axolotl := $(addprefix tests/hosts/test_,passes.py::test_on_two_ranks probe_on_ranks.py commands.py::test_compare \
 	sharing.py::test_on_two_ranks $(addprefix memory.py::test_,on_two_ranks a_rank the_control large_gradients plan_foresees) \
-	install.py::test_from_a_git_url commands.py::test_the_predicted_padding configs.py::test_the_fp8_file_trains)
+	install.py::test_from_a_git_url commands.py::test_the_predicted_padding configs.py::test_the_fp8_file_trains \
+	configs.py::test_a_compiled_model passes.py::test_on_one_rank $(addprefix forecast.py::test_the_,lengths_decide limit_that))
 SWEEP_ONLY_llamafactory := tests/hosts/test_packs.py::test_on_two_ranks \
 	'tests/llamafactory/test_launchers.py::test_each_rank_gets_smartpads_shapes[deepspeed]'
 test-host-%: $(VENVS)/%/.ready

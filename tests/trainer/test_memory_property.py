@@ -17,7 +17,7 @@ from harness.models import build_model
 from harness.watch import Record
 from smartpad_plugin import attach
 
-SEEDS = range(int(os.environ.get("SMARTPAD_SEEDS", 60 if os.environ.get("SMARTPAD_SWEEP") else 8)))
+SEEDS = range(int(os.environ.get("SMARTPAD_SEEDS", 60 if os.environ.get("SMARTPAD_SWEEP") else 4)))
 STEPS = 5
 
 
