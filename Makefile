@@ -96,14 +96,15 @@ test-older-%: $(VENVS)/%/.ready
 demo: $(VENVS)/$(HOST)/.ready
 	$(VENVS)/$(HOST)/bin/python -m benchmarks.demo
 
-# The README's table. CLONES is a folder that holds, or gets, the hosts' repositories with their examples and data.
-CLONES ?= outputs/clones
-$(CLONES)/LLaMA-Factory:
-	git clone --quiet --depth 1 --branch v0.9.5 https://github.com/hiyouga/LLaMA-Factory $@
-$(CLONES)/axolotl:
-	git clone --quiet --depth 1 --branch v0.18.0 https://github.com/axolotl-ai-cloud/axolotl $@
-bench-examples: $(HOSTS:%=$(VENVS)/%/.ready) $(CLONES)/LLaMA-Factory $(CLONES)/axolotl
-	for host in $(HOSTS); do $(VENVS)/$$host/bin/python -m benchmarks.examples --clones "$(CLONES)" || exit; done
+# The hosts' source releases hold their example configs and demo data.
+SOURCES := outputs/sources
+$(SOURCES)/%: requirements/%.txt | $(UV)
+	$(VENVS)/uv/bin/pip download --quiet --no-deps --no-binary $* --ignore-requires-python --dest $(SOURCES) $$(grep '^$*==' $<)
+	mkdir -p $@ && tar -xzmf $(SOURCES)/$*-*.tar.gz --strip-components 1 -C $@ && rm $(SOURCES)/$*-*.tar.gz
+
+# The README's table.
+bench-examples: $(HOSTS:%=$(VENVS)/%/.ready) $(HOSTS:%=$(SOURCES)/%)
+	for host in $(HOSTS); do $(VENVS)/$$host/bin/python -m benchmarks.examples --sources $(SOURCES) || exit; done
 
 bench-collate: $(VENVS)/axolotl/.ready
 	$(UV) pip install --quiet --python $(VENVS)/axolotl --no-deps fast-axolotl==0.2.0

@@ -5,6 +5,7 @@ import json
 import os
 import subprocess
 import sys
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -21,13 +22,14 @@ from smartpad_plugin.trial.driver import driver_for
 from .datasets import load
 from .report import print_table
 from .turns import in_turns, ratio
+from .unmasked import attending_by_sample
 
 MODEL, MEMORY_LIMIT, SYSTEM_PROMPT = "HuggingFaceTB/SmolLM2-135M", "8GB", 1000
 FOLDER = Path("outputs", "examples").resolve()
 
 
-def llamafactory_rows(clones: Path, tokenizer: Any, steps: int) -> dict[str, dict[str, Any]]:
-    root = clones / "LLaMA-Factory"
+def llamafactory_rows(sources: Path, tokenizer: Any, steps: int) -> dict[str, dict[str, Any]]:
+    root = sources / "llamafactory"
     on_a_cpu = {"model_name_or_path": str(FOLDER / "model"), "template": "chatml", "dataset_dir": str(root / "data")}
     on_a_cpu |= {"bf16": False, "use_cpu": True, "dataloader_num_workers": 0, "preprocessing_num_workers": None}
     sft, dpo = (load_config(root / f"examples/train_lora/qwen3_lora_{each}.yaml") | on_a_cpu for each in ("sft", "dpo"))
@@ -39,18 +41,19 @@ def llamafactory_rows(clones: Path, tokenizer: Any, steps: int) -> dict[str, dic
     return {"sft": sft, "worst": sft | shorter | whole, "system": sft | shorter | system, "dpo": dpo | shorter}
 
 
-def axolotl_rows(clones: Path, tokenizer: Any, steps: int) -> dict[str, dict[str, Any]]:
-    data = {"path": str(clones / "LLaMA-Factory/data/alpaca_en_demo.json"), "ds_type": "json", "type": "alpaca"}
+def axolotl_rows(sources: Path, tokenizer: Any, steps: int) -> dict[str, dict[str, Any]]:
+    data = {"path": str(sources / "llamafactory/data/alpaca_en_demo.json"), "ds_type": "json", "type": "alpaca"}
     own = {"base_model": str(FOLDER / "model"), "datasets": [data], "special_tokens": {"pad_token": "<|endoftext|>"}}
     own |= {"bf16": False, "attn_implementation": "sdpa", "dataloader_num_workers": 0, "dataset_num_proc": 0}
     own |= {f"lora_{part}_kernel": False for part in ("mlp", "qkv", "o", "embedding")}  # They need a card.
     own |= {"micro_batch_size": 1, "gradient_accumulation_steps": 1}
-    return {"qlora": load_config(clones / "axolotl/examples/llama-3/qlora-1b.yml") | own}
+    return {"qlora": load_config(sources / "axolotl/examples/llama-3/qlora-1b.yml") | own}
 
 
 def train(config: Path, stock: bool) -> None:
     os.environ["SMARTPAD_DISABLE"] = str(int(stock))
-    driver_for(create_manager(), str(HOST)).train(config)
+    with attending_by_sample() if stock and load_config(config).get("sample_packing") else nullcontext():
+        driver_for(create_manager(), str(HOST)).train(config)
 
 
 def estimate(config: Path) -> str:
@@ -60,7 +63,7 @@ def estimate(config: Path) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--clones", type=Path, required=True, help="a folder with clones of LLaMA-Factory and axolotl")
+    parser.add_argument("--sources", type=Path, required=True, help="a folder with the source releases of both hosts")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--only", nargs="*", help="the names of the rows to run")
     args = parser.parse_args()
@@ -68,7 +71,7 @@ def main() -> None:
     tokenizer.save_pretrained(FOLDER / "model")
     # The hosts would keep its bf16, which most CPUs only emulate.
     AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32).save_pretrained(FOLDER / "model")
-    rows = (llamafactory_rows if HOST == "llamafactory" else axolotl_rows)(args.clones.resolve(), tokenizer, steps)
+    rows = (llamafactory_rows if HOST == "llamafactory" else axolotl_rows)(args.sources.resolve(), tokenizer, steps)
     for name in (each for each in rows if each in (args.only or rows)):
         config = rows[name] | {"smartpad": {"memory_limit": MEMORY_LIMIT}}
         path = FOLDER / f"{name}.yaml"

@@ -7,6 +7,7 @@ LoRA, checkpointing and FlashAttention.
 import argparse
 import tempfile
 import time
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from statistics import median
@@ -26,6 +27,7 @@ from .meter import Meter, tokens_per_second
 from .report import output_to, print_table
 from .runs import GPU, LOG, TOKENIZER_SIZE, lora_job, measure, measure_apart, without_passes
 from .sharing import SHAPE, with_system_prompt
+from .unmasked import attending_by_sample
 
 PACKING = {
     "llamafactory": {"neat_packing": True, **({"flash_attn": "fa2"} if GPU else {})},
@@ -37,7 +39,7 @@ LAYOUT_ALONE = {"skip_unlabelled": False, "share_prefixes": False, "checkpointin
 def run(job: Job, warm_up: int) -> Meter:
     if GPU:
         return measure_apart(job, warm_up)[0]
-    with mock.patch("benchmarks.meter._now", time.process_time):
+    with mock.patch("benchmarks.meter._now", time.process_time), attending_by_sample() if job.stock else nullcontext():
         return measure(job, warm_up, memory=False)[0]
 
 
