@@ -1,0 +1,92 @@
+"""Prints modelled speed, memory and the longest sample that trains, for stock and smartpad."""
+
+import argparse
+from concurrent.futures import ProcessPoolExecutor
+from itertools import product
+from multiprocessing import get_context
+from pathlib import Path
+
+from harness import gpu
+
+from ..report import output_to, print_table
+from .figures import Figures
+from .workloads import SETUPS, WORKLOADS, Workload
+
+LOG = Path("outputs", "bench-modelled.log")
+SIDES = {"stock": True, "smartpad": False}
+# The search for the longest sample starts here, and ends within so many tokens or this share.
+FIRST_LENGTH, LENGTH_STEP, LENGTH_SHARE = 8000, 1000, 0.07
+
+
+def _train(workload: Workload, gigabytes: int, stock: bool) -> Figures | None:
+    with output_to(LOG):
+        from .training import train  # It imports torch, which has to come after the simulated GPU has started.
+
+        return train(workload, gigabytes, stock)
+
+
+def speed(name: str, gigabytes: int, stock: bool) -> Figures | None:
+    return _train(WORKLOADS[name], gigabytes, stock)
+
+
+def longest(name: str, gigabytes: int, stock: bool) -> str:
+    fits, fails, retried = 0, 0, False
+    while not fails or fails - fits > max(LENGTH_STEP, LENGTH_SHARE * fits):
+        length = (fits + fails) // 2 // LENGTH_STEP * LENGTH_STEP if fails else 2 * fits or FIRST_LENGTH
+        if figures := _train(SETUPS[name].one_sample(length), gigabytes, stock):
+            fits, retried = length, figures.step_retries > 0
+        else:
+            fails = length
+    return f"{fits:,}{' after a retry' * retried}" if fits else f"below {fails:,}"
+
+
+def speed_row(name: str, gigabytes: int, stock: Figures | None, ours: Figures | None) -> list[str]:
+    def cell(template: str, unit: float = 1, *fields: str) -> str:
+        values = (side and [getattr(side, field) / unit for field in fields] for side in (stock, ours))
+        return " → ".join(template.format(*own) if own else "OOM" for own in values)
+
+    return [
+        f"`{name}`",
+        str(gigabytes),
+        cell("{:,.0f}", 1, "tokens_per_second"),
+        f"{ours.tokens_per_second / stock.tokens_per_second:.2f}×" if stock and ours else "",
+        cell("{:.0%}", 1, "product_share"),
+        cell("{:.1f}", 2**30, "peak_reserved"),
+        cell("{:.2f}", 2**30, "least_free"),
+        cell("{:.0f}, {:.0f}", 1, "step_retries", "allocator_retries"),
+        cell("{:.2f}", 1, "step_seconds"),
+        cell("{:.2f}", 1, "python_seconds"),
+    ]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--speed", nargs="*", choices=WORKLOADS, default=list(WORKLOADS), help="the workloads to time")
+    parser.add_argument("--longest", nargs="*", choices=SETUPS, default=list(SETUPS), help="where to seek that sample")
+    parser.add_argument("--gigabytes", nargs="+", type=int, default=[24, 80], help="the GPUs' memory, in GiB")
+    parser.add_argument("--jobs", type=int, default=2)
+    args = parser.parse_args()
+    if missing := gpu.runtime.missing():
+        raise SystemExit(f"The simulated GPU needs {missing}.")
+    timed, sought = (list(product(names, args.gigabytes)) for names in (args.speed, args.longest))
+    with ProcessPoolExecutor(args.jobs, get_context("spawn"), gpu.start, max_tasks_per_child=1) as pool:
+        speeds = [[pool.submit(speed, *case, stock) for stock in SIDES.values()] for case in timed]
+        lengths = [[pool.submit(longest, *case, stock) for stock in SIDES.values()] for case in sought]
+        print(
+            "Modelled, not measured. Each cell has stock → smartpad. Retries are those of steps and of the allocator."
+        )
+        header = ["Workload", "GiB", "Tokens/s", "Gain", "In products", "Peak reserved, GiB", "Least free, GiB"]
+        rows = [speed_row(*case, *(side.result() for side in sides)) for case, sides in zip(timed, speeds, strict=True)]
+        print_table([*header, "Retries", "A step, s", "Python's CPU time in it, s"], rows)
+        rows = [
+            [SETUPS[name].title, gigabytes, *(side.result() for side in sides)]
+            for (name, gigabytes), sides in zip(sought, lengths, strict=True)
+        ]
+        print_table(["The longest sample", "GiB", *SIDES], rows)
+    for name in args.speed:
+        workload = WORKLOADS[name]
+        print(f"{name}: {workload.setup.title}; {workload.title}, {workload.micro_batch} × {workload.accumulation}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,135 @@
+"""Trains one workload with the real Trainer, on tensors without values. The simulated GPU has to be running."""
+
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from random import Random
+from typing import Any, NamedTuple
+from unittest import mock
+
+import datasets
+import peft
+import torch
+import transformers
+import trl
+from axolotl.monkeypatch.attention import sdpa_varlen
+from torch import Tensor
+
+from harness.gpu import operators
+from harness.gpu.clock import Clock, modelling
+from harness.gpu.memory import with_capacity
+from harness.models import build_tokenizer
+from smartpad_plugin import attach
+from smartpad_plugin.trainer.attach import attachment_of
+
+from .figures import Figures
+from .workloads import Sample, Setup, Workload
+
+# CUDA's context takes this much of a GPU.
+CONTEXT_BYTES = 10**9
+
+
+class _Mark(NamedTuple):
+    seconds: float
+    product_seconds: float
+    python_seconds: float
+
+
+class _Marks(transformers.TrainerCallback):
+    def __init__(self, clock: Clock) -> None:
+        self.clock, self.marks = clock, list[_Mark]()
+
+    def on_step_end(self, *args: Any, **kwargs: Any) -> None:
+        python_seconds = time.process_time() - operators.own_seconds
+        self.marks.append(_Mark(self.clock.now(), self.clock.product_seconds, python_seconds))
+
+
+def train(workload: Workload, gigabytes: int, stock: bool) -> Figures | None:
+    """None if it runs out of memory."""
+    rng, size = Random(0), workload.micro_batch * workload.accumulation
+    samples = [workload.draw(rng) for _ in range(workload.steps * size)]
+    with with_capacity(gigabytes * 2**30 - CONTEXT_BYTES, without_values=True) as state:
+        assert not state.used, "an earlier run still holds memory"
+        try:
+            marks = _train(workload, samples, stock)
+        except torch.OutOfMemoryError:
+            return None
+        half, statistics = workload.steps // 2, torch.cuda.memory_stats()
+        timed = _Mark(*(end - start for start, end in zip(marks[half - 1], marks[-1], strict=True)))
+        return Figures(
+            tokens_per_second=sum(map(_tokens, samples[half * size :])) / timed.seconds,
+            product_share=timed.product_seconds / timed.seconds,
+            step_seconds=timed.seconds / (workload.steps - half),
+            python_seconds=timed.python_seconds / (workload.steps - half),
+            peak_reserved=state.most_used,
+            least_free=state.capacity - state.most_used,
+            step_retries=statistics["num_ooms"],
+            allocator_retries=statistics["num_alloc_retries"],
+        )
+
+
+def _train(workload: Workload, samples: list[Sample], stock: bool) -> list[_Mark]:
+    unmasked = workload.setup.batches == "packs"
+    with tempfile.TemporaryDirectory() as folder, modelling() as clock, _varlen() if unmasked else nullcontext():
+        trainer, callback = _trainer(workload, samples, folder), _Marks(clock)
+        trainer.add_callback(callback)
+        if not stock:
+            attach(trainer)
+        trainer.train()
+    assert stock or attachment_of(trainer).decision.layout == "flatten"
+    return callback.marks
+
+
+def _trainer(workload: Workload, samples: list[Sample], folder: str) -> transformers.Trainer:
+    arguments = {
+        "per_device_train_batch_size": workload.micro_batch,
+        "gradient_accumulation_steps": workload.accumulation,
+        "max_steps": workload.steps,
+        "bf16": True,
+        "gradient_checkpointing": True,
+        "train_sampling_strategy": "sequential",
+        "remove_unused_columns": False,
+        "save_strategy": "no",
+        "report_to": "none",
+        "disable_tqdm": True,
+    }
+    model = _model(workload.setup)
+    if workload.setup.batches != "pairs":
+        return transformers.Trainer(model, transformers.TrainingArguments(folder, **arguments), _collate, samples)
+    config, pairs = trl.DPOConfig(folder, max_length=None, **arguments), datasets.Dataset.from_list(samples)
+    with mock.patch.object(trl.DPOTrainer, "_prepare_dataset", lambda *_: pairs):  # They are ids already.
+        return trl.DPOTrainer(model, args=config, train_dataset=pairs, processing_class=build_tokenizer(["a"]))
+
+
+def _model(setup: Setup) -> Any:
+    config = transformers.AutoConfig.for_model(**setup.shape, max_position_embeddings=2**20, pad_token_id=0)
+    dtype = torch.bfloat16 if setup.lora else torch.float32
+    with torch.device("cuda"):
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
+        adapters = peft.LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear", lora_alpha=16)
+        return peft.get_peft_model(model, adapters) if setup.lora else model
+
+
+def _collate(samples: list[Sample]) -> dict[str, Tensor]:
+    rows = {name: [torch.tensor(sample[name]) for sample in samples] for name in samples[0]}
+    if "position_ids" not in rows:
+        rows["attention_mask"] = [torch.ones_like(row) for row in rows["labels"]]
+    pad = torch.nn.utils.rnn.pad_sequence
+    return {name: pad(own, batch_first=True, padding_value=-100 * (name == "labels")) for name, own in rows.items()}
+
+
+def _tokens(sample: Sample) -> int:
+    if "input_ids" in sample:
+        return len(sample["input_ids"])
+    return 2 * len(sample["prompt_ids"]) + len(sample["chosen_ids"]) + len(sample["rejected_ids"])
+
+
+@contextmanager
+def _varlen() -> Iterator[None]:
+    """Axolotl's route for packs under SDPA, which has no dense mask."""
+    sdpa_varlen.patch_sdpa_varlen()
+    try:
+        yield
+    finally:
+        sdpa_varlen.unpatch_sdpa_varlen()
