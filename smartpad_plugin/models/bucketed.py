@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ..arrays import Ints
+from ..device.copies import to_device
 from ..planning.rounding import round_up
 from ..step.buckets import Lookup, into_buckets, padded
 from ..step.spans import Spans, pick
@@ -109,11 +110,12 @@ class Buckets:
             return None
         along = torch.arange(length, device=device)
         if self._sees:
-            queries, keys, counts = (torch.from_numpy(each).to(self._spans.device) for each in bucket)
-            seen = self._sees(keys[0, 0] * 0, keys[0, 0] * 0, queries[:, :, None], keys[:, None])
+            queries, keys, counts = (to_device(each, self._spans.device) for each in bucket)
+            first = torch.tensor(0)  # Row and head. As an index on the device, it would wait for that device.
+            seen = self._sees(first, first, queries[:, :, None], keys[:, None])
             visible = seen.to(device) & (along < counts.to(device)[:, None, None])
         else:
-            positions = along[None] if square else torch.from_numpy(self._spans.positions[bucket.queries]).to(device)
+            positions = along[None] if square else to_device(self._spans.positions[bucket.queries], device)
             visible = along <= positions[:, :, None]
             if window:
                 visible &= along > positions[:, :, None] - window

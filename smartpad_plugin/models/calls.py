@@ -41,6 +41,8 @@ class Calls:
     """Whether the models count a left-padded row's positions from its first column."""
     last: Call | None = None
     """The call that is running or has just run, if it was flattened."""
+    micro_batch: Any = None
+    """The one whose loss is being computed, fetched to the CPU."""
     met_padding: bool = False
     distinct: float = 1.0
     """The least share of its tokens that a call with a gradient has computed, in this step."""
@@ -59,7 +61,7 @@ class Calls:
     @contextmanager
     def stepping(self) -> Iterator[None]:
         """Around forward and backward passes."""
-        self.distinct, self.last = 1.0, None
+        self.distinct, self.last, self.micro_batch = 1.0, None, None
         with swapped(self, _taken={}):
             try:
                 yield
@@ -165,7 +167,7 @@ class Calls:
     def _open_again(self, model: Any, call: Call) -> None:
         """Until this backward pass ends, since its checkpointed layers run again. Their masks are the first run's."""
         if not self._open:
-            torch.autograd.Variable._execution_engine.queue_callback(self._close)  # torch has no public way to it.
+            after_backward(self._close)
         if id(call) not in self._open:
             self._open.add(id(call))
             self._in_backward.enter_context(self._set_up(model, call, makes_masks=False))
@@ -173,6 +175,11 @@ class Calls:
     def _close(self) -> None:
         self._in_backward.close()
         self._open.clear()
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Within a backward pass: call this when that pass ends."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)  # torch has no public way to it.
 
 
 def _is_plain(argument: tuple[str, Any]) -> bool:

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..device.copies import to_device
 from ..seams import routed
 from ..step.spans import Spans
 
@@ -31,7 +32,7 @@ def with_boundaries(mixers: Sequence[Any], spans: Spans) -> Iterator[None]:
     def on(device: torch.device) -> dict[str, torch.Tensor]:
         numbers = np.arange(len(spans.lengths), dtype=np.int32).repeat(spans.lengths)
         bounds = spans.cu_seq_lens(device)[0]
-        return {"seq_idx": torch.from_numpy(numbers[None]).to(device), "cu_seq_lens_q": bounds, "cu_seqlens": bounds}
+        return {"seq_idx": to_device(numbers[None], device), "cu_seq_lens_q": bounds, "cu_seqlens": bounds}
 
     def give(names: Sequence[str], function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         device = next(each for each in (*args, *kwargs.values()) if torch.is_tensor(each)).device

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from ..arrays import Ints
+from ..device.copies import to_device
 from .partition import Groups, as_drawn, cut_into_rows
 
 
@@ -37,7 +38,7 @@ class Lookup:
 
     def on(self, device: torch.device) -> torch.Tensor:
         if device not in self._placed:
-            self._placed[device] = torch.from_numpy(self._table).to(device, non_blocking=True)
+            self._placed[device] = to_device(self._table, device)
         return self._placed[device]
 
     def __call__(self, lines: torch.Tensor) -> torch.Tensor:

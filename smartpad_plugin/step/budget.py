@@ -36,9 +36,13 @@ class Budget:
         return {"floor": self.floor, "target": self.target, "strikes": self.strikes}
 
 
+def can_grow(budget: Budget, passes: int) -> bool:
+    return passes > 1 and budget.strikes < _STRIKES
+
+
 def after_step(budget: Budget, passes: int, speed: Speed) -> Budget:
     """The target doubles while that is faster. Time also shows it where larger passes keep fewer layers."""
-    if passes == 1 or budget.strikes >= _STRIKES:
+    if not can_grow(budget, passes):
         return budget
     best = budget.best
     if best is None or speed.positions >= _COMPARABLE_GROWTH * best.positions:

@@ -8,6 +8,7 @@ import torch
 
 from ..data.collation.fields import IGNORE_INDEX
 from ..data.packing.bfd import ranges
+from ..device.copies import to_cpu, to_device
 from .layout import StepLayout
 from .passes import BackboneInputs, backbone_inputs
 from .plan import Pool, plan_step
@@ -42,19 +43,20 @@ def read_rows(ids: torch.Tensor, mask: torch.Tensor | None, positions: torch.Ten
         positions is not None and positions.shape not in (ids.shape, (1, width))
     ):
         return None
-    own = (torch.arange(width, device=ids.device) if positions is None else positions).expand(count, width)
-    shown, counted = torch.stack([torch.ones_like(ids) if mask is None else mask.long(), own.long()]).cpu().numpy()
+    fields = {"ids": ids, "mask": mask, "positions": positions}
+    given = {name: each for name, each in fields.items() if each is not None}
+    fetched = dict(zip(given, to_cpu(list(given.values())), strict=True))
+    own = fetched.get("positions", torch.arange(width)).expand(count, width)
+    shown, counted = fetched.get("mask", torch.ones(count, width)).long().numpy(), own.long().numpy()
     real = shown != 0
     firsts, lengths = real.argmax(axis=1)[:, None], real.sum(axis=1, keepdims=True)
     stretches = (np.arange(width) >= firsts) & (np.arange(width) < firsts + lengths)
     jumps = (np.diff(counted) != 1) & real[:, 1:] & real[:, :-1]
     if (shown != stretches).any() or not lengths.all() or jumps.any():
         return None
-    tokens, starts = (
-        {"input_ids": ids.flatten(), "position_ids": own.flatten()},
-        firsts + width * np.arange(count)[:, None],
-    )
-    samples = Samples(tokens, starts, lengths, {}, [count], np.ones(count))
+    tokens = {"input_ids": fetched["ids"].flatten(), "position_ids": own.flatten()}
+    starts = firsts + width * np.arange(count)[:, None]
+    samples = Samples(tokens, starts, lengths, {}, [count], np.ones(count), device=ids.device)
     return Rows(samples, real, not real.all(), bool(firsts.any()))
 
 
@@ -68,14 +70,14 @@ def flat_call(rows: Rows, layout: StepLayout, taken: Collection[int], insist: bo
         return None
     while length in taken:
         length += layout.rounding.kernel_multiple
-    device, tokens = samples.tokens["input_ids"].device, int(lengths.sum())
+    device, tokens = samples.device, int(lengths.sum())
     spans = Spans(lengths.tolist(), length - tokens + planned.shared, device, planned.trie)
     inner = backbone_inputs(samples, spans, ranges(samples.starts[:, 0], lengths), rows.real, lengths, 0)
-    return Call(spans, inner, torch.from_numpy(rows.real).to(device, non_blocking=True), tokens, planned.shared)
+    return Call(spans, inner, to_device(rows.real, device), tokens, planned.shared)
 
 
 def labels_follow_padding(batch: Any) -> bool:
-    """Whether any set of a batch's fields has a label on padding, or just after it. Waits for the device once."""
+    """Whether any set of a batch's fields has a label on padding, or just after it."""
     found = []
     for name, labels in batch.items() if isinstance(batch, Mapping) else ():
         prefix = name.removesuffix("labels").removesuffix("completion_mask")

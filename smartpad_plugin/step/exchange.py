@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from numpy.typing import NDArray
 
+from ..device.copies import to_cpu, to_device
 from .prefixes import POOL_SIZE
 from .samples import Samples
 
@@ -18,7 +19,7 @@ def all_reduce_max(device: torch.device, values: Sequence[int]) -> Sequence[int]
     """The highest value that any rank has for each entry. Collective."""
     if not (dist.is_available() and dist.is_initialized()):
         return values
-    tensor = torch.tensor(values, dtype=torch.int64, device=device)
+    tensor = to_device(np.array(values, dtype=np.int64), device)
     dist.all_reduce(tensor, dist.ReduceOp.MAX)
     return list(tensor.tolist())
 
@@ -41,11 +42,12 @@ def gather_samples(
     """
 
     def gather(tensor: torch.Tensor) -> torch.Tensor:
-        gathered = tensor.new_empty(dist.get_world_size(group), len(tensor))
-        dist.all_gather(list(gathered), tensor.contiguous(), group=group)
+        own = to_device(tensor.contiguous(), device)
+        gathered = own.new_empty(dist.get_world_size(group), len(own))
+        dist.all_gather(list(gathered), own, group=group)
         return gathered
 
-    tables = gather(torch.from_numpy(_describe(samples, most_rows)).to(device)).cpu().numpy()
+    tables = gather(torch.from_numpy(_describe(samples, most_rows))).cpu().numpy()
     shapes, (counts, buffer_sizes) = tables[:, : _HEADER - 2], tables[:, _HEADER - 2 : _HEADER].T
     if samples is None or not shapes.all() or (shapes != shapes[0]).any():
         return None
@@ -55,11 +57,9 @@ def gather_samples(
     denominators, rows = bits[places < counts[:, None]].view(np.float64), places < per_sample * counts[:, None]
     if not any_weights and (denominators != denominators[0]).any():
         return None
+    padded = (torch.nn.functional.pad(values, (0, stride - len(values))) for values in samples.tokens.values())
     return Samples(
-        tokens={
-            name: gather(torch.nn.functional.pad(values, (0, stride - len(values)))).ravel()
-            for name, values in samples.tokens.items()
-        },
+        tokens=dict(zip(samples.tokens, to_cpu([gather(values).ravel() for values in padded]), strict=True)),
         starts=(starts + stride * np.arange(len(tables))[:, None])[rows].reshape(-1, per_sample),
         lengths=lengths[rows].reshape(-1, per_sample),
         extras={name: gather(values).ravel() for name, values in samples.extras.items()},
@@ -68,6 +68,8 @@ def gather_samples(
         blanks=samples.blanks,
         ranks=len(tables),
         areas=areas[areas > 0].tolist(),
+        device=samples.device,
+        count=samples.count,
     )
 
 

@@ -21,9 +21,9 @@ def made_up(lengths: Sequence[Sequence[int]], vocabulary: int, device: torch.dev
     starts = sizes.cumsum().reshape(sizes.shape) - sizes
     # Special tokens sit at either end of a vocabulary.
     drawn = np.random.default_rng(0).integers(vocabulary // 4, vocabulary // 2 + 1, sizes.sum())
-    ids = torch.from_numpy(drawn).to(device)
+    ids = torch.from_numpy(drawn)
     tokens = {"input_ids": ids, "labels": torch.full_like(ids, IGNORE_INDEX)}
-    return Samples(tokens, starts, sizes, {}, [len(sizes)], np.ones(len(sizes), dtype=np.int64))
+    return Samples(tokens, starts, sizes, {}, [len(sizes)], np.ones(len(sizes), dtype=np.int64), device=device)
 
 
 def cut_from(real: Samples, longest: int, room: int, media_tokens: Sequence[int]) -> Samples:
@@ -43,7 +43,7 @@ def cut_from(real: Samples, longest: int, room: int, media_tokens: Sequence[int]
     sizes, begins = lengths.ravel(), lengths.cumsum().reshape(lengths.shape) - lengths
     source, common = ranges((ends - lengths).ravel(), sizes), np.arange(min(_COMMON_START, sizes.min() - 1))
     source[begins.reshape(-1, 1) + common] = starts[0, 0] + common
-    tokens = {name: each[torch.from_numpy(source)].cpu() for name, each in real.tokens.items()}
+    tokens = {name: each[torch.from_numpy(source)] for name, each in real.tokens.items()}
     ids, is_media = tokens["input_ids"], torch.isin(tokens["input_ids"], torch.tensor(media_tokens, dtype=torch.long))
     ids[is_media] = ids[~is_media][0]
     prompts = np.maximum(sizes - _ANSWER if pairs else sizes // 3, 1)

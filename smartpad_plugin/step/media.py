@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from ..arrays import Ints
+from ..device.copies import to_device
 from ..hooktypes import Medium
 
 Blanks = Mapping[Medium, Mapping[str, torch.Tensor]]
@@ -77,7 +78,7 @@ class Media:
         """What the model needs besides the ids of such a pass. Nothing if it holds only text."""
         if not (items := self.held_by(source)):
             return {}
-        index = torch.from_numpy(source).to(text_positions.device, non_blocking=True)
+        index = torch.from_numpy(source)
         found: dict[str, Any] = {name: each[index].masked_fill_(index < 0, 0) for name, each in self.types.items()}
         for name in dict.fromkeys(name for item in items for name in item.inputs):
             found[name] = Parts(item.inputs[name] for item in items if name in item.inputs)
@@ -90,7 +91,8 @@ class Media:
     def _glimpses(self) -> np.ndarray:
         """A few pixels of each item, which tell most of them apart. Waits for the device once."""
         pixels = [next(iter(item.inputs.values())).flatten() for item in self.items]
-        spread = [each[np.linspace(0, len(each) - 1, _COMPARED_AT_FIRST, dtype=np.int64)].float() for each in pixels]
+        places = (np.linspace(0, len(each) - 1, _COMPARED_AT_FIRST, dtype=np.int64) for each in pixels)
+        spread = [each[to_device(own, each.device)].float() for each, own in zip(pixels, places, strict=True)]
         glimpses: np.ndarray = torch.stack(spread).cpu().numpy()
         return glimpses
 

@@ -60,7 +60,7 @@ class MultimodalReader:
         return self.take([{name: each for name, each in batch.items() if name not in others} for batch in batches])
 
     def holding_media(self, batches: Sequence[Any]) -> list[bool]:
-        """Whether a real token stands for media, has a type, or has a position of its own. Waits for the device."""
+        """Whether a real token stands for media, has a type, or has a position of its own."""
         if not all(map(_has_rows, batches)):
             return [False] * len(batches)
         tokens = [medium.token for medium in self.media]
@@ -87,7 +87,7 @@ class MultimodalReader:
         return Media(items, owners, types, self._positions(batches, holds), self.both_ways)
 
     def _items(self, batch: Batch, offset: int) -> Iterator[Item]:
-        ids, mask = torch.stack([batch["input_ids"], batch["attention_mask"].long()]).cpu().numpy()
+        ids, mask = torch.stack([batch["input_ids"], batch["attention_mask"].long()]).numpy()
         for medium in self.media:
             if not len(places := np.flatnonzero((ids == medium.token) & (mask != 0))):
                 continue
@@ -107,7 +107,9 @@ class MultimodalReader:
         if (axes := next((len(each) for each in found if each is not None), None)) is None:
             return None
         plain = (_counting(batch["input_ids"]).expand(axes, *batch["input_ids"].shape) for batch in batches)
-        return torch.cat([(text if own is None else own).flatten(1) for own, text in zip(found, plain, strict=True)], 1)
+        return torch.cat(
+            [(text if own is None else own.cpu()).flatten(1) for own, text in zip(found, plain, strict=True)], 1
+        )
 
     def _own_positions(self, batch: Batch) -> torch.Tensor | None:
         if (given := batch.get("position_ids")) is None:
@@ -128,7 +130,7 @@ def _has_rows(batch: Any) -> bool:
 
 def _given(batch: Batch, medium: Medium) -> dict[str, torch.Tensor]:
     names = [name for name in medium.fields if batch.get(name) is not None]
-    return {name: torch.as_tensor(batch[name], device=batch["input_ids"].device) for name in names}
+    return {name: torch.as_tensor(batch[name]) for name in names}
 
 
 def _token_counts(medium: Medium, given: Mapping[str, torch.Tensor], total: int) -> Ints:
@@ -155,7 +157,7 @@ def _of_tokens(batch: Batch, name: str) -> torch.Tensor:
 
 
 def _counting(rows: torch.Tensor) -> torch.Tensor:
-    return torch.arange(rows.shape[1], device=rows.device)
+    return torch.arange(rows.shape[1])
 
 
 def _real(batch: Batch) -> torch.Tensor:

@@ -13,6 +13,7 @@ from ..data.collation.fields import IGNORE_INDEX
 from ..data.packing.bfd import ranges
 from ..data.packing.collator import CUT_TOKENS
 from ..errors import ConfigError
+from .fetch import fetch
 from .samples import OddRows, Samples, Unsuitable
 
 Batch = Mapping[str, Any]
@@ -26,6 +27,8 @@ _LAYOUT = (
     "max_length_q",
     "max_length_k",
 )
+# For each query of a dense mask. The second says whether it sees anything but the start of its own sample.
+_SEES_ITSELF, _SEES_OTHERS = "sees itself", "sees others"
 _QUERIES_AT_ONCE = 1024
 _CONTRADICTION = "the fields of a pack contradict each other"
 
@@ -67,7 +70,7 @@ class Form(NamedTuple):
 
 
 def form_of(batch: Any) -> Form | None:
-    """None for anything but a pack. Waits for the device."""
+    """None for anything but a pack."""
     if not (isinstance(batch, Mapping) and all(map(torch.is_tensor, map(batch.get, ("input_ids", "position_ids"))))):
         return None
     fields, mask = tuple(name for name in _LAYOUT if batch.get(name) is not None), batch.get("attention_mask")
@@ -77,6 +80,29 @@ def form_of(batch: Any) -> Form | None:
     least, most = (1, 1) if mask.ndim == 4 else torch.stack(mask.long().aminmax()).tolist()
     kind = str(mask.dtype).removeprefix("torch.")
     return form._replace(mask_type=kind, dense=mask.ndim == 4, numbered=most > 1, masks_padding=least == 0)
+
+
+def forms_of(batches: Sequence[Any]) -> list[Form | None]:
+    """Waits for the device once, if any has a plain mask."""
+    has_mask = any(
+        getattr(batch.get("attention_mask"), "ndim", 0) == 2 for batch in batches if isinstance(batch, Mapping)
+    )
+    return list(map(form_of, fetch(batches)[0] if has_mask else batches))
+
+
+def with_dense_mask_read(batch: Any) -> Any:
+    """A dense mask is too large to fetch, so a pack gains what is read of it. This does not wait for the device."""
+    mask = batch.get("attention_mask") if isinstance(batch, Mapping) else None
+    if not isinstance(mask, torch.Tensor) or mask.ndim != 4 or not torch.is_tensor(batch.get("position_ids")):
+        return batch
+    (rows, _, queries, width), positions = mask.shape, batch["position_ids"]
+    if positions.shape[-2:] != (rows, width) or queries != width:  # `Packs.read` refuses it.
+        return batch
+    positions, wrong = positions.reshape(-1, rows, width)[0], []
+    for start in range(0, width, _QUERIES_AT_ONCE):
+        lines = slice(start, start + _QUERIES_AT_ONCE)
+        wrong.append((_visible(mask[:, 0, lines]) != _block_causal(positions[:, lines], start, width)).any(-1))
+    return {**batch, _SEES_ITSELF: _visible(mask[:, 0].diagonal(0, 1, 2)), _SEES_OTHERS: torch.cat(wrong, dim=1)}
 
 
 class _Pack(NamedTuple):
@@ -101,7 +127,7 @@ class Packs:
     """The model's sliding window, which a dense mask overrides."""
 
     def read(self, reader: Callable[[Sequence[Any]], Samples], batches: Sequence[Any]) -> Samples:
-        """`reader` takes plain rows. Raises Unsuitable."""
+        """`reader` takes plain rows. The batches were fetched `with_dense_mask_read`. Raises Unsuitable."""
         forms = list(map(form_of, batches))
         if self.apart is None and None in forms:
             raise ConfigError(
@@ -116,12 +142,11 @@ class Packs:
             raise Unsuitable("the packs hold images or video")
         starts = np.concatenate([each.starts + at for each, at in zip(packs, np.cumsum([0, *areas]), strict=False)])
         lengths, sizes = np.concatenate([each.lengths for each in packs]), [len(each.starts) for each in packs]
-        source, device = ranges(starts, lengths), rows.tokens["input_ids"].device
-        index = torch.from_numpy(source).to(device, non_blocking=True)
-        tokens = {name: each[index] for name, each in rows.tokens.items()}
+        source = ranges(starts, lengths)
+        tokens = {name: each[torch.from_numpy(source)] for name, each in rows.tokens.items()}
         if any(each.is_whole for each in packs):
             positions = np.concatenate([each.positions for each in packs])[source]
-            tokens["position_ids"] = torch.from_numpy(positions).to(device, non_blocking=True)
+            tokens["position_ids"] = torch.from_numpy(positions)
         begins, lent = lengths.cumsum() - lengths, sum(each.lent for each in packs)
         samples = Samples(tokens, begins[:, None], lengths[:, None], {}, sizes, np.repeat(sizes, sizes))
         return self._within_reach(replace(samples, blanks=rows.blanks, areas=areas, lent=lent))
@@ -157,7 +182,7 @@ class Packs:
         lengths = np.diff(np.append(0, real.cumsum())[starts], append=real.sum())
         # A label on a sample's first token is predicted from the sample before, which therefore gets that token too.
         lent = np.append((labelled.ravel()[starts] & (starts % real.shape[1] > 0))[1:], False)
-        rows = _as_rows(batch, torch.from_numpy(real).to(batch["input_ids"].device, torch.long, non_blocking=True))
+        rows = _as_rows(batch, torch.from_numpy(real).long())
         return _Pack(rows, starts, lengths + lent, int(lent.sum()), positions.ravel(), is_whole)
 
     def _tokens(self, batch: Batch, form: Form) -> tuple[NDArray[np.bool_], NDArray[np.bool_], Ints]:
@@ -169,9 +194,9 @@ class Packs:
             if ids.ndim != 2 or getattr(batch.get(name), "shape", None) != shapes[name]:
                 raise Unsuitable(f"a pack's `{name}` does not follow the rows of `input_ids`")
         axes = given.reshape(-1, *ids.shape)
-        shown = torch.ones_like(ids) if mask is None else _visible(mask[:, 0].diagonal(0, 1, 2)) if form.dense else mask
+        shown = torch.ones_like(ids) if mask is None else batch[_SEES_ITSELF] if form.dense else mask
         found = (shown != 0, batch["labels"] != IGNORE_INDEX, ids == self.pad_id, (axes != axes[0]).any(0))
-        table = torch.stack([axes[0].long(), *found]).cpu().numpy()
+        table = torch.stack([axes[0].long(), *found]).numpy()
         visible, labelled, is_pad, differs = table[1:] != 0
         # Up to the last token that is no padding. A row that has none keeps its first.
         real = np.flip(np.flip(labelled | (visible & ~is_pad), 1).cumsum(1) > 0, 1).copy()
@@ -190,7 +215,8 @@ def real_by_id(batch: Batch, pad_id: int) -> torch.Tensor:
 
 
 def _as_rows(batch: Batch, mask: torch.Tensor) -> dict[str, Any]:
-    return {name: each for name, each in batch.items() if name not in (*_LAYOUT, CUT_TOKENS)} | {"attention_mask": mask}
+    dropped = (*_LAYOUT, _SEES_ITSELF, _SEES_OTHERS, CUT_TOKENS)
+    return {name: each for name, each in batch.items() if name not in dropped} | {"attention_mask": mask}
 
 
 def _without_counts(batch: Any) -> Any:
@@ -208,25 +234,15 @@ def _check_bounds(
     for name in form.fields:
         given, agrees = batch[name], True
         if name == "seq_idx" or (name == "attention_mask" and form.numbered):
-            agrees = np.array_equal((np.diff(given.cpu().numpy(), prepend=-1) != 0) & real, begins)
+            agrees = np.array_equal((np.diff(given.numpy(), prepend=-1) != 0) & real, begins)
         elif name.startswith("cu_seq_lens"):
-            agrees = np.array_equal(np.isin(np.arange(real.size), given.cpu().numpy()) & real.ravel(), begins.ravel())
+            agrees = np.array_equal(np.isin(np.arange(real.size), given.numpy()) & real.ravel(), begins.ravel())
         elif name.startswith("max_length"):
             agrees = given > positions[real].max()
         elif name == "attention_mask" and form.dense:
-            agrees = _is_block_causal(given[:, 0], positions, real)
+            agrees = not (batch[_SEES_OTHERS].numpy() & real).any()
         if not agrees:
             raise OddRows(f"{_CONTRADICTION}: `{name}` has other samples than `position_ids`")
-
-
-def _is_block_causal(mask: torch.Tensor, positions: Ints, real: NDArray[np.bool_]) -> bool:
-    own, counts = (torch.from_numpy(each).to(mask.device) for each in (positions, real))
-    wrong, width = [], mask.shape[-1]
-    for start in range(0, width, _QUERIES_AT_ONCE):
-        lines = slice(start, start + _QUERIES_AT_ONCE)
-        differs = (_visible(mask[:, lines]) != _block_causal(own[:, lines], start, width)).any(-1)
-        wrong.append((differs & counts[:, lines]).any())
-    return not torch.stack(wrong).any()
 
 
 def _block_causal(positions: torch.Tensor, start: int, width: int) -> torch.Tensor:

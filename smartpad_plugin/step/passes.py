@@ -1,5 +1,6 @@
 """A pass is one run of the model, forward and backward, over some of a step's samples."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -10,9 +11,10 @@ from numpy.typing import NDArray
 from ..arrays import Ints
 from ..data.collation.fields import IGNORE_INDEX, fill_value
 from ..data.packing.bfd import ranges
+from ..device.copies import to_device
 from ..planning.rounding import round_up
 from .layout import PassPlan
-from .media import Blanks
+from .media import Blanks, Parts
 from .memory import Load
 from .samples import Samples
 from .spans import Spans
@@ -32,7 +34,7 @@ class Targets:
     """About those of the host's largest micro-batch, for all of which it would make logits."""
 
     def to(self, device: torch.device) -> "Targets":
-        positions, labels, weights = (each.to(device) for each in (self.positions, self.labels, self.weights))
+        positions, labels, weights = (to_device(each, device) for each in (self.positions, self.labels, self.weights))
         return replace(self, positions=positions, labels=labels, weights=weights)
 
 
@@ -88,7 +90,7 @@ def build_pass(samples: Samples, planned: PassPlan, pad_id: int, target_multiple
     if not planned.samples:  # A first token has no label.
         firsts, planned = replace(samples, lengths=np.ones_like(samples.lengths)), replace(planned, samples=[0])
         return replace(build_pass(firsts, planned, pad_id, target_multiple), real_tokens=0)
-    device, rows = samples.tokens["input_ids"].device, samples.lengths.shape[1]
+    device, rows = samples.device, samples.lengths.shape[1]
     # All chosen rows of pairs come first, then all rejected ones.
     starts, lengths = (each[planned.samples].T.ravel() for each in (samples.starts, samples.lengths))
     tokens, whole = int(lengths.sum()), ranges(starts, lengths)
@@ -97,12 +99,12 @@ def build_pass(samples: Samples, planned: PassPlan, pad_id: int, target_multiple
         within = np.arange(planned.width)
         source = np.where(within < given[:, None], (starts + lengths - given)[:, None] + within, -1)
         inputs = _gather(samples.tokens, source, pad_id)
-        inputs.update({name: values[planned.samples] for name, values in samples.extras.items()})
+        inputs.update(samples.extras_of(np.array(planned.samples)))
     else:
         padding = (planned.unshared_length or planned.positions(rows)) - tokens
         source = np.pad(whole, (0, padding), constant_values=-1)[None]
         positions = ranges(np.zeros(len(lengths) + 1, dtype=np.int64), np.append(lengths, padding)) % lengths.max()
-        position_ids = torch.from_numpy(positions[None]).to(device, non_blocking=True)
+        position_ids = torch.from_numpy(positions[None])
         inputs = _flat(samples, samples.tokens, source, position_ids, pad_id)
         # Otherwise the last token of each sample would be trained to predict the first of the next.
         inputs["labels"].masked_fill_(position_ids == 0, IGNORE_INDEX)
@@ -115,7 +117,7 @@ def build_pass(samples: Samples, planned: PassPlan, pad_id: int, target_multiple
         if planned.width is not None or spans.forks or samples.pooled:
             inner = backbone_inputs(samples, spans, whole, source >= 0, given, pad_id)
     if media and inner is None:
-        inputs |= media.inputs(source, inputs.get("position_ids", torch.arange(source.shape[1], device=device)))
+        inputs |= media.inputs(source, inputs.get("position_ids", torch.arange(source.shape[1])))
 
     # A position predicts the token after it. A sample's first token is never labelled, so no target crosses samples.
     labelled = samples.labelled[source] & (source >= 0)
@@ -124,11 +126,13 @@ def build_pass(samples: Samples, planned: PassPlan, pad_id: int, target_multiple
     ends = lengths.cumsum() if planned.width is None else planned.width * np.arange(1, len(lengths) + 1)
     by_label = np.tile(weights, rows)[np.searchsorted(ends, read, side="right")]
     labels = inputs.get("labels", inputs["input_ids"])
+    targets = _targets(labels, read, by_label, target_multiple, samples.host_positions) if target_multiple else None
+    blanks = {medium: each for medium, each in samples.blanks.items() if not (media and medium.moves)}
     return Pass(
-        inputs,
+        _placed(inputs, device),
         spans,
         inner,
-        targets=_targets(labels, read, by_label, target_multiple, samples.host_positions) if target_multiple else None,
+        targets=targets and targets.to(device),
         weight=float((by_label if rows == 1 else weights).sum()),
         real_tokens=tokens,
         shared_tokens=planned.shared,
@@ -138,7 +142,7 @@ def build_pass(samples: Samples, planned: PassPlan, pad_id: int, target_multiple
         size=planned.size(rows),
         samples=len(planned.samples),
         longest=int(lengths.max()),
-        blanks={medium: each for medium, each in samples.blanks.items() if not (media and medium.moves)},
+        blanks={medium: _placed(each, device) for medium, each in blanks.items()},
     )
 
 
@@ -149,9 +153,17 @@ def backbone_inputs(
     source, places = np.full((1, spans.total), -1), np.zeros(real.shape, dtype=np.int64)
     source[0, np.concatenate(spans.places)] = whole
     places[real] = np.concatenate([own[-count:] for own, count in zip(spans.places, given.tolist(), strict=True)])
-    inputs = _flat(samples, samples.for_layers, source, spans.position_ids, pad_id)
-    inputs |= samples.media.inputs(source, spans.position_ids) if samples.media else {}
-    return BackboneInputs(inputs, torch.from_numpy(places).to(spans.device, non_blocking=True))
+    positions = torch.from_numpy(spans.positions[None])
+    inputs = _flat(samples, samples.for_layers, source, positions, pad_id)
+    inputs |= samples.media.inputs(source, positions) if samples.media else {}
+    return BackboneInputs(_placed(inputs, spans.device), to_device(places, spans.device))
+
+
+def _placed(inputs: Mapping[str, Any], device: torch.device) -> dict[str, Any]:
+    return {
+        name: Parts(to_device(part, device) for part in value) if isinstance(value, Parts) else to_device(value, device)
+        for name, value in inputs.items()
+    }
 
 
 def _flat(
@@ -166,8 +178,8 @@ def _flat(
 
 
 def targets_of(labels: torch.Tensor, multiple: int) -> Targets:
-    """Of rows whose loss stays the model's own, and so has no weights. Waits for the device once."""
-    labelled = (labels != IGNORE_INDEX).cpu().numpy()
+    """Of rows whose loss stays the model's own, and so has no weights. `labels` are on the CPU."""
+    labelled = (labels != IGNORE_INDEX).numpy()
     labelled[:, 0] = False
     read = np.flatnonzero(labelled) - 1
     return _targets(labels, read, np.zeros(len(read)), multiple, 0)
@@ -177,17 +189,14 @@ def _targets(
     labels: torch.Tensor, read: Ints, weights: NDArray[np.float64], multiple: int, host_positions: int
 ) -> Targets:
     padding = (0, round_up(len(read) + 1, multiple) - len(read))
-    positions, padded_weights = (
-        torch.from_numpy(np.pad(each, padding)).to(labels.device, non_blocking=True)
-        for each in (read, weights.astype(np.float32))
-    )
+    positions, padded_weights = (torch.from_numpy(np.pad(each, padding)) for each in (read, weights.astype(np.float32)))
     following = torch.nn.functional.pad(labels.flatten()[positions[: len(read)] + 1], padding, value=IGNORE_INDEX)
     return Targets(positions, following, padded_weights, len(read), host_positions)
 
 
 def _gather(tokens: dict[str, torch.Tensor], source: Ints, pad_id: int) -> dict[str, Any]:
     """`source` says which token goes to each position, or -1 for padding."""
-    index = torch.from_numpy(source).to(tokens["input_ids"].device, non_blocking=True)
+    index = torch.from_numpy(source)
     padding = index < 0
     fields = {name: each[index].masked_fill_(padding, fill_value(name, pad_id)) for name, each in tokens.items()}
     return {"attention_mask": (~padding).long(), **fields}

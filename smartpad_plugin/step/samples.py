@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from ..arrays import Ints
 from ..data.collation.fields import IGNORE_INDEX, fill_value
+from ..device.copies import CPU, to_device
 from .media import Blanks, Media
 from .sides import joined
 from .trie import Trie, build_trie
@@ -30,7 +31,7 @@ class OddRows(Unsuitable):
 
 @dataclass(frozen=True)
 class Samples:
-    """A sample is a row of the host's, a stretch of a pack, or the two rows of a pair. Tokens stay on their device."""
+    """A sample is a row of the host's, a stretch of a pack, or the two rows of a pair. Its tokens are on the CPU."""
 
     tokens: dict[str, torch.Tensor]
     """Per-token fields, each as one long vector."""
@@ -38,7 +39,7 @@ class Samples:
     """[samples, rows per sample]: where each row begins in `tokens`."""
     lengths: NDArray[np.int64]
     extras: dict[str, torch.Tensor]
-    """Fields with one value per sample."""
+    """Fields with one value per sample, on any device."""
     sizes: list[int]
     """How many samples each of the host's micro-batches held."""
     denominators: NDArray[Any]
@@ -53,13 +54,19 @@ class Samples:
     """Like `sizes`, the positions of each micro-batch. Only packs have them."""
     lent: int = 0
     """How many of this rank's tokens count as padding, such as those that a sample takes from the next to predict."""
+    device: torch.device = CPU
+    """Where their passes run."""
+    count: float | None = None
+    """The trainer's count of labels, by which the model's own loss would divide."""
 
     def chosen(self, samples: Ints, sizes: list[int]) -> "Samples":
         """Some of them, which stand for micro-batches of these `sizes`."""
-        extras = {name: values[samples.tolist()] for name, values in self.extras.items()}
         tables = {name: getattr(self, name)[samples] for name in ("starts", "lengths", "denominators")}
         areas = [max(self.areas)] * len(sizes) if self.areas else ()
-        return replace(self, **tables, extras=extras, sizes=sizes, ranks=1, areas=areas)
+        return replace(self, **tables, extras=self.extras_of(samples), sizes=sizes, ranks=1, areas=areas)
+
+    def extras_of(self, samples: Ints) -> dict[str, torch.Tensor]:
+        return {name: values[to_device(samples, values.device)] for name, values in self.extras.items()}
 
     def hand(self, samples: Ints) -> "Samples":
         """Those that one rank is dealt."""
@@ -81,12 +88,12 @@ class Samples:
 
     @cached_property
     def labelled(self) -> NDArray[np.bool_]:
-        """Which of `tokens` are predicted from the ones before them. Waits for the device once."""
+        """Which of `tokens` are predicted from the ones before them."""
         if "labels" in self.tokens:
             found = self.tokens["labels"] != IGNORE_INDEX
         else:
             found = self.tokens.get("completion_mask", torch.zeros_like(self.tokens["input_ids"])) != 0
-        labelled: NDArray[np.bool_] = found.cpu().numpy()
+        labelled: NDArray[np.bool_] = found.numpy()
         labelled[self.starts] = False
         return labelled
 
@@ -99,8 +106,8 @@ class Samples:
 
     @cached_property
     def trie(self) -> Trie:
-        """Of the rows, sample by sample. Labels do not reach the layers. Waits for the device once."""
-        content = torch.stack(list(self.for_layers.values()), dim=1).cpu().numpy()
+        """Of the rows, sample by sample. Labels do not reach the layers."""
+        content = torch.stack(list(self.for_layers.values()), dim=1).numpy()
         if self.media:
             content = np.column_stack([content, self.media.contents(content[:, 0])])
         bounds = zip(self.starts.ravel().tolist(), self.lengths.ravel().tolist(), strict=True)
@@ -117,7 +124,7 @@ class Samples:
 
 
 def take_samples(batches: Sequence[Any], rows_per_sample: int, token_fields: Sequence[str] = ()) -> Samples:
-    """Raises Unsuitable unless the batches are padded rows of text. Waits for the device once.
+    """Raises Unsuitable unless the batches are padded rows of text. They have been fetched to the CPU.
 
     `token_fields` are the further per-token inputs that this model may get. The samples are weighed for a mean over
     each micro-batch's pairs.
@@ -125,7 +132,7 @@ def take_samples(batches: Sequence[Any], rows_per_sample: int, token_fields: Seq
     batches = list(map(joined, batches)) if rows_per_sample == 2 else batches
     for batch in batches:
         _check_fields(batch, batches[0], rows_per_sample, token_fields)
-    found = torch.cat([_row_lengths(batch) for batch in batches]).cpu().numpy()
+    found = torch.cat([_row_lengths(batch) for batch in batches]).numpy()
     if (found <= 0).any():
         raise OddRows("the batches have empty rows, gaps in their mask, or labels that depend on padding")
 
@@ -169,7 +176,7 @@ def _row_lengths(batch: Mapping[str, torch.Tensor]) -> torch.Tensor:
     """Return each row's length, or 0 for a row whose padding matters."""
     mask = batch["attention_mask"]
     lengths = (mask != 0).sum(1, keepdim=True)
-    real = torch.arange(mask.shape[1], device=mask.device) < lengths
+    real = torch.arange(mask.shape[1]) < lengths
     wrong = mask != real
     for name in _PER_TOKEN[1:]:
         if name in batch:

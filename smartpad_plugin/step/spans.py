@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..device.copies import to_device
 from .buckets import Lookup
 from .trie import Trie
 
@@ -51,7 +52,7 @@ class Spans:
 
     @cached_property
     def position_ids(self) -> torch.Tensor:
-        return torch.from_numpy(self.positions[None]).to(self.device, non_blocking=True)
+        return to_device(self.positions[None], self.device)
 
     def cu_seq_lens(self, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
         """Of the queries and of the keys."""

@@ -16,6 +16,7 @@ from accelerate import Accelerator
 from torch.nn.parallel import DistributedDataParallel
 
 from ..config.facts import RunFacts
+from ..device.copies import to_device
 from ..models.parts import is_sharded
 from ..origins import overrides
 from ..seams import around, remove_wrappers, routed, shadowed, swapped
@@ -66,8 +67,10 @@ def count_labels(trainer: Any, batches: Sequence[Any]) -> Any:
 def count_withheld(trainer: Any, tokens: int) -> None:
     """TRL logs how many tokens it has trained on, and counts only those in the rows that it gets. Collective."""
     if hasattr(trainer, "_total_train_tokens"):
-        own = torch.tensor(tokens, device=trainer.args.device)
-        trainer._total_train_tokens += int(trainer.accelerator.gather_for_metrics(own).sum())
+        if trainer.args.world_size > 1:
+            own = to_device(torch.tensor(tokens), trainer.args.device)
+            tokens = int(trainer.accelerator.gather_for_metrics(own).sum())
+        trainer._total_train_tokens += tokens
 
 
 def changing_loss(trainer: Any, scale: float = 1, count: Any = None) -> AbstractContextManager[None]:

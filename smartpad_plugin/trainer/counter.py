@@ -10,12 +10,14 @@ import torch.distributed as dist
 from ..config.facts import RunFacts
 from ..data.collation.fields import IGNORE_INDEX
 from ..data.packing.collator import CUT_TOKENS
+from ..device.copies import to_device
 from ..models.calls import Calls
 from ..models.parts import unwrap_model
 from ..planning.rounding import round_up
 from ..report.counts import Counts
 from ..seams import swapped
 from ..step.calls import Call
+from ..step.fetch import fetch
 from ..step.packs import real_by_id
 from ..step.passes import Pass
 from ..step.sides import joined
@@ -47,12 +49,12 @@ class TokenCounter:
     def total(self) -> Counts:
         """Return what all ranks have counted so far. Collective, and waits for the device."""
         sums, self._sums = self._sums, {}
-        own = [int(sums.get(name, 0)) for name in _SUMS]
-        total = torch.tensor(own, device=self._trainer.args.device)
+        totals = [int(number) for number in fetch([], [sums.get(name, 0) for name in _SUMS])[1]]
         if dist.is_available() and dist.is_initialized():
-            dist.all_reduce(total)
-            total //= self._trainer.get_tp_size()  # Tensor-parallel ranks all get the same batch.
-        real, supervised, positions, cut, shared, passes, *stock = total.tolist()
+            summed = to_device(torch.tensor(totals), self._trainer.args.device)
+            dist.all_reduce(summed)
+            totals = (summed // self._trainer.get_tp_size()).tolist()  # Tensor-parallel ranks all get the same batch.
+        real, supervised, positions, cut, shared, passes, *stock = totals
         self._total += Counts(real, supervised, positions - real + shared, cut, shared, passes, positions, *stock)
         return self._total
 

@@ -1,6 +1,6 @@
 """Checks that a loss reads no padded position, which is all that removing the padding within a call needs of it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import partial
@@ -10,8 +10,9 @@ from typing import Any
 import torch
 
 from ..data.randomness import same_random_state
+from ..device.copies import to_cpu
 from ..errors import ConfigError
-from ..models.calls import Calls
+from ..models.calls import Calls, after_backward
 
 _TOLERANCES = (1e-3, 1e-6)
 """In low precision and in float32. The layers' outputs are the same in each run, so only the loss itself rounds."""
@@ -27,16 +28,29 @@ def reads_padding(how: str) -> ConfigError:
     )
 
 
-def watch(rows: torch.Tensor, real: torch.Tensor) -> torch.Tensor:
-    """Stops the backward pass at a gradient for a padded position. A loss scaler's overflow is none."""
+class GradientWatch:
+    """Notes a gradient at any padded position, without waiting for the device. A loss scaler's overflow is none."""
 
-    def check(gradient: torch.Tensor) -> None:
-        if ((gradient != 0) & gradient.isfinite()).any(-1).logical_and_(~real).any():
+    def __init__(self) -> None:
+        self.findings: list[torch.Tensor] = []
+
+    def tap(self, ends_step: bool, rows: torch.Tensor, real: torch.Tensor) -> torch.Tensor:
+        """A backward pass that `ends_step` stops at its end, since DeepSpeed steps its optimizer right after it."""
+
+        def note(gradient: torch.Tensor) -> None:
+            self.findings.append(((gradient != 0) & gradient.isfinite()).any(-1).logical_and_(~real).any())
+            if ends_step:
+                after_backward(lambda: self.check(to_cpu(self.findings)))
+
+        if rows.requires_grad:
+            rows.register_hook(note)
+        return rows
+
+    def check(self, findings: Sequence[torch.Tensor]) -> None:
+        """`findings` are its own, on the CPU."""
+        self.findings = []
+        if any(findings):
             raise reads_padding("it has a gradient there")
-
-    if rows.requires_grad:
-        rows.register_hook(check)
-    return rows
 
 
 @dataclass

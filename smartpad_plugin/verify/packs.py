@@ -57,7 +57,7 @@ class Neighbours:
     def _ids(self) -> torch.Tensor:
         rows, width = 2 - self.form.one_row, round_up(_LEAST_WIDTH, self.multiple)
         samples = made_up([[rows * width]], text_config(self.model).vocab_size, self.device)
-        return samples.tokens["input_ids"].view(rows, width)
+        return samples.tokens["input_ids"].view(rows, width).to(self.device)
 
     @property
     def _middle(self) -> slice:

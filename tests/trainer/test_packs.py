@@ -12,7 +12,7 @@ from harness.models import build_model
 from smartpad_plugin import ConfigError, SmartPadCollator, attach
 from smartpad_plugin.data.collation.align import align_batch
 from smartpad_plugin.planning.rounding import Rounding
-from smartpad_plugin.step.packs import Packs, form_of
+from smartpad_plugin.step.packs import Packs, form_of, with_dense_mask_read
 from smartpad_plugin.step.samples import Unsuitable, take_samples
 from smartpad_plugin.trainer.attach import attachment_of
 
@@ -21,7 +21,9 @@ ATTEND = "attend to each other, as they do without smartpad"
 
 
 def read(batch, apart=True, **options):
-    return Packs(0, {form_of(batch): apart}, **options).read(partial(take_samples, rows_per_sample=1), [batch])
+    return Packs(0, {form_of(batch): apart}, **options).read(
+        partial(take_samples, rows_per_sample=1), [with_dense_mask_read(batch)]
+    )
 
 
 def flattened(samples):

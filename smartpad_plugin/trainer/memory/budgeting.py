@@ -1,11 +1,12 @@
 """Keeps one trainer's budget: times its steps on a card, and says how large the next passes may be."""
 
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
-from ...step.budget import Budget, Speed, after_step
+from ...step.budget import Budget, Speed, after_step, can_grow
 from ...step.passes import Pass
 from .planning import MemoryPlan
 
@@ -50,10 +51,13 @@ class Budgeting:
 
     @contextmanager
     def timing(self, passes: Sequence[Pass]) -> Iterator[None]:
-        if self._card is None or self._fixed or not self._memory.acts:
+        if self._card is None or self._fixed or not self._memory.acts or not can_grow(self.budget, len(passes)):
             yield
             return
-        start, sizes = self._card.now(), [each.size for each in passes]
+        start, sizes = (
+            time.perf_counter(),
+            [each.size for each in passes],
+        )  # Reading the step has waited for the device.
         yield
         seconds = (self._card.now() - start) / sum(each.real_tokens for each in passes)
         self.budget = after_step(self.budget, len(passes), Speed(sum(sizes) / len(sizes), seconds, max(sizes)))

@@ -1,6 +1,5 @@
 """Foresees each pass's memory, chooses the layers that it keeps, and measures the passes that are new."""
 
-import copy
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from math import inf
@@ -216,7 +215,8 @@ class MemoryPlan:
         model, room, gauge, first = self._model, self._room, self._gauge(), self._is_first or not self._training
         own = unwrap_model(self._trainer.model)
         load = self._with_calls(each.load if each else load_of_batch(inputs, own and text_config(own)))
-        calls, given = None if each else self.calls, copy.copy(inputs)  # Some trainers pop the labels.
+        calls = None if each else self.calls
+        given = calls and calls.micro_batch
         if calls:
             load = {**load, **load_of_calls(given), **({} if calls.will_flatten(given) else {"rows as given": 1})}
         held, self._is_first = gauge.held(), False

@@ -144,13 +144,13 @@ class Evaluation:
 
     def _is_too_large(self, builder: PassBuilder, batch: Any) -> bool:
         """Collective."""
-        limits = self._limits(builder, builder.take([batch], [None]))
+        limits = self._limits(builder, builder.take([batch]))
         return limits is not None and limits.budget < limits.largest_micro_batch
 
     def _fitted(self, builder: PassBuilder, samples: Samples | None) -> list[Pass] | None:
         """Collective."""
         limits = self._limits(builder, samples)
-        return builder.fitted(samples, limits, 0, None).passes if samples and limits else None
+        return builder.fitted(samples, limits, 0).passes if samples and limits else None
 
     def _in_place(self, evaluate: Evaluate, builder: PassBuilder, inputs: Any) -> Any:
         count = bridge.count_labels(self._trainer, [inputs]) if builder.objective.summed else None
@@ -172,7 +172,7 @@ class Evaluation:
         """None if each batch is to run by itself. Collective."""
         trainer = self._trainer
         counts = [bridge.count_labels(trainer, [batch]) if builder.objective.summed else None for batch in batches]
-        samples = builder.take(batches, counts)
+        samples = builder.take(batches, own_counts=counts)
         if (pooled := builder.pool(samples)) is None or (group := builder.group) is None:
             loss = self._summed_loss(evaluate, builder, cut(builder, samples), len(batches))
             return None if loss is None else loss / len(batches)
@@ -195,7 +195,7 @@ class Evaluation:
 
 
 def _one_by_one(builder: PassBuilder, samples: Samples | None) -> list[Pass] | None:
-    return builder.one_by_one(samples, None) if samples else None
+    return builder.one_by_one(samples) if samples else None
 
 
 class _Windows:

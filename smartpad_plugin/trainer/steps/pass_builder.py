@@ -13,8 +13,9 @@ from ...models.objective import Objective, Reader
 from ...models.runner import Compute, Models, run_pass
 from ...planning.decision import Decision
 from ...step.exchange import all_reduce_max
+from ...step.fetch import fetch
 from ...step.layout import PassPlan, StepLayout
-from ...step.packs import Packs
+from ...step.packs import Packs, with_dense_mask_read
 from ...step.passes import Pass, build_pass
 from ...step.plan import Limits, Pool, StepPlan, plan_step
 from ...step.samples import Samples, Unsuitable
@@ -41,16 +42,21 @@ class PassBuilder:
     packs: Packs | None = None
     group: SequenceGroup | None = None
 
-    def take(self, batches: Sequence[Any], counts: Sequence[Any]) -> Samples | None:
-        """`counts` holds the trainer's count of labels for each micro-batch, or None."""
+    def take(self, batches: Sequence[Any], count: Any = None, own_counts: Sequence[Any] = ()) -> Samples | None:
+        """Waits for the device once. The trainer has one `count` of labels for all batches, `own_counts`, or none."""
         read = self.reader
         if self.packs:
+            batches = list(map(with_dense_mask_read, batches)) if self.layout.flatten else batches
             read = partial(self.packs.read if self.layout.flatten else self.packs.read_whole, read)
+        batches, (count, *own_counts) = fetch(batches, [count, *own_counts])
         try:
-            return self.objective.read(read, batches, counts)
+            samples = self.objective.read(read, batches, own_counts or [count] * len(batches))
         except Unsuitable as reason:
             self.attachment.run.log.info(f"some batches keep the host's layout: {reason}")
             return None
+        return replace(
+            samples, device=self.attachment.trainer.args.device, count=None if count is None else float(count)
+        )
 
     def pool(self, samples: Samples | None) -> Samples | None:
         """The samples of this rank's Ulysses group, or None if they run unsharded. Collective."""
@@ -87,13 +93,13 @@ class PassBuilder:
             pool.lengths, pool.sizes, trie, self.objective.ends(pool), pool.patches, area, pool.ranks, pool.areas
         )
 
-    def fitted(self, pool: Samples, limits: Limits | None, rank: int, count: Any) -> Fitted:
+    def fitted(self, pool: Samples, limits: Limits | None, rank: int) -> Fitted:
         """This rank's passes, with a smaller budget while one that can be split would not fit. Collective as `plan`."""
         attachment = self.attachment
         while True:
             own, planned = self.plan(pool, limits, rank)
             samples = pool.hand(own) if pool.ranks > 1 else pool
-            found = Fitted(samples, planned, self.build(samples, planned, count))
+            found = Fitted(samples, planned, self.build(samples, planned))
             if limits is None:
                 return found
             several = [each for each in found.passes if each.samples > 1 and attachment.memory.acts]
@@ -103,18 +109,15 @@ class PassBuilder:
                 return found
             limits = limits._replace(budget=max(int(_SHRINKAGE * min(too_large, limits.budget)), 1))
 
-    def one_by_one(self, samples: Samples, count: Any) -> list[Pass]:
+    def one_by_one(self, samples: Samples) -> list[Pass]:
         """The passes that take the least memory. No other rank has a part in planning them."""
         (plan,) = plan_step([self._outline(samples)], self.layout, Limits(1, self._largest(samples)))
-        return self.build(samples, plan.passes, count)
+        return self.build(samples, plan.passes)
 
-    def build(self, samples: Samples, planned: Sequence[PassPlan], count: Any, weighed: bool = True) -> list[Pass]:
-        """`count` is the trainer's count of labels, by which the model's own loss would divide.
-
-        A pass that holds exactly one micro-batch need not be `weighed`.
-        """
+    def build(self, samples: Samples, planned: Sequence[PassPlan], weighed: bool = True) -> list[Pass]:
+        """A pass that holds exactly one micro-batch need not be `weighed`."""
         objective, multiple = self.objective, self.layout.rounding.kernel_multiple
-        model_can = objective.summed and count is not None and bool((samples.denominators == float(count)).all())
+        model_can = objective.summed and bool((samples.denominators == samples.count).all())
         targets = objective.skips or (objective.weighs_labels and weighed and not model_can)
         passes = [build_pass(samples, each, self.attachment.pad_id, multiple if targets else None) for each in planned]
         if self.attachment.memory.acts:
@@ -126,7 +129,7 @@ class PassBuilder:
         """One micro-batch as one pass, or None if it is to run as it is. `insist` makes one that gains nothing too."""
         isolates, objective = self.decision.isolates, self.objective
         samples = self.take(
-            [{name: batch[name] for name in PACK_FIELDS if name in batch} if isolates else batch], [count]
+            [{name: batch[name] for name in PACK_FIELDS if name in batch} if isolates else batch], count
         )
         if samples is None and isolates:
             raise ConfigError(
@@ -138,7 +141,6 @@ class PassBuilder:
             (built,) = self.build(
                 samples,
                 [PassPlan([*range(len(samples.lengths))], batch["input_ids"].shape[1], None)],
-                count,
                 weighed=False,
             )
             return replace(built, inputs=dict(batch), lent=samples.lent)
@@ -148,7 +150,7 @@ class PassBuilder:
             if not objective.skips:
                 return None
             planned = replace(self, layout=replace(self.layout, flatten=False)).plan(samples, area=area).passes
-        (built,) = self.build(samples, planned, count, weighed=False)
+        (built,) = self.build(samples, planned, weighed=False)
         inputs = {**batch, **built.inputs} if isolates or objective.sided else built.inputs
         return replace(built, inputs=inputs, lent=samples.lent)
 

@@ -14,9 +14,10 @@ from ...planning.decision import Decision
 from ...planning.packing import attend_to_each_other
 from ...planning.reach import scales_with_rows, unprobed
 from ...step.exchange import all_reduce_max
+from ...step.fetch import fetch
 from ...step.media import Blanks
 from ...step.media_reader import MultimodalReader
-from ...step.packs import Form, Packs, form_of
+from ...step.packs import Form, Packs, forms_of, with_dense_mask_read
 from ...step.plan import layout_of
 from ...step.samples import OddRows, Samples, Unsuitable, take_samples
 from ...step.shards import SequenceGroup
@@ -154,7 +155,7 @@ class ProbeCache:
         attachment, builder = self._attachment, made.builder
         if made.has_met_media or builder is None or not isinstance(reader := builder.reader, MultimodalReader):
             return made
-        last = max((turn for turn, holds in enumerate(reader.holding_media(batches)) if holds), default=-1)
+        last = max((turn for turn, holds in enumerate(reader.holding_media(fetch(batches)[0])) if holds), default=-1)
         # Ranks that share weights run the batches of one turn together, as they would without smartpad.
         (turn,) = all_reduce_max(attachment.trainer.args.device, [last])
         reader = replace(reader, refusal="the probe has not seen an image yet" if turn < 0 else None)
@@ -172,7 +173,7 @@ class ProbeCache:
         known, attachment = made.apart[training], self._attachment
         if made.decision.isolates or not made.decision.lays_out:
             return made
-        new = {form for form in map(form_of, batches) if form and form not in known}
+        new = {form for form in forms_of(batches) if form and form not in known}
         if not all_reduce_max(attachment.trainer.args.device, [len(new)])[0]:
             return made
         for form in sorted(set().union(*from_every_rank(new)), key=repr):
@@ -233,6 +234,7 @@ def _blanks(read: MultimodalReader, packs: Packs | None, batches: Sequence[Any])
 
 def _before_probing(read: Reader, packs: Packs | None, batches: Sequence[Any]) -> Samples:
     if packs is None:
-        return read(batches)
-    apart = None if packs.apart is None else {form: True for form in map(form_of, batches) if form}
+        return read(fetch(batches)[0])
+    batches, _ = fetch(list(map(with_dense_mask_read, batches)))
+    apart = None if packs.apart is None else {form: True for form in forms_of(batches) if form}
     return Packs(packs.pad_id, apart).read(read, batches)

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from accelerate.utils import send_to_device
 
 from ...models.parts import text_config, unwrap_model
 from ...seams import shadowed
@@ -36,15 +35,14 @@ def rehearsing(
     media = [medium.token for medium in checks.support_of(model).media]
     room = int(real.lengths.sum(axis=1).max()) if checks.is_frugal else real.host_positions
     samples = from_every_rank(cut_from(real, checks.probe_length(model), room, media))[0]
-    tokens, extras = send_to_device((samples.tokens, samples.extras), checks.trainer.args.device)
-    samples, count = replace(samples, tokens=tokens, extras=extras), checks.count
+    samples, count = replace(samples, device=checks.trainer.args.device), checks.count
     everyone = list(range(len(samples.lengths)))
     width = rounding.without_soft_rules().length(int(samples.lengths.max()))
     batch = build_pass(samples, PassPlan(everyone, width, None), checks.pad_id).inputs
 
     def check(rehearsal: Rehearsal, findings: Findings, sharded: bool = False) -> str | None:
         builder = replace(builder_of(findings), packs=None)
-        taken = builder.take([batch], [count])
+        taken = builder.take([batch], count)
         assert taken is not None
         taken = replace(taken, blanks=real.blanks, pooled=sharded)  # They are the same on every rank.
         layout = replace(builder.layout, rounding=rounding, fixed_sizes=(), shares=bool(builder.layout.shares))
@@ -52,12 +50,13 @@ def rehearsing(
         passes = []
         for group in [everyone[1::2], everyone[::2]] if moves else [everyone]:
             part = taken.chosen(np.array(group), [len(group)])
-            passes += builder.build(part, builder.plan(part, area=width * len(group)).passes, count, weighed=moves)
+            passes += builder.build(part, builder.plan(part, area=width * len(group)).passes, weighed=moves)
         total = builder.group.total if builder.group and sharded else None
         return rehearsal.check([(partial(builder.run, each), builder.objective.scale(each)) for each in passes], total)
 
+    ids = samples.tokens["input_ids"].to(samples.device)
     with checks.running(model) as runnable:
-        yield partial(check, _rehearsal(checks, runnable, by_side(batch) if sided else batch, tokens["input_ids"]))
+        yield partial(check, _rehearsal(checks, runnable, by_side(batch) if sided else batch, ids))
 
 
 def rehearse_batch(checks: Checks, model: Any, builder: PassBuilder, batch: Any) -> str | None:

@@ -132,9 +132,7 @@ class Steps:
     def _traders(self) -> Any:
         return exchange_group()
 
-    def _plan(
-        self, builder: PassBuilder, drawn: Samples | None, allow: Callable[[int], int] | None, count: Any
-    ) -> Fitted | None:
+    def _plan(self, builder: PassBuilder, drawn: Samples | None, allow: Callable[[int], int] | None) -> Fitted | None:
         """This rank's samples and passes, or None to keep the micro-batches. Without `allow` none merge. Collective."""
         args, pool, rank = self._trainer.args, builder.pool(drawn), 0
         drawn, most_rows = pool or drawn, 2 * args.gradient_accumulation_steps * args.train_batch_size
@@ -147,7 +145,7 @@ class Steps:
         limits = builder.limits(drawn, allow) if allow else None
         if drawn is None:
             return None
-        fitted = builder.fitted(pool or drawn, limits, rank, count)
+        fitted = builder.fitted(pool or drawn, limits, rank)
         return None if pool is None and builder.gains_nothing(drawn, fitted.planned) else fitted
 
     def _train_in_place(self, train: Train, builder: PassBuilder | None, count: Any, batch: Any) -> torch.Tensor:
@@ -165,8 +163,8 @@ class Steps:
         can_redo = apart and trainer.accelerator.sync_gradients and not self._step.mixed
         merges = builder.decision.merges and (can_redo or has_peers or not apart)
         attachment.memory.begin(training=True, can_redo=can_redo, batches=batches)
-        drawn = builder.take(batches, [count] * len(batches))
-        fitted = self._plan(builder, drawn, partial(self._budgeting.for_training, can_redo) if merges else None, count)
+        drawn = builder.take(batches, count)
+        fitted = self._plan(builder, drawn, partial(self._budgeting.for_training, can_redo) if merges else None)
         sync = LateSync(model) if apart and has_peers else None
         samples, passes = (fitted.samples, fitted.passes) if fitted else (drawn, None)
 
@@ -192,9 +190,9 @@ class Steps:
             attachment.run.log.from_any_rank("a step ran out of memory. It starts again, and later passes take less.")
             self._budgeting.ran_out(max((each.size for each in passes or ()), default=self._budgeting.granted))
             if samples and merges:
-                passes = builder.one_by_one(samples, count)
+                passes = builder.one_by_one(samples)
             elif fitted:  # Only now do they get their loads.
-                passes = builder.build(fitted.samples, fitted.planned, count)
+                passes = builder.build(fitted.samples, fitted.planned)
             return attempt(passes)
 
     def _train_passes(

@@ -16,8 +16,9 @@ from ...planning.step_rules import UNVOUCHED
 from ...seams import routed, swapped
 from ...step.calls import LEAST_SAVING, labels_follow_padding
 from ...step.exchange import all_reduce_max
+from ...step.fetch import fetch
 from ...step.passes import targets_of
-from ...verify.calls import Fills, reads_padding, watch
+from ...verify.calls import Fills, GradientWatch, reads_padding
 from ...verify.facts import offloads
 from ...verify.loss import loss_methods
 from .. import bridge
@@ -32,7 +33,7 @@ _HAS_STATE = (
 class WithinCalls:
     def __init__(self, attachment: Attachment, decision: Decision, calls: Calls) -> None:
         self._attachment, self._trainer, self._calls = attachment, attachment.trainer, calls
-        self.decision = decision
+        self.decision, self._watch = decision, GradientWatch()
         self._ignores_padding = self._skips = False
         """What the probe has seen of the loss. It can tell the first only from a micro-batch that has padding."""
         self._calls.met_padding = True
@@ -43,10 +44,13 @@ class WithinCalls:
         unchecked = [is_first and not self._ignores_padding]
 
         def compute(original: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+            (fetched,), findings = fetch([inputs], self._watch.findings)
+            self._watch.check(findings)
             if unchecked and unchecked.pop():
-                self._check(model, partial(bridge.prepared_loss_of, self._trainer, inputs, args, kwargs), inputs)
+                self._check(model, partial(bridge.prepared_loss_of, self._trainer, inputs, args, kwargs), fetched)
+            self._calls.micro_batch = fetched
             hands_out = kwargs.get("return_outputs") or (args and args[0] is True)
-            with nullcontext() if hands_out else self._active(inputs):
+            with nullcontext() if hands_out else self._active(fetched):
                 return original(model, inputs, *args, **kwargs)
 
         def score(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -62,7 +66,7 @@ class WithinCalls:
     @contextmanager
     def evaluating(self, inputs: Any) -> Iterator[None]:
         """Around a `prediction_step` that takes only the loss."""
-        with self._installed(), self._active(inputs):
+        with self._installed(), self._active(fetch([inputs])[0][0]):
             yield
 
     @contextmanager
@@ -78,13 +82,15 @@ class WithinCalls:
 
     @contextmanager
     def _active(self, inputs: Any) -> Iterator[None]:
+        """`inputs` have been fetched to the CPU."""
         with ExitStack() as stack:
             if self.decision.unpads:
                 if is_odd := labels_follow_padding(inputs):
                     self._attachment.run.log.info(
                         "some micro-batches keep their padding, since a label is on it or follows it"
                     )
-                stack.enter_context(self._calls.active(watch, self._ignores_padding and not is_odd))
+                tap = partial(self._watch.tap, self._trainer.accelerator.sync_gradients)
+                stack.enter_context(self._calls.active(tap, self._ignores_padding and not is_odd))
                 stack.enter_context(self._skipping(inputs) if self._skips else nullcontext())
             yield
 
@@ -92,7 +98,7 @@ class WithinCalls:
         labels = inputs.get("labels") if isinstance(inputs, Mapping) and "shift_labels" not in inputs else None
         if labels is None or labels.shape != getattr(inputs.get("input_ids"), "shape", None):
             return nullcontext()
-        targets = targets_of(labels, self._calls.layout.rounding.kernel_multiple)
+        targets = targets_of(labels, self._calls.layout.rounding.kernel_multiple).to(self._trainer.args.device)
         return fused_on_labelled(unwrap_model(self._trainer.model), targets)
 
     def _check(self, model: Any, loss_of: Callable[[Any], torch.Tensor], inputs: Any) -> None:

@@ -1,0 +1,1 @@
+"""Reads and feeds the device that a model trains on, whatever its kind."""
