@@ -1,6 +1,7 @@
 """The weighted cross-entropy of an output layer, computed a chunk of positions at a time."""
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from ..hooktypes import ModelSupport
 from ..planning.rounding import round_up
+from ..seams import shadowed
 from ..step.passes import Targets
 from .parts import compute_dtype
 
@@ -17,6 +19,8 @@ from .parts import compute_dtype
 CHUNK_BYTES = (1 << 27, 1 << 30)
 # A chunk's softmax is in float32, for this much at a time.
 SOFTMAX_BYTES = 1 << 28
+# A chunk's part of the weight's gradient is added to their sum in float32, this much at a time.
+PRODUCT_BYTES = 1 << 27
 # Every FP8 recipe's multiple divides this.
 _CHUNK_MULTIPLE = 128
 # Float16 needs a loss scale, which only the backward pass knows. So each side of a product gets a scale of its own: the
@@ -36,20 +40,58 @@ def linear_loss(layer: Any, hidden: Tensor, targets: Targets, support: ModelSupp
 
 
 def loss_through_layer(
-    forward: Callable[..., Tensor], vocabulary: int | None, hidden: Tensor, targets: Targets, support: ModelSupport
+    layer: Any,
+    forward: Callable[..., Tensor],
+    vocabulary: int | None,
+    hidden: Tensor,
+    targets: Targets,
+    support: ModelSupport,
 ) -> Tensor:
     """For any other layer, such as one in FP8 or with an adapter. Without a `vocabulary` there is only one chunk.
 
     Each chunk but the last runs again in the backward pass.
     """
+    size = _chunk_size(targets, vocabulary, torch.float32) if vocabulary else len(hidden)
+    trained = [
+        (module, name, weight, _Float32Sum.apply(weight))
+        for module in (layer.modules() if len(hidden) > size else ())
+        for name, weight in module.named_parameters(recurse=False)
+        if weight.requires_grad and type(weight) is torch.nn.Parameter
+    ]
 
     def of_chunk(states: Tensor, labels: Tensor, weights: Tensor) -> Tensor:
-        logits = finish_logits(forward(states[None])[0], support).float()
+        with ExitStack() as stack:
+            for module, name, weight, total in trained:
+                stack.enter_context(shadowed(module, **{name: _AddsTo.apply(weight.detach(), total)}))
+            logits = finish_logits(forward(states[None])[0], support).float()
         return (torch.nn.functional.cross_entropy(logits, labels, reduction="none") * weights).sum()
 
-    size = _chunk_size(targets, vocabulary, torch.float32) if vocabulary else len(hidden)
     *earlier, last = zip(*(each.split(size) for each in (hidden, targets.labels, targets.weights)), strict=True)
     return torch.stack([*(checkpoint(of_chunk, *each, use_reentrant=False) for each in earlier), of_chunk(*last)]).sum()
+
+
+class _Float32Sum(torch.autograd.Function):
+    """Gives a tensor that takes no memory. Its gradients add up in float32, and then become the weight's."""
+
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor) -> Tensor:
+        return weight.new_zeros((), dtype=torch.promote_types(weight.dtype, torch.float32)).expand(weight.shape)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        return gradient
+
+
+class _AddsTo(torch.autograd.Function):
+    """Gives the weight, whose gradient goes to `total`. Autocast does not cache it, and so sums nothing in 16 bits."""
+
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, total: Tensor) -> Tensor:
+        return weight.view_as(weight)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[None, Tensor]:
+        return None, gradient
 
 
 def finish_logits(logits: Tensor, support: ModelSupport) -> Tensor:
@@ -82,16 +124,17 @@ class _LinearLoss(torch.autograd.Function):
         needed = [trains and each for each in ctx.needs_input_grad[:3]]
         dtype, weights = compute_dtype(weight), targets.weights[:, None]
         matrix, size, losses = weight.to(dtype), _chunk_size(targets, len(weight), dtype), []
+        summed = torch.promote_types(dtype, torch.float32) if len(hidden) > size else dtype
         to_hidden, to_weight, to_bias = (
-            torch.empty_like(each, dtype=dtype) if wanted and each is not None else None
-            for each, wanted in zip((hidden, weight, bias), needed, strict=True)
+            torch.empty_like(each, dtype=kind) if wanted and each is not None else None
+            for each, kind, wanted in zip((hidden, weight, bias), (dtype, summed, summed), needed, strict=True)
         )
         # The labels' weights go onto the narrow side of each product, which spares a sweep over the logits.
         unit = weights.sum().clamp_min(1e-20) / _SUM_SCALE
         largest = torch.linalg.vector_norm(hidden.detach(), torch.inf, dim=0).float().clamp_min(1e-10)
         with torch.autocast(hidden.device.type, enabled=False):
             for start in range(0, len(hidden), size):
-                part, so_far = slice(start, start + size), int(start > 0)
+                part, is_first = slice(start, start + size), start == 0
                 logits = torch.nn.functional.linear(
                     hidden[part].to(dtype), matrix, bias if bias is None else bias.to(dtype)
                 )
@@ -100,9 +143,9 @@ class _LinearLoss(torch.autograd.Function):
                 if to_hidden is not None:
                     torch.mm(slope, matrix, out=to_hidden[part])
                 if to_weight is not None:
-                    to_weight.addmm_(slope.T, (hidden[part] / largest * shares).to(dtype), beta=so_far)
+                    _add_product(to_weight, slope.T, (hidden[part] / largest * shares).to(dtype), is_first)
                 if to_bias is not None:
-                    to_bias.addmv_(slope.T, shares[:, 0].to(dtype), beta=so_far)
+                    _add_product(to_bias[:, None], slope.T, shares.to(dtype), is_first)
                 del logits, slope
         ctx.gradients, ctx.factor = (to_hidden, to_weight, to_bias), support.logit_scale / _SLOPE_SCALE
         ctx.scales = weights, unit * largest, unit
@@ -117,6 +160,16 @@ class _LinearLoss(torch.autograd.Function):
 
         found, ctx.gradients = zip(ctx.gradients, ctx.scales, ctx.dtypes, strict=True), None
         return *(None if each[0] is None else scaled(*each) for each in found), None, None, None
+
+
+def _add_product(total: Tensor, left: Tensor, right: Tensor, is_first: bool) -> None:
+    """The first product is written over `total`. In 16 bits, a sum over the chunks would be rounded once for each."""
+    if total.dtype == left.dtype:
+        total.addmm_(left, right, beta=0 if is_first else 1)
+        return
+    words = max(PRODUCT_BYTES // (total.shape[1] * left.itemsize), 1)
+    for part, factor in zip(total.split(words), left.split(words), strict=True):
+        (part.copy_ if is_first else part.add_)(factor @ right)
 
 
 def _losses(logits: Tensor, labels: Tensor, support: ModelSupport, trains: bool) -> list[Tensor]:

@@ -59,7 +59,8 @@ def loss_in_chunks(model: Any, targets: Targets, support: ModelSupport, once: bo
         if is_plain_linear(layer, forward):
             loss = linear_loss(layer, hidden[0], own, support)
         else:
-            loss = loss_through_layer(forward, None if once else text_config(model).vocab_size, hidden[0], own, support)
+            vocabulary = None if once else text_config(model).vocab_size
+            loss = loss_through_layer(layer, forward, vocabulary, hidden[0], own, support)
         # It leaves in place of the logits, because ZeRO-3 and FSDP hang their backward hooks on a layer's result.
         return loss.reshape(1, 1, 1)
 

@@ -1,13 +1,11 @@
 """`skip_unlabelled`: the output layer reads only the labelled positions, a chunk at a time."""
 
-from contextlib import nullcontext
 from functools import partial
 
 import numpy as np
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
-from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import LlamaForCausalLM
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
@@ -114,36 +112,29 @@ def test_float16_neither_underflows_nor_overflows(name, weight, size):
         assert (found - expected).norm() < 0.01 * expected.norm()
 
 
-@pytest.mark.parametrize(
-    ("host_positions", "dtype", "sizes"),
-    [
-        (100, torch.bfloat16, [640] * 8),
-        (1024, torch.bfloat16, [1792, 1792, 1536]),
-        (1024, torch.float32, [1024] * 5),
-        (100_000, torch.bfloat16, [2560] * 2),
-    ],
-)
-def test_a_chunk_takes_the_memory_of_one_copy_of_the_hosts_logits(monkeypatch, host_positions, dtype, sizes):
-    """On the meta device, with Llama's vocabulary. The weight is in float32, and is cast once."""
+@pytest.mark.parametrize("weights", [torch.float32, torch.bfloat16], ids=["under autocast", "in bf16"])
+@pytest.mark.parametrize("name", ["bias", "with an adapter"])
+def test_many_chunks_round_a_weights_gradient_no_more_than_one(monkeypatch, name, weights):
+    model, count = unwrap_model(MODELS[name]()).to(weights), 100 * 128
+    generator, layer = torch.Generator().manual_seed(0), model.lm_head
+    ids, states = torch.randint(3, 30, (1, count + 1), generator=generator), torch.randn(48, generator=generator)
+    states = (states + torch.randn(1, count + 1, 48, generator=generator)).bfloat16()
+    targets = Targets(torch.arange(count), ids[0, 1:], torch.full((count,), 1 / count), count)
+    trained = [each for each in layer.parameters() if each.requires_grad]
+    changing(model.model, lambda output: type(output)(states.to(layer.weight.dtype)))
+
+    def gradients(half=True):
+        with torch.autocast("cpu", torch.bfloat16, half), loss_in_chunks(model, targets, ModelSupport()):
+            loss = model(ids[:, :1], labels=ids).loss
+        return torch.autograd.grad(loss, trained)
+
+    chunked = gradients()
     monkeypatch.undo()
-    monkeypatch.setattr(cross_entropy, "compute_dtype", lambda _: dtype)
-    monkeypatch.setattr(torch, "autocast", lambda *_, **__: nullcontext())
-    products, casts = [], []
-
-    class Noting(TorchDispatchMode):
-        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-            result = operator(*args, **kwargs or {})
-            if operator is torch.ops.aten.mm.default:
-                products.append(len(result))
-            casts.append(operator is torch.ops.aten._to_copy.default and result.shape == layer.weight.shape)
-            return result
-
-    with torch.device("meta"):
-        layer, indices = torch.nn.Linear(64, 128_256, bias=False), torch.zeros(5120, dtype=torch.long)
-        targets = Targets(indices, indices, torch.ones(5120), 5120, host_positions)
-        with Noting():
-            cross_entropy.linear_loss(layer, torch.zeros(5120, 64), targets, ModelSupport()).backward()
-    assert (products, sum(casts)) == (sizes, dtype != torch.float32)
+    at_once = gradients()
+    model.float()
+    for many, one, exact in zip(chunked, at_once, gradients(half=False), strict=True):
+        assert many.dtype == weights
+        assert (many - exact).norm() < 1.25 * (one - exact).norm()
 
 
 def test_an_output_layer_in_fp8_gets_aligned_chunks(trainer, data):
