@@ -35,7 +35,7 @@ from ..seams import comes_from
 from ..step.layout import StepLayout
 from .facts import identity_of, read_model, read_trainer, updates_in_backward
 from .findings import Findings, Ruling, narrowed
-from .probe import NOT_CAUSAL, Probe, probe_samples
+from .probe import LEAKS, NOT_CAUSAL, Probe, probe_samples
 from .ranks import Ranks, from_every_rank
 from .undisturbed import undisturbed
 
@@ -265,7 +265,9 @@ class Checks:
 
     def _check_flat(self, probe: Probe, findings: Findings) -> tuple[str | None, Findings]:
         """Why the model cannot be flattened, and the findings without the kernels that were at fault."""
-        reason = self.agreed(partial(probe.check_flat, findings.varlen, findings.restarts))
+        check = partial(probe.check_flat, findings.varlen, findings.restarts)
+        if (reason := self.agreed(check)) == LEAKS:
+            reason = self.agreed(partial(check, 2))
         if not (reason and (findings.restarts or findings.varlen)):
             return reason, findings
         return self._check_flat(probe, replace(findings, restarts=False, varlen=findings.varlen and findings.restarts))

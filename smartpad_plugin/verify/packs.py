@@ -15,6 +15,7 @@ from ..models.parts import has_experts, text_config, unwrap_model, uses_flash_at
 from ..planning.rounding import round_up
 from ..step.made_up import made_up
 from ..step.packs import Form
+from .leaks import errors, leaks
 
 _NEIGHBOUR, _PADDING, _LEAST_WIDTH = 7, 2, 32
 _FLOAT32_TOLERANCE = 1e-5
@@ -39,11 +40,11 @@ class Neighbours:
         ids = torch.cat([neighbours[first], self._ids[:, self._middle], neighbours[last], padding], dim=1)
         return self.form.made_up(ids, [_NEIGHBOUR, self._middle.stop - _NEIGHBOUR, _NEIGHBOUR])
 
-    def are_apart(self) -> bool:
-        """As in `Probe.check_flat`, rounding cannot hide a leak."""
-        plain, *others = self._states
-        close = self.precise and _errors(others[0], plain).max() <= _FLOAT32_TOLERANCE
-        return bool(close) or any(torch.equal(each, plain) for each in others)
+    def are_apart(self, twice: bool) -> bool:
+        """As in `Probe.check_flat`, rounding cannot hide a leak. Running each pack `twice` shows the kernels' noise."""
+        plain, *others = zip(self._states, self._run_all() if twice else self._states, strict=True)
+        close = self.precise and errors(others[0][0], plain[0]).max() <= _FLOAT32_TOLERANCE
+        return bool(close) or not leaks(plain, others)
 
     def check_whole(self, run: Callable[[Callable[[dict[str, Any]], Any]], Any], has_state: bool) -> str | None:
         """Why the pack's rows cannot be taken for samples, or None. `run` computes a pass in which they are."""
@@ -51,7 +52,7 @@ class Neighbours:
         # Recurrent layers may leak where attention does not, and 16 bits would hide which of the two it was.
         plain_mask = self.form.mask_type and not uses_flash_attention(text_config(self.model))
         unsure = self.form.dense or (has_state and not (plain_mask or self.precise))
-        return IN_PART if unsure or not _errors(found, plain).median() < _errors(swapped, plain).median() / 2 else None
+        return IN_PART if unsure or not errors(found, plain).median() < errors(swapped, plain).median() / 2 else None
 
     @cached_property
     def _ids(self) -> torch.Tensor:
@@ -65,6 +66,9 @@ class Neighbours:
 
     @cached_property
     def _states(self) -> list[torch.Tensor]:
+        return self._run_all()
+
+    def _run_all(self) -> list[torch.Tensor]:
         orders = [(0, 1), (1, 0), *[(1, 1)] * (has_experts(self.model) and not self.precise)]
         return [self._middle_states(self.pack(*order)) for order in orders]
 
@@ -74,7 +78,3 @@ class Neighbours:
         with backbone.register_forward_hook(lambda _, __, output: hidden.append(output[0]), prepend=True):
             self.loss_of(inputs)
         return hidden[0][0, self._middle].float()
-
-
-def _errors(found: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
-    return torch.div((found - expected).norm(dim=-1), expected.norm(dim=-1).clamp_min(1e-12))

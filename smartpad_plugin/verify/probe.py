@@ -33,6 +33,7 @@ from ..step.made_up import made_up
 from ..step.passes import Pass, build_pass
 from ..step.samples import Samples
 from ..step.trie import Trie
+from .leaks import errors, leaks
 from .rehearsal import Rehearsal, as_it_is
 
 # Two short samples and a long one, and twice the long one with another second half.
@@ -46,6 +47,7 @@ _UNEQUAL_DENOMINATORS = (11, 101, 1, 1, 1)
 _FLOAT32_TOLERANCE = 1e-4
 _LOW_PRECISION_TOLERANCE = 0.1
 NOT_CAUSAL = "the model's attention is not causal"
+LEAKS = "in the probe, one sample's tokens changed its neighbour's output"
 
 
 @dataclass
@@ -152,18 +154,19 @@ class Probe:
         )
         return None if self.reduction else "in the probe, the model's loss was not the plain next-token loss"
 
-    def check_flat(self, varlen: bool, restarts: bool) -> str | None:
-        """Why flattening changes a sample's output, or None."""
+    def check_flat(self, varlen: bool, restarts: bool, runs: int = 1) -> str | None:
+        """Why flattening changes a sample's output, or None. Two `runs` of each input show the kernels' own noise."""
         models = Models([self.model], lambda _: self.support, varlen, restarts)
-        # Rounding cannot hide a leak from this test, because it allows no difference at all. Kernels round by each
-        # expert's load, which swapping the neighbours keeps. Some also round by the order within a load.
+        # Kernels round by each expert's load, which swapping the neighbours keeps. Some also round by the order
+        # within a load.
         groups = [[_SHORT, _LONG, _OTHER], [_OTHER, _LONG, _SHORT]]
         groups += [[_OTHER, _LONG, _OTHER]] * (has_experts(self.model) and not self.precise)
-        plain, *others = (self._outputs(group, models) for group in groups)
-        tolerated = self.precise and not self._bits_are_stable and not self._differ([others[0][1]], [plain[1]])
-        if not (tolerated or any(torch.equal(each[1], plain[1]) for each in others)):
-            return "in the probe, one sample's tokens changed its neighbour's output"
-        differs = self._differ(plain, [self._rows[sample] for sample in groups[0]])
+        outputs = [[self._outputs(group, models) for _ in range(runs)] for group in groups]
+        plain, *others = ([middle for _, middle, _ in of_group] for of_group in outputs)
+        tolerated = self.precise and not self._bits_are_stable and not self._differ(others[0], plain)
+        if not tolerated and leaks(plain, others):
+            return LEAKS
+        differs = self._differ(outputs[0][0], [self._rows[sample] for sample in groups[0]])
         return "in the probe, flattening changed a sample's output" if differs else None
 
     def check_route(self, objective: Tokens) -> str | None:
@@ -305,9 +308,9 @@ class Probe:
             ours, theirs = ours[:, :_COMPARED_FEATURES], theirs[:, :_COMPARED_FEATURES]
             # An offset common to all logits means nothing, and would dwarf a real difference.
             ours, theirs = ours - ours.mean(-1, keepdim=True), theirs - theirs.mean(-1, keepdim=True)
-            errors = (ours - theirs).norm(dim=-1) / theirs.norm(dim=-1).clamp_min(1e-12)
+            by_token = errors(ours, theirs)
             # In low precision a token now and then gets another expert, so the typical token decides.
-            if not (errors.max() if self.precise else errors.median()) <= self._tolerance:
+            if not (by_token.max() if self.precise else by_token.median()) <= self._tolerance:
                 return True
         return False
 

@@ -5,7 +5,13 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-from transformers import LlamaForCausalLM, Qwen2AudioConfig, Qwen2AudioForConditionalGeneration, Trainer
+from transformers import (
+    DataCollatorWithFlattening,
+    LlamaForCausalLM,
+    Qwen2AudioConfig,
+    Qwen2AudioForConditionalGeneration,
+    Trainer,
+)
 
 from harness.compare import assert_same_training, samples_in
 from harness.models import TINY, as_class, build_model, changing
@@ -207,3 +213,43 @@ def test_a_model_whose_loss_indexes_the_logits_by_the_mask_gets_all_of_them(both
     stock, ours, _ = both(model, max_steps=2)
     assert not any("no further padding" in line for line in said)
     assert_same_training(ours, stock)
+
+
+def with_atomics(model, leak=0.0):
+    """Kernels that add with atomics need a GPU. Here a few outputs of each MLP round the other way in each call."""
+    generator = torch.Generator().manual_seed(0)
+
+    def blur(output):
+        flips = torch.rand(output.shape, generator=generator) < 0.02
+        leaked = leak * torch.nn.functional.pad(output, (0, 0, 1, -1))
+        return output + flips * output * torch.finfo(output.dtype).eps + leaked
+
+    for layer in model.model.layers:
+        changing(layer.mlp, blur)
+    return model
+
+
+NOISY = pytest.mark.parametrize(
+    ("kind", "dtype"), [("llama", torch.float32), ("llama", torch.bfloat16), ("mixtral", torch.bfloat16)]
+)
+
+
+@NOISY
+@pytest.mark.parametrize("packed", [False, True])
+def test_kernels_that_add_with_atomics_are_no_leak(trainer, prompted, said, kind, dtype, packed):
+    options = {"data_collator": DataCollatorWithFlattening()} if packed else {}
+    ours = trainer(with_atomics(build_model(kind).to(dtype)), prompted(), options=options, max_steps=1)
+    attach(ours.trainer)
+    ours.trainer.train()
+    assert ours.flattened
+    assert ours.logged("shared_token_share")[0] > 0.15
+    assert not any("attend to each other" in line for line in said)
+
+
+@NOISY
+@pytest.mark.parametrize("leak", [0.1, None], ids=["into one token", "through attention"])
+def test_a_leak_is_found_beside_that_noise(trainer, said, lose_boundaries, kind, dtype, leak):
+    if leak is None:
+        lose_boundaries()
+    first_step(trainer(with_atomics(build_model(kind).to(dtype), leak or 0.0)))
+    assert "changed its neighbour's output" in said[-1]

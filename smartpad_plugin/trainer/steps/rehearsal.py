@@ -76,7 +76,11 @@ def reading_of(checks: Checks, model: Any, builder: PassBuilder, form: Form) -> 
         loss_of = partial(bridge.loss_of, checks.trainer, runnable, count=checks.count)
         neighbours = Neighbours(runnable, loss_of, form, rounding.least_multiple, checks.is_precise(model), device)
         pack = neighbours.pack()
-        apart = not checks.agreed(lambda: None if neighbours.are_apart() else "they see each other")
+
+        def find_leak(twice: bool) -> str | None:
+            return None if neighbours.are_apart(twice) else "they see each other"
+
+        apart = not all(checks.agreed(partial(find_leak, twice)) for twice in (False, True))
         builder = replace(builder, layout=layout, packs=Packs(-1, {form: apart}))
 
         def check() -> str | None:
