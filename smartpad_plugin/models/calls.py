@@ -143,7 +143,7 @@ class Calls:
         mixers, multiple = find_mixers(model, self.support_of(model).mixers), self.layout.rounding.kernel_multiple
         with (
             attending_by_span([text_config(model)], call.spans, self.varlen, makes_masks),
-            in_rows(mixers, call.spans.lengths, multiple),
+            in_rows(mixers, call.spans, multiple),
         ):
             yield
 

@@ -58,7 +58,7 @@ def load_of_pass(each: Pass, models: Models) -> Load:
     if each.spans is None:
         return load | {"padded rows": 1, "scores": _scores(given["input_ids"], config)}
     if models.mixers and not models.restarts:
-        load["mixed"] = sum(rows * width for rows, width in arrange_rows(each.spans.lengths, models.multiple)[1])
+        load["mixed"] = sum(rows * width for rows, width in arrange_rows(each.spans, models.multiple)[1])
     if uses_flash_attention(config) or models.linear:
         return load | {"keys": sum(each.spans.key_lengths)}
     return load | _of_buckets(each.spans, config)

@@ -16,10 +16,11 @@ from ..planning.rounding import round_up
 from ..seams import routed
 from ..step.buckets import Lookup, into_buckets, padded
 from ..step.partition import Groups
+from ..step.spans import Spans
 
 MOST_CALLS = 4
-# How many positions of padding one call of a mixer is worth.
-_CALL_COST = 128
+# How many positions of padding one call of a mixer is worth. An accelerator computes many while a call is launched.
+_CALL_COST_ON_CPU, _CALL_COST = 128, 1024
 
 
 def find_mixers(model: Any, names: Sequence[str]) -> list[Any]:
@@ -28,16 +29,17 @@ def find_mixers(model: Any, names: Sequence[str]) -> list[Any]:
 
 
 @contextmanager
-def in_rows(mixers: Sequence[Any], lengths: Sequence[int], multiple: int) -> Iterator[None]:
+def in_rows(mixers: Sequence[Any], spans: Spans, multiple: int) -> Iterator[None]:
     with ExitStack() as stack:
-        for mixer, rows in product(mixers, [_Rows(lengths, multiple)] if mixers else []):
+        for mixer, rows in product(mixers, [_Rows(spans, multiple)] if mixers else []):
             stack.enter_context(routed(mixer, "forward", rows.mix))
         yield
 
 
-def arrange_rows(lengths: Sequence[int], multiple: int) -> tuple[Groups, list[tuple[int, int]]]:
+def arrange_rows(spans: Spans, multiple: int) -> tuple[Groups, list[tuple[int, int]]]:
     """The sequences of each call, and its rows and width. Rows are a power of two: fla compiles for each number."""
-    widths, cost = np.array([[round_up(each, multiple)] for each in lengths]), _CALL_COST
+    lengths, cost = spans.lengths, _CALL_COST_ON_CPU if spans.device.type == "cpu" else _CALL_COST
+    widths = np.array([[round_up(each, multiple)] for each in lengths])
     rows_for = np.array([1 << fewer.bit_length() for fewer in range(len(lengths))])
     while len(groups := into_buckets(widths, cost, rows_for)) > MOST_CALLS:
         cost *= 2
@@ -45,10 +47,10 @@ def arrange_rows(lengths: Sequence[int], multiple: int) -> tuple[Groups, list[tu
 
 
 class _Rows:
-    def __init__(self, lengths: Sequence[int], multiple: int) -> None:
-        groups, self._shapes = arrange_rows(lengths, multiple)
-        self._length = sum(lengths)
-        sequences = np.split(np.arange(sum(lengths)), np.cumsum(lengths)[:-1])
+    def __init__(self, spans: Spans, multiple: int) -> None:
+        groups, self._shapes = arrange_rows(spans, multiple)
+        self._length = spans.total
+        sequences = np.split(np.arange(spans.total), np.cumsum(spans.lengths)[:-1])
         tables = (
             padded([sequences[each] for each in np.resize(group, rows)], width)
             for group, (rows, width) in zip(groups, self._shapes, strict=True)

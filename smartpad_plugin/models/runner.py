@@ -62,7 +62,7 @@ def run_pass(each: Pass, models: Models, objective: Objective, trainer: Any, com
             if models.mixers and models.restarts:
                 stack.enter_context(with_boundaries(models.mixers, spans))
             elif models.mixers:
-                stack.enter_context(in_rows(models.mixers, spans.lengths, models.multiple))
+                stack.enter_context(in_rows(models.mixers, spans, models.multiple))
             for model, support in models.supports.items():
                 if support.boundaries:
                     stack.enter_context(support.boundaries(model, spans.lengths))

@@ -16,6 +16,7 @@ from smartpad_plugin import RunFacts, Settings, attach
 from smartpad_plugin.config.model import shape_from_config
 from smartpad_plugin.models.mixers import MOST_CALLS, in_rows
 from smartpad_plugin.plugins import create_manager
+from smartpad_plugin.step.spans import Spans
 from smartpad_plugin.trial.expect import expected_decision
 
 pytestmark = pytest.mark.usefixtures("reference_kernels")
@@ -36,7 +37,7 @@ class RunningSum(torch.nn.Module):
 @given(st.lists(st.integers(1, 20) | st.integers(1, 2000), min_size=1, max_size=24))
 def test_each_sequence_starts_anew_in_few_aligned_calls(lengths):
     mixer, flat = RunningSum(), torch.arange(2.0 * sum(lengths), dtype=torch.float64).view(1, -1, 2).requires_grad_()
-    with in_rows([mixer], lengths, 16):
+    with in_rows([mixer], Spans(lengths, 0, torch.device("cpu")), 16):
         found = mixer(hidden_states=flat, attention_mask=torch.ones(1))
     expected = torch.cat([part.cumsum(1) for part in flat.split(lengths, dim=1)], dim=1)
     assert torch.equal(found, expected)
@@ -48,7 +49,7 @@ def test_each_sequence_starts_anew_in_few_aligned_calls(lengths):
 
 def test_short_samples_are_not_padded_to_a_long_one():
     mixer, lengths = RunningSum(), [50] * 20 + [2000] + [50] * 20
-    with in_rows([mixer], lengths, 1):
+    with in_rows([mixer], Spans(lengths, 0, torch.device("cpu")), 1):
         mixer(torch.zeros(1, sum(lengths), 1))
     assert sorted(mixer.shapes, key=lambda shape: shape[::-1]) == [(8, 50), (32, 50), (1, 2000)]
 
