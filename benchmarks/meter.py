@@ -13,7 +13,6 @@ from transformers import PreTrainedModel, TrainerCallback
 
 from smartpad_plugin.arrays import Ints
 from smartpad_plugin.seams import around
-from smartpad_plugin.trainer.attach import attachment_of
 
 
 @dataclass
@@ -39,7 +38,6 @@ class Meter(TrainerCallback):
     _drawn: list[Any] = field(default_factory=list)
     _masks: list[torch.Tensor] = field(default_factory=list)
     _start: float = 0.0
-    _card_peak: Callable[[], int] = torch.cuda.max_memory_allocated
 
     def follow(self, trainer: Any) -> None:
         def fetch(original: Callable[..., Any], batches: Iterator[Any], count: int, device: Any) -> Any:
@@ -54,8 +52,6 @@ class Meter(TrainerCallback):
                 ids, mask = args[0] if args else kwargs["input_ids"], kwargs.get("attention_mask")
                 self._masks.append(mask if getattr(mask, "shape", None) == ids.shape else ids)
 
-        if (attachment := attachment_of(trainer)) and attachment.memory.card:  # It resets the peak too.
-            self._card_peak = attachment.memory.card.highest
         around(trainer, "get_batch_samples", fetch)
         model = next(module for module in trainer.model.modules() if isinstance(module, PreTrainedModel))
         if self.hooks:
@@ -68,7 +64,7 @@ class Meter(TrainerCallback):
     def on_step_end(self, *args: Any, **kwargs: Any) -> None:
         self.seconds.append(_now() - self._start)
         if torch.cuda.is_available():  # Axolotl resets the peak whenever it logs.
-            self.card_peak = max(self.card_peak, self._card_peak())
+            self.card_peak = max(self.card_peak, torch.cuda.max_memory_allocated())
         drawn, masks, self._drawn, self._masks = self._drawn, self._masks, [], []
         if len(self.seconds) > self.warm_up:
             # The benchmarks' tokenizers keep id 0 for padding alone.

@@ -12,6 +12,7 @@ import torch
 from transformers import Trainer, TrainerCallback, set_seed
 
 from ..data.collation.fields import pad_id_of, text_tokenizer
+from ..device.memory import DeviceMemory
 from ..errors import ConfigError
 from ..report.counts import Counts
 from ..seams import around
@@ -32,6 +33,7 @@ class _Recorder(TrainerCallback):
         self.steps: list[dict[str, Any]] = []
         self.setup: dict[str, Any] = {}
         self._counted = Counts()
+        self._peaks = [0]
 
     def follow(self, trainer: Any) -> None:
         self._trainer = trainer
@@ -56,6 +58,8 @@ class _Recorder(TrainerCallback):
         counts, end = self._counted - before, time.perf_counter()
         step = {"seconds": end - self._start, "loss": None, "grad_norm": None, **asdict(counts), **_pace(args.device)}
         self.steps.append(step)
+        if memory := DeviceMemory.of(args.device):  # Axolotl resets the peak whenever it logs.
+            self._peaks.append(memory.peak())
         self._start += time.perf_counter() - end
 
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **kwargs: Any) -> None:
@@ -64,12 +68,11 @@ class _Recorder(TrainerCallback):
             self.steps[-1] |= {key: value for key, value in given.items() if math.isfinite(value)}
 
     def on_train_end(self, args: Any, *rest: Any, **kwargs: Any) -> None:
-        attachment, cuda = attachment_of(self._trainer), args.device.type == "cuda"
-        card = attachment.memory.card if attachment else None
+        attachment, memory = attachment_of(self._trainer), DeviceMemory.of(args.device)
         resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
         self.setup = {
-            "device": torch.cuda.get_device_name() if cuda else args.device.type.upper(),
-            "peak_memory_bytes": (card.highest() if card else torch.cuda.max_memory_allocated()) if cuda else resident,
+            "device": memory.name if memory else args.device.type.upper(),
+            "peak_memory_bytes": max(self._peaks) if memory else resident,
             "batching": attachment and ("packing" if attachment.run.settings.packing else attachment.decision.layout),
             "pad_to_multiple_of": attachment and attachment.plan.pad_to_multiple_of,
             "precision": _precision(self._trainer),

@@ -6,9 +6,9 @@ from datetime import timedelta
 from traceback import walk_tb
 from typing import Any, TypeVar
 
-import torch
 import torch.distributed as dist
 
+from ..device.memory import is_out_of_memory
 from ..errors import SmartPadError
 from ..run import RankZeroLog
 
@@ -58,7 +58,7 @@ def _is_ours(error: Exception) -> bool:
     frames = [(frame.f_globals.get("__name__", ""), frame.f_code.co_name) for frame, _ in walk_tb(error.__traceback__)]
     last = max(index for index, (module, _) in enumerate(frames) if module.startswith("smartpad_plugin."))
     theirs = any(name in _CALLS_OTHERS or file.startswith(("transformers.", "trl.")) for file, name in frames[last:])
-    return not (theirs or isinstance(error, NotImplementedError | torch.OutOfMemoryError))
+    return not (theirs or isinstance(error, NotImplementedError) or is_out_of_memory(error))
 
 
 def has_peers() -> bool:

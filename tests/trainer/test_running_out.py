@@ -1,4 +1,4 @@
-"""Runs that do not fit as the host makes them. `harness.card` stands in for a card's memory."""
+"""Runs that do not fit as the host makes them. `harness.card` limits the CPU's memory; tests/gpu has a GPU's."""
 
 import contextlib
 import gc
@@ -18,7 +18,7 @@ from harness.models import build_model, changing
 from smartpad_plugin import SmartPadError, attach
 from smartpad_plugin.models.checkpoints import Layers
 from smartpad_plugin.seams import around
-from smartpad_plugin.trainer.memory import planning, room
+from smartpad_plugin.trainer.memory import room
 
 DEEP = partial(build_model, num_hidden_layers=6)
 EIGHT_BY_ONE = {"per_device_train_batch_size": 8, "gradient_accumulation_steps": 1}
@@ -84,6 +84,48 @@ def test_the_control_that_keeps_the_failed_attempts_gradients_differs(trainer, m
         assert_same_training(control, stock)
 
 
+def raised_from(cause):
+    error = ValueError("a kernel could not be compiled")
+    error.__cause__ = cause
+    return error
+
+
+@pytest.mark.parametrize(
+    ("error", "is_retried"),
+    [
+        (RuntimeError("Triton Error [CUDA]: out of memory"), True),
+        (torch.AcceleratorError("CUDA error: out of memory\nSearch for `cudaErrorMemoryAllocation'"), True),
+        (RuntimeError("CUDA driver error: out of memory"), True),
+        (RuntimeError("MPS backend out of memory (MPS allocated: 17.9 GB)"), True),
+        (RuntimeError("HIP error: out of memory"), True),
+        (RuntimeError("CUDA_ERROR_OUT_OF_MEMORY"), True),
+        (RuntimeError("level_zero backend failed with error: 39 (UR_RESULT_ERROR_OUT_OF_DEVICE_MEMORY)"), True),
+        (RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`"), True),
+        (RuntimeError("cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED"), True),
+        (raised_from(RuntimeError("CUDA error: out of memory")), True),
+        (RuntimeError("out of resource: shared memory, Required: 131072, Hardware limit: 101376"), False),
+        (RuntimeError("CUDA error: an illegal memory access was encountered"), False),
+    ],
+    ids=lambda value: str(value)[:40],
+)
+def test_a_step_is_retried_whoever_reports_that_memory_ran_out(trainer, said, error, is_retried):
+    stock, ours, errors = trainer(max_steps=2), trainer(max_steps=2), [error]
+
+    def fail_once(output):
+        if errors and ours.trainer.state.global_step:
+            raise errors.pop()
+        return output
+
+    changing(ours.trainer.model.model.norm, fail_once)
+    attach(ours.trainer)
+    with contextlib.nullcontext() if is_retried else pytest.raises(RuntimeError):
+        ours.trainer.train()
+    assert any("ran out of memory" in line for line in said) == is_retried
+    if is_retried:
+        stock.trainer.train()
+        assert_same_training(ours, stock)
+
+
 @pytest.mark.parametrize("foreseen", [False, True])
 def test_a_late_sample_that_fits_only_with_checkpointing_gets_it(on_card, samples, foreseen):
     options = {"data": samples(24) + samples(1, 600, 600) + samples(7), **ONE_BY_EIGHT}
@@ -144,103 +186,6 @@ def test_one_failure_does_not_hold_the_run_down_for_ever(on_card, samples, monke
     work = [sum(12 - each.kept for each in ours.plans if each.step == step) for step in range(6)]
     assert ours.card.refusals == 1
     assert work[1] == work[5] < work[3]
-
-
-class Allocator:
-    """Stands in for CUDA's, over real tensors. A pass takes one second."""
-
-    def __init__(self, tensors, record, capacity):
-        self.tensors, self.record, self.total, self.released = tensors, record, capacity, []
-        self.following = contextlib.nullcontext
-
-    def capacity(self):
-        return self.total
-
-    def held(self):
-        return self.tensors.held
-
-    def peak(self):
-        return self.tensors.most
-
-    def reset_peak(self):
-        self.tensors.most = self.tensors.held
-
-    def now(self):
-        return len(self.record.batches)
-
-    def release(self):
-        self.released.append(self.record.trainer.state.global_step)
-
-
-@pytest.fixture
-def with_allocator(trainer, samples, monkeypatch):
-    def train(capacity, prepare=None, **options):
-        options = {"data": samples(112), "max_steps": 7, "gradient_checkpointing": True, **options}
-        options |= {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 16}
-        stock = trainer(**options)
-        stock.trainer.train()
-        with SmallCard(capacity) as tensors, noting_plans() as plans:
-            ours = trainer(**options)
-            card = Allocator(tensors, ours, capacity)
-            monkeypatch.setattr("smartpad_plugin.trainer.memory.planning.card_of", lambda _: card)
-            attach(ours.trainer)
-            if prepare:
-                prepare(ours.trainer)
-            ours.trainer.train()
-        assert_same_training(ours, stock)
-        return card, plans
-
-    return train
-
-
-@pytest.mark.parametrize(("capacity", "fewest", "most"), [(10**9, 1, 1), (3_500_000, 2, 6)])
-def test_on_a_card_passes_grow_and_keep_layers_as_far_as_memory_allows(
-    with_allocator, tmp_path, capacity, fewest, most
-):
-    card, plans = with_allocator(capacity, save_strategy="steps", save_steps=6)
-    first, last = ([each for each in plans if each.step == step] for step in (0, 6))
-    assert fewest <= len(last) <= most < len(first)
-    assert card.tensors.refusals == 0
-    assert ({each.kept for each in last} == {2}) == (fewest == 1)
-    assert card.released == [6, 7]
-    state = json.loads((tmp_path / "checkpoint-6" / "trainer_state.json").read_text())["stateful_callbacks"]
-    assert state["smartpad"]["budget"]["target"] > state["smartpad"]["budget"]["floor"] == 64
-
-
-def test_a_state_that_is_made_within_the_first_steps_last_pass_is_counted(with_allocator):
-    """As DeepSpeed makes Adam's. It takes most of what was free."""
-    state = []
-
-    def prepare(trainer):
-        def step(original, *args, **kwargs):
-            result = original(*args, **kwargs)
-            if trainer.accelerator.sync_gradients and not state:
-                state.append(torch.zeros(91_500_000, dtype=torch.uint8))
-            return result
-
-        around(trainer.accelerator, "backward", step)
-
-    card, plans = with_allocator(100_000_000, prepare)
-    assert card.tensors.refusals == 0
-    assert 1 < sum(each.step == 6 for each in plans) < 16
-
-
-@pytest.mark.parametrize("steps", [range(4, 7), [3]], ids=["from then on", "once"])
-def test_a_peak_above_the_prediction_corrects_it_for_a_while(with_allocator, monkeypatch, steps):
-    """A kernel takes a workspace that no count shows."""
-    monkeypatch.setattr(planning, "STEPS_TO_FORGET", 3)
-
-    def prepare(trainer):
-        def take(output):
-            torch.zeros(8_000_000 * (trainer.state.global_step in steps))
-            return output
-
-        changing(trainer.model.model.norm, take)
-
-    _, plans = with_allocator(10**9, prepare)
-    predicted = {each.step: each.predicted for each in plans}
-    assert predicted[2] < 32e6 < predicted[5] < 64e6
-    assert (predicted[6] > 32e6) == (len(steps) > 1)
 
 
 def test_auto_find_batch_size_knows_the_error(on_card, samples):

@@ -1,4 +1,4 @@
-"""Keeps one trainer's budget: times its steps on a card, and says how large the next passes may be."""
+"""Keeps one trainer's budget: times its steps on a GPU, and says how large the next passes may be."""
 
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -13,7 +13,7 @@ from .planning import MemoryPlan
 
 class Budgeting:
     def __init__(self, trainer: Any, memory: MemoryPlan, setting: int | str | None) -> None:
-        self._memory, self._card = memory, None if trainer.args.full_determinism else memory.card
+        self._memory, self._device = memory, None if trainer.args.full_determinism else memory.device
         self._fixed = setting if isinstance(setting, int) else None
         self.granted = 0
         """The size that this step's passes would have if memory were not planned."""
@@ -35,8 +35,8 @@ class Budgeting:
     def allowed(self, can_redo: bool, largest: int) -> int:
         """For a step or an evaluation whose largest micro-batch has `largest` positions."""
         floor = self._fixed or max(self.budget.floor, largest)
-        # The floor may have been drawn before the optimizer had a state, or on another card.
-        self.granted = self._fixed or (floor if can_redo or not self._card else largest)
+        # The floor may have been drawn before the optimizer had a state, or on another GPU.
+        self.granted = self._fixed or (floor if can_redo or not self._device else largest)
         if not self._memory.acts:
             return floor
         size = self._memory.size(self._fixed or max(floor, self.budget.target), self.granted, not self._fixed)
@@ -51,7 +51,7 @@ class Budgeting:
 
     @contextmanager
     def timing(self, passes: Sequence[Pass]) -> Iterator[None]:
-        if self._card is None or self._fixed or not self._memory.acts or not can_grow(self.budget, len(passes)):
+        if self._device is None or self._fixed or not self._memory.acts or not can_grow(self.budget, len(passes)):
             yield
             return
         start, sizes = (
@@ -59,12 +59,12 @@ class Budgeting:
             [each.size for each in passes],
         )  # Reading the step has waited for the device.
         yield
-        seconds = (self._card.now() - start) / sum(each.real_tokens for each in passes)
+        seconds = (self._device.now() - start) / sum(each.real_tokens for each in passes)
         self.budget = after_step(self.budget, len(passes), Speed(sum(sizes) / len(sizes), seconds, max(sizes)))
 
     def make_room(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Evaluation, generation and saving may need memory that torch has kept from large passes."""
-        if self._memory.card and self._memory.has_grown:
-            self._memory.card.release()
+        if self._memory.device and self._memory.has_grown:
+            self._memory.device.release()
             self._memory.has_grown = False
         return original(*args, **kwargs)

@@ -1,9 +1,8 @@
-"""Tells running out of memory from other errors, and says what did not fit."""
+"""Says what did not fit."""
 
 from typing import Any, NamedTuple
 
 import torch
-from accelerate.utils.memory import should_reduce_batch_size
 
 from ...config.facts import RunFacts
 from ...errors import SmartPadError
@@ -12,12 +11,6 @@ from ...step.passes import Pass
 
 class DoesNotFit(SmartPadError, torch.cuda.OutOfMemoryError):
     """The smallest pass that smartpad may make needs more memory than there is."""
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    """cuBLAS and the CPU's allocator raise errors of their own."""
-    known = isinstance(error, torch.cuda.OutOfMemoryError) or should_reduce_batch_size(error)
-    return bool(known or "ALLOC_FAILED" in str(error))
 
 
 class Shape(NamedTuple):

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from ...config.facts import RunFacts
+from ...device.memory import DeviceMemory, is_out_of_memory
 from ...models.calls import Calls
 from ...models.checkpoints import Layers
 from ...models.loads import load_of_batch, load_of_calls
@@ -20,8 +21,8 @@ from ...step.memory import MOST_READINGS, Bytes, Load, MemoryModel, Reading, mos
 from ...step.passes import Pass
 from ...verify.findings import Ruling
 from .. import bridge
-from .failure import Shape, does_not_fit, is_out_of_memory, shape_of
-from .gauges import Card, Tensors, Timeline, card_of
+from .failure import Shape, does_not_fit, shape_of
+from .gauges import Timeline, held_by
 from .room import STEPS_TO_FORGET, Room
 
 _FILLS_A_CPU = 256
@@ -39,11 +40,11 @@ class _Attached(Protocol):
 
 
 class MemoryPlan:
-    """It acts on a card, under `memory_limit`, and on any device once a step has run out of memory."""
+    """It acts on an accelerator, under `memory_limit`, and on any device once a step has run out of memory."""
 
     def __init__(self, attachment: _Attached) -> None:
         self._attachment, self._trainer = attachment, attachment.trainer
-        self.card = card_of(self._trainer)
+        self.device = DeviceMemory.of(self._trainer.args.device)
         self.recomputed = 0.0
         """The share of the layers that the last pass computed twice."""
         self.has_grown = False
@@ -70,10 +71,10 @@ class MemoryPlan:
 
     @property
     def acts(self) -> bool:
-        # A card's free memory differs between runs, and so would the passes.
-        follows_card = self.card is not None and not self._trainer.args.full_determinism
+        # A GPU's free memory differs between runs, and so would the passes.
+        follows_device = self.device is not None and not self._trainer.args.full_determinism
         return self._attachment.ruling.decision.measures and (
-            follows_card or self._room.limit < inf or self._has_run_out
+            follows_device or self._room.limit < inf or self._has_run_out
         )
 
     @property
@@ -105,10 +106,10 @@ class MemoryPlan:
                 self._model.readings.clear()
             self._together = bridge.runs_layers_together(self._trainer, self._attachment.facts)
         if self.acts:
-            step, card = self._trainer.state.global_step, None if self._trainer.args.full_determinism else self.card
+            step, device = self._trainer.state.global_step, None if self._trainer.args.full_determinism else self.device
             self._first_step = step if self._first_step is None and training else self._first_step
             self._model.surplus *= step < self._surplus_lapses
-            self._room.begin(step, self._gauge().held(), card.capacity() if card else inf)
+            self._room.begin(step, self._held(), device.capacity() if device else inf)
 
     def size(self, wanted: int, granted: int, may_shrink: bool) -> int:
         """The budget. Up to `granted` a pass only has to fit. It `may_shrink` so that fewer layers are recomputed."""
@@ -119,7 +120,9 @@ class MemoryPlan:
         size = max(size, min(wanted, model.size_within(self._spare - resting, 0)))
         if may_shrink and self._training and (most := self._bounds()[1]):
             room = self._spare if most > self._bounds()[2] else self._room.needed
-            size = min(size, max(model.size_within(room - resting, most), FILLS_A_CARD if self.card else _FILLS_A_CPU))
+            size = min(
+                size, max(model.size_within(room - resting, most), FILLS_A_CARD if self.device else _FILLS_A_CPU)
+            )
         return max(int(size), 1)
 
     def fits(self, each: Pass, granted: int) -> bool:
@@ -136,7 +139,7 @@ class MemoryPlan:
         load = self._with_calls(each.load)
         if not self.acts or (peaks := self._model.predict(load, self._is_first)) is None:
             return False
-        return self._model.has_seen(load, self._is_first, self._choose(self._gauge().held() + peaks))
+        return self._model.has_seen(load, self._is_first, self._choose(self._held() + peaks))
 
     def ran_out(self) -> None:
         """The step starts again, with as little memory as it can take."""
@@ -175,8 +178,11 @@ class MemoryPlan:
                 stack.enter_context(self._planned(each, None))
             yield
 
-    def _gauge(self) -> Card | Tensors:
-        return self.card or Tensors(self._trainer, self._batches)
+    def _held(self) -> int:
+        return self.device.held() if self.device else held_by(self._trainer, self._batches)
+
+    def _device_peak(self) -> int:
+        return self.device.peak() if self.device else 0
 
     def _bounds(self) -> tuple[int, int, int]:
         """The fewest and the most layers that may be kept, and the host's number."""
@@ -212,14 +218,14 @@ class MemoryPlan:
     @contextmanager
     def _planned(self, each: Pass | None, inputs: Any) -> Iterator[Timeline | None]:
         """Yields a timeline if the pass is measured."""
-        model, room, gauge, first = self._model, self._room, self._gauge(), self._is_first or not self._training
+        model, room, first = self._model, self._room, self._is_first or not self._training
         own = unwrap_model(self._trainer.model)
         load = self._with_calls(each.load if each else load_of_batch(inputs, own and text_config(own)))
         calls = None if each else self.calls
         given = calls and calls.micro_batch
         if calls:
             load = {**load, **load_of_calls(given), **({} if calls.will_flatten(given) else {"rows as given": 1})}
-        held, self._is_first = gauge.held(), False
+        held, self._is_first = self._held(), False
         model.gradient_bytes = max(model.gradient_bytes, 0 if first else held - room.resting)
         peaks = None if (found := model.predict(load, first)) is None else held + found
         kept = self._choose(peaks)
@@ -230,18 +236,17 @@ class MemoryPlan:
         is_new = len(model.readings) < MOST_READINGS and not model.has_seen(load, first, kept)
         measures = is_new or predicted >= room.needed or (self._together and predicted > _BOLD * room.survived)
         shape = shape_of(each, inputs)
-        with gauge.following() if measures else nullcontext():
-            timeline, before = Timeline(gauge) if measures else None, gauge.peak()
-            try:
+        timeline = Timeline(self.device, self._trainer.args.device, held) if measures else None
+        before = self._device_peak()
+        try:
+            with timeline.gauge.measuring() if timeline else nullcontext():
                 yield timeline
-            except Exception as error:
-                if is_out_of_memory(error) and shape.rows == 1 and kept == self._bounds()[0]:
-                    raise self._failure(shape, predicted, gauge.peak(), kept) from error
-                raise
-            if timeline:
-                timeline.cut()
-        # The card's peak is this pass's only if it has risen.
-        peak = held + max(timeline.stretches) if timeline else gauge.peak() * (gauge.peak() > before)
+        except Exception as error:
+            if is_out_of_memory(error) and shape.rows == 1 and kept == self._bounds()[0]:
+                raise self._failure(shape, predicted, timeline.gauge.reached() if timeline else held, kept) from error
+            raise
+        # The device's peak is this pass's only if it has risen.
+        peak = held + max(timeline.stretches) if timeline else self._device_peak() * (self._device_peak() > before)
         load = self._with_calls(load, last=True)
         if calls and calls.distinct < 1:
             load = {**load, **load_of_calls(given, calls.distinct)}
@@ -263,7 +268,7 @@ class MemoryPlan:
             model.add(reading._replace(peaks=peaks, typical=typical))
 
     def _failure(self, shape: Shape, predicted: float, reached: int, kept: int) -> Exception:
-        """Without a card, what the pass had reached is all that is known to be there."""
+        """On a CPU, what the pass had reached is all that is known to be there."""
         available = int(self._room.capacity) if self._room.capacity < inf else reached
         needed = f"up to {predicted:,.0f}" if available < predicted < inf else f"more than {available:,}"
         return does_not_fit(self._attachment.facts, shape, needed, f"{available:,} are available", self._how(kept))

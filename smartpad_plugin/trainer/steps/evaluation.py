@@ -15,6 +15,7 @@ from accelerate.utils.memory import clear_device_cache
 
 from ...data.collation.fields import IGNORE_INDEX
 from ...data.packing.datasets import gives_packs
+from ...device.memory import is_out_of_memory
 from ...origins import methods_of, overrides
 from ...seams import swapped
 from ...step.exchange import all_reduce_max
@@ -25,7 +26,6 @@ from ...verify.facts import COUNT_LABELS
 from ...verify.loss import step_methods
 from .. import bridge
 from ..attachment import Attachment
-from ..memory.failure import is_out_of_memory
 from .alignment import aligned, as_the_host
 from .pass_builder import PassBuilder
 from .probe_cache import ProbeCache

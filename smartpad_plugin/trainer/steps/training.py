@@ -15,12 +15,12 @@ import torch
 import torch.distributed as dist
 from accelerate.utils.memory import clear_device_cache
 
+from ...device.memory import is_out_of_memory
 from ...step.exchange import all_reduce_max, exchange_group, gather_samples
 from ...step.passes import Pass
 from ...step.samples import Samples
 from .. import bridge
 from ..attachment import Attachment
-from ..memory.failure import is_out_of_memory
 from .alignment import aligned, as_the_host
 from .late_sync import LateSync
 from .pass_builder import Fitted, PassBuilder
