@@ -58,6 +58,8 @@ def train(config: Path, stock: bool) -> None:
 
 def estimate(config: Path) -> str:
     command = [Path(sys.executable).with_name("smartpad"), "plan", config, "--data", "--json"]
+    if load_config(config).get("sample_packing"):  # Like the peer, it then has no dense mask.
+        command.insert(3, "attn_implementation=flash_attention_2")
     return f"{json.loads(subprocess.check_output(command))['data']['estimated_speedup']:.2f}×"
 
 

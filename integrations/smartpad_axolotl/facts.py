@@ -63,7 +63,7 @@ def read_facts(config: Mapping[str, Any], environment: Environment) -> RunFacts:
         hub=hub,
         expected=_expected(keys, config.get("plugins")),
         gets_media=keys.given("processor_type"),
-        tuning=_tuning(keys, config.get("plugins")),
+        tuning=_tuning(keys, config.get("plugins"), model),
     )
     return _with_tiling(facts, keys) if keys.flag("tiled_mlp") else facts
 
@@ -105,7 +105,7 @@ def _checkpointing(keys: Keys) -> Checkpointing:
     return "plain" if by_fsdp else "off"
 
 
-def _tuning(keys: Keys, plugins: object) -> Tuning:
+def _tuning(keys: Keys, plugins: object, model: ModelShape) -> Tuning:
     size = 2 if _is_on(keys, "bf16", "auto") or _is_on(keys, "fp16") else 4
     weights = 0.5 if keys.flag("load_in_4bit") else 1 if keys.flag("load_in_8bit") else size
     return Tuning(
@@ -115,7 +115,7 @@ def _tuning(keys: Keys, plugins: object) -> Tuning:
         keys.text("optimizer") or "adamw",
         keys.given("fsdp_config"),
         reference=_stage(keys) in ("dpo", "ipo", "kto"),
-        skips_masked=not _attends_by_mask(keys),
+        skips_masked=not _attends_by_mask(keys) or (size == 2 and _packs_by_kernel(keys, model)),
         skips_unlabelled=keys.flag("cut_cross_entropy", default="integrations.cut_cross_entropy." in str(plugins)),
         labels_prompts=_stage(keys) == "pt" or (_stage(keys) == "sft" and keys.flag("train_on_inputs")),
     )
@@ -206,6 +206,13 @@ def keeps_apart(keys: Keys) -> str | None:
 
 def _attends_by_mask(keys: Keys) -> bool:
     return _attention(keys) in ("sdpa", "eager") and not keys.flag("flash_attention")
+
+
+def _packs_by_kernel(keys: Keys, model: ModelShape) -> bool:
+    """In 16 bits on a GPU, the host gives SDPA's packs to torch's variable-length kernel, if no layer slides."""
+    layers = model.text.get("layer_types") or ["sliding_attention"]
+    slides = model.text.get("sliding_window") and "sliding_attention" in layers
+    return _attention(keys) == "sdpa" and keys.flag("sample_packing") and keys.flag("sdpa_varlen", True) and not slides
 
 
 def _flattens(keys: Keys) -> bool:

@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from smartpad_axolotl.facts import read_facts
 from smartpad_plugin import RunFacts, Settings, make_plan
 from smartpad_plugin.config.facts import Tuning
 from smartpad_plugin.config.model import shape_from_config
@@ -74,3 +75,13 @@ def test_a_run_that_saves_nothing_is_promised_nothing(facts):
     assert found["estimated_speedup"] <= 1.001
     assert "will not make this run faster" in found["verdict"]
     assert found["multiple"] == (8 if "stage" in facts else 1)
+
+
+@pytest.mark.parametrize(
+    ("changed", "window", "has_mask"),
+    [({}, None, False), ({"bf16": False}, None, True), ({"sdpa_varlen": False}, None, True), ({}, 4096, True)],
+)
+def test_stock_axolotl_is_not_charged_for_a_mask_that_its_packs_lack_on_a_gpu(model_folder, changed, window, has_mask):
+    model = model_folder(num_attention_heads=32, sliding_window=window)
+    config = {"base_model": model, "sample_packing": True, "attn_implementation": "sdpa", **changed}
+    assert read_facts(config, {}).tuning.skips_masked != has_mask
