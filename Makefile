@@ -16,7 +16,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: test test-fast lint test-core test-older demo gpu bench-collate bench-speed bench-padding bench-overhead clean
 .PHONY: bench-packing bench-commands bench-output bench-hosts bench-sharing bench-families test-sweep test-models test-newest
-.PHONY: bench-compiled bench-ulysses bench-operators bench-recomputing bench-packs bench-calls bench-examples
+.PHONY: bench-compiled bench-ulysses bench-modelled bench-recomputing bench-packs bench-calls bench-examples test-examples
 .PRECIOUS: $(VENVS)/%/.ready
 
 $(UV):
@@ -39,7 +39,7 @@ $(VENVS)/%/.ready: requirements/%.txt requirements/test.txt requirements/torch.t
 test: $(VENVS)/dev/.ready
 	$(MAKE) --jobs=2 --output-sync=target lint $(patsubst %,$(VENVS)/%/.ready,$(HOSTS) llamafactory-0.9.4)
 	$(MAKE) --jobs=2 --keep-going --output-sync=target $(HOSTS:%=test-host-%) test-trainer-axolotl \
-		test-older-llamafactory-0.9.4 test-core
+		$(HOSTS:%=test-simulated-%) test-older-llamafactory-0.9.4 test-core
 
 test-fast: lint test-core $(VENVS)/$(HOST)/.ready
 	$(VENVS)/$(HOST)/bin/pytest -q -m "not slow and not gpu" tests/trainer
@@ -67,10 +67,17 @@ test-host-%: $(VENVS)/%/.ready
 test-trainer-%: $(VENVS)/%/.ready
 	OMP_NUM_THREADS=1 $(VENVS)/$*/bin/pytest -q -m "not gpu" --durations=5 tests/trainer tests/models
 
+# The tests that need no host run in one environment only, outside the sweep.
+SIMULATED_llamafactory := tests/gpu/test_hosts.py
+SIMULATED = OMP_NUM_THREADS=1 HF_HUB_OFFLINE=1 $(VENVS)/$(1)/bin/python -m harness.gpu
+test-simulated-%: $(VENVS)/%/.ready
+	$(call SIMULATED,$*) --if-possible pytest -q -m "not gpu" --durations=5 $(or $(SIMULATED_$*),tests/gpu)
+
 # All tests in both hosts' environments, with every combination of loss, geometry, wrapper and model family.
 test-sweep: $(HOSTS:%=$(VENVS)/%/.ready)
 	for host in $(HOSTS); do OMP_NUM_THREADS=1 SMARTPAD_SWEEP=1 $(VENVS)/$$host/bin/pytest -q -m "not gpu" \
 		tests/trainer tests/hosts tests/$$host || exit; done
+	for host in $(HOSTS); do SMARTPAD_SWEEP=1 $(call SIMULATED,$$host) pytest -q -m "not gpu" tests/gpu || exit; done
 
 # Every causal type in transformers, with and without smartpad. The tally becomes docs/models.md.
 test-models: $(VENVS)/axolotl/.ready
@@ -102,6 +109,12 @@ $(SOURCES)/%: requirements/%.txt | $(UV)
 	$(VENVS)/uv/bin/pip download --quiet --no-deps --no-binary $* --ignore-requires-python --dest $(SOURCES) $$(grep '^$*==' $<)
 	mkdir -p $@ && tar -xzmf $(SOURCES)/$*-*.tar.gz --strip-components 1 -C $@ && rm $(SOURCES)/$*-*.tar.gz
 
+$(SOURCES)/SmolLM2-135M: | $(VENVS)/llamafactory/.ready
+	$(VENVS)/llamafactory/bin/hf download --quiet HuggingFaceTB/SmolLM2-135M --local-dir $@
+
+test-examples: $(HOSTS:%=$(VENVS)/%/.ready) $(HOSTS:%=$(SOURCES)/%) $(SOURCES)/SmolLM2-135M
+	for host in $(HOSTS); do $(call SIMULATED,$$host) pytest -q tests/examples || exit; done
+
 # The README's table.
 bench-examples: $(HOSTS:%=$(VENVS)/%/.ready) $(HOSTS:%=$(SOURCES)/%)
 	for host in $(HOSTS); do $(VENVS)/$$host/bin/python -m benchmarks.examples --sources $(SOURCES) || exit; done
@@ -120,13 +133,13 @@ bench-packing: $(HOSTS:%=$(VENVS)/%/.ready)
 bench-output: $(VENVS)/llamafactory/.ready
 	$(VENVS)/llamafactory/bin/python -m benchmarks.output --data "$(DATA)"
 
-bench-operators: $(VENVS)/axolotl/.ready
-	OMP_NUM_THREADS=1 $(VENVS)/axolotl/bin/python -m benchmarks.operators
+bench-modelled: $(VENVS)/axolotl/.ready
+	OMP_NUM_THREADS=1 $(VENVS)/axolotl/bin/python -m benchmarks.modelled $(ARGS)
 
 bench-ulysses: $(VENVS)/llamafactory/.ready
 	DS_ACCELERATOR=cpu $(VENVS)/llamafactory/bin/python -m benchmarks.ulysses
 
-# On a card these take Llama's shapes, and otherwise a small one.
+# On a GPU these take Llama's shapes, and otherwise a small one.
 bench-hosts bench-sharing bench-compiled bench-recomputing bench-packs: bench-%: $(HOSTS:%=$(VENVS)/%/.ready)
 	for host in $(HOSTS); do CUDA_VISIBLE_DEVICES=$${CUDA_VISIBLE_DEVICES:-0} \
 		$(VENVS)/$$host/bin/python -m benchmarks.$* $(if $(DATA),--data "$(DATA)") || exit; done
@@ -138,11 +151,11 @@ bench-overhead: $(VENVS)/$(HOST)/.ready
 
 # Set GPU_PYTHON to use an environment that already has transformers, accelerate and requirements/gpu*.txt.
 GPU_PYTHON ?= $(VENVS)/gpu/bin/python
-ON_A_CARD = CUDA_VISIBLE_DEVICES=$${CUDA_VISIBLE_DEVICES:-0} $(GPU_PYTHON)
+ON_A_GPU = CUDA_VISIBLE_DEVICES=$${CUDA_VISIBLE_DEVICES:-0} $(GPU_PYTHON)
 GPU_READY = $(if $(filter $(VENVS)/gpu/%,$(GPU_PYTHON)),$(VENVS)/gpu/.built)
 gpu:
 	@if ! nvidia-smi -L 2>/dev/null | grep -q GPU; then \
-	echo "No CUDA card was found. 'make bench-hosts' runs the hosts' benchmark on a tiny shape instead."; \
+	echo "No CUDA GPU was found. 'make bench-hosts' runs the hosts' benchmark on a tiny shape instead."; \
 	else $(MAKE) --keep-going gpu-tests gpu-benchmarks; fi
 
 # These compile against the installed torch, with nvcc. If one does not build, its tests fail and name it.
@@ -153,12 +166,13 @@ $(VENVS)/gpu/.built: requirements/gpu-built.txt $(VENVS)/gpu/.ready
 
 .PHONY: gpu-tests gpu-benchmarks
 gpu-tests: $(GPU_READY)
-	$(ON_A_CARD) -m pytest -q -m gpu tests/trainer/test_gpu.py tests/trainer/test_precisions.py
+	$(ON_A_GPU) -m pytest -q -m "not simulated" --ignore tests/gpu/test_hosts.py tests/gpu
+	$(ON_A_GPU) -m pytest -q -m gpu tests/trainer/test_precisions.py
 
 gpu-benchmarks: $(GPU_READY)
-	$(ON_A_CARD) -m benchmarks.attached $(if $(DATA),--data "$(DATA)")
-	$(ON_A_CARD) -m benchmarks.multiples $(if $(DATA),--data "$(DATA)")
-	$(ON_A_CARD) -m benchmarks.checking
+	$(ON_A_GPU) -m benchmarks.attached $(if $(DATA),--data "$(DATA)")
+	$(ON_A_GPU) -m benchmarks.multiples $(if $(DATA),--data "$(DATA)")
+	$(ON_A_GPU) -m benchmarks.checking
 	$(MAKE) bench-hosts bench-recomputing bench-packs bench-sharing bench-compiled
 
 clean:

@@ -18,6 +18,7 @@ from harness.watch import in_probe
 from smartpad_plugin import ConfigError, ModelSupport, attach
 from smartpad_plugin.models.calls import Calls
 from smartpad_plugin.planning.rounding import Rounding
+from smartpad_plugin.seams import around
 from smartpad_plugin.step.layout import StepLayout
 
 ROUTED = {"num_local_experts": 4, "num_experts_per_tok": 2, "router_aux_loss_coef": 0.5, "output_router_logits": True}
@@ -327,3 +328,20 @@ def test_a_micro_batch_that_keeps_its_rows_is_not_planned_like_a_flat_one(traine
 
     limit = int(1.15 * peak())
     assert peak(memory_limit=limit) <= limit
+
+
+@pytest.mark.parametrize("micro_batch", range(3))
+def test_a_gradient_at_padding_in_any_micro_batch_stops_the_run_before_its_backward_pass_returns(trainer, micro_batch):
+    """DeepSpeed steps its optimizer right after the last one."""
+
+    class ReadsOnce(Focal):
+        def changed(self, loss, logits):
+            reads = len(returned) == 3 + micro_batch
+            return loss + reads * logits.logsumexp(-1).square().mean()
+
+    record, returned = trainer(cls=ReadsOnce), []
+    around(record.trainer.accelerator, "backward", lambda backward, loss: returned.append(backward(loss)))
+    attach(record.trainer, **FLATTEN)
+    with pytest.raises(ConfigError, match="a gradient there"):
+        record.trainer.train()
+    assert len(returned) < 6

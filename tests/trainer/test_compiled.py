@@ -10,7 +10,6 @@ from harness.graphs import counting_graphs
 from harness.models import build_model
 from smartpad_plugin import attach
 from smartpad_plugin.models import compiled
-from smartpad_plugin.step.spans import Spans
 
 COMPILED = {"torch_compile": True, "torch_compile_backend": "aot_eager"}
 WINDOWED = partial(build_model, "mistral", sliding_window=9, num_hidden_layers=1)
@@ -81,23 +80,6 @@ def test_the_probe_finds_lost_boundaries_and_the_control_fails(trainer, monkeypa
         blind()
         with pytest.raises(AssertionError, match="loss"):
             assert_same_training(train(trainer, WINDOWED, True), stock)
-
-
-def test_the_kernels_call_is_traced_whole_with_bounds_of_one_shape(monkeypatch):
-    """The kernel needs a card. Meta tensors stand in, on which torch checks its arguments."""
-    monkeypatch.setattr("smartpad_plugin.models.varlen.compute_dtype", lambda states: states.dtype)
-    model, shapes = build_model(hidden_size=96), set()
-    flattener, attend = (
-        compiled.CompiledFlattener(model, True, 6),
-        torch.compile(compiled._attend_by_kernel, fullgraph=True, backend="aot_eager"),
-    )
-    with counting_graphs(static=True) as counted:
-        for lengths in ([30, 20], [5, 6, 7, 8, 9]):
-            inputs = {}
-            with flattener.flattened(inputs, Spans(lengths, 64 - sum(lengths), torch.device("cpu")), None):
-                states = [torch.empty(1, heads, 64, 8, dtype=torch.bfloat16, device="meta") for heads in (12, 4, 4)]
-                shapes.add(attend(None, *states, compiled._window(16), **inputs)[0].shape)
-    assert (shapes, counted) == ({(1, 64, 12, 8)}, {"graphs": 1, "breaks": 0})
 
 
 def test_what_needs_hooks_or_has_no_lengths_keeps_the_hosts_layout(trainer):
