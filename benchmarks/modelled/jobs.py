@@ -1,0 +1,33 @@
+"""What each worker process does."""
+
+from pathlib import Path
+
+from ..report import output_to
+from .figures import Figures
+from .workloads import SETUPS, WORKLOADS, Workload
+
+LOG = Path("outputs", "bench-modelled.log")
+# The search for the longest sample starts here, and ends within so many tokens or this share.
+FIRST_LENGTH, LENGTH_STEP, LENGTH_SHARE = 8000, 1000, 0.07
+
+
+def _train(workload: Workload, gigabytes: int, stock: bool) -> Figures | None:
+    with output_to(LOG):
+        from .training import train  # It imports torch, which has to come after the simulated GPU has started.
+
+        return train(workload, gigabytes, stock)
+
+
+def speed(name: str, gigabytes: int, stock: bool) -> Figures | None:
+    return _train(WORKLOADS[name], gigabytes, stock)
+
+
+def longest(name: str, gigabytes: int, stock: bool) -> str:
+    fits, fails, retried = 0, 0, False
+    while not fails or fails - fits > max(LENGTH_STEP, LENGTH_SHARE * fits):
+        length = (fits + fails) // 2 // LENGTH_STEP * LENGTH_STEP if fails else 2 * fits or FIRST_LENGTH
+        if figures := _train(SETUPS[name].one_sample(length), gigabytes, stock):
+            fits, retried = length, figures.step_retries > 0
+        else:
+            fails = length
+    return f"{fits:,}{' after a retry' * retried}" if fits else f"below {fails:,}"
