@@ -25,7 +25,7 @@ from .values import Arguments
 LAUNCH_SECONDS = 11e-6
 PRODUCT_FLOPS = {1: 1300e12, 2: 650e12, 4: 650e12 / 12, 8: 650e12 / 12}
 """For each second, by the bytes of a factor's type."""
-ATTENTION_FLOPS = 330e12
+ATTENTION_FLOPS = {2: 330e12, 4: 330e12 / 12}
 MEMORY_RATE, PINNED_RATE, PAGEABLE_RATE = 2.7e12, 25e9, 12e9
 """In bytes for each second."""
 
@@ -50,7 +50,7 @@ class Clock:
             self.product_seconds += arithmetic
             seconds = max(seconds, arithmetic)
         elif "_attention_" in name:
-            seconds = max(seconds, costs.attention_flops(name, given) / ATTENTION_FLOPS)
+            seconds = max(seconds, costs.attention_flops(name, given) / ATTENTION_FLOPS[given["query"].itemsize])
         self.operators += 1
         self.moved_bytes += moved
         self.kernel_seconds[name] += seconds

@@ -9,7 +9,7 @@ _PRODUCTS = ("mm", "addmm", "addmm_", "bmm", "baddbmm", "baddbmm_", "_scaled_mm"
 _FACTORS = ("self", "mat1", "batch1", "mat2", "batch2")
 # Of their first argument, these touch only the lines that they name.
 _GATHERING = ("embedding", "index", "index_select", "gather", "nll_loss_forward")
-_SCATTERING = ("scatter_add_", "index_add_", "index_put_", "_index_put_impl_")
+_SCATTERING = ("scatter_", "scatter_add_", "index_add_", "index_copy_", "index_fill_", "index_put_", "_index_put_impl_")
 # These write over their first argument.
 _OVERWRITING = ("copy_", "fill_", "zero_")
 # A backward pass has five products for the forward pass's two.
@@ -28,6 +28,8 @@ def moved_bytes(name: str, given: Arguments, inputs: list[Tensor], results: list
         inputs, results = inputs[1:] + inputs[-1:], inputs[-1:]
     elif name in _OVERWRITING or given.get("beta") == 0:
         inputs = inputs[1:]
+    elif name.startswith("_fused_adam"):  # Its schema also lists the gradients, which only a loss scaler changes.
+        results = [*given["self"], *given["exp_avgs"], *given["exp_avg_sqs"]]
     elif name == "nll_loss_backward":  # It takes only a shape from the log-probabilities.
         inputs = inputs[2:]
     return sum(min(tensor.nbytes, tensor.untyped_storage().nbytes()) for tensor in inputs + results)

@@ -40,6 +40,7 @@ _READ_BACK = frozenset(
     {"nonzero", "masked_select", "bincount", "equal", "repeat_interleave"}
     | {"_unique", "_unique2", "unique_dim", "unique_consecutive", "unique_dim_consecutive"}
 )
+_STAGED_AT_ONCE = 64 << 10
 
 
 class _Thread(threading.local):
@@ -93,8 +94,10 @@ class _Kernel:
     def _simulate(self, keys: torch.DispatchKeySet, given: Arguments, numbers: list[str]) -> Any:
         result = self._run_dry(keys, given, numbers) if self._runs_dry else self._read_back(given)
         inputs, results = tensors_in(given.values()), tensors_in([result])
+        if self._name == "copy_" and _stalls(**given):
+            syncs.note()
         for observe in observers:
-            observe(self._name, given, inputs, results)
+            observe(self._name, given, inputs, results or tensors_in(given[name] for name in self._on_cpu.written))
         if self._runs_dry and self._state.without_values and any(map(is_large_float, inputs + results)):
             write_zeros(self._name, results)
         elif self._runs_dry:
@@ -123,3 +126,10 @@ class _Kernel:
         if self._state.without_values and self._name == "equal" and is_large_float(given["self"]):
             return True
         return self._on_cpu.run(given)
+
+
+def _stalls(self: Tensor, src: Tensor, non_blocking: bool = False) -> bool:
+    """Whether the host waits for a copy although it is asynchronous, as in cuda/streams.c."""
+    if not non_blocking or self.is_cuda == src.is_cuda:
+        return False
+    return not src.is_pinned() and src.nbytes > _STAGED_AT_ONCE if src.is_cpu else not self.is_pinned()

@@ -62,7 +62,7 @@ class OnCpu:
     def __init__(self, operator: OpOverload) -> None:
         self._operator, self._name, schema = operator, operator._opname, operator._schema.arguments
         self._defaults = {argument.name: argument.default_value for argument in schema}
-        self._written = [argument.name for argument in schema if argument.alias_info and argument.alias_info.is_write]
+        self.written = [argument.name for argument in schema if argument.alias_info and argument.alias_info.is_write]
         self._takes_numbers = torch._C._should_allow_numbers_as_tensors(self._name)
         self._is_random = torch.Tag.nondeterministic_seeded in operator.tags
 
@@ -70,7 +70,7 @@ class OnCpu:
         """Into the tensors that a dry run has made or would have changed. `numbers` are given in place of tensors."""
         converted = self._converted(given, numbers)
         values = self._compute(converted, given.get("generator"))
-        pairs = [(given[name], converted[name]) for name in self._written] or [(result, values)]
+        pairs = [(given[name], converted[name]) for name in self.written] or [(result, values)]
         for targets, sources in pairs:
             for target, source in zip(_as_list(targets), _as_list(sources), strict=False):  # Attention gives fewer.
                 is_wanted = isinstance(target, Tensor) and target.numel() and source is not None

@@ -125,6 +125,8 @@ def test_restoring_the_generator_replays_dropout():
         (lambda x: x[[0, 1]], 1),
         (lambda _: torch.ones(3).cuda(), 1),
         (lambda _: torch.ones(3).cuda(non_blocking=True), 0),
+        (lambda _: torch.ones(99_999).cuda(non_blocking=True), 1),
+        (lambda _: torch.ones(99_999).pin_memory().cuda(non_blocking=True), 0),
         (lambda x: x.where(x > 0, 0) @ x, 0),
     ],
 )
@@ -205,7 +207,9 @@ def test_attention_costs_the_pairs_that_see_each_other(window):
     with with_capacity(1e9, without_values=True), modelling() as seen:
         flash(bounds=(0, 1000, 8000), longest=7000, size=128, **reach)
     pairs = sum(min(token + 1, window or length) for length in lengths for token in range(length))
-    assert seen.kernel_seconds["_flash_attention_forward"] == pytest.approx(4 * pairs * 2 * 128 / clock.ATTENTION_FLOPS)
+    assert seen.kernel_seconds["_flash_attention_forward"] == pytest.approx(
+        4 * pairs * 2 * 128 / clock.ATTENTION_FLOPS[2]
+    )
 
 
 def test_the_bytes_are_those_that_an_operator_touches():
@@ -216,6 +220,16 @@ def test_the_bytes_are_those_that_an_operator_touches():
         torch.nn.functional.embedding(ids, weight)
     assert (product.operators, product.moved_bytes) == (2, 1000 * (2 + 4) + 4 * (1000 + 500_000 + 50_000))
     assert (lookup.operators, lookup.moved_bytes) == (1, 80 + 2 * 4000)
+
+
+@pytest.mark.parametrize(("options", "sweeps"), [({"fused": True}, 7), ({"foreach": True}, 21)])
+def test_an_optimizers_writes_are_counted(options, sweeps):
+    weight = ones(1 << 20, requires_grad=True)
+    weight.grad, optimizer = ones(1 << 20), torch.optim.AdamW([weight], **options)
+    optimizer.step()
+    with modelling() as seen:
+        optimizer.step()
+    assert seen.moved_bytes == pytest.approx(sweeps * weight.nbytes, rel=1e-3)
 
 
 def test_trls_kernel_has_a_stand_in_with_its_values():
