@@ -11,9 +11,11 @@ CPU = torch.device("cpu")
 
 
 def to_device(values: NDArray[Any] | Tensor, device: torch.device) -> Tensor:
-    """Only CUDA and ROCm are known to have read the source when a copy returns. MPS may read it after it is freed."""
+    """Only on CUDA and ROCm does it not wait. MPS could read the source after that has been freed."""
     source = values if isinstance(values, Tensor) else torch.from_numpy(values)
-    return source.to(device, non_blocking=device.type == "cuda")
+    if device.type == "cuda" and source.is_cpu:  # From pageable memory, a large copy would wait all the same.
+        return source.contiguous().pin_memory().to(device, non_blocking=True)
+    return source.to(device)
 
 
 def to_cpu(tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -21,8 +23,14 @@ def to_cpu(tensors: Sequence[Tensor]) -> list[Tensor]:
     fetched = list(tensors)
     for device in {tensor.device for tensor in tensors} - {CPU}:
         own = {place: tensor for place, tensor in enumerate(tensors) if tensor.device == device}
-        joined = torch.cat([tensor.detach().contiguous().view(-1).view(torch.uint8) for tensor in own.values()])
+        joined = torch.cat([_bytes_of(tensor) for tensor in own.values()])
         parts = joined.cpu().split([tensor.nbytes for tensor in own.values()])
         for (place, tensor), part in zip(own.items(), parts, strict=True):
-            fetched[place] = part.clone().view(tensor.dtype).view(tensor.shape)  # A clone is aligned for any type.
+            fetched[place] = torch.empty(tensor.shape, dtype=tensor.dtype, device=CPU)
+            _bytes_of(fetched[place]).copy_(part)
     return fetched
+
+
+def _bytes_of(tensor: Tensor) -> Tensor:
+    """A tensor with at most one element counts as contiguous whatever its strides, so they are set anew."""
+    return tensor.detach().contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8)

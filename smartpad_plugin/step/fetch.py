@@ -9,7 +9,7 @@ from ..device.copies import to_cpu
 
 
 def fetch(batches: Sequence[Any], numbers: Sequence[Any] = ()) -> tuple[list[Any], list[Any]]:
-    """Copies of the batches with their ids, labels, masks and positions on the CPU, and of `numbers`.
+    """Copies of the batches with their ids, labels, masks, positions and vectors on the CPU, and of `numbers`.
 
     Pixels and dense masks stay where they are.
     """
@@ -23,6 +23,6 @@ def fetch(batches: Sequence[Any], numbers: Sequence[Any] = ()) -> tuple[list[Any
 
 
 def _is_table(name: str, value: Any) -> bool:
-    if not torch.is_tensor(value) or value.ndim > 3:
+    if not torch.is_tensor(value) or value.ndim > 3 or value.requires_grad:
         return False
-    return not value.is_floating_point() or str(name).endswith(("ids", "labels", "mask"))
+    return value.ndim < 2 or not value.is_floating_point() or str(name).endswith(("ids", "labels", "mask"))

@@ -7,6 +7,7 @@ import torch
 
 from ...config.facts import RunFacts
 from ...data.collation.fields import IGNORE_INDEX, text_tokenizer
+from ...step.fetch import fetch
 from ..attachment import Attachment
 
 _ROWS = 16
@@ -27,7 +28,7 @@ class Supervision:
     def check_labels(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         batches, denominator = original(*args, **kwargs)
         if not self._done and batches:
-            self._look_at([_supervised(batch) for batch in batches])
+            self._look_at([_supervised(batch) for batch in fetch(batches)[0]])
         return batches, denominator
 
     def _look_at(self, labels: list[Any]) -> None:
