@@ -106,6 +106,7 @@ def _connect(attachment: Attachment) -> None:
         bridge.SAVE_CHECKPOINT: [attachment.budgeting.make_room, reporter.add_to_checkpoint],
     }
     bridge.connect(trainer, routes)
+    trainer.add_callback(steps)
     trainer.add_callback(reporter)
     if packing:
         attachment.count_packs = packer.count_packs

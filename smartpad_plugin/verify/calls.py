@@ -40,11 +40,14 @@ class GradientWatch:
         def note(gradient: torch.Tensor) -> None:
             self.findings.append(((gradient != 0) & gradient.isfinite()).any(-1).logical_and_(~real).any())
             if ends_step:
-                after_backward(lambda: self.check(to_cpu(self.findings)))
+                after_backward(self.wait_and_check)
 
         if rows.requires_grad:
             rows.register_hook(note)
         return rows
+
+    def wait_and_check(self) -> None:
+        self.check(to_cpu(self.findings))
 
     def check(self, findings: Sequence[torch.Tensor]) -> None:
         """`findings` are its own, on the CPU."""

@@ -345,3 +345,18 @@ def test_a_gradient_at_padding_in_any_micro_batch_stops_the_run_before_its_backw
     with pytest.raises(ConfigError, match="a gradient there"):
         record.trainer.train()
     assert len(returned) < 6
+
+
+@pytest.mark.parametrize("last", ["copied", "skipped"])
+def test_nor_does_it_slip_through_where_the_last_micro_batch_is_not_smartpads(trainer, last):
+    def wrapper(original, model, inputs, *rest):
+        if not record.trainer.accelerator.sync_gradients or record.trainer.state.global_step < 4:
+            return original(model, inputs, *rest)
+        return original(model, dict(inputs), *rest) if last == "copied" else torch.zeros(())
+
+    record = trainer(cls=ReadsAllLater, max_steps=5)
+    attach(record.trainer, **FLATTEN)
+    around(record.trainer, "training_step", wrapper)
+    with pytest.raises(ConfigError, match="a gradient there"):
+        record.trainer.train()
+    assert record.trainer.state.global_step == 4

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from accelerate.utils.memory import clear_device_cache
+from transformers import TrainerCallback
 
 from ...device.memory import is_out_of_memory
 from ...step.exchange import all_reduce_max, exchange_group, gather_samples
@@ -49,7 +50,7 @@ class _Step:
     """Whether another batch has added its gradients, which starting again would drop."""
 
 
-class Steps:
+class Steps(TrainerCallback):
     def __init__(self, attachment: Attachment, probes: ProbeCache) -> None:
         self._attachment, self._trainer, self._budgeting = attachment, attachment.trainer, attachment.budgeting
         self._probes, self._step, self._has_stepped = probes, _Step([]), False
@@ -74,6 +75,8 @@ class Steps:
             if not self._has_stepped:
                 tell_saving(attachment, step.batches)
             self._has_stepped = True
+        if not expected and self._trainer.accelerator.sync_gradients:  # DeepSpeed steps within this call.
+            self.on_pre_optimizer_step()
         within = step.within.training(step.turn == 0) if expected and step.within else nullcontext()
         drawn = (each["input_ids"].shape for each in step.batches)  # A wrapper may hand on a copy without positions.
         packed = attachment.isolates_packs and ("position_ids" in inputs or inputs["input_ids"].shape in drawn)
@@ -106,6 +109,11 @@ class Steps:
             if not expected:
                 return self._in_turn(model, [*step.batches[: step.turn], inputs], in_place)
             return self._watching(train, model, count, partial(self._train_step, train, model, step.builder, count))
+
+    def on_pre_optimizer_step(self, *args: Any, **kwargs: Any) -> None:
+        """Other code may have skipped or replaced the step's last micro-batch, whose backward pass would check this."""
+        if self._step.within:
+            self._step.within.watch.wait_and_check()
 
     def _builder(self, model: Any, batches: Sequence[Any]) -> PassBuilder | None:
         return self._probes.builder(model, batches, training=True, own_packs=self._attachment.isolates_packs)

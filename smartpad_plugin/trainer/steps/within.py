@@ -33,7 +33,7 @@ _HAS_STATE = (
 class WithinCalls:
     def __init__(self, attachment: Attachment, decision: Decision, calls: Calls) -> None:
         self._attachment, self._trainer, self._calls = attachment, attachment.trainer, calls
-        self.decision, self._watch = decision, GradientWatch()
+        self.decision, self.watch = decision, GradientWatch()
         self._ignores_padding = self._skips = False
         """What the probe has seen of the loss. It can tell the first only from a micro-batch that has padding."""
         self._calls.met_padding = True
@@ -44,8 +44,8 @@ class WithinCalls:
         unchecked = [is_first and not self._ignores_padding]
 
         def compute(original: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-            (fetched,), findings = fetch([inputs], self._watch.findings)
-            self._watch.check(findings)
+            (fetched,), findings = fetch([inputs], self.watch.findings)
+            self.watch.check(findings)
             if unchecked and unchecked.pop():
                 self._check(model, partial(bridge.prepared_loss_of, self._trainer, inputs, args, kwargs), fetched)
             self._calls.micro_batch = fetched
@@ -89,7 +89,7 @@ class WithinCalls:
                     self._attachment.run.log.info(
                         "some micro-batches keep their padding, since a label is on it or follows it"
                     )
-                tap = partial(self._watch.tap, self._trainer.accelerator.sync_gradients)
+                tap = partial(self.watch.tap, self._trainer.accelerator.sync_gradients)
                 stack.enter_context(self._calls.active(tap, self._ignores_padding and not is_odd))
                 stack.enter_context(self._skipping(inputs) if self._skips else nullcontext())
             yield
