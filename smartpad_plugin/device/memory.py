@@ -18,11 +18,16 @@ _SIGNS = {"alloc": 1, "free_requested": -1}
 
 def is_out_of_memory(error: BaseException | None) -> bool:
     """Also where another library has raised an error of its own from it."""
-    if error is None:
-        return False
-    says_so = isinstance(error, RuntimeError) and _OUT_OF_MEMORY.search(str(error))
+    chain: list[BaseException] = []
+    while error is not None and error not in chain:
+        chain.append(error)
+        error = error.__cause__
+    return any(map(_says_out_of_memory, chain))
+
+
+def _says_out_of_memory(error: BaseException) -> bool:
     known = isinstance(error, torch.OutOfMemoryError) or should_reduce_batch_size(error)
-    return bool(known or says_so or is_out_of_memory(error.__cause__))
+    return bool(known or (isinstance(error, RuntimeError) and _OUT_OF_MEMORY.search(str(error))))
 
 
 @dataclass(frozen=True)

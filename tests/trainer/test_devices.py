@@ -7,7 +7,7 @@ from transformers import DataCollatorWithFlattening
 
 from harness.compare import assert_same_training
 from harness.models import build_model
-from smartpad_plugin.device.memory import DeviceMemory
+from smartpad_plugin.device.memory import DeviceMemory, is_out_of_memory
 
 
 class LateCopies(TorchFunctionMode):
@@ -48,3 +48,9 @@ def test_an_xpu_is_read_through_torchs_own_module(monkeypatch):
     monkeypatch.setattr(torch.xpu, "get_per_process_memory_fraction", lambda _: 0.5)
     memory = DeviceMemory.of(torch.device("xpu", 0))
     assert (memory.capacity(), memory.held(), memory.peak(), memory.can_trace()) == (500, 0, 0, False)
+
+
+def test_an_error_that_is_its_own_cause_is_no_lack_of_memory():
+    error = ValueError("something else")
+    error.__cause__ = error
+    assert not is_out_of_memory(error)
