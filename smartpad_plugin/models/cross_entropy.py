@@ -94,6 +94,15 @@ class _AddsTo(torch.autograd.Function):
         return None, gradient
 
 
+def bytes_of_sums(layer: Any, vocabulary: int, targets: Targets) -> int:
+    """What the float32 sums over several chunks take, beyond the gradients of weights that are in 16 bits."""
+    halves = [weight for weight in layer.parameters() if weight.requires_grad and weight.itemsize == 2]
+    dtype = halves[0].dtype if halves and is_plain_linear(layer, layer.forward) else torch.float32
+    if len(targets.labels) <= _chunk_size(targets, vocabulary, dtype):
+        return 0
+    return 4 * sum(int(getattr(weight, "ds_numel", weight.numel())) for weight in halves)
+
+
 def finish_logits(logits: Tensor, support: ModelSupport) -> Tensor:
     if support.logit_scale != 1:
         logits = logits * support.logit_scale

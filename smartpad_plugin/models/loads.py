@@ -7,12 +7,13 @@ import torch
 
 from ..data.collation.fields import IGNORE_INDEX
 from ..step.media import Parts
-from ..step.memory import Load
+from ..step.memory import KNOWN_BYTES, Load
 from ..step.passes import Pass
 from ..step.spans import Spans
 from .bucketed import arrange
+from .cross_entropy import bytes_of_sums
 from .mixers import arrange_rows
-from .parts import text_config, uses_flash_attention
+from .parts import output_layer, text_config, uses_flash_attention
 from .runner import Models
 
 
@@ -39,7 +40,8 @@ def load_of_calls(inputs: Any, distinct: float = 1) -> Load:
 
 
 def load_of_pass(each: Pass, models: Models) -> Load:
-    config, given = text_config(next(iter(models.supports))), _tensors(each.inputs)
+    model, given = next(iter(models.supports)), _tensors(each.inputs)
+    config = text_config(model)
     fields = each.inputs | {f"inner {name}": own for name, own in (each.inner.inputs if each.inner else {}).items()}
     parts = {
         name: own if isinstance(own, Parts) else [own]
@@ -55,6 +57,8 @@ def load_of_pass(each: Pass, models: Models) -> Load:
     if each.targets:
         logits = len(each.targets.labels)
         load |= {"logits": logits, "logits of a chunk": min(logits, each.targets.host_positions)}
+        if (layer := output_layer(model)) is not None:
+            load[KNOWN_BYTES] = bytes_of_sums(layer, config.vocab_size, each.targets)
     if each.spans is None:
         return load | {"padded rows": 1, "scores": _scores(given["input_ids"], config)}
     if models.mixers and not models.restarts:

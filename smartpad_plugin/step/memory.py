@@ -16,6 +16,9 @@ Load = Mapping[str, float]
 Bytes = NDArray[np.float64]
 """For each number of layers that keep their activations, from none to all."""
 
+KNOWN_BYTES = "known bytes"
+"""The one count that is in bytes. It is added, and does not scale the rest."""
+
 MOST_READINGS = 64
 # For what no count shows, such as the loads of experts.
 _MARGIN = 1.04
@@ -73,7 +76,9 @@ class MemoryModel:
     def predict(self, load: Load, first: bool) -> Bytes | None:
         """None if the pass has something that no measured one had."""
         bounds = [
-            each.peaks * factor + self.gradient_bytes * (first and not each.first)
+            each.peaks * factor
+            + self.gradient_bytes * (first and not each.first)
+            + max(load.get(KNOWN_BYTES, 0) - each.load.get(KNOWN_BYTES, 0), 0)
             for each in self.readings
             if (factor := max(1, *_ratios(load, each.load))) < np.inf
         ]
@@ -82,7 +87,8 @@ class MemoryModel:
     def has_seen(self, load: Load, first: bool, kept: int) -> bool:
         """Whether a reading is so like this pass that measuring it would tell little."""
         for each in self.readings:
-            if each.typical and each.first == first and each.kept <= kept:
+            is_alike = each.first == first and each.load.get(KNOWN_BYTES) == load.get(KNOWN_BYTES)
+            if each.typical and is_alike and each.kept <= kept:
                 ratios = [1, each.peaks[kept] / max(each.peaks[each.kept], 1), *_ratios(load, each.load)]
                 if max(ratios) <= _NEAR * min(ratios):
                     return True
@@ -98,7 +104,8 @@ class MemoryModel:
 
 
 def _ratios(load: Load, known: Load) -> list[float]:
-    return [count / known[name] if known.get(name) else np.inf for name, count in load.items() if count]
+    counts = {name: count for name, count in load.items() if count and name != KNOWN_BYTES}
+    return [count / known[name] if known.get(name) else np.inf for name, count in counts.items()]
 
 
 def most_kept(peaks: Bytes, room: float) -> int:

@@ -8,6 +8,7 @@ import torch
 
 from harness.card import noting_plans
 from harness.compare import assert_close_in_bf16, assert_same_training
+from harness.gpu.memory import with_capacity
 from harness.models import build_model, changing
 from smartpad_plugin import attach
 from smartpad_plugin.device.memory import DeviceMemory
@@ -91,20 +92,58 @@ def test_a_peak_above_the_prediction_corrects_it_for_a_while(train, monkeypatch,
     assert (predicted[6] > 32e6) == (len(steps) > 1)
 
 
+def test_a_workspace_below_an_earlier_peak_is_found_in_time(train, monkeypatch):
+    monkeypatch.setattr(planning, "STEPS_BETWEEN_READINGS", 5)
+
+    def prepare(trainer):
+        def take(output):
+            torch.empty(8_000_000 * (trainer.state.global_step >= 4), device="cuda")
+            return output
+
+        torch.empty(10**8, device="cuda")
+        changing(trainer.model.model.norm, take)
+
+    ours = train(prepare=prepare, data=[{"input_ids": [5] * 40, "labels": [5] * 40}] * 8)
+    predicted = {plan.step: plan.predicted - ours.held for plan in ours.plans}
+    assert predicted[5] < 32e6 < predicted[6]
+
+
+@pytest.mark.simulated
+def test_the_float32_sum_of_a_second_chunk_is_foreseen(trainer):
+    """The samples of the last step are just too long for one chunk."""
+    rows, peaks = [[*range(at, at + 150 + 15 * (at >= 16))] for at in range(20)], []
+    data = [{"input_ids": ids, "labels": ids} for ids in rows]
+    options = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 4, "max_steps": 5}
+    with with_capacity(40e9, without_values=True):
+        with torch.device("cuda"):
+            model = build_model(vocab_size=128_256, hidden_size=2048, num_attention_heads=16).bfloat16()
+        ours = trainer(model, data, **options)
+        ours.trainer._get_train_sampler = lambda *_: range(len(data))
+        attach(ours.trainer, tokens_per_pass=4096)
+        note_peaks(ours.trainer, peaks)
+        with noting_plans() as plans:
+            ours.trainer.train()
+    assert peaks[-1] > peaks[-2] + 4e8
+    assert peaks[-1] <= plans[-1].predicted
+
+
+def note_peaks(trainer, peaks):
+    def measuring(original, *args, **kwargs):
+        torch.cuda.reset_peak_memory_stats()
+        loss = original(*args, **kwargs)
+        peaks.append(torch.cuda.max_memory_allocated())
+        return loss
+
+    around(trainer.accelerator, "backward", measuring)
+
+
 @pytest.mark.parametrize("profiled", [False, True], ids=["by the allocator's history", "while a profiler has that"])
 def test_the_peak_is_as_foreseen(trainer, samples, profiled):
     options = {"data": samples(32, 100, 200), "max_steps": 4, "bf16": True, **ONE_BY_EIGHT}
     stock, ours = (trainer(build_model(num_hidden_layers=4, hidden_size=96), **options) for _ in range(2))
     stock.trainer.train()
     attach(ours.trainer, tokens_per_pass=512)
-    peaks = []
-
-    def measuring(original, *args, **kwargs):
-        torch.cuda.reset_peak_memory_stats()
-        original(*args, **kwargs)
-        peaks.append(torch.cuda.max_memory_allocated())
-
-    around(ours.trainer.accelerator, "backward", measuring)
+    note_peaks(ours.trainer, peaks := [])
     torch.cuda.memory._record_memory_history("all" if profiled else None, context=None)
     try:
         with noting_plans() as plans:

@@ -28,6 +28,7 @@ from .room import STEPS_TO_FORGET, Room
 _FILLS_A_CPU = 256
 # Where ranks go only a little beyond what they have survived, a pass that comes near that bound is always measured.
 _BOLD = 1.1
+STEPS_BETWEEN_READINGS = 50
 
 
 class _Attached(Protocol):
@@ -234,7 +235,10 @@ class MemoryPlan:
             self.has_grown |= kept > self._bounds()[2]
         self._predicted = predicted = inf if peaks is None else float(peaks[kept])
         is_new = len(model.readings) < MOST_READINGS and not model.has_seen(load, first, kept)
-        measures = is_new or predicted >= room.needed or (self._together and predicted > _BOLD * room.survived)
+        is_due = self.device is not None and first and self._training and self._is_due()
+        measures = (
+            is_new or is_due or predicted >= room.needed or (self._together and predicted > _BOLD * room.survived)
+        )
         shape = shape_of(each, inputs)
         timeline = Timeline(self.device, self._trainer.args.device, held) if measures else None
         before = self._device_peak()
@@ -255,6 +259,10 @@ class MemoryPlan:
             available = f"`smartpad.memory_limit` allows {room.limit:,}"
             raise does_not_fit(self._attachment.facts, shape, f"{peak:,}", available, self._how(kept))
         self._tell(each, kept, predicted)
+
+    def _is_due(self) -> bool:
+        """The device shows no peak below an earlier one, so a pass is measured now and then."""
+        return bool(self._trainer.state.global_step % STEPS_BETWEEN_READINGS == 0)
 
     def _learn(self, held: int, peak: int, timeline: Timeline | None, reading: Reading) -> None:
         trainer, model, typical = self._trainer, self._model, self._trainer.state.global_step != self._first_step
