@@ -2,10 +2,7 @@
 
 import json
 import os
-import sys
 from collections.abc import Mapping
-from contextlib import suppress
-from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +10,6 @@ from ..hookspecs import hookimpl
 
 SCHEMA_VERSION = 1
 FILE_NAME = "smartpad_report.json"
-_LISTED = ("smartpad", "llamafactory", "axolotl", "transformers", "accelerate", "trl", "torch", "deepspeed", "torchao")
 
 
 @hookimpl
@@ -33,11 +29,3 @@ def write_atomically(path: Path, text: str) -> None:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
-
-
-def versions() -> dict[str, str]:
-    found = {"python": sys.version.split()[0]}
-    for name in _LISTED:
-        with suppress(PackageNotFoundError):
-            found[name] = version(name)
-    return found

@@ -13,6 +13,7 @@ from ..errors import ConfigError
 from ..planning.plan import Plan
 from ..planning.planner import make_plan
 from ..plugins import create_manager
+from ..report.versions import untested, versions
 from ..run import RankZeroLog, Run, supported
 from ..verify.facts import COUNT_LABELS
 from . import bridge
@@ -63,6 +64,8 @@ def attach_run(trainer: Any, run: Run) -> Plan:
             run.log.warning(warning)
         return make_plan(run.facts, run.settings, run.manager)
 
+    if too_new := untested(versions()):
+        run.log.warning(too_new)
     attachment = Attachment(trainer, run)
     round_completions(attachment)
     _connect(attachment)

@@ -12,7 +12,8 @@ from ..planning.decision import Transform
 from ..plugins import each_plugin
 from ..report.advice import padding_advice, savings
 from ..report.counts import Counts
-from ..report.file import SCHEMA_VERSION, versions
+from ..report.file import SCHEMA_VERSION
+from ..report.versions import versions
 from .attachment import Attachment
 
 # The totals are saved in trainer_state.json as plain data, so a checkpoint still loads without smartpad.

@@ -10,7 +10,7 @@ from typing import Any
 
 from ..config.facts import RunFacts
 from ..report.counts import Counts
-from ..report.file import versions
+from ..report.versions import versions
 from .judge import Excuse, judge
 from .process import OnProgress, run_task
 from .sides import Side, differing_keys
