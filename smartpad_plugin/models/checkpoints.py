@@ -19,7 +19,6 @@ Watch = Callable[[int, Callable[..., Any], Callable[..., Any]], Any]
 """Gets a checkpointed layer's number, its function, and what checkpoints a function with the call's arguments."""
 
 _FLAG, _FUNCTION, _OF_WRAPPER = "gradient_checkpointing", "_gradient_checkpointing_func", "checkpoint_fn"
-_PLAIN = partial(checkpoint, use_reentrant=False)
 
 
 class Layers:
@@ -90,13 +89,11 @@ class Layers:
                     if function and _kind(layer) in {"plain", *self._kinds} - {"other"}:
                         stack.enter_context(shadowed(layer, **{name: partial(_keep, function)}))
                     continue
-                if function is None:  # The parent's flag turns its cache off, which a second run would fill again.
-                    for each in (layer, parent) if hasattr(parent, _FLAG) else (layer,):
-                        stack.enter_context(shadowed(each, **{_FLAG: True, _FUNCTION: _PLAIN}))
+                if function is None:
+                    stack.enter_context(shadowed(layer, **{_FLAG: True, _FUNCTION: _added}))
                 if watch:
-                    stack.enter_context(
-                        shadowed(layer, **{name: partial(_watched, watch, number, layer, function or _PLAIN)})
-                    )
+                    watched = partial(_watched, watch, number, layer, function)
+                    stack.enter_context(shadowed(layer, **{name: watched}))
             return forward(*args, **kwargs)
 
 
@@ -132,6 +129,21 @@ def _below_the_host(function: Any) -> Any:
     return getattr(function, "__wrapped__", function) if wrapper else function
 
 
+def _added(function: Any, /, *args: Any) -> Any:
+    function, args = _without_cache(function, args)
+    return checkpoint(function, *args, use_reentrant=False)
+
+
+def _without_cache(function: Any, args: tuple[Any, ...]) -> tuple[Any, tuple[Any, ...]]:
+    """A layer that runs again would fill the cache twice. The model keeps its cache, on which its masks depend."""
+    emptied = {name: None for name, value in function.keywords.items() if _is_cache(value)}
+    return partial(function, **emptied), tuple(None if _is_cache(value) else value for value in args)
+
+
+def _is_cache(value: Any) -> bool:
+    return any(cls.__name__.endswith("Cache") for cls in type(value).__mro__)  # Some hybrids have a class of their own.
+
+
 def _keep(stock: Any, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Unless an input asks for a gradient, reentrant checkpointing gives a layer none. It then stays."""
     reentrant = isinstance(stock, partial) and stock.keywords.get("use_reentrant") is not False
@@ -141,6 +153,9 @@ def _keep(stock: Any, function: Callable[..., Any], /, *args: Any, **kwargs: Any
 
 
 def _watched(watch: Watch, number: int, layer: Any, stock: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if stock is None:
+        stock, (function, args) = partial(checkpoint, use_reentrant=False), _without_cache(function, args)
+
     def checkpointed(given: Callable[..., Any]) -> Any:
         # The hosts' wrappers find the layer through a partial of a bound method.
         return stock(partial(MethodType(lambda _, *own, **named: given(*own, **named), layer)), *args, **kwargs)

@@ -6,6 +6,7 @@ import pytest
 import torch
 from transformers import DataCollatorWithFlattening, DataCollatorWithPadding, TrainerCallback
 
+from harness.card import noting_plans
 from harness.compare import assert_close_in_bf16, assert_same_training, samples_in
 from harness.flash import standing_in_for_flash, use_flash
 from harness.models import build_model
@@ -209,4 +210,18 @@ def test_a_head_that_calls_its_decoder_itself(both):
         partial(build_model, "opt", ffn_dim=96, word_embed_proj_dim=48, dropout=0.0), options=FLATTENING
     )
     assert "batching = flatten" in line
+    assert_same_training(ours, stock)
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2"], ids=["the cache by name", "by position"])
+@pytest.mark.parametrize("settings", [{}, {"skip_unlabelled": False, "tokens_per_pass": None}], ids=str)
+def test_an_added_checkpoint_leaves_the_cache_on_and_so_a_packs_samples_together(trainer, settings, kind):
+    model = partial(build_model, kind, attn_pdrop=0.0, resid_pdrop=0.0, embd_pdrop=0.0)
+    stock, ours = (trainer(model(), options=FLATTENING, max_steps=2) for _ in range(2))
+    attach(ours.trainer, memory_limit="1GB", **settings)
+    with noting_plans() as plans:
+        for record in (stock, ours):
+            record.trainer.model.config.use_cache = True
+            record.trainer.train()
+    assert plans[0].kept == 0
     assert_same_training(ours, stock)
