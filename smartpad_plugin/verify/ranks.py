@@ -3,10 +3,11 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
-from traceback import walk_tb
+from traceback import clear_frames, walk_tb
 from typing import Any, TypeVar
 
 import torch.distributed as dist
+from accelerate.utils.memory import clear_device_cache
 
 from ..device.memory import is_out_of_memory
 from ..errors import SmartPadError
@@ -18,7 +19,7 @@ WAIT_FOR_PEERS = 30
 """Seconds. Ranks that share weights run in step, so they meet the same error within a layer of each other."""
 WAIT_FOR_INDEPENDENT_PEERS = 300
 """The others finish the whole check first, unless the model has a collective of its own."""
-_CALLS_OTHERS = ("_call_impl", "_engine_run_backward", "loss_of", "prepared_loss_of", "_watch")
+_CALLS_OTHERS = ("_call_impl", "_engine_run_backward", "loss_of", "prepared_loss_of")
 
 
 @dataclass(frozen=True)
@@ -33,11 +34,12 @@ class Ranks:
         try:
             reason = check()
         except Exception as error:  # Whatever a model raises here, the host's layout may still work.
-            failure = error
             if _is_ours(error):
                 self.log.own_error(error)
             said = str(error).strip().partition("\n")[0][:160]
-            reason = f"the probe failed ({type(error).__name__}: {said})"
+            reason, failure = f"the probe failed ({type(error).__name__}: {said})", _without_locals(error)
+        if is_out_of_memory(failure):
+            clear_device_cache(garbage_collection=True)  # A checkpoint's graph refers to itself.
         if not has_peers():
             return reason
         if failure:
@@ -51,6 +53,15 @@ class Ranks:
         if failed and self.share_weights and len(failed) < len(answers):
             raise _stopped(_on_rank(failed[0], answers[failed[0]][0])) from failure
         return next((reason for reason, _ in answers if reason), None)
+
+
+def _without_locals(error: Exception) -> Exception:
+    """Its traceback would keep every tensor of the failed pass."""
+    cause: BaseException | None = error
+    while cause:
+        clear_frames(cause.__traceback__)
+        cause = cause.__context__
+    return error
 
 
 def _is_ours(error: Exception) -> bool:
