@@ -5,6 +5,8 @@ from contextlib import contextmanager
 from functools import partial, update_wrapper
 from typing import Any
 
+from .errors import SmartPadError
+
 
 class _Wrapper(partial[Any]):
     pass
@@ -24,10 +26,39 @@ def _call_class(owner: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
 
 @contextmanager
 def routed(owner: Any, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
-    """Route `owner.name(...)` through `wrapper(inner, ...)` for the length of the block."""
-    method = getattr(owner, name)
-    with shadowed(owner, **{name: update_wrapper(_Wrapper(wrapper, method), method, updated=())}):
+    """Route `owner.name(...)` through `wrapper(inner, ...)` for the length of the block.
+
+    A method that other code sets meanwhile stays. Unless it calls this one, that is an error.
+    """
+    method, attributes = getattr(owner, name), vars(owner)
+    before = {name: attributes[name]} if name in attributes else {}
+    is_open, is_wrapped = True, False
+
+    def call(inner: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        nonlocal is_wrapped
+        is_wrapped = is_wrapped or not _is_over(attributes.get(name), patch)
+        return wrapper(inner, *args, **kwargs) if is_open else inner(*args, **kwargs)
+
+    attributes[name] = patch = update_wrapper(_Wrapper(call, method), method, updated=())
+    try:
         yield
+    finally:
+        is_open = False
+        if is_intact := attributes.get(name) is patch:
+            del attributes[name]
+            attributes.update(before)
+    if not (is_intact or is_wrapped):
+        raise SmartPadError(
+            f"other code replaced `{type(owner).__name__}.{name}` while smartpad had patched it, so this pass may be "
+            "wrong. Have that code run before or between steps, or set `smartpad.batching: host`."
+        )
+
+
+def _is_over(method: Any, patch: Any) -> bool:
+    """Whether `method` is this patch, or more of smartpad's around it."""
+    while isinstance(method, _Wrapper) and method is not patch:
+        method = method.args[-1]
+    return method is patch
 
 
 @contextmanager

@@ -17,7 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ..config.facts import RunFacts
 from ..device.copies import to_device
-from ..models.parts import is_sharded
+from ..models.parts import is_sharded, unwrap_model
 from ..origins import overrides
 from ..seams import around, remove_wrappers, routed, shadowed, swapped
 from ..verify.facts import COUNT_LABELS, offloads
@@ -56,6 +56,11 @@ def dropping_unused_columns(trainer: Any, collator: Callable[..., Any]) -> Any:
 
 def sampling_evaluation_by(trainer: Any, sampler_of: Callable[[Any], Any]) -> AbstractContextManager[None]:
     return swapped(trainer, **{GET_EVAL_SAMPLER: sampler_of})
+
+
+def set_training_mode(model: Any) -> None:
+    if not (unwrap_model(model) or model).training:
+        model.train()
 
 
 def count_labels(trainer: Any, batches: Sequence[Any]) -> Any:
