@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel, TrainerCallback
 
+from smartpad_plugin import read_only
 from smartpad_plugin.arrays import Ints
 from smartpad_plugin.seams import around
 
@@ -55,7 +56,7 @@ class Meter(TrainerCallback):
         around(trainer, "get_batch_samples", fetch)
         model = next(module for module in trainer.model.modules() if isinstance(module, PreTrainedModel))
         if self.hooks:
-            model.base_model.register_forward_pre_hook(note, with_kwargs=True)
+            model.base_model.register_forward_pre_hook(read_only(note), with_kwargs=True)
         trainer.add_callback(self)
 
     def on_step_begin(self, *args: Any, **kwargs: Any) -> None:

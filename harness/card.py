@@ -7,6 +7,7 @@ from unittest import mock
 
 import torch
 
+from smartpad_plugin import read_only
 from smartpad_plugin.trainer.memory.planning import MemoryPlan
 
 from .memory import Peak
@@ -61,5 +62,5 @@ def count_layer_calls(trainer: Any) -> list[tuple[int, int]]:
 
     for name, module in trainer.model.named_modules():
         if name.endswith(".input_layernorm"):
-            module.register_forward_pre_hook(note)
+            module.register_forward_pre_hook(read_only(note))
     return calls

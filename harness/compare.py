@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from smartpad_plugin import read_only
+
 from .watch import Record, in_probe
 
 TOLERANCE = 1e-4
@@ -49,7 +51,7 @@ def sample_losses(trainer: Any) -> dict[tuple[int, ...], float]:
             loss = torch.nn.functional.cross_entropy(output.logits[row, span[:-1]], batch["labels"][row, span[1:]])
             losses[tuple(batch["input_ids"][row, span].tolist())] = loss.item()
 
-    trainer.model.register_forward_hook(note, with_kwargs=True)
+    trainer.model.register_forward_hook(read_only(note), with_kwargs=True)
     return losses
 
 

@@ -13,7 +13,7 @@ import torch
 from tokenizers import Tokenizer, models
 from transformers import DataCollatorForSeq2Seq, PreTrainedTokenizerFast, Trainer, TrainerCallback, TrainingArguments
 
-from smartpad_plugin import attach
+from smartpad_plugin import attach, read_only
 
 from .shrink import tiny_model
 from .shrink_rules import BOS, EOS, LONGEST, PAD, VOCABULARY
@@ -58,7 +58,7 @@ class Training(TrainerCallback):
     layout_line: str = ""
 
     def on_step_begin(self, *args: Any, model: Any, **kwargs: Any) -> None:
-        self._hook = model.register_forward_pre_hook(self._note, with_kwargs=True)
+        self._hook = model.register_forward_pre_hook(read_only(self._note), with_kwargs=True)
 
     def on_step_end(self, *args: Any, **kwargs: Any) -> None:
         self._hook.remove()

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel, Trainer
 
+from smartpad_plugin import read_only
 from smartpad_plugin.models.parts import output_layer
 from smartpad_plugin.seams import around
 
@@ -113,10 +114,10 @@ class Record:
             around(trainer, "compute_loss", partial(self._note_inputs, trainer))
             return
         inner = next(module for module in trainer.model.modules() if isinstance(module, PreTrainedModel))
-        inner.base_model.register_forward_pre_hook(note_layers, with_kwargs=True)
+        inner.base_model.register_forward_pre_hook(read_only(note_layers), with_kwargs=True)
         if inner.get_output_embeddings() is not None:
-            output_layer(inner).register_forward_pre_hook(note_output)
-        trainer.model.register_forward_pre_hook(note, with_kwargs=True)
+            output_layer(inner).register_forward_pre_hook(read_only(note_output))
+        trainer.model.register_forward_pre_hook(read_only(note), with_kwargs=True)
 
     def _note_inputs(self, trainer: Any, original: Callable[..., Any], model: Any, inputs: Any, **options: Any) -> Any:
         if self.trains:

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from .hooktypes import Loss as Loss
     from .hooktypes import Medium as Medium
     from .hooktypes import ModelSupport as ModelSupport
+    from .origins import read_only as read_only
     from .planning.plan import Plan as Plan
     from .planning.planner import make_plan as make_plan
     from .toolkit import create_padding_mask as create_padding_mask
@@ -43,6 +44,7 @@ _EXPORTS = {
     "errors": "ConfigError SmartPadError",
     "hookspecs": "hookimpl",
     "hooktypes": "Constraint Loss Medium ModelSupport",
+    "origins": "read_only",
     "planning.plan": "Plan",
     "planning.planner": "make_plan",
     "toolkit": "create_padding_mask create_position_ids length_sorted_batches pad_sequences padding_ratio",

@@ -2,14 +2,17 @@
 
 import dis
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
 from functools import cache, partial
 from itertools import pairwise
 from types import CodeType
-from typing import Any
+from typing import Any, TypeVar, cast
 
 from .seams import innermost
 
+HookT = TypeVar("HookT", bound=Callable[..., Any])
+
+_READ_ONLY = "_smartpad_read_only"
 KNOWN = frozenset(
     {"builtins", "contextlib", "functools", "torch", "transformers", "accelerate", "deepspeed", "peft", "trl"}
     | {"axolotl", "ringmaster", "llamafactory", "smartpad_plugin", "smartpad_axolotl", "smartpad_llamafactory"}
@@ -17,15 +20,40 @@ KNOWN = frozenset(
 )
 
 
-def is_foreign(code: Any) -> bool:
+def is_foreign(code: Any, also_known: Collection[str] = ()) -> bool:
     """Whether a class or a callable, or anything that it wraps, was written outside the known packages."""
     code = innermost(code)
-    if inner := code.func if isinstance(code, partial) else getattr(code, "__func__", getattr(code, "fget", None)):
-        own = is_foreign(inner)
+    if inner := _inner(code):
+        own = is_foreign(inner, also_known)
     else:  # `functools.wraps` copies `__module__` from the wrapped function, but not the globals.
         module = getattr(code, "__globals__", {}).get("__name__") or getattr(code, "__module__", "builtins")
-        own = str(module).partition(".")[0] not in KNOWN
-    return own or (hasattr(code, "__wrapped__") and is_foreign(code.__wrapped__))
+        is_named = f"{module}.".startswith(tuple(f"{package}." for package in also_known))
+        own = not is_named and str(module).partition(".")[0] not in KNOWN
+    return own or (hasattr(code, "__wrapped__") and is_foreign(code.__wrapped__, also_known))
+
+
+def _inner(code: Any) -> Any:
+    return code.func if isinstance(code, partial) else getattr(code, "__func__", getattr(code, "fget", None))
+
+
+def read_only(hook: HookT) -> HookT:
+    """Return `hook`, marked as one that only watches: it changes no tensor, and nothing that training reads.
+
+    smartpad then acts as it would without the hook, which sees smartpad's passes and the probe's calls.
+    """
+    if not callable(hook):
+        raise TypeError(f"smartpad: read_only() takes a hook, not {type(hook).__name__}. Call it before registering.")
+    marked: Any = hook if hasattr(hook, "__dict__") and not inspect.ismethod(hook) else partial(hook)
+    vars(marked)[_READ_ONLY] = marked  # `functools.wraps` would copy a plain flag to a wrapper.
+    return cast(HookT, marked)
+
+
+def is_read_only(hook: Any) -> bool:
+    if getattr(hook, _READ_ONLY, None) is hook:
+        return True
+    if inner := _inner(hook):
+        return is_read_only(inner)
+    return not inspect.isroutine(hook) and inspect.ismethod(hook.__call__) and is_read_only(hook.__call__)
 
 
 @cache

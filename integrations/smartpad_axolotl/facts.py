@@ -80,9 +80,10 @@ def _attention(keys: Keys) -> str:
 
 
 def _expected(keys: Keys, plugins: object) -> TrainerFacts:
+    adapter = "ADAPTION_PROMPT" if keys.text("adapter") == "llama-adapter" else None
     return TrainerFacts(
         _loss(keys, plugins),
-        (ModelFacts(attention=_attention(keys), checkpointing=_checkpointing(keys)),),
+        (ModelFacts(attention=_attention(keys), checkpointing=_checkpointing(keys), unread_adapter=adapter),),
         router_loss=keys.block("model_config").flag("output_router_logits"),
         tensor_parallel=(keys.count("tensor_parallel_size") or 1) > 1,
         offloads=_is_on(keys, "activation_offloading") or _is_on(keys, "layer_offloading"),

@@ -55,6 +55,17 @@ def _read_limit(value: object) -> int | str:
     return values.size(f"{BLOCK_KEY}.memory_limit", value, "auto, a size such as 20GB or 20GiB, or a number of bytes")
 
 
+def _read_packages(value: object) -> tuple[str, ...]:
+    """A string may hold several, as LLaMA-Factory's own lists do."""
+    listed = [] if values.is_null(value) else value.strip("[] ").split(",") if isinstance(value, str) else value
+    if isinstance(listed, list | tuple) and all(isinstance(name, str) for name in listed):
+        names = tuple(filter(None, (name.strip("'\" ") for name in listed)))
+        if all(part.isidentifier() for name in names for part in name.split(".")):
+            return names
+    accepted = "a list of packages by the names that `import` takes, such as [my_tracker, __main__]"
+    raise bad_value(f"{BLOCK_KEY}.read_only_hooks", value, accepted)
+
+
 class Settings(BaseModel):
     """Validated settings. docs/settings.md describes each."""
 
@@ -76,6 +87,7 @@ class Settings(BaseModel):
     share_prefixes: bool | Literal["auto"] = "auto"
     checkpointing: Literal["auto", "host"] = "auto"
     memory_limit: Annotated[int | Literal["auto"], BeforeValidator(_read_limit)] = "auto"
+    read_only_hooks: Annotated[tuple[str, ...], BeforeValidator(_read_packages)] = ()
 
     @property
     def packs_evaluation(self) -> bool:

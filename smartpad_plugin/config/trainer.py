@@ -34,6 +34,8 @@ class ModelFacts:
     recurrent: bool = False
     batch_norm: bool = False
     row_adapter: bool = False
+    unread_adapter: str | None = None
+    """A method of PEFT's that smartpad has not read."""
     zero_3: bool = False
     towers: bool = False
     checkpointing: Checkpointing = "off"
@@ -73,7 +75,7 @@ class TrainerFacts:
     fp8_in_evaluation: bool = False
     updates_in_backward: bool = False
     trusts_remote_code: bool = False
-    acting_hook: str | None = None
+    unknown_hook: str | None = None
     """Like the next three, this names foreign code."""
     logit_hook: str | None = None
     sees_micro_batches: str | None = None

@@ -10,13 +10,12 @@ import torch
 
 from ..errors import SmartPadError
 from ..hooktypes import ModelSupport
-from ..origins import is_foreign
 from ..seams import routed, swapped
 from ..step.calls import Call, flat_call, read_rows
 from ..step.layout import StepLayout
 from .attention import attending_by_span
 from .flatten import go_in, into_rows
-from .hooks import inner_hooks
+from .hooks import has_unknown_hook
 from .mixers import find_mixers, in_rows
 from .parts import text_config, unwrap_model, uses_flash_attention
 
@@ -39,6 +38,7 @@ class Calls:
     varlen: bool
     takes_left: bool = True
     """Whether the models count a left-padded row's positions from its first column."""
+    read_only_packages: Sequence[str] = ()
     last: Call | None = None
     """The call that is running or has just run, if it was flattened."""
     micro_batch: Any = None
@@ -79,8 +79,9 @@ class Calls:
             stack.enter_context(swapped(self, _tap=tap, _takes_padding=takes_padding, _insists=insists))
             for model in dict.fromkeys(map(unwrap_model, self.models)):
                 running: list[ExitStack] = []
-                known, backbone = set(inner_hooks(model.base_model)), model.base_model
-                before, after = partial(self._go_in, model, known, running), partial(self._come_out, model, running)
+                stack.callback(_close_all, running)  # After Ctrl-C, torch calls no hook.
+                before, after = partial(self._go_in, model, running), partial(self._come_out, model, running)
+                backbone = model.base_model
                 stack.enter_context(backbone.register_forward_pre_hook(before, with_kwargs=True, prepend=True))
                 stack.enter_context(backbone.register_forward_hook(after, prepend=True, always_call=True))
                 if model.can_generate():
@@ -105,13 +106,11 @@ class Calls:
         with swapped(self, _tap=None):
             return generate(*args, **kwargs)
 
-    def _go_in(
-        self, model: Any, known: set[int], running: list[ExitStack], backbone: Any, args: Any, kwargs: dict[str, Any]
-    ) -> Any:
+    def _go_in(self, model: Any, running: list[ExitStack], backbone: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         ids: Any = args[0] if args else kwargs.get("input_ids")
         single = ids.shape[1] if torch.is_grad_enabled() and getattr(ids, "shape", ())[:-1] == (1,) else 0
         # A hook that the loss has just put on a layer expects rows.
-        hooked = any(key not in known and is_foreign(hook) for key, hook in inner_hooks(backbone).items())
+        hooked = has_unknown_hook(backbone, self.read_only_packages)
         self.last = call = self._flat(model, ids, kwargs) if self._tap and len(args) < 2 and not hooked else None
         if call is None:
             if self._taken.setdefault(single, False) and (
@@ -175,6 +174,11 @@ class Calls:
     def _close(self) -> None:
         self._in_backward.close()
         self._open.clear()
+
+
+def _close_all(stacks: list[ExitStack]) -> None:
+    while stacks:
+        stacks.pop().close()
 
 
 def after_backward(callback: Callable[[], None]) -> None:

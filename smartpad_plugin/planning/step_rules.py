@@ -18,8 +18,10 @@ Rule = tuple[Any, ...]
 """A reason or something false, and then each `Change` that it rules out."""
 
 UNVOUCHED = "the loss may read padding, unless `batching: flatten` says that it does not"
+UNKNOWN_HOOK = "may change the training, unless `read_only` or `smartpad.read_only_hooks` says that it only watches"
 
 _ALL = get_args(Transform)
+_AS_THE_HOST = (*_ALL, "pad", "probe", "keep", "recompute")
 _STEP = ("step", "skip")
 _PAIR_STAGES = ("dpo", "ipo", "orpo", "simpo", "rm")
 _NEEDS_HOOKS = "under `torch_compile`, smartpad joins samples only for a plain text model with its own loss"
@@ -127,7 +129,7 @@ def _for_trainer(trainer: TrainerFacts, loss: Loss, decision: Decision) -> Itera
     scales = "Transformer Engine keeps FP8 on in evaluation, so a probe would change its scales"
     yield trainer.fp8_in_evaluation and scales, *_ALL, "probe"
     yield len(trainer.models) > 1 and "the loss uses a reference model, which gets no boundaries", "isolate"
-    yield trainer.acting_hook and f"the hook `{trainer.acting_hook}` may change or keep a tensor", *_ALL, "pad"
+    yield trainer.unknown_hook and f"the hook `{trainer.unknown_hook}` {UNKNOWN_HOOK}", *_AS_THE_HOST
     yield trainer.logit_hook and f"the forward hook `{trainer.logit_hook}` may read the logits", "skip"
     yield trainer.counts_labels and f"{trainer.counts_labels} may count padding", "pad"
     yield loss.caveat, "regroup"
@@ -146,6 +148,7 @@ def _for_trainer(trainer: TrainerFacts, loss: Loss, decision: Decision) -> Itera
 def _for_model(model: ModelFacts, trainer: TrainerFacts, decision: Decision) -> Iterator[Rule]:
     config, support, flash = model.config, model.support, "flash" in model.attention
     yield _OTHER_KINDS.get(model.kind), *_ALL, "pad", "isolate", "probe"
+    yield model.unread_adapter and f"smartpad has not read PEFT's {model.unread_adapter}", *_AS_THE_HOST
     yield model.batch_norm and "batch normalisation mixes the samples of a micro-batch", *_ALL, "pad"
     balances = config.get("output_router_logits") and config.get("router_aux_loss_coef", 1)
     yield balances and _BALANCE_LOSS, "step", "pad"
@@ -195,7 +198,6 @@ def _for_memory(run: RunFacts, trainer: TrainerFacts, loss: Loss) -> Iterator[Ru
     yield offloads and "the run offloads or checkpoints in a way of its own", *both
     yield run.fp8 and run.fp8.backend == "te" and "Transformer Engine recomputes outside FP8", *both
     yield model.foreign_code and f"{model.foreign_code} is code that smartpad does not know", *both
-    yield trainer.acting_hook and f"the hook `{trainer.acting_hook}` may change or keep a tensor", *both
     yield model.batch_norm and "batch normalisation would count a recomputed batch twice", *both
     yield not model.can_checkpoint and "the model does not support gradient checkpointing", *both
     yield model.checkpointing == "off" and "gradient checkpointing is off", "keep"

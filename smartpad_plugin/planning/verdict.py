@@ -5,7 +5,7 @@ from typing import NamedTuple
 from ..config.facts import FLATTENERS, RunFacts
 from .decision import Decision
 from .plan import Plan
-from .step_rules import UNVOUCHED
+from .step_rules import UNKNOWN_HOOK, UNVOUCHED
 
 CHANGES_THE_CURVE = "but that changes the loss curve"
 
@@ -118,6 +118,8 @@ def _remedy(decision: Decision, facts: RunFacts, ruled_out: str | None) -> str:
     settings = decision.settings
     if not ruled_out and (settings.batching == "host" or settings.padding_side == "left"):
         return f"Set `smartpad.{'batching' if settings.batching == 'host' else 'padding_side'}: auto` to change that."
+    if ruled_out and ruled_out.endswith(UNKNOWN_HOOK):
+        return "If it does, register `smartpad_plugin.read_only(hook)`, or list its package in that setting."
     if ruled_out == UNVOUCHED:
         return "If that loss reads no padded position, `smartpad.batching: flatten` removes the padding."
     if setting := (facts.host_layout if facts.keeps_layout else None) or facts.batch_effect:

@@ -75,11 +75,15 @@ class Samples:
     def over_labels(self, counts: Sequence[float | None]) -> "Samples":
         """Weigh by a count of labels for each micro-batch. Where that is None, by the micro-batch's own labels."""
         if None in counts:
-            before = np.concatenate([[0], self.labelled.cumsum()])
-            labels = (before[self.starts + self.lengths] - before[self.starts]).sum(axis=1)
-            own = np.add.reduceat(labels, np.cumsum([0, *self.sizes[:-1]])).tolist()
+            own = self.labels_by_micro_batch().tolist()
             counts = [drawn if count is None else count for count, drawn in zip(counts, own, strict=True)]
         return replace(self, denominators=np.repeat([float(count or 1) for count in counts], self.sizes))
+
+    def labels_by_micro_batch(self) -> Ints:
+        before = np.concatenate([[0], self.labelled.cumsum()])
+        labels = (before[self.starts + self.lengths] - before[self.starts]).sum(axis=1)
+        counts: Ints = np.add.reduceat(labels, np.cumsum([0, *self.sizes[:-1]]))
+        return counts
 
     @property
     def host_positions(self) -> int:

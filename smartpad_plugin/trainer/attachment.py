@@ -40,7 +40,7 @@ class Attachment:
         """Whether that came to light only when loaders were running."""
         self.configured: Plan
         """The plan before any rule has taken its padding away. It is the same on every rank, and passes follow it."""
-        self.changes = Changes()
+        self.changes = Changes(run.settings.read_only_hooks)
         self.plan: Plan
         self._make_plan()
         self.memory = MemoryPlan(self)
@@ -76,11 +76,11 @@ class Attachment:
         longest = longest_row(trainer, self.facts, rounding)
         return Checks(trainer, self.run, self.facts, rounding, self.pad_id, self.loss(), longest, training, hooks)
 
-    def review(self, model: Any, training: bool = False) -> None:
+    def review(self, training: bool = False) -> None:
         """Apply the rules again if the run has changed on any rank. Collective."""
         training = training or self.trainer.is_in_train
         if all_reduce_max(self.trainer.args.device, [self.changes.noticed(self.trainer, training)])[0]:
-            self.ruling = self.checks(training).on_all_ranks(model, self.sees_padding)
+            self.ruling = self.checks(training).on_all_ranks(self.sees_padding)
             self.changes.noticed(self.trainer, training)
             if not self.sees_padding and (reason := self.ruling.decision.declined.get("pad")):
                 self.leave_padding(reason)

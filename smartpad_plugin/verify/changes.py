@@ -1,5 +1,6 @@
 """Notices that a run has changed in something that the rules read. It is cheap enough for every step."""
 
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from operator import is_
@@ -8,7 +9,7 @@ from typing import Any
 from torch.utils.hooks import RemovableHandle
 from transformers.loss import loss_utils
 
-from ..models.hooks import Hooks
+from ..models.hooks import Hook, find_hooks
 from ..models.parts import models_of, text_config, unwrap_model, wrappers_of
 from .loss import step_methods
 
@@ -22,15 +23,21 @@ _Source = tuple[Mapping[str, Any], Sequence[str] | None]
 
 
 class Changes:
-    def __init__(self) -> None:
-        self.hooks = Hooks()
+    def __init__(self, read_only_packages: Sequence[str]) -> None:
+        self._read_only_packages = read_only_packages
+        self._found: list[Hook] = []
         self._sources: list[_Source] = []
         self._seen: list[Any] = []
         self._next_hook = -1
         """torch numbers its hooks, so nobody has added one as long as this is the next number."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Changes, ()  # A copy of the trainer looks for itself.
+        return Changes, (self._read_only_packages,)  # A copy of the trainer looks for itself.
+
+    @property
+    def hooks(self) -> list[Hook]:
+        """Those of the last scan that have not been removed."""
+        return [hook for hook in self._found if hook.key in hook.table]
 
     def noticed(self, trainer: Any, training: bool) -> bool:
         """Return whether anything differs from the last call."""
@@ -45,7 +52,7 @@ class Changes:
         return True
 
     def scan(self, trainer: Any) -> None:
-        self.hooks.scan(models_of(trainer, trainer.model))
+        self._found = find_hooks(models_of(trainer, trainer.model), self._read_only_packages)
         self._next_hook = RemovableHandle.next_id
 
     @contextmanager
@@ -56,9 +63,9 @@ class Changes:
         self._next_hook = RemovableHandle.next_id if scanned else self._next_hook
 
     def _fingerprint(self, trainer: Any, training: bool) -> list[Any]:
-        found = [training, type(trainer), len(self.hooks.acting), *getattr(trainer, "loss_types", ())]
+        found = [training, type(trainer), *getattr(trainer, "loss_types", ())]
         found += [each for own in trainer.callback_handler.callbacks for each in (own, vars(own).get("on_substep_end"))]
-        found += [each for hook in self.hooks.found if hook.key in hook.table for each in (hook.code, hook.place)]
+        found += [each for hook in self.hooks for each in (sys.intern(hook.name), hook.place, hook.only_watches)]
         for source, names in self._sources:
             found += source.values() if names is None else map(source.get, names)
         return found

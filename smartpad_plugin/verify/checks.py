@@ -2,7 +2,7 @@
 
 import inspect
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial, reduce
@@ -20,7 +20,7 @@ from ..errors import ConfigError
 from ..hooktypes import Loss, ModelSupport
 from ..models.calls import Calls
 from ..models.checkpoints import Layers
-from ..models.hooks import Hooks
+from ..models.hooks import Hook
 from ..models.objective import Tokens
 from ..models.parts import is_float32, is_recurrent, is_sharded, models_of, output_layer, text_config, unwrap_model
 from ..models.runner import Models
@@ -55,7 +55,7 @@ class Checks:
     longest: int | None
     """The longest padded row that the run can make, if that is known."""
     training: bool
-    hooks: Hooks
+    hooks: Sequence[Hook]
 
     def support_of(self, model: Any) -> ModelSupport:
         own = unwrap_model(model)
@@ -123,22 +123,13 @@ class Checks:
         trainer = replace(trainer, loss=self.loss, models=found, longest=self.longest)
         return decide(self.facts, self.run.settings, replace(trainer, kernel_multiple=self.rounding.kernel_multiple))
 
-    def on_all_ranks(self, model: Any, sees_padding: str | None) -> Ruling:
-        """Apply the rules, having tried any new hook, and take the most cautious result of any rank. Collective."""
-        decision = self.by_rule()
-        untried = {(hook.code, self.training) for hook in self.hooks.forward} - self.hooks.tried
-        matters = decision.makes_passes or decision.unpads or "pad" not in decision.declined
-        if any(from_every_rank(bool(untried and matters and "probe" not in decision.declined))):
-            self.hooks.tried |= untried
-            with self.running(model) as trained, self.hooks.watching(trying=True):
-                for each in models_of(self.trainer, trained):
-                    self.agreed(partial(self._probe(each).run_once, self.compares_gradients and each is trained))
-            decision = self.by_rule()
+    def on_all_ranks(self, sees_padding: str | None) -> Ruling:
+        """Apply the rules, and take the most cautious result of any rank. Collective."""
         probed = [identity_of(each, self.support_of(each)) for each in models_of(self.trainer, self.trainer.model)]
-        own = decision.without(sees_padding, "pad"), repr([self.loss, self.count, probed]), bool(self.hooks.forward)
-        decisions, keys, hooked = zip(*from_every_rank(own), strict=True)
+        own = self.by_rule().without(sees_padding, "pad"), repr([self.loss, self.count, probed])
+        decisions, keys = zip(*from_every_rank(own), strict=True)
         decision = reduce(or_, decisions)
-        return Ruling(decision, (*keys, *(each for each in decision.declined.items() if each[0] != "pad")), any(hooked))
+        return Ruling(decision, (*keys, *(each for each in decision.declined.items() if each[0] != "pad")))
 
     def padding_by_probe(self, model: Any) -> str | None:
         """Collective."""
@@ -169,12 +160,14 @@ class Checks:
     def for_calls(self, decision: Decision, model: Any, layout: StepLayout) -> tuple[Decision, Calls]:
         """Collective. Tries the models alone. The loss is tried on a real micro-batch, when there is one."""
         findings, takes_left = Findings(reduce(or_, from_every_rank(decision)), self._has_varlen_kernel()), True
+        watchers = self.run.settings.read_only_hooks
         with self.running(model) as trained:
             for each in models_of(self.trainer, trained):
                 probe = self._probe(each)
                 reason = self._check_causal(probe)
                 reason, findings = (reason, findings) if reason else self._check_flat(probe, findings)
-                calls = Calls([each], self.support_of, replace(layout, rounding=self.probe_rounding), findings.varlen)
+                for_probe = replace(layout, rounding=self.probe_rounding)
+                calls = Calls([each], self.support_of, for_probe, findings.varlen, True, watchers)
                 reason = reason or self.agreed(partial(probe.check_call, calls, "right"))
                 decision = findings.decision.without(reason, "call")
                 if not decision.unpads:
@@ -186,9 +179,8 @@ class Checks:
                     )
                 findings = replace(findings, decision=decision)
         layout = replace(layout, shares=decision.shares and layout.shares)
-        return decision.checked(), Calls(
-            models_of(self.trainer, model), self.support_of, layout, findings.varlen, takes_left
-        )
+        models = models_of(self.trainer, model)
+        return decision.checked(), Calls(models, self.support_of, layout, findings.varlen, takes_left, watchers)
 
     def by_rehearsal(self, findings: Findings, check: Callable[[Findings], str | None]) -> Findings:
         """Collective. The most of `findings` that trains as the host does, by `check`."""
@@ -220,7 +212,8 @@ class Checks:
         samples = probe_samples(self.probe_length(model), text_config(model).vocab_size, self.trainer.args.device)
         support, pairs = self.support_of(model), self.loss.unit == "pair"
         count = self.count if self.trainer.model_accepts_loss_kwargs else None
-        narrows, precise = not (support.known_forward or self.hooks.name_of("logits")), self.is_precise(model)
+        narrows = not (support.known_forward or any(hook.place == "logits" for hook in self.hooks))
+        precise = self.is_precise(model)
         return Probe(model, support, self.probe_rounding, self.pad_id, pairs, precise, samples, count, narrows)
 
     def _isolate(self, findings: Findings, probe: Probe) -> Findings:

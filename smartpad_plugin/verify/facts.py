@@ -1,6 +1,7 @@
 """Reads the facts for the table of rules from a live trainer and its models."""
 
 import inspect
+from collections.abc import Sequence
 from importlib.util import find_spec
 from typing import Any
 
@@ -11,20 +12,22 @@ from transformers.loss import loss_utils
 from ..config.trainer import ModelFacts, TrainerFacts
 from ..hooktypes import ModelSupport
 from ..models import parts
+from ..models.adapters import adapter_configs, unread_adapter
 from ..models.checkpoints import Layers
-from ..models.hooks import Hooks
+from ..models.hooks import Hook
 from ..origins import is_foreign, overrides
 
 COUNT_LABELS = "_get_num_items_in_batch"
 
 
-def read_trainer(trainer: Any, hooks: Hooks) -> TrainerFacts:
+def read_trainer(trainer: Any, hooks: Sequence[Hook]) -> TrainerFacts:
     """Return all but the loss, the models and the lengths."""
     args, accelerator = trainer.args, trainer.accelerator
     callbacks = [each for each in trainer.callback_handler.callbacks if overrides(each, "on_substep_end")]
     observers = [f"`{type(each).__name__}.on_substep_end`" for each in callbacks]
     observers += ["a replaced `accelerator.backward`"] * overrides(accelerator, "backward")
-    observers += [f"the hook `{name}` on a weight" for name in [hooks.name_of("weight")] if name]
+    unknown = [hook for hook in hooks if not hook.only_watches]
+    observers += [f"the hook `{hook.name}` on a weight" for hook in unknown if hook.place == "weight"]
     return TrainerFacts(
         world_size=args.world_size,
         neftune=bool(getattr(trainer, "neftune_noise_alpha", None)),
@@ -40,8 +43,8 @@ def read_trainer(trainer: Any, hooks: Hooks) -> TrainerFacts:
         spread=trainer.is_model_parallel,
         fp8_in_evaluation=getattr(parts.engine_recipe(accelerator), "use_autocast_during_eval", False),
         updates_in_backward=updates_in_backward(trainer),
-        acting_hook=hooks.name_of(acting=True),
-        logit_hook=hooks.name_of("logits"),
+        unknown_hook=next((hook.name for hook in unknown if hook.place != "weight"), None),
+        logit_hook=next((hook.name for hook in hooks if hook.place == "logits"), None),
         sees_micro_batches=next(iter(observers), None),
         counts_labels=f"the trainer's own `{COUNT_LABELS}`" if overrides(trainer, COUNT_LABELS) else None,
     )
@@ -50,9 +53,7 @@ def read_trainer(trainer: Any, hooks: Hooks) -> TrainerFacts:
 def read_model(model: Any, support: ModelSupport, unprobed_backward: bool) -> ModelFacts:
     if (own := parts.unwrap_model(model)) is None:
         return ModelFacts(kind="not transformers")
-    # PEFT keeps the configs of prompt learning under the second name.
-    held = (vars(module).get(name) or {} for module in model.modules() for name in ("peft_config", "_peft_config"))
-    adapters = [adapter for configs in held for adapter in configs.values()]
+    adapters = adapter_configs(model)
     if any(adapter.is_prompt_learning for adapter in adapters):
         return ModelFacts(kind="prompt learning")
     if own.config.is_encoder_decoder:
@@ -78,6 +79,7 @@ def read_model(model: Any, support: ModelSupport, unprobed_backward: bool) -> Mo
         recurrent=parts.is_recurrent(model),
         batch_norm=any(issubclass(cls, torch.nn.BatchNorm1d | torch.nn.SyncBatchNorm) for cls in classes),
         row_adapter=any(getattr(adapter, "alora_invocation_tokens", None) for adapter in adapters),
+        unread_adapter=unread_adapter(model),
         zero_3=any(hasattr(weight, "ds_id") for weight in model.parameters()),
         towers=bool(support.media),
         checkpointing=Layers(model).kind,

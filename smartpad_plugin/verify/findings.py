@@ -15,8 +15,6 @@ class Ruling(NamedTuple):
     decision: Decision
     key: tuple[Any, ...] = ()
     """Equal wherever the probe would find the same."""
-    has_hooks: bool = False
-    """Whether any rank has foreign forward hooks."""
 
 
 @dataclass(frozen=True)

@@ -73,10 +73,6 @@ class Probe:
     _losses: list[torch.Tensor] = field(default_factory=list)
     """Of each label, for each of the plain samples."""
 
-    def run_once(self, with_gradients: bool) -> None:
-        with torch.set_grad_enabled(with_gradients):
-            self._run(self._pass(_PLAIN).inputs, _PLAIN, with_loss=not (self.pairs or pools(self.model)))
-
     def check_padding(self, with_loss: bool, backward: bool) -> str | None:
         """Why a sample's output, the loss or, with `backward`, a gradient depends on the amount of padding, or None."""
         required, group = self.rounding.without_soft_rules(), [_LONG]

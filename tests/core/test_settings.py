@@ -115,3 +115,14 @@ def test_a_memory_limit_means_what_it_appears_to(given, meant):
 def test_a_bad_memory_limit_names_the_key_and_what_is_accepted(value):
     with pytest.raises(ConfigError, match=r"`smartpad.memory_limit` cannot be .*a size such as 20GB"):
         read_settings({"smartpad": {"memory_limit": value}})
+
+
+@pytest.mark.parametrize("value", [["a", "b.c"], "a, b.c", "[a,b.c]", " ['a', \"b.c\"] ", ["a ", "b.c", ""]])
+def test_packages_whose_hooks_only_watch_are_read_as_people_list_them(value):
+    assert read_settings({"smartpad": {"read_only_hooks": value}}).read_only_hooks == ("a", "b.c")
+
+
+@pytest.mark.parametrize("value", [True, 3, [3], {"a": 1}, ["my-tracker"], "a b", "hooks/watch.py"])
+def test_anything_else_there_is_refused_by_name(value):
+    with pytest.raises(ConfigError, match=r"`smartpad.read_only_hooks` cannot be .* a list of packages"):
+        read_settings({"smartpad": {"read_only_hooks": value}})

@@ -17,7 +17,7 @@ from harness.fp8 import cuda_shape_rule, to_float8
 from harness.hosts import HOST, Job
 from harness.models import changing, no_dropout
 from harness.ranks import ROOT
-from smartpad_plugin import ConfigError
+from smartpad_plugin import ConfigError, read_only
 from smartpad_plugin.models.objective import Pairs
 from smartpad_plugin.models.parts import unwrap_model
 from smartpad_plugin.trainer.steps.pass_builder import PassBuilder
@@ -150,7 +150,7 @@ class FailsInProbe:
                     raise RuntimeError(CAUSE)
                 time.sleep(delays.pop() if delays else 0)
 
-            trainer.model.model.layers[0].mlp.register_forward_hook(fail)
+            trainer.model.model.layers[0].mlp.register_forward_hook(read_only(fail))
 
         with ExitStack() as stack:
             for target, value in (("smartpad_plugin.verify.ranks.WAIT_FOR_PEERS", 2), *self.patches):
@@ -206,7 +206,7 @@ class Float8AllGather:
         def convert(trainer):
             to_float8(trainer.model, all_gather=True)
             layer = trainer.model.model.layers[0].mlp.up_proj
-            layer.register_forward_pre_hook(lambda module, _: gathered.add(type(module.weight).__name__))
+            layer.register_forward_pre_hook(read_only(lambda module, _: gathered.add(type(module.weight).__name__)))
 
         def as_it_is(layer, states):
             return torch.nn.functional.linear(states, layer.weight, layer.bias)
@@ -337,3 +337,24 @@ class WithFlash:
             record = self.job.run(use_flash)
         assert seen.calls
         return record
+
+
+@dataclass
+class ReplaysOnRankZero:
+    """At this `event` of each step, that rank alone trains on one more batch, under `no_sync`."""
+
+    job: Job
+    event: str
+
+    def run(self):
+        def prepare(trainer):
+            def replay(*_, **__):
+                ids = torch.arange(5, 21)[None]
+                batch = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "labels": ids}
+                with trainer.accelerator.no_sync(trainer.model_wrapped):
+                    trainer.training_step(trainer.model_wrapped, batch, torch.tensor(50))
+
+            if dist.get_rank() == 0:
+                trainer.add_callback(type("Replays", (TrainerCallback,), {self.event: replay}))
+
+        return self.job.run(prepare)

@@ -13,7 +13,7 @@ from harness.hosts import HOST
 from harness.models import save_model
 from harness.ranks import ROOT, run_on_ranks
 from harness.watch import in_probe
-from smartpad_plugin import ConfigError, SmartPadError
+from smartpad_plugin import ConfigError, SmartPadError, read_only
 from tests.hosts.memory_jobs import KEPT, Counted, Overlapping, ShortOnRankOne
 from tests.hosts.rank_jobs import Fsdp2
 
@@ -69,7 +69,9 @@ def test_a_tower_keeps_its_layers_too(job, tmp_path):
 
     def count(trainer):
         norm = trainer.model.model.visual.blocks[0].norm1
-        norm.register_forward_pre_hook(lambda *_: None if in_probe() else runs[-1].append(trainer.state.global_step))
+        norm.register_forward_pre_hook(
+            read_only(lambda *_: None if in_probe() else runs[-1].append(trainer.state.global_step))
+        )
 
     records = []
     for keys in ({"smartpad": {"checkpointing": "host", "memory_limit": "1GB"}}, ROOMY):

@@ -13,6 +13,7 @@ from harness import data
 from harness.compare import assert_same_rewards, assert_same_training
 from harness.hosts import HOST
 from harness.ranks import ROOT, run_on_ranks
+from smartpad_plugin import read_only
 from tests.hosts.rank_jobs import WithoutDropout
 
 LOSSES = {
@@ -91,8 +92,10 @@ def test_the_reference_model_shares_too_and_both_make_logits_only_for_answers(ma
             if trainer.state.global_step:
                 seen[part].append(states.shape[:-1].numel())
 
-        trainer.ref_model.model.layers[0].mlp.register_forward_pre_hook(lambda _, args: note("layers", args[0]))
-        trainer.ref_model.lm_head.register_forward_pre_hook(lambda _, args: note("output", args[0]))
+        trainer.ref_model.model.layers[0].mlp.register_forward_pre_hook(
+            read_only(lambda _, args: note("layers", args[0]))
+        )
+        trainer.ref_model.lm_head.register_forward_pre_hook(read_only(lambda _, args: note("output", args[0])))
 
     ours = make("dpo", steps=4).run(watch_reference)
     first = ours.steps.count(0)

@@ -9,6 +9,7 @@ from harness.compare import assert_same_training
 from harness.families import TEMPLATES, save_family
 from harness.ranks import ROOT, run_on_ranks
 from harness.vision import save_conversations
+from smartpad_plugin import read_only
 
 # With weight decay, a gradient of zero moves a weight, and no gradient does not.
 TRAINS_TOWER = {"freeze_vision_tower": False, "freeze_multi_modal_projector": False, "weight_decay": 0.5}
@@ -68,7 +69,7 @@ def test_a_frozen_tower_runs_only_for_real_images(make):
     calls = []
 
     def watch(trainer):
-        trainer.model.model.visual.register_forward_hook(lambda *_: calls.append(trainer.state.global_step))
+        trainer.model.model.visual.register_forward_hook(read_only(lambda *_: calls.append(trainer.state.global_step)))
 
     ours, host = make("qwen3_5")
     assert_same_training(ours.run(watch), host.run())

@@ -15,7 +15,7 @@ from harness.families import tiny_model
 from harness.flash import standing_in_for_flash, use_flash
 from harness.models import build_model
 from harness.watch import in_probe
-from smartpad_plugin import ConfigError, ModelSupport, attach
+from smartpad_plugin import ConfigError, ModelSupport, attach, read_only
 from smartpad_plugin.models.calls import Calls
 from smartpad_plugin.planning.rounding import Rounding
 from smartpad_plugin.seams import around
@@ -124,7 +124,7 @@ def test_generation_and_attention_weights_keep_their_rows(tokenizer, samples):
     tokenizer.padding_side, model, seen = "left", build_model(attention="eager").eval(), []
     batch = tokenizer.pad([{"input_ids": row["input_ids"]} for row in samples(4)], return_tensors="pt")
     calls = Calls([model], lambda _: ModelSupport(), StepLayout(Rounding(8, 8), True), False)
-    model.model.layers[0].register_forward_pre_hook(lambda _, args: seen.append(len(args[0])))
+    model.model.layers[0].register_forward_pre_hook(read_only(lambda _, args: seen.append(len(args[0]))))
     with torch.no_grad(), calls.stepping(), calls.active(lambda rows, _: rows):
         for use_cache in (True, False):
             model.generate(**batch, max_new_tokens=2, use_cache=use_cache)
@@ -244,7 +244,7 @@ def test_a_known_loss_that_the_probe_finds_reading_padding_keeps_its_rows(both, 
 def test_the_report_counts_the_layers_work_and_the_probe_adds_nothing(trainer, prompted, tmp_path):
     record, probed = trainer(cls=Focal, data=prompted()), []
     attach(record.trainer, **FLATTEN)
-    record.trainer.model.register_forward_pre_hook(lambda *_: probed.append(in_probe()))
+    record.trainer.model.register_forward_pre_hook(read_only(lambda *_: probed.append(in_probe())))
     record.trainer.train()
     report = json.loads((tmp_path / "smartpad_report.json").read_text())
     assert (report["level"], report["batching"], report["positions"]) == ("call", "host", sum(record.layer_lengths))

@@ -142,38 +142,6 @@ def test_the_gain_comes_back_without_another_probe(pair, monkeypatch):
     assert_same_training(ours, stock)
 
 
-@pytest.mark.parametrize("redone", [True, False])
-def test_a_hook_that_starts_to_act_has_its_step_redone(pair, redone, monkeypatch):
-    def prepare(trainer):
-        def hook(module, args, output):
-            if trainer.state.global_step >= 2:
-                output.sub_(output.detach().mean(1, keepdim=True))
-
-        mlp(trainer).register_forward_hook(hook)
-
-    if not redone:
-        monkeypatch.setattr("smartpad_plugin.models.hooks._marks", lambda _: [])
-    stock, ours = pair(prepare)
-    assert "position_ids" in ours.batches[0]
-    if redone:
-        assert_same_training(ours, stock)
-    else:
-        with pytest.raises(AssertionError):
-            assert_same_training(ours, stock)
-
-
-def test_a_hook_that_looks_at_a_row_that_is_not_there_has_its_step_redone(pair):
-    def prepare(trainer):
-        seen = []
-        mlp(trainer).register_forward_hook(
-            lambda _, __, out: seen.extend(out[1].shape for _ in range(trainer.state.global_step))
-        )
-
-    stock, ours = pair(prepare, max_steps=2)
-    assert "position_ids" in ours.batches[0]
-    assert_same_training(ours, stock)
-
-
 def with_two_adapters():
     lora = partial(peft.LoraConfig, task_type="CAUSAL_LM", target_modules=["q_proj"], init_lora_weights=False)
     model = peft.get_peft_model(build_model(), lora(modules_to_save=["lm_head"]))

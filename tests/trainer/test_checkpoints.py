@@ -14,7 +14,7 @@ from transformers.models.llama.modeling_llama import LlamaDecoderLayer, LlamaMLP
 from harness.card import count_layer_calls
 from harness.compare import assert_same_training
 from harness.models import build_model
-from smartpad_plugin import attach
+from smartpad_plugin import attach, read_only
 from smartpad_plugin.models.checkpoints import Layers
 
 ROOMY = {"memory_limit": "1GB"}
@@ -158,7 +158,7 @@ def test_the_last_layers_are_kept_and_those_that_the_host_keeps_come_last():
     model.gradient_checkpointing_enable()
     model.model.layers[1].gradient_checkpointing = False
     for index, layer in enumerate(model.model.layers):
-        layer.input_layernorm.register_forward_pre_hook(lambda *_, index=index: runs.append(index))
+        layer.input_layernorm.register_forward_pre_hook(read_only(lambda *_, index=index: runs.append(index)))
     for count, again in [(0, [3, 2, 1, 0]), (1, [3, 2, 0]), (2, [2, 0]), (4, [])]:
         runs.clear()
         with Layers(model).keeping(count):

@@ -186,39 +186,6 @@ def test_it_gets_each_micro_batch_without_its_padding(train, name, monkeypatch, 
     assert_wrong_if_trusted(train, change, stock, monkeypatch, blind)
 
 
-@pytest.mark.parametrize(
-    ("keep", "looks"),
-    [
-        (lambda output: output, False),
-        (lambda output: output.pow(2).mean(), False),
-        (lambda output: output.norm().item(), True),
-        (lambda output: output.detach(), True),
-    ],
-)
-def test_a_hook_that_only_looks_is_no_obstacle(train, keep, looks):
-    kept = []
-
-    def change(trainer, _):
-        layer(trainer).register_forward_hook(lambda _, __, output: kept.append(keep(output)))
-
-    stock, ours = train(change, False), train(change, True)
-    assert ours.flattened == looks
-    assert (len(ours.batches) < len(stock.batches)) == looks
-    assert_same_training(ours, stock)
-
-
-@pytest.mark.parametrize("acts", [True, False])
-def test_a_global_hook_counts_too(train, acts):
-    def hook(module, args, output):
-        if acts and type(module).__name__ == "LlamaMLP":
-            changes_in_place(module, args, output)
-
-    with torch.nn.modules.module.register_module_forward_hook(hook):
-        stock, ours = (train(lambda *_: None, active) for active in (False, True))
-    assert ours.flattened != acts
-    assert_same_training(ours, stock)
-
-
 def test_a_module_around_the_model_stays_in_charge(both):
     class Around(torch.nn.Module):
         def __init__(self):

@@ -16,7 +16,7 @@ from transformers import (
 
 from harness.compare import assert_same_training
 from harness.models import build_model
-from smartpad_plugin import attach
+from smartpad_plugin import attach, read_only
 
 EOS = 2
 MODELS = {
@@ -70,7 +70,9 @@ FOREIGN = {
     "a loss function": weigh_eos,
     "a callback for each micro-batch": lambda t: callback(t, "on_substep_end", lambda: clip(t)),
     "a callback for each step": lambda t: callback(t, "on_pre_optimizer_step", lambda: clip(t)),
-    "a hook that looks": lambda t: embedding(t).register_forward_hook(lambda _, __, out: [].append(out.shape)),
+    "a hook that looks": lambda t: embedding(t).register_forward_hook(
+        read_only(lambda _, __, out: [].append(out.shape))
+    ),
     "a hook on the logits": lambda t: t.model.lm_head.register_forward_hook(lambda _, __, out: out / 2),
     "a hook on the states": lambda t: embedding(t).register_forward_hook(lambda _, __, out: out.cumsum(1)),
     "a hook on a weight": lambda t: embedding(t).weight.register_hook(lambda gradient: gradient.clamp(-0.01, 0.01)),

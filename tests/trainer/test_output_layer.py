@@ -12,7 +12,7 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 from harness.compare import assert_same_training
 from harness.fp8 import cuda_shape_rule
 from harness.models import as_class, build_model, changing
-from smartpad_plugin import ConfigError, ModelSupport, attach
+from smartpad_plugin import ConfigError, ModelSupport, attach, read_only
 from smartpad_plugin.models import cross_entropy
 from smartpad_plugin.models.output import loss_in_chunks
 from smartpad_plugin.models.parts import unwrap_model
@@ -168,7 +168,7 @@ class DoublesItsLogits(LlamaForCausalLM):
 
 def with_a_hook_that_reads_logits():
     model = build_model()
-    model.register_forward_hook(lambda _, __, output: output.logits.shape and None)
+    model.register_forward_hook(read_only(lambda _, __, output: output.logits.shape and None))
     return model
 
 

@@ -1,5 +1,6 @@
 """`tokens_per_pass` on a plain Trainer."""
 
+import math
 from collections import Counter
 
 import datasets
@@ -132,3 +133,22 @@ def test_only_zero_2_with_offloading_needs_one_pass_without_accumulation(trainer
     own.is_deepspeed_enabled = True
     attach(own)
     assert attachment_of(own).decision.merges == merges
+
+
+@pytest.mark.parametrize(
+    ("size", "unlabelled", "is_a_number"),
+    [(1, {3, 4}, False), (1, {0}, False), (2, {10, 11}, False), (2, {3, 4}, True)],
+)
+@pytest.mark.parametrize("settings", [{}, {"tokens_per_pass": None}, {"batching": "regroup"}], ids=str)
+def test_an_evaluation_batch_without_labels_is_no_loss_of_zero(
+    trainer, samples, size, unlabelled, is_a_number, settings
+):
+    data = [
+        {**row, "labels": [-100] * len(row["labels"])} if at in unlabelled else row
+        for at, row in enumerate(samples(12))
+    ]
+    stock, ours = (trainer(per_device_eval_batch_size=size).trainer for _ in range(2))
+    attach(ours, **settings)
+    expected, found = (each.evaluate(data)["eval_loss"] for each in (stock, ours))
+    assert math.isnan(expected) != is_a_number
+    assert found == pytest.approx(expected, rel=1e-5, nan_ok=True)

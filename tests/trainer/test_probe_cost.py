@@ -10,14 +10,14 @@ import torch
 from harness.compare import assert_same_training
 from harness.models import build_model, changing
 from harness.watch import in_probe
-from smartpad_plugin import attach
+from smartpad_plugin import attach, read_only
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("kind", ["llama", "mixtral"])
 def test_it_makes_at_most_fifteen_forward_calls(trainer, said, kind, dtype):
     ours, calls = trainer(build_model(kind).to(dtype), max_steps=2), []
-    ours.trainer.model.register_forward_pre_hook(lambda *_: calls.append(in_probe()))
+    ours.trainer.model.register_forward_pre_hook(read_only(lambda *_: calls.append(in_probe())))
     attach(ours.trainer)
     ours.trainer.train()
     assert not any(" = false" in line or " = null" in line for line in said)
@@ -28,7 +28,7 @@ def test_it_says_that_it_runs_and_its_time_is_not_the_runs(trainer, said, tmp_pa
     """The clock stands in for a slow probe: each of its forward calls moves it on by an hour."""
     hours, clock, ours = [], time.perf_counter, trainer(max_steps=2)
     monkeypatch.setattr(time, "perf_counter", lambda: clock() + 3600 * sum(hours))
-    ours.trainer.model.register_forward_pre_hook(lambda *_: hours.append(in_probe()))
+    ours.trainer.model.register_forward_pre_hook(read_only(lambda *_: hours.append(in_probe())))
     attach(ours.trainer)
     ours.trainer.train()
     running, took = (line for line in said if re.search("the probe (is running|took)", line))

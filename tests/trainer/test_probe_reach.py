@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, LlamaForCausalLM, Trainer
 from harness.compare import assert_same_training
 from harness.models import as_class, build_model, changing
 from harness.shrink import tiny_model
-from smartpad_plugin import ConfigError, Loss, attach
+from smartpad_plugin import ConfigError, Loss, attach, read_only
 from smartpad_plugin.trainer.attachment import Attachment
 
 SHORT = {"max_steps": 2}
@@ -157,7 +157,7 @@ def test_what_training_mode_changes_in_a_model_is_put_back(trainer, said):
     layer = model.model.layers[0]
     layer.calls = 0
     layer.register_buffer("seen", torch.zeros(()))
-    layer.register_forward_hook(count)
+    layer.register_forward_hook(read_only(count))
     ours = trainer(model)
     attach(ours.trainer)
     ours.trainer.train()

@@ -4,21 +4,25 @@ import contextlib
 import gc
 import json
 import re
+import weakref
 from collections import Counter
 from functools import partial
 
 import pytest
 import torch
 from accelerate.utils.memory import should_reduce_batch_size
-from transformers import Trainer
+from datasets import Dataset
+from transformers import Trainer, TrainerCallback
 
 from harness.card import SmallCard, noting_plans
 from harness.compare import assert_same_training
 from harness.models import build_model, changing
+from harness.watch import in_probe
 from smartpad_plugin import SmartPadError, attach
 from smartpad_plugin.models.checkpoints import Layers
 from smartpad_plugin.seams import around
 from smartpad_plugin.trainer.memory import room
+from smartpad_plugin.trainer.steps.gradients import EarlierGradients
 
 DEEP = partial(build_model, num_hidden_layers=6)
 EIGHT_BY_ONE = {"per_device_train_batch_size": 8, "gradient_accumulation_steps": 1}
@@ -228,3 +232,64 @@ def test_an_unknown_loss_gets_no_checkpointing_that_it_has_not_asked_for(on_card
     monkeypatch.setattr("smartpad_plugin.planning.step_rules._for_memory", lambda *_: iter(()))
     with pytest.raises(AssertionError, match=r"loss|grad_norm"):
         assert_same_training(on_card(settings={"memory_limit": "1GB"}, cls=Cached), stock)
+
+
+@pytest.mark.parametrize("source", ["a stream's end", "a callback"])
+@pytest.mark.parametrize("restores", [True, False], ids=["as it is", "the control"])
+def test_a_retry_keeps_the_gradient_that_the_step_began_with(trainer, samples, monkeypatch, source, restores):
+    def make():
+        data = Dataset.from_list(samples(20)).to_iterable_dataset() if source == "a stream's end" else None
+        record = trainer(data=data, max_steps=3)
+
+        def decay(*_, **__):
+            record.trainer.model.model.norm.weight.square().sum().backward()
+
+        if source == "a callback":
+            record.trainer.add_callback(type("Decays", (TrainerCallback,), {"on_step_begin": decay}))
+        return record
+
+    stock, ours, failures = make(), make(), [torch.OutOfMemoryError("CUDA out of memory.")]
+
+    def fail_once(output):
+        is_first_pass = ours.steps.count(ours.trainer.state.global_step) == (3 if source == "a stream's end" else 1)
+        if failures and is_first_pass and ours.trainer.model.model.norm.weight.grad is not None:
+            raise failures.pop()
+        return output
+
+    changing(ours.trainer.model.model.norm, fail_once)
+    if not restores:
+        monkeypatch.setattr(EarlierGradients, "keep", lambda _: True)
+    stock.trainer.train()
+    attach(ours.trainer)
+    ours.trainer.train()
+    assert not failures
+    with contextlib.nullcontext() if restores else pytest.raises(AssertionError, match=r"loss|grad_norm"):
+        assert_same_training(ours, stock)
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+@pytest.mark.parametrize("failing", [0, 5, 11], ids=["with a gradient", "without one", "in the rehearsal"])
+def test_a_probe_that_runs_out_of_memory_lets_go_of_it(trainer, failing, checkpointing):
+    """Without the garbage collector's own runs, whose timing would decide."""
+    stock, ours = (trainer(max_steps=1, gradient_checkpointing=checkpointing) for _ in range(2))
+    probed, alive = [], []
+
+    def fail(output):
+        if not in_probe():
+            alive.append(probed[failing]() is not None)
+            return output
+        probed.append(weakref.ref(output))
+        if len(probed) == failing + 1:
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+        return output
+
+    changing(ours.trainer.model.model.norm, fail)
+    attach(ours.trainer)
+    stock.trainer.train()
+    gc.disable()
+    try:
+        ours.trainer.train()
+    finally:
+        gc.enable()
+    assert alive == [False] * len(ours.batches)
+    assert_same_training(ours, stock)

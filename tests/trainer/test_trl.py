@@ -13,7 +13,7 @@ from harness.compare import assert_close_in_bf16, assert_same_rewards, assert_sa
 from harness.fp8 import MISALIGNED, cuda_shape_rule, to_float8
 from harness.metrics import changed_metrics, listed_in_docs
 from harness.watch import Record, in_probe
-from smartpad_plugin import attach
+from smartpad_plugin import attach, read_only
 from smartpad_plugin.models.objective import Pairs
 from tests.trainer.trl_jobs import OLD_TRL, PACKS, TrlPacks, build_trainer
 
@@ -120,7 +120,7 @@ LORA = {"peft_config": peft.LoraConfig(target_modules=["q_proj", "v_proj"], init
 def test_pairs_keep_their_gains_under_reentrant_checkpointing(build, parts):
     arguments = {"gradient_checkpointing": True, "gradient_checkpointing_kwargs": {"use_reentrant": True}}
     stock, ours, calls = *(build(PAIRS, parts=parts, **arguments) for _ in range(2)), []
-    ours.trainer.model.register_forward_pre_hook(lambda *_: calls.append(in_probe()))
+    ours.trainer.model.register_forward_pre_hook(read_only(lambda *_: calls.append(in_probe())))
     attach(ours.trainer)
     for record in (stock, ours):
         record.trainer.train()
@@ -155,42 +155,40 @@ def test_in_bf16_the_probe_compares_the_loss_of_pairs(build, monkeypatch, blind,
     assert flattens()
 
 
-# Defined only where they work, because a skipped test fails in CI.
-if not OLD_TRL:
-
-    @pytest.mark.parametrize("kind", ["KTO", "GRPO", "RLOO"])
-    def test_trainers_that_need_their_micro_batch_lose_padding_within_each_call(assets, tokenizer, tmp_path, kind):
-        rows = data.instructions(16, scale=20)
-        rows = [
-            {"prompt": row["instruction"] * 3 + "\n", "completion": row["output"], "label": at % 2 == 0}
-            for at, row in enumerate(rows)
-        ]
-        arguments = {
-            "use_cpu": True,
-            "bf16": False,
-            "optim": "sgd",
-            "learning_rate": 0.005,
-            "max_steps": 3,
-            "beta": 0.1,
-        }
-        arguments |= {"per_device_train_batch_size": 8, "report_to": "none", "save_strategy": "no", "logging_steps": 1}
-        parts = {"processing_class": tokenizer, "train_dataset": datasets.Dataset.from_list(rows)}
-        if kind != "KTO":
-            arguments |= {"num_generations": 4, "max_completion_length": 6}
-            parts |= {"reward_funcs": data.reward, "train_dataset": parts["train_dataset"].select_columns("prompt")}
-        records, scored = [Record(), Record()], [[], []]
-        for record, sizes in zip(records, scored, strict=True):
-            config = getattr(trl, f"{kind}Config")(tmp_path, **arguments)
-            record.follow(getattr(trl, f"{kind}Trainer")(str(assets.model), args=config, **parts))
-            embedding = record.trainer.ref_model.get_input_embeddings()
-            embedding.register_forward_pre_hook(
-                lambda _, args, own=sizes: own.append(args[0].numel() * (not in_probe()))
-            )
-            if record is records[0]:
-                attach(record.trainer)
-            record.trainer.train()
-        ours, stock = (sum(batch["input_ids"].numel() for batch in each.layer_batches) for each in records)
-        assert ours < (0.7 if kind == "KTO" else 0.45) * stock
-        assert sum(scored[0]) < 0.8 * sum(scored[1])
-        assert_same_training(*records, floor=1e-5)
-        assert changed_metrics(*records).keys() - {"step_time"} <= listed_in_docs() - {"num_tokens"}
+@pytest.mark.parametrize("kind", ["KTO", "GRPO", "RLOO"])
+@pytest.mark.skipif(OLD_TRL, reason="this TRL's trainers keep their rows")
+def test_trainers_that_need_their_micro_batch_lose_padding_within_each_call(assets, tokenizer, tmp_path, kind):
+    rows = data.instructions(16, scale=20)
+    rows = [
+        {"prompt": row["instruction"] * 3 + "\n", "completion": row["output"], "label": at % 2 == 0}
+        for at, row in enumerate(rows)
+    ]
+    arguments = {
+        "use_cpu": True,
+        "bf16": False,
+        "optim": "sgd",
+        "learning_rate": 0.005,
+        "max_steps": 3,
+        "beta": 0.1,
+    }
+    arguments |= {"per_device_train_batch_size": 8, "report_to": "none", "save_strategy": "no", "logging_steps": 1}
+    parts = {"processing_class": tokenizer, "train_dataset": datasets.Dataset.from_list(rows)}
+    if kind != "KTO":
+        arguments |= {"num_generations": 4, "max_completion_length": 6}
+        parts |= {"reward_funcs": data.reward, "train_dataset": parts["train_dataset"].select_columns("prompt")}
+    records, scored = [Record(), Record()], [[], []]
+    for record, sizes in zip(records, scored, strict=True):
+        config = getattr(trl, f"{kind}Config")(tmp_path, **arguments)
+        record.follow(getattr(trl, f"{kind}Trainer")(str(assets.model), args=config, **parts))
+        embedding = record.trainer.ref_model.get_input_embeddings()
+        embedding.register_forward_pre_hook(
+            read_only(lambda _, args, own=sizes: own.append(args[0].numel() * (not in_probe())))
+        )
+        if record is records[0]:
+            attach(record.trainer)
+        record.trainer.train()
+    ours, stock = (sum(batch["input_ids"].numel() for batch in each.layer_batches) for each in records)
+    assert ours < (0.7 if kind == "KTO" else 0.45) * stock
+    assert sum(scored[0]) < 0.8 * sum(scored[1])
+    assert_same_training(*records, floor=1e-5)
+    assert changed_metrics(*records).keys() - {"step_time"} <= listed_in_docs() - {"num_tokens"}

@@ -66,7 +66,7 @@ SEE_PADDING = {
         {"model": partial(as_class, PenalisesEveryPosition)},
         "`PenalisesEveryPosition.forward` is code",
     ),
-    "a hook": ({"model": centred_by_a_hook}, "the hook `<lambda>` may change"),
+    "a hook": ({"model": centred_by_a_hook}, "centred_by_a_hook.<lambda>` may change"),
     "a layer": ({"model": centred_by_a_layer}, "the amount of padding changed"),
     "NEFTune": ({"neftune_noise_alpha": 15}, "NEFTune"),
     "RoPE": ({"model": partial(build_model, rope_parameters=LONG_ROPE, max_position_embeddings=16)}, "dynamic RoPE"),

@@ -66,7 +66,7 @@ class Collators:
         """A loader collates nothing, and starts no worker, until its first batch is drawn. Collective."""
         attachment, model = self._attachment, self._trainer.model_wrapped
         if not self._probed:
-            attachment.review(model, training)
+            attachment.review(training)
             checks = attachment.checks(training)
             if "probe" not in attachment.ruling.decision.declined:
                 pads = not attachment.sees_padding and (checks.rounding.multiple > 1 or checks.rounding.buckets)

@@ -5,7 +5,7 @@ then reports the window's mean. Packs differ too much in their labels for that m
 """
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -73,7 +73,7 @@ class Evaluation:
             return aligned(self._attachment, each, original, model, given, prediction_loss_only, *args, **kw)
 
         if self._loop.known is None:
-            self._start(model)
+            self._start()
         self._probes.within = None
         builder = self._builder(model, inputs, prediction_loss_only)
         if within := self._probes.within:
@@ -90,9 +90,9 @@ class Evaluation:
             sums.append(self._trainer.accelerator.gather_for_metrics(rows).sum(0))
         return result
 
-    def _start(self, model: Any) -> None:
+    def _start(self) -> None:
         """All ranks take the most cautious way through this loop. Collective."""
-        self._attachment.review(model)
+        self._attachment.review()
         cls: type = type(self._trainer)
         own = set(methods_of(cls, "prediction_step")) - {*step_methods(cls), COUNT_LABELS}
         found = [any(overrides(self._trainer, name) for name in own), self._loop.windows is None]
@@ -166,7 +166,9 @@ class Evaluation:
             return self._probes.builder(model, [batch], training=False, own_packs=True)
         if self._attachment.decision.fixes_sizes:  # Single batches would be mostly padding in those sizes.
             return None
-        return self._probes.builder(model, [batch], training=False) if loss_only and self._loop.known else None
+        builder = self._probes.builder(model, [batch], training=False) if loss_only and self._loop.known else None
+        weighs_by_labels = self._loop.pack_sums is not None
+        return builder and replace(builder, needs_labels=builder.objective.rows == 1 and not weighs_by_labels)
 
     def _mean_loss(self, evaluate: Evaluate, builder: PassBuilder, batches: list[Any], cut: Cut) -> torch.Tensor | None:
         """None if each batch is to run by itself. Collective."""

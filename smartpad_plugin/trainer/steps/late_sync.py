@@ -1,15 +1,26 @@
 """Lets a DDP rank run its passes without a collective, so that it can run them again by itself."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
+from torch.nn.parallel import DistributedDataParallel
 
 from ...seams import shadowed, swapped
 
 # Larger gradients take long enough to send that a routine step should overlap it with its last backward pass.
 WORTH_OVERLAPPING = 1 << 28
+
+
+def without_collectives(model: Any) -> AbstractContextManager[None]:
+    """For a `training_step` under `no_sync` that other ranks may not make.
+
+    DDP sends its buffers and rebuilds its buckets in whichever forward call comes next. The other ranks would meet
+    that with one of smartpad's collectives, so it is left to a call that all of them make.
+    """
+    is_alone = isinstance(model, DistributedDataParallel) and not model.require_backward_grad_sync
+    return shadowed(model, forward=model.module) if is_alone else nullcontext()
 
 
 class LateSync:

@@ -1,7 +1,6 @@
 """Turns a trainer's micro-batches into passes, once the probe has shown how that can be done on its model."""
 
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -41,6 +40,8 @@ class PassBuilder:
     reader: Reader
     packs: Packs | None = None
     group: SequenceGroup | None = None
+    needs_labels: bool = False
+    """In an evaluation, a micro-batch without labels is left to the host. As a pass it would count as a loss of 0."""
 
     def take(self, batches: Sequence[Any], count: Any = None, own_counts: Sequence[Any] = ()) -> Samples | None:
         """Waits for the device once. The trainer has one `count` of labels for all batches, `own_counts`, or none."""
@@ -51,6 +52,10 @@ class PassBuilder:
         batches, (count, *own_counts) = fetch(batches, [count, *own_counts])
         try:
             samples = self.objective.read(read, batches, own_counts or [count] * len(batches))
+            if self.needs_labels and not samples.labels_by_micro_batch().all():
+                raise Unsuitable(
+                    "an evaluation batch has no label, so its loss is not a number. Check the length limit."
+                )
         except Unsuitable as reason:
             self.attachment.run.log.info(f"some batches keep the host's layout: {reason}")
             return None
@@ -164,9 +169,4 @@ class PassBuilder:
         return bool(free and unpadded and as_drawn and whole)
 
     def run(self, each: Pass, compute: Compute) -> Any:
-        hooks, log = self.attachment.changes.hooks, self.attachment.run.log
-        with nullcontext() if self.decision.compiled else hooks.watching():
-            output = run_pass(each, self.models, self.objective, self.attachment.trainer, compute)
-        if hooks.found and not self.decision.only_isolates and (name := hooks.name_of(acting=True)):
-            log.warning(f"the hook `{name}` has begun to act within a pass, so the run goes back to the host's rows.")
-        return output
+        return run_pass(each, self.models, self.objective, self.attachment.trainer, compute)

@@ -6,7 +6,7 @@ and the last plans and runs all passes of the step.
 """
 
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, nullcontext, suppress
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
@@ -23,17 +23,14 @@ from ...step.samples import Samples
 from .. import bridge
 from ..attachment import Attachment
 from .alignment import aligned, as_the_host
-from .late_sync import LateSync
+from .gradients import EarlierGradients
+from .late_sync import LateSync, without_collectives
 from .pass_builder import Fitted, PassBuilder
 from .probe_cache import ProbeCache
 from .within import WithinCalls, tell_saving
 
 Train = Callable[[Pass | None, Any], torch.Tensor]
 """The trainer's own `training_step`. It gets the inputs of a pass, or None and a micro-batch of the host's."""
-
-
-class _HookActed(Exception):
-    pass
 
 
 @dataclass
@@ -46,8 +43,6 @@ class _Step:
     within: WithinCalls | None = None
     defers: bool = False
     """Whether the micro-batches so far have been put off."""
-    mixed: bool = False
-    """Whether another batch has added its gradients, which starting again would drop."""
 
 
 class Steps(TrainerCallback):
@@ -66,7 +61,7 @@ class Steps(TrainerCallback):
         attachment, step = self._attachment, self._step
         expected = step.turn < len(step.batches) and inputs is step.batches[step.turn]
         if expected and (step.turn == 0 or (step.builder and not step.defers)):
-            attachment.review(model, training=True)
+            attachment.review(training=True)
             step.builder = self._builder(model, step.batches[step.turn :])
             step.within = self._probes.within
             step.defers = step.turn == 0 and step.builder is not None and step.builder.decision.moves_samples
@@ -95,9 +90,11 @@ class Steps(TrainerCallback):
                         step_on, model, as_the_host(attachment, given), *args, **kwargs
                     )
 
-        step.turn, step.mixed = step.turn + expected, step.mixed or not expected
+        step.turn += expected
         in_place = partial(self._train_in_place, train, builder, count)
-        with attachment.changes.own_hooks():
+        if builder or step.builder:  # The trainer would do so within the pass, where hub kernels then replace a patch.
+            bridge.set_training_mode(model)
+        with attachment.changes.own_hooks(), nullcontext() if expected else without_collectives(model):
             if not (step.builder and step.defers):
                 return in_place(inputs)
             if expected and step.turn < len(step.batches):
@@ -108,7 +105,7 @@ class Steps(TrainerCallback):
             step.defers = False
             if not expected:
                 return self._in_turn(model, [*step.batches[: step.turn], inputs], in_place)
-            return self._watching(train, model, count, partial(self._train_step, train, model, step.builder, count))
+            return self._train_step(train, model, step.builder, count)
 
     def on_pre_optimizer_step(self, *args: Any, **kwargs: Any) -> None:
         """Other code may have skipped or replaced the step's last micro-batch, whose backward pass would check this."""
@@ -117,24 +114,6 @@ class Steps(TrainerCallback):
 
     def _builder(self, model: Any, batches: Sequence[Any]) -> PassBuilder | None:
         return self._probes.builder(model, batches, training=True, own_packs=self._attachment.isolates_packs)
-
-    def _watching(self, train: Train, model: Any, count: Any, attempt: Callable[[], torch.Tensor]) -> torch.Tensor:
-        """If a hook that had only looked so far acts on a pass, all ranks start the step again on the host's rows."""
-        trainer, acting, step = self._trainer, self._attachment.changes.hooks.acting, self._step
-        # DeepSpeed steps its optimizer within the last backward pass.
-        can_redo = trainer.accelerator.sync_gradients and not trainer.is_deepspeed_enabled
-        if not (can_redo and self._attachment.ruling.has_hooks):
-            return attempt()
-        with suppress(_HookActed), bridge.averaging_metrics(trainer, "train", [], 0):
-            known, loss = len(acting), attempt()
-            acted, mixed = all_reduce_max(trainer.args.device, [len(acting) > known, step.mixed])
-            if mixed or not acted:
-                return loss
-            raise _HookActed
-        model.zero_grad()
-        self._attachment.review(model, training=True)
-        builder = self._builder(model, step.batches)
-        return self._in_turn(model, step.batches, partial(self._train_in_place, train, builder, count))
 
     @cached_property
     def _traders(self) -> Any:
@@ -167,8 +146,8 @@ class Steps(TrainerCallback):
         """Until gradients are synced, a step that runs out of memory can start again with each sample alone."""
         attachment, trainer, batches = self._attachment, self._trainer, self._step.batches
         apart, has_peers = bridge.can_redo_step(trainer, attachment.facts), trainer.args.world_size > 1
-        # A stream that ends within a step leaves its gradients to the next one, where a redo would drop them.
-        can_redo = apart and trainer.accelerator.sync_gradients and not self._step.mixed
+        earlier = EarlierGradients(model)
+        can_redo = apart and trainer.accelerator.sync_gradients and earlier.keep()
         merges = builder.decision.merges and (can_redo or has_peers or not apart)
         attachment.memory.begin(training=True, can_redo=can_redo, batches=batches)
         drawn = builder.take(batches, count)
@@ -193,7 +172,7 @@ class Steps(TrainerCallback):
                 if not (can_redo and is_out_of_memory(error)) or (sync and sync.has_begun):
                     raise
             # Outside the handler, whose traceback holds the pass's tensors.
-            model.zero_grad()
+            earlier.restore()
             clear_device_cache(garbage_collection=True)
             attachment.run.log.from_any_rank("a step ran out of memory. It starts again, and later passes take less.")
             self._budgeting.ran_out(max((each.size for each in passes or ()), default=self._budgeting.granted))

@@ -74,7 +74,6 @@ class WithinCalls:
         attachment = self._attachment
         with (
             self._calls.stepping(),
-            attachment.changes.hooks.watching(),
             swapped(attachment.counter, calls=self._calls),
             swapped(attachment.memory, calls=self._calls),
         ):
