@@ -61,11 +61,11 @@ SWEEP_ONLY_axolotl := $(addprefix tests/hosts/test_,passes.py::test_on_two_ranks
 SWEEP_ONLY_llamafactory := tests/hosts/test_packs.py::test_on_two_ranks \
 	'tests/llamafactory/test_launchers.py::test_each_rank_gets_smartpads_shapes[deepspeed]'
 test-host-%: $(VENVS)/%/.ready
-	OMP_NUM_THREADS=1 $(VENVS)/$*/bin/pytest -q -m "not gpu" --durations=5 \
+	OMP_NUM_THREADS=1 $(VENVS)/$*/bin/pytest -q -m "not gpu and not sweep and not only_$(filter-out $*,$(HOSTS))" --durations=5 \
 		$(addprefix --deselect=,$(SWEEP_ONLY_$*)) tests/hosts tests/$*
 
 test-trainer-%: $(VENVS)/%/.ready
-	OMP_NUM_THREADS=1 $(VENVS)/$*/bin/pytest -q -m "not gpu" --durations=5 tests/trainer tests/models
+	OMP_NUM_THREADS=1 $(VENVS)/$*/bin/pytest -q -m "not gpu and not sweep" --durations=5 tests/trainer tests/models
 
 # The tests that need no host run in one environment only, outside the sweep.
 SIMULATED_llamafactory := tests/gpu/test_hosts.py

@@ -4,6 +4,7 @@ import os
 import shutil
 from dataclasses import replace
 from functools import cache
+from importlib.util import find_spec
 
 import pytest
 from hypothesis import settings
@@ -18,6 +19,15 @@ LOGGERS = [logging.getLogger(f"{name}.smartpad") for name in ("llamafactory", "a
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=150, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    """The Makefile deselects these, so that CI has no skip."""
+    if item.get_closest_marker("sweep") and not os.environ.get("SMARTPAD_SWEEP"):
+        pytest.skip("only in the sweep: set SMARTPAD_SWEEP=1")
+    for host in ("axolotl", "llamafactory"):
+        if item.get_closest_marker(f"only_{host}") and not find_spec(host):
+            pytest.skip(f"needs {host}")
 
 
 @pytest.hookimpl(wrapper=True)

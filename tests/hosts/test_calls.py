@@ -61,16 +61,15 @@ def test_the_training_is_the_stock_hosts(make, name):
     assert ("skip" in ours.report()["declined"]) == (name not in MODELS)
 
 
-if SWEEP:
-
-    def test_on_two_ranks(make, tmp_path):
-        cases = [(name, {}) for name in CASES] + [(name, ZERO_3) for name in MODELS]
-        jobs = {
-            (number, stock): make(name, stock, {"ddp_backend": "gloo", **keys})
-            for number, (name, keys) in enumerate(cases)
-            for stock in (False, True)
-        }
-        records = run_on_ranks(jobs, tmp_path)
-        for number in range(len(cases)):
-            for ours, stock in zip(records[number, False], records[number, True], strict=True):
-                assert_unpadded_and_the_same(ours, stock)
+@pytest.mark.sweep
+def test_on_two_ranks(make, tmp_path):
+    cases = [(name, {}) for name in CASES] + [(name, ZERO_3) for name in MODELS]
+    jobs = {
+        (number, stock): make(name, stock, {"ddp_backend": "gloo", **keys})
+        for number, (name, keys) in enumerate(cases)
+        for stock in (False, True)
+    }
+    records = run_on_ranks(jobs, tmp_path)
+    for number in range(len(cases)):
+        for ours, stock in zip(records[number, False], records[number, True], strict=True):
+            assert_unpadded_and_the_same(ours, stock)

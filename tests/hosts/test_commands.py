@@ -100,22 +100,22 @@ def test_compare(job, tmp_path, flags):
         assert second["padding_share"] < first["padding_share"] / 5
 
 
-if HOST == "llamafactory" and SWEEP:
-
-    def test_compare_under_zero_3_on_cpu_ranks(job, tmp_path, monkeypatch):
-        """The gather of a small bias overtakes that of its large weight."""
-        shape = {"hidden_size": 384, "intermediate_size": 1536, "attention_bias": True, "mlp_bias": True}
-        model = save_model(tmp_path / "model", instructions(43), **shape, num_hidden_layers=4)
-        # `harness.ranks.spare_deepspeed_build` says why, and cannot reach the command's ranks.
-        (tmp_path / "sitecustomize.py").write_text(
-            "import os\nif 'RANK' in os.environ:\n    __import__('harness.ranks').ranks.spare_deepspeed_build()"
-        )
-        monkeypatch.setenv("PYTHONPATH", os.pathsep.join(map(str, (tmp_path, ROOT))))
-        monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-        keys = {"ddp_backend": "gloo", "deepspeed": str(ROOT / "configs" / "deepspeed" / "zero3.json")}
-        config = job(model=model, keys=keys, micro_batch=2, accumulation=1).write_config()
-        result = smartpad("compare", config, "--steps=2", "--world-size=2", cwd=tmp_path)
-        assert "The training is the same: loss and gradient norm agree" in result.stdout, result.stdout + result.stderr
+@pytest.mark.only_llamafactory
+@pytest.mark.sweep
+def test_compare_under_zero_3_on_cpu_ranks(job, tmp_path, monkeypatch):
+    """The gather of a small bias overtakes that of its large weight."""
+    shape = {"hidden_size": 384, "intermediate_size": 1536, "attention_bias": True, "mlp_bias": True}
+    model = save_model(tmp_path / "model", instructions(43), **shape, num_hidden_layers=4)
+    # `harness.ranks.spare_deepspeed_build` says why, and cannot reach the command's ranks.
+    (tmp_path / "sitecustomize.py").write_text(
+        "import os\nif 'RANK' in os.environ:\n    __import__('harness.ranks').ranks.spare_deepspeed_build()"
+    )
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(map(str, (tmp_path, ROOT))))
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    keys = {"ddp_backend": "gloo", "deepspeed": str(ROOT / "configs" / "deepspeed" / "zero3.json")}
+    config = job(model=model, keys=keys, micro_batch=2, accumulation=1).write_config()
+    result = smartpad("compare", config, "--steps=2", "--world-size=2", cwd=tmp_path)
+    assert "The training is the same: loss and gradient norm agree" in result.stdout, result.stdout + result.stderr
 
 
 @pytest.mark.parametrize("flags", [[], ["--world-size", "2"]], ids=str)

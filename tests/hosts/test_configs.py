@@ -61,46 +61,45 @@ def test_a_compiled_model_with_checkpointing_trains_as_the_stock_host(job, model
     assert_same_training(ours, job(stock=True, **options).run())
 
 
-if HOST == "llamafactory":
-
-    def test_accelerates_file_for_torchao_turns_fp8_on(job):
-        variables = environment_of(yaml.safe_load((ROOT / "configs" / "accelerate" / "fp8_torchao.yaml").read_text()))
-        del variables["WORLD_SIZE"]
-        with cuda_shape_rule() as checked:
-            ours = job(steps=1, variables=variables).run()
-        assert checked
-        assert {fp8.recipe for _, fp8 in fp8_layers(ours.trainer.model)} == {"tensorwise"}
-
-
-if HOST == "llamafactory" and SWEEP:
-
-    @pytest.mark.slow
-    def test_the_command_line_trains_in_fp8(job):
-        result = subprocess.run(job(steps=2, keys={"fp8": True}).command(), capture_output=True, text=True, check=True)
-        assert "smartpad: 14 layers are FP8" in result.stdout + result.stderr
+@pytest.mark.only_llamafactory
+def test_accelerates_file_for_torchao_turns_fp8_on(job):
+    variables = environment_of(yaml.safe_load((ROOT / "configs" / "accelerate" / "fp8_torchao.yaml").read_text()))
+    del variables["WORLD_SIZE"]
+    with cuda_shape_rule() as checked:
+        ours = job(steps=1, variables=variables).run()
+    assert checked
+    assert {fp8.recipe for _, fp8 in fp8_layers(ours.trainer.model)} == {"tensorwise"}
 
 
-if SWEEP:
-
-    @pytest.mark.slow
-    def test_the_ulysses_file_gives_each_of_four_ranks_a_quarter(from_file, tmp_path):
-        ours = MeshOnCpu(from_file("qwen2_5_7b_ulysses4.yaml", keys={"ddp_backend": "gloo"}))
-        first, *others = run_on_ranks({"file": ours}, tmp_path, ranks=4, seconds=600)["file"]
-        assert [math.isfinite(loss) for loss in first.logged("loss")] == [True, True]
-        for rank, record in enumerate(others, start=1):
-            assert record.layer_lengths == first.layer_lengths
-            assert any(batch["position_ids"][0, 0] > 0 for batch in record.layer_batches), rank
+@pytest.mark.slow
+@pytest.mark.only_llamafactory
+@pytest.mark.sweep
+def test_the_command_line_trains_in_fp8(job):
+    result = subprocess.run(job(steps=2, keys={"fp8": True}).command(), capture_output=True, text=True, check=True)
+    assert "smartpad: 14 layers are FP8" in result.stdout + result.stderr
 
 
-if HOST == "axolotl" and SWEEP:  # Only its accelerate is new enough.
+@pytest.mark.slow
+@pytest.mark.sweep
+def test_the_ulysses_file_gives_each_of_four_ranks_a_quarter(from_file, tmp_path):
+    ours = MeshOnCpu(from_file("qwen2_5_7b_ulysses4.yaml", keys={"ddp_backend": "gloo"}))
+    first, *others = run_on_ranks({"file": ours}, tmp_path, ranks=4, seconds=600)["file"]
+    assert [math.isfinite(loss) for loss in first.logged("loss")] == [True, True]
+    for rank, record in enumerate(others, start=1):
+        assert record.layer_lengths == first.layer_lengths
+        assert any(batch["position_ids"][0, 0] > 0 for batch in record.layer_batches), rank
 
-    @pytest.mark.slow
-    def test_accelerates_ulysses_file_shards_a_trainer_script(model, tmp_path):
-        (tmp_path / "configs").symlink_to(ROOT / "configs")
-        jobs = {"ours": TrainerScript(model, attached=True), "by hand": TrainerScript(model, attached=False)}
-        found = run_on_ranks(jobs, tmp_path, "accelerate:ulysses4.yaml", ranks=4, seconds=600)
-        assert_same_training(found["ours"][0], found["by hand"][0])
-        for rank, record in enumerate(found["ours"]):
-            assert record.wrapper == "DeepSpeedEngine"
-            assert len(set(record.lengths)) > 1
-            assert [batch["position_ids"][0, 0] for batch in record.batches] == [rank * n for n in record.lengths]
+
+# Only its accelerate is new enough.
+@pytest.mark.slow
+@pytest.mark.only_axolotl
+@pytest.mark.sweep
+def test_accelerates_ulysses_file_shards_a_trainer_script(model, tmp_path):
+    (tmp_path / "configs").symlink_to(ROOT / "configs")
+    jobs = {"ours": TrainerScript(model, attached=True), "by hand": TrainerScript(model, attached=False)}
+    found = run_on_ranks(jobs, tmp_path, "accelerate:ulysses4.yaml", ranks=4, seconds=600)
+    assert_same_training(found["ours"][0], found["by hand"][0])
+    for rank, record in enumerate(found["ours"]):
+        assert record.wrapper == "DeepSpeedEngine"
+        assert len(set(record.lengths)) > 1
+        assert [batch["position_ids"][0, 0] for batch in record.batches] == [rank * n for n in record.lengths]

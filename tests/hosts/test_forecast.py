@@ -98,11 +98,10 @@ def test_the_last_line_says_why_something_saved_nothing(job, said):
     assert "spare memory" not in said[-1]
 
 
-if HOST == "axolotl":
-
-    def test_a_reward_model_is_laid_out_unless_the_user_keeps_the_hosts_batches(job):
-        options = {"stage": "rm", "learning_rate": 0.005, "steps": 2}
-        ours, stock = job(**options).run(), job(stock=True, **options).run()
-        assert (ours.flattened, set(stock.lengths)) == (True, {512})
-        assert_same_training(ours, stock)
-        assert set(job(keys={"smartpad": {"batching": "host"}}, **options).run().lengths) == {512}
+@pytest.mark.only_axolotl
+def test_a_reward_model_is_laid_out_unless_the_user_keeps_the_hosts_batches(job):
+    options = {"stage": "rm", "learning_rate": 0.005, "steps": 2}
+    ours, stock = job(**options).run(), job(stock=True, **options).run()
+    assert (ours.flattened, set(stock.lengths)) == (True, {512})
+    assert_same_training(ours, stock)
+    assert set(job(keys={"smartpad": {"batching": "host"}}, **options).run().lengths) == {512}

@@ -123,31 +123,35 @@ def without_types(inputs):
     return lambda media, *args: inputs(replace(media, types={}), *args)
 
 
-if HOST == "llamafactory":  # Axolotl's preference data is text, and it reads video only through a decoder of its own.
+# Axolotl's preference data is text, and it reads video only through a decoder of its own.
+@pytest.mark.parametrize("family", TEMPLATES if SWEEP else ["llava"])
+@pytest.mark.only_llamafactory
+def test_dpo_runs_the_tower_once_for_a_pair(make, stock, family):
+    ours, host = make(family, "full", 4, "dpo").run(), stock(family, "full", 4, "dpo")
+    images = [sum(len(batch.get("pixel_values", ())) for batch in each.layer_batches) for each in (ours, host)]
+    assert images[0] < 0.6 * images[1] or family in ("gemma3", "gemma4", "qwen3_5")
+    assert_flat_with_images(ours)
+    assert_same_training(ours, host)
+    assert_same_rewards(ours, host)
 
-    @pytest.mark.parametrize("family", TEMPLATES if SWEEP else ["llava"])
-    def test_dpo_runs_the_tower_once_for_a_pair(make, stock, family):
-        ours, host = make(family, "full", 4, "dpo").run(), stock(family, "full", 4, "dpo")
-        images = [sum(len(batch.get("pixel_values", ())) for batch in each.layer_batches) for each in (ours, host)]
-        assert images[0] < 0.6 * images[1] or family in ("gemma3", "gemma4", "qwen3_5")
-        assert_flat_with_images(ours)
-        assert_same_training(ours, host)
-        assert_same_rewards(ours, host)
 
-    def test_the_control_that_shares_different_images_fails(make, stock, monkeypatch, blind):
-        blind()
-        monkeypatch.setattr(Media, "contents", lambda media, ids: 0 * ids)
-        with pytest.raises(AssertionError):
-            assert_same_training(make("llava", "full", 4, "dpo").run(), stock("llava", "full", 4, "dpo"))
+@pytest.mark.only_llamafactory
+def test_the_control_that_shares_different_images_fails(make, stock, monkeypatch, blind):
+    blind()
+    monkeypatch.setattr(Media, "contents", lambda media, ids: 0 * ids)
+    with pytest.raises(AssertionError):
+        assert_same_training(make("llava", "full", 4, "dpo").run(), stock("llava", "full", 4, "dpo"))
 
-    @pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_vl", "qwen3_5"] if SWEEP else ["qwen2_5_vl"])
-    def test_video_beside_images_with_evaluation(make, stock, family):
-        options = {"videos": range(0, 16, 2), "evaluate": True}
-        ours = make(family, "lora", 1, **options).run()
-        assert any({"pixel_values", "pixel_values_videos"} <= batch.keys() for batch in ours.layer_batches)
-        assert len(ours.batches) == 2
-        assert_flat_with_images(ours)
-        assert_same_training(ours, stock(family, "lora", 1, **options))
+
+@pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_vl", "qwen3_5"] if SWEEP else ["qwen2_5_vl"])
+@pytest.mark.only_llamafactory
+def test_video_beside_images_with_evaluation(make, stock, family):
+    options = {"videos": range(0, 16, 2), "evaluate": True}
+    ours = make(family, "lora", 1, **options).run()
+    assert any({"pixel_values", "pixel_values_videos"} <= batch.keys() for batch in ours.layer_batches)
+    assert len(ours.batches) == 2
+    assert_flat_with_images(ours)
+    assert_same_training(ours, stock(family, "lora", 1, **options))
 
 
 @pytest.mark.parametrize(

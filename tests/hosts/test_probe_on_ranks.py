@@ -3,7 +3,6 @@
 A rank that stops ends its launch, so each host tries that under one wrapper. `make test-sweep` tries the other.
 """
 
-import os
 import subprocess
 
 import numpy as np
@@ -101,18 +100,19 @@ def test_float8_all_gather_gets_a_layout(runs):
         np.testing.assert_allclose(ours.logged("grad_norm"), control.logged("grad_norm"), rtol=5e-2)
 
 
-if os.environ.get("SMARTPAD_SWEEP"):
+@pytest.mark.sweep
+def test_the_other_wrapper_ends_the_run_too(make, tmp_path):
+    ended = run_on_ranks({}, tmp_path, fatal=FailsInProbe(make(OTHER), (1,)), seconds=200)
+    assert_stopped_with_the_cause(*ended["fatal"])
 
-    def test_the_other_wrapper_ends_the_run_too(make, tmp_path):
-        ended = run_on_ranks({}, tmp_path, fatal=FailsInProbe(make(OTHER), (1,)), seconds=200)
-        assert_stopped_with_the_cause(*ended["fatal"])
 
-    def test_the_control_that_swallows_the_error_aborts_or_hangs_without_the_cause(make, tmp_path):
-        patches = (("smartpad_plugin.verify.ranks.Ranks.agreed", swallowing),)
-        try:
-            ended = run_on_ranks({}, tmp_path, fatal=FailsInProbe(make(OTHER), (1,), patches=patches), seconds=90)
-        except subprocess.TimeoutExpired:
-            ended = {"fatal": (1, (tmp_path / "ranks.log").read_text())}
-        status, printed = ended["fatal"]
-        assert status
-        assert CAUSE not in printed
+@pytest.mark.sweep
+def test_the_control_that_swallows_the_error_aborts_or_hangs_without_the_cause(make, tmp_path):
+    patches = (("smartpad_plugin.verify.ranks.Ranks.agreed", swallowing),)
+    try:
+        ended = run_on_ranks({}, tmp_path, fatal=FailsInProbe(make(OTHER), (1,), patches=patches), seconds=90)
+    except subprocess.TimeoutExpired:
+        ended = {"fatal": (1, (tmp_path / "ranks.log").read_text())}
+    status, printed = ended["fatal"]
+    assert status
+    assert CAUSE not in printed

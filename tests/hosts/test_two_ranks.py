@@ -7,11 +7,22 @@ from itertools import product
 import numpy as np
 import pytest
 
+from harness import data
 from harness.compare import assert_same_training, counted, samples_in
 from harness.fp8 import MISALIGNED
 from harness.hosts import HOST
+from harness.models import save_model
 from harness.ranks import ROOT, run_on_ranks
-from tests.hosts.rank_jobs import ChangesOnRankOne, DiffersOnRankOne, FlatUnderSdpa, Fsdp2, LeakOnRankOne, MeshOnCpu
+from tests.hosts.rank_jobs import (
+    ChangesOnRankOne,
+    DiffersOnRankOne,
+    FlatUnderSdpa,
+    Fsdp2,
+    LeakOnRankOne,
+    MeshOnCpu,
+    ReplaysOnRankZero,
+)
+from tests.hosts.test_calls import MODELS, ROUTED
 from tests.hosts.ulysses import Ulysses
 
 ZERO_3 = ROOT / "configs" / "deepspeed" / "zero3.json"
@@ -20,6 +31,8 @@ pytestmark = pytest.mark.slow
 
 CASES = [("sft", layout, average) for layout in ("flatten", "regroup") for average in (True, False)]
 CASES.append(("dpo", "flatten", False))
+REPLAYS = ["on_step_begin", "on_substep_end"]
+EXPERTS = MODELS["mixtral"]
 
 
 @pytest.fixture(scope="module")
@@ -47,6 +60,12 @@ def runs(job, assets, tmp_path_factory):
     for layout, substeps in product((None, "auto"), (False, True)):
         evaluated = replace(make("sft", layout, True, max_steps=3), evaluate=True)
         jobs["change", layout, substeps] = ChangesOnRankOne(evaluated, substeps)
+    for layout, event in product((None, "auto"), REPLAYS):
+        jobs["replay", layout, event] = ReplaysOnRankZero(make("sft", layout, True, max_steps=3), event)
+    experts = save_model(tmp_path_factory.mktemp("experts"), data.instructions(43), model_type="mixtral", **EXPERTS)
+    for layout in (None, "auto"):
+        routed = make("sft", layout, True, max_steps=3, learning_rate=0.01)
+        jobs["within calls", layout] = replace(routed, model=experts, micro_batch=4, checkpointing=True, **ROUTED)
     epoch = {"max_steps": -1, "num_train_epochs": 1} if HOST == "llamafactory" else {"max_steps": None, "num_epochs": 1}
     jobs["packed"] = make("sft", None, True, smartpad={"packing": True}, **epoch)
     jobs["packed"] = replace(jobs["packed"], stock=False)
@@ -94,6 +113,20 @@ def test_a_change_on_one_rank_takes_both_along(runs, substeps):
         assert {step for step, batch in zip(ours.steps, ours.batches, strict=True) if len(batch["input_ids"]) == 1} == {
             0
         }
+        assert_same_training(ours, stock)
+
+
+@pytest.mark.parametrize("event", REPLAYS)
+def test_a_step_that_only_rank_zero_makes_holds_nobody_up(runs, event):
+    for ours, stock in zip(runs["replay", "auto", event], runs["replay", None, event], strict=True):
+        assert ours.flattened
+        assert_same_training(ours, stock)
+
+
+def test_a_routers_loss_loses_its_padding_within_each_call(runs):
+    for ours, stock in zip(runs["within calls", "auto"], runs["within calls", None], strict=True):
+        assert {len(batch["input_ids"]) for batch in ours.batches} == {4}
+        assert sum(batch["input_ids"].numel() for batch in ours.layer_batches) < 0.9 * sum(4 * n for n in stock.lengths)
         assert_same_training(ours, stock)
 
 
@@ -156,18 +189,19 @@ def test_ulysses_gives_the_unsharded_logits(runs, fp8, multiple):
     assert runs["ulysses", fp8] == [(multiple, 6, pytest.approx(0, abs=1e-5))] * 2
 
 
-if HOST == "axolotl":
+@pytest.mark.only_axolotl
+def test_the_hosts_context_parallelism_gets_aligned_shards(runs):
+    for ours, stock in zip(runs["context", "auto"], runs["context", None], strict=True):
+        assert {length % 40 for length in ours.layer_lengths} == {0} != {n % 40 for n in stock.layer_lengths}
+        assert_same_training(ours, stock)
 
-    def test_the_hosts_context_parallelism_gets_aligned_shards(runs):
-        for ours, stock in zip(runs["context", "auto"], runs["context", None], strict=True):
-            assert {length % 40 for length in ours.layer_lengths} == {0} != {n % 40 for n in stock.layer_lengths}
-            assert_same_training(ours, stock)
 
-    def test_the_hosts_context_parallelism_is_exact_on_aligned_flat_rows(runs):
-        for ours, stock in zip(runs["context", "flat"], runs["context", None], strict=True):
-            assert {(len(each["input_ids"]), each["input_ids"].numel() % 8) for each in ours.layer_batches} == {(1, 0)}
-            assert sum(ours.layer_lengths) < 0.8 * sum(each["input_ids"].numel() for each in stock.layer_batches)
-            assert_same_training(ours, stock)
+@pytest.mark.only_axolotl
+def test_the_hosts_context_parallelism_is_exact_on_aligned_flat_rows(runs):
+    for ours, stock in zip(runs["context", "flat"], runs["context", None], strict=True):
+        assert {(len(each["input_ids"]), each["input_ids"].numel() % 8) for each in ours.layer_batches} == {(1, 0)}
+        assert sum(ours.layer_lengths) < 0.8 * sum(each["input_ids"].numel() for each in stock.layer_batches)
+        assert_same_training(ours, stock)
 
 
 def test_under_ulysses_16_alone_fails_fp8(runs):

@@ -75,12 +75,11 @@ def test_the_page_names_each_type_once():
     assert [text.count(f"`{model_type}`") for model_type in MOST_USED] == [1] * len(MOST_USED)
 
 
-if SWEEP:
-
-    def test_enough_types_train():
-        """Asks for every type itself, so that a selection of tests cannot write a part of the page."""
-        outcomes = {model_type: outcome_of(model_type) for model_type in CAUSAL_TYPES}
-        untested = {model_type: outcome.reason for model_type, outcome in outcomes.items() if not outcome.trains}
-        assert len(outcomes) - len(untested) >= FLOOR, untested
-        if path := os.environ.get("SMARTPAD_MODELS_PAGE"):
-            Path(path).write_text(page(outcomes))
+@pytest.mark.sweep
+def test_enough_types_train():
+    """Asks for every type itself, so that a selection of tests cannot write a part of the page."""
+    outcomes = {model_type: outcome_of(model_type) for model_type in CAUSAL_TYPES}
+    untested = {model_type: outcome.reason for model_type, outcome in outcomes.items() if not outcome.trains}
+    assert len(outcomes) - len(untested) >= FLOOR, untested
+    if path := os.environ.get("SMARTPAD_MODELS_PAGE"):
+        Path(path).write_text(page(outcomes))
