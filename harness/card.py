@@ -41,11 +41,11 @@ def noting_plans(card: Peak | None = None) -> Iterator[list[Planned]]:
     found, training = [], MemoryPlan.training
 
     @contextmanager
-    def noting(plan: Any, each: Any) -> Iterator[None]:
+    def noting(plan: Any, each: Any) -> Iterator[Any]:
         if card:
             card.recent = 0
-        with training(plan, each):
-            yield
+        with training(plan, each) as around_loss:
+            yield around_loss
         found.append(Planned(plan._trainer.state.global_step, plan._kept, plan._predicted, card.recent if card else 0))
 
     with mock.patch.object(MemoryPlan, "training", noting):

@@ -16,7 +16,7 @@ from smartpad_plugin.run import RankZeroLog, Run, stand_aside
 from smartpad_plugin.trainer.attach import attach_run
 from smartpad_plugin.trainer.attachment import Attachment
 from smartpad_plugin.trainer.bridge import connect
-from smartpad_plugin.trainer.steps.alignment import aligned
+from smartpad_plugin.trainer.steps.alignment import aligning
 
 from .arguments import FORK_KEYS
 from .facts import HOST, holds_data
@@ -96,7 +96,12 @@ def after_building(run: Run, trainer: Any) -> None:
             f"without smartpad, and cut it at `cutoff_len`. Use `bfd`, or {SUPPORTED}."
         )
     if run.facts.stage == "ppo":  # It has a loop of its own, which runs the models in these two.
-        layers = [partial(aligned, Attachment(trainer, run), None)]
+        layers = [partial(_aligned, Attachment(trainer, run))]
         connect(trainer, {"get_rewards": layers, "batched_forward_pass": layers})
     else:
         attach_run(trainer, run)
+
+
+def _aligned(attachment: Attachment, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    with aligning(attachment, None):
+        return original(*args, **kwargs)

@@ -2,7 +2,6 @@
 
 import logging
 import os
-from functools import partial
 from typing import Any
 
 from ..config.facts import RunConfig, RunFacts
@@ -83,8 +82,6 @@ def _connect(attachment: Attachment) -> None:
     pack_training = packer.for_training if packing and packing.training else None
     pack_evaluation = packer.for_evaluation if packing and packing.evaluation else None
     keep_order = order.for_prediction if order.grouped_by_host else None
-    as_given = facts.keeps_layout or bool(packing and packing.training)
-    count_stock = partial(attachment.counter.count_stock, facts, as_given)
     routes: dict[str, list[bridge.Layer | None]] = {
         # The collators may change the plan, so it is published after them. The packer wraps the collator in use.
         "get_train_dataloader": [startup.publish_plan, collators.for_training, pack_training],
@@ -102,7 +99,7 @@ def _connect(attachment: Attachment) -> None:
             check_labels,
             PadIdCheck(trainer).check_once,
         ],
-        "training_step": [count_stock, attachment.counter.count_cuts if packing else None, steps.train],
+        "training_step": [steps.train],
         "evaluation_loop": [collators.before_evaluating, attachment.budgeting.make_room, evaluation.loop],
         "prediction_step": [startup.check_once, evaluation.step],
         "log": [reporter.add_to_log],

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 from ..data.collation.fields import pad_id_of, text_tokenizer
@@ -12,7 +13,7 @@ from ..planning.plan import Plan
 from ..planning.planner import make_plan
 from ..planning.verdict import verdict
 from ..run import Run
-from ..step.exchange import all_reduce_max
+from ..step.exchange import all_reduce_max, exchange_group
 from ..verify.changes import Changes
 from ..verify.checks import Checks
 from ..verify.findings import Ruling
@@ -66,6 +67,11 @@ class Attachment:
         """Whether training gets smartpad's packs, with their samples kept apart."""
         packing = self.plan.packing
         return packing is not None and packing.training and packing.isolated
+
+    @cached_property
+    def exchange_group(self) -> Any:
+        """The process group through which ranks trade samples. Its first use is collective."""
+        return exchange_group()
 
     def loss(self) -> Loss:
         described: Loss = self.run.manager.hook.smartpad_describe_loss(trainer=self.trainer)

@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import is_dataclass
 from functools import partial
 from traceback import walk_stack
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -19,7 +19,7 @@ from ..config.facts import RunFacts
 from ..device.copies import to_device
 from ..models.parts import is_sharded, unwrap_model
 from ..origins import overrides
-from ..seams import around, remove_wrappers, routed, shadowed, swapped
+from ..seams import around, remove_wrappers, shadowed, swapped
 from ..verify.facts import COUNT_LABELS, offloads
 from ..verify.loss import LOOPS, step_methods
 from ..verify.ranks import from_every_rank
@@ -34,6 +34,19 @@ SAVE_CHECKPOINT = "_save_checkpoint"
 # GRPO and RLOO score their rows outside the loss too, for the reference and the old policy.
 SCORE_ROWS = "_get_per_token_logps_and_entropies"
 _LARGEST_STATE = 1 << 16
+
+
+class LossCall(NamedTuple):
+    """The arguments of a call of `compute_loss`."""
+
+    model: Any
+    inputs: Any
+    args: Sequence[Any]
+    kwargs: Mapping[str, Any]
+
+
+AroundLoss = Callable[[LossCall], AbstractContextManager[Any]]
+"""Gives the block within which that call is to run."""
 
 
 def connect(trainer: Any, routes: Mapping[str, Sequence[Layer | None]]) -> None:
@@ -78,18 +91,6 @@ def count_withheld(trainer: Any, tokens: int) -> None:
         trainer._total_train_tokens += tokens
 
 
-def changing_loss(trainer: Any, scale: float = 1, count: Any = None) -> AbstractContextManager[None]:
-    """Multiply the trainer's loss by `scale`, and put `count` in place of any count of labels that it divides by."""
-
-    def compute(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if count is not None and kwargs.get("num_items_in_batch") is not None:
-            kwargs["num_items_in_batch"] = count
-        result = original(*args, **kwargs)
-        return (result[0] * scale, *result[1:]) if isinstance(result, tuple) else result * scale
-
-    return nullcontext() if scale == 1 and count is None else routed(trainer, "compute_loss", compute)
-
-
 def loss_of(trainer: Any, model: Any, inputs: dict[str, Any], count: Any) -> Any:
     """The loss of `training_step`, from a copy of the trainer, since trainers count tokens and list metrics there."""
     twin = _twin(trainer)
@@ -97,9 +98,9 @@ def loss_of(trainer: Any, model: Any, inputs: dict[str, Any], count: Any) -> Any
         return twin.compute_loss(model, twin._prepare_inputs(inputs), num_items_in_batch=count)
 
 
-def prepared_loss_of(trainer: Any, inputs: Any, args: Sequence[Any], kwargs: Mapping[str, Any], model: Any) -> Any:
+def prepared_loss_of(trainer: Any, call: LossCall, model: Any) -> Any:
     """The same for a call of `compute_loss` that the trainer is about to make."""
-    loss = _twin(trainer).compute_loss(model, copy.copy(inputs), *args, **kwargs)
+    loss = _twin(trainer).compute_loss(model, copy.copy(call.inputs), *call.args, **call.kwargs)
     return loss[0] if isinstance(loss, tuple) else loss
 
 

@@ -1,6 +1,6 @@
 """Counts the tokens that a trainer's model trains on. The sums stay on the device until they are asked for."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
@@ -75,19 +75,12 @@ class TokenCounter:
             self._sums = before
             raise
 
-    def count_stock(
-        self,
-        facts: RunFacts,
-        as_given: bool,
-        original: Callable[..., Any],
-        model: Any,
-        inputs: Any,
-        *args: Any,
-        **kw: Any,
-    ) -> Any:
+    @contextmanager
+    def counting_stock(self, facts: RunFacts, as_given: bool, inputs: Any) -> Iterator[None]:
         """The stock host pads each micro-batch to its longest row and to its multiple, unless it is `as_given`."""
         given = dict(joined(inputs)) if isinstance(inputs, Mapping) and not facts.sharding.in_effect else {}
-        before, loss = self._in_rows(), original(model, inputs, *args, **kw)
+        before = self._in_rows()
+        yield
         ids: Any = given.get("input_ids")
         mask: Any = given.get("attention_mask")
         if torch.is_tensor(ids) and (as_given or facts.host_packs):
@@ -100,14 +93,14 @@ class TokenCounter:
         else:
             positions = self._in_rows() - before
         self._add(stock_passes=1, stock_positions=positions)
-        return loss
 
-    def count_cuts(self, original: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+    def take_cuts(self, inputs: Any) -> None:
+        """A pack says how many of its tokens were cut, in a field that is not for the model."""
         if isinstance(inputs, dict) and CUT_TOKENS in inputs:
             self._add(cut=inputs.pop(CUT_TOKENS).sum())
-        return original(model, inputs, *args, **kwargs)
 
-    def count_batch(self, original: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+    @contextmanager
+    def counting_batch(self, inputs: Any) -> Iterator[None]:
         given = dict(inputs) if isinstance(inputs, Mapping) else {}  # Some trainers pop the labels.
         passes: list[Mapping[str, Any] | Call] = []
 
@@ -119,11 +112,10 @@ class TokenCounter:
         with ExitStack() as stack:
             if not self._compiled and (own := unwrap_model(self._trainer.model)) and not own.config.is_encoder_decoder:
                 stack.enter_context(own.base_model.register_forward_hook(note, with_kwargs=True))
-            loss = original(model, inputs, *args, **kwargs)
+            yield
         for each in passes or [given]:
             self._count(each, given)
         self._add(supervised=_supervised(given), passes=1)
-        return loss
 
     def _count(self, seen: Mapping[str, Any] | Call, given: Mapping[str, Any]) -> None:
         if isinstance(seen, Call):

@@ -42,13 +42,17 @@ class _Recorder(TrainerCallback):
         else:
             pad_id = pad_id_of(None, text_tokenizer(trainer.processing_class))
             self._counter = TokenCounter(trainer, pad_id, bool(trainer.args.torch_compile))
-            around(trainer, "training_step", self._counter.count_batch)
+            around(trainer, "training_step", self._count)
         for callback in list(trainer.callback_handler.callbacks):
             if any(cls.__module__.startswith("transformers.integrations") for cls in type(callback).__mro__):
                 trainer.remove_callback(callback)  # These report to services.
         trainer.add_callback(self)
         for model in filter(None, (trainer.model, getattr(trainer, "ref_model", None))):
             turn_dropout_off(model)  # Two layouts would draw other masks.
+
+    def _count(self, training_step: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        with self._counter.counting_batch(inputs):
+            return training_step(model, inputs, *args, **kwargs)
 
     def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
         self._start = time.perf_counter()

@@ -1,7 +1,7 @@
 """Foresees each pass's memory, chooses the layers that it keeps, and measures the passes that are new."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from math import inf
 from typing import Any, Protocol
 
@@ -14,7 +14,6 @@ from ...models.checkpoints import Layers
 from ...models.loads import load_of_batch, load_of_calls
 from ...models.parts import text_config, unwrap_model
 from ...run import Run
-from ...seams import routed
 from ...step.budget import FILLS_A_CARD
 from ...step.exchange import all_reduce_max
 from ...step.memory import MOST_READINGS, Bytes, Load, MemoryModel, Reading, most_kept, peaks_by_kept
@@ -150,26 +149,23 @@ class MemoryPlan:
         self._redoing = True
 
     @contextmanager
-    def training(self, each: Pass | None) -> Iterator[None]:
+    def training(self, each: Pass | None) -> Iterator[bridge.AroundLoss | None]:
         """Around a `training_step`. The pass begins at its loss, since GRPO only then has its rows."""
-        layers, has_begun, self._training = self._layers, list[bool](), True
+        layers, has_begun, self._training = self._layers, False, True
         assert layers is not None
         self.recomputed, self._predicted = 1 - layers.kept_by_host() / len(layers) if layers else 0, inf
 
-        def compute(original: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        def around_loss(call: bridge.LossCall) -> AbstractContextManager[None]:
+            nonlocal has_begun
             if has_begun:
-                return original(model, inputs, *args, **kwargs)
-            has_begun.append(True)
-            timeline = stack.enter_context(self._planned(each, inputs))
+                return nullcontext()
+            has_begun = True
+            timeline = until_after_backward.enter_context(self._planned(each, call.inputs))
             self.recomputed = 1 - self._kept / len(layers) if layers else 0
-            watch = timeline.watch if timeline and self._has_a_choice else None
-            with layers.keeping(self._kept, watch):
-                return original(model, inputs, *args, **kwargs)
+            return layers.keeping(self._kept, timeline.watch if timeline and self._has_a_choice else None)
 
-        with ExitStack() as stack:
-            if self.acts:
-                stack.enter_context(routed(self._trainer, "compute_loss", compute))
-            yield
+        with ExitStack() as until_after_backward:
+            yield around_loss if self.acts else None
 
     @contextmanager
     def evaluating(self, each: Pass) -> Iterator[None]:

@@ -3,8 +3,8 @@
 The model gets padded rows, and the trainer gets outputs of the length that it passed in.
 """
 
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from math import lcm
 from typing import Any
@@ -30,12 +30,14 @@ def round_completions(attachment: Attachment) -> None:
         trainer.pad_to_multiple_of = lcm(own or 1, rounding.multiple)
 
 
-def aligned(attachment: Attachment, each: Pass | None, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Call `original`, which runs the models on the pass `each`, or else on a batch of the host's."""
+@contextmanager
+def aligning(attachment: Attachment, each: Pass | None) -> Iterator[None]:
+    """Around the trainer's step on the pass `each`, or else on a batch of the host's."""
     rounding, sharded = attachment.plan.rounding, attachment.facts.sharding.in_effect or (each and each.group)
     # A token loss gets the collator's batch as it is, and a shard is aligned before it is cut.
     if attachment.has_token_loss or attachment.plan.packing or sharded:
-        return original(*args, **kwargs)
+        yield
+        return
     if each:  # A pass has met the soft rules as far as they were worth it.
         rounding = replace(rounding, multiple=rounding.kernel_multiple)
     elif attachment.sees_padding:
@@ -45,7 +47,7 @@ def aligned(attachment: Attachment, each: Pass | None, original: Callable[..., A
             hook = AlignmentHook(rounding, attachment.pad_id, inner)
             stack.enter_context(module.register_forward_pre_hook(hook.pad, with_kwargs=True, prepend=not inner))
             stack.enter_context(module.register_forward_hook(hook.trim, prepend=inner))
-        return original(*args, **kwargs)
+        yield
 
 
 def as_the_host(attachment: Attachment, batch: Any) -> Any:

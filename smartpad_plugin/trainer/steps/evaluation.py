@@ -26,7 +26,8 @@ from ...verify.facts import COUNT_LABELS
 from ...verify.loss import step_methods
 from .. import bridge
 from ..attachment import Attachment
-from .alignment import aligned, as_the_host
+from .alignment import aligning, as_the_host
+from .loss_wrapper import wrap_loss
 from .pass_builder import PassBuilder
 from .probe_cache import ProbeCache
 
@@ -70,7 +71,8 @@ class Evaluation:
     ) -> Any:
         def evaluate(each: Pass | None, given: Any) -> Any:
             given = given if each else as_the_host(self._attachment, given)
-            return aligned(self._attachment, each, original, model, given, prediction_loss_only, *args, **kw)
+            with aligning(self._attachment, each):
+                return original(model, given, prediction_loss_only, *args, **kw)
 
         if self._loop.known is None:
             self._start()
@@ -157,7 +159,7 @@ class Evaluation:
         if (only := builder.in_place(inputs, count)) is None:
             return evaluate(None, inputs)
         # Some versions of the trainer count a label on a sample's first token, which a flat row has to drop.
-        with bridge.changing_loss(self._trainer, count=count):
+        with wrap_loss(self._trainer, count=count):
             return builder.run(only, partial(evaluate, only))
 
     def _builder(self, model: Any, batch: Any, loss_only: bool) -> PassBuilder | None:

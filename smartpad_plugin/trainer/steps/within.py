@@ -39,29 +39,29 @@ class WithinCalls:
         self._calls.met_padding = True
 
     @contextmanager
-    def training(self, is_first: bool) -> Iterator[None]:
+    def training(self, is_first: bool) -> Iterator[bridge.AroundLoss]:
         """Around a `training_step`. Collective for a step's first, until the probe has met padding."""
-        unchecked = [is_first and not self._ignores_padding]
+        needs_check = is_first and not self._ignores_padding
 
-        def compute(original: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-            (fetched,), findings = fetch([inputs], self.watch.findings)
+        def around_loss(call: bridge.LossCall) -> AbstractContextManager[None]:
+            nonlocal needs_check
+            (fetched,), findings = fetch([call.inputs], self.watch.findings)
             self.watch.check(findings)
-            if unchecked and unchecked.pop():
-                self._check(model, partial(bridge.prepared_loss_of, self._trainer, inputs, args, kwargs), fetched)
+            if needs_check:
+                needs_check = False
+                self._check(call.model, partial(bridge.prepared_loss_of, self._trainer, call), fetched)
             self._calls.micro_batch = fetched
-            hands_out = kwargs.get("return_outputs") or (args and args[0] is True)
-            with nullcontext() if hands_out else self._active(fetched):
-                return original(model, inputs, *args, **kwargs)
+            returns_outputs = call.kwargs.get("return_outputs") or (call.args and call.args[0] is True)
+            return nullcontext() if returns_outputs else self._active(fetched)
 
         def score(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             with nullcontext() if self._calls.is_active else self._active(None):
                 return original(*args, **kwargs)
 
         with self._installed(), ExitStack() as stack:
-            stack.enter_context(routed(self._trainer, "compute_loss", compute))
             if hasattr(self._trainer, bridge.SCORE_ROWS) and self._attachment.loss().masks_padding:
                 stack.enter_context(routed(self._trainer, bridge.SCORE_ROWS, score))
-            yield
+            yield around_loss
 
     @contextmanager
     def evaluating(self, inputs: Any) -> Iterator[None]:
