@@ -13,7 +13,7 @@ from transformers import DataCollatorForSeq2Seq, Trainer, TrainingArguments
 
 from harness.models import build_model, build_tokenizer
 from smartpad_plugin import attach
-from smartpad_plugin.seams import around
+from smartpad_plugin.patching import around
 from smartpad_plugin.trainer.attach import attachment_of
 
 from .attached import GPU, LOG

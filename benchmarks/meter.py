@@ -13,7 +13,7 @@ from transformers import PreTrainedModel, TrainerCallback
 
 from smartpad_plugin import read_only
 from smartpad_plugin.arrays import Ints
-from smartpad_plugin.seams import around
+from smartpad_plugin.patching import around
 
 
 @dataclass

@@ -11,7 +11,7 @@ from unittest import mock
 import numpy as np
 from transformers import Trainer, TrainerCallback
 
-from smartpad_plugin.seams import around
+from smartpad_plugin.patching import around
 
 from .report import output_to
 from .runs import LOG

@@ -12,7 +12,7 @@ from harness.hosts import Job
 from harness.memory import Peak
 from harness.models import save_model
 from harness.ranks import run_on_ranks
-from smartpad_plugin.seams import around
+from smartpad_plugin.patching import around
 
 from .report import print_table
 

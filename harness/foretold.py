@@ -11,10 +11,10 @@ import numpy as np
 
 from smartpad_plugin.cli.plan import planned
 from smartpad_plugin.config.files import load_config
+from smartpad_plugin.patching import comes_from
 from smartpad_plugin.planning.planner import make_plan
 from smartpad_plugin.plugins import create_manager
 from smartpad_plugin.run import parse_config
-from smartpad_plugin.seams import comes_from
 from smartpad_plugin.trainer.attach import attachment_of
 from smartpad_plugin.trial.driver import driver_for
 from smartpad_plugin.trial.expect import expected_decision, with_expectations

@@ -13,7 +13,7 @@ from transformers import PreTrainedModel, Trainer
 
 from smartpad_plugin import read_only
 from smartpad_plugin.models.parts import output_layer
-from smartpad_plugin.seams import around
+from smartpad_plugin.patching import around
 
 
 @dataclass

@@ -8,7 +8,7 @@ from itertools import pairwise
 from types import CodeType
 from typing import Any, TypeVar, cast
 
-from .seams import innermost
+from .patching import innermost
 
 HookT = TypeVar("HookT", bound=Callable[..., Any])
 

@@ -138,8 +138,8 @@ def supported(config: RunConfig, configured: bool) -> RunConfig:
     return RunConfig(Settings(enabled=False), replace(facts, warnings=(warning,)))
 
 
-def stand_aside(log: RankZeroLog, seam: str, versions: str, configured: bool) -> None:
-    log.warning(_aside(f"this host lacks {seam}. smartpad supports {versions}.", configured))
+def stand_aside(log: RankZeroLog, internal: str, versions: str, configured: bool) -> None:
+    log.warning(_aside(f"this host lacks {internal}. smartpad supports {versions}.", configured))
 
 
 def _aside(problem: str, configured: bool) -> str:

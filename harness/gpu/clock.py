@@ -17,7 +17,7 @@ import psutil
 import torch
 from torch import Tensor
 
-from smartpad_plugin.seams import swapped
+from smartpad_plugin.patching import patch_attr
 
 from . import costs, operators, runtime
 from .values import Arguments
@@ -70,8 +70,8 @@ def modelling() -> Iterator[Clock]:
 
     state.host_time = clock.now()
     with (
-        swapped(state, pinned_rate=PINNED_RATE, pageable_rate=PAGEABLE_RATE),
-        swapped(operators, observers=[*operators.observers, clock.charge]),
+        patch_attr(state, pinned_rate=PINNED_RATE, pageable_rate=PAGEABLE_RATE),
+        patch_attr(operators, observers=[*operators.observers, clock.charge]),
         mock.patch.object(time, "perf_counter", lambda: state.host_time),
         mock.patch.object(psutil, "virtual_memory", virtual_memory),
     ):

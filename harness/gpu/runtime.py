@@ -12,7 +12,7 @@ from importlib.util import find_spec
 from math import inf
 from pathlib import Path
 
-from smartpad_plugin.seams import swapped
+from smartpad_plugin.patching import patch_attr
 
 OnSync = ctypes.CFUNCTYPE(None)
 # NVIDIA's runtime wheel has the types, and Triton's has the headers that those include.
@@ -78,7 +78,7 @@ def state() -> State:
 def device(**fields: int) -> Iterator[State]:
     """Set fields of the state, such as `capacity` or `capability`, for the length of the block."""
     try:
-        with swapped(state(), **fields):
+        with patch_attr(state(), **fields):
             _refresh_properties()
             yield state()
     finally:

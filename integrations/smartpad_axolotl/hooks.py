@@ -13,9 +13,9 @@ from smartpad_plugin.data.collation.labels import pads_with_eos
 from smartpad_plugin.data.collation.multiple import Collator
 from smartpad_plugin.hookspecs import hookimpl
 from smartpad_plugin.hooktypes import Loss
+from smartpad_plugin.patching import class_name
 from smartpad_plugin.planning.plan import Plan
 from smartpad_plugin.run import read_run
-from smartpad_plugin.seams import class_name
 from smartpad_plugin.trial.driver import Driver
 from smartpad_plugin.verify.loss import describe, unread_trainer
 

@@ -11,7 +11,7 @@ from typing import Any
 from smartpad_plugin.config.settings import UNCUT, Settings
 from smartpad_plugin.data.packing.padding import Padding
 
-from .seams import configure_warm_up
+from .patches import configure_warm_up
 
 
 def load_uncut(cfg: Any, settings: Settings) -> Any:

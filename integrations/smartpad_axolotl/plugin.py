@@ -8,14 +8,14 @@ from axolotl.integrations.base import BasePlugin
 
 from smartpad_plugin.config.settings import MULTIPLE_KEY, is_configured, read_settings
 from smartpad_plugin.config.values import whole_number
+from smartpad_plugin.patching import around
 from smartpad_plugin.run import RankZeroLog, Run, stand_aside
-from smartpad_plugin.seams import around
 from smartpad_plugin.trainer.attach import attach_run, attachment_of
 
 from . import packing
 from .args import CARRIED_MULTIPLE, CARRIED_PADDING
 from .facts import HOST, host_packing_off, pads_only_by_default
-from .seams import give_tiled_mlps_one_row, show_host_collator_to_sampler
+from .patches import give_tiled_mlps_one_row, show_host_collator_to_sampler
 from .tokens import declare_pad_token
 
 _SUPPORTED = "Axolotl 0.21"

@@ -7,7 +7,7 @@ from smartpad_plugin.config.hub import Hub
 from smartpad_plugin.data.collation.fields import IGNORE_INDEX, text_tokenizer
 from smartpad_plugin.data.tokens import set_pad_token
 from smartpad_plugin.errors import ConfigError
-from smartpad_plugin.seams import swapped
+from smartpad_plugin.patching import patch_attr
 
 
 def declare_pad_token(cfg: Any, wanted: str) -> str | None:
@@ -55,6 +55,6 @@ def _load_tokenizer(cfg: Any) -> Any:
 def relabel_conversations(collator: Any, batch: MutableMapping[str, Any]) -> None:
     """The multimodal strategies mask every token that has the pad id, so they run again without one."""
     strategy = collator.processing_strategy
-    with swapped(text_tokenizer(strategy.processor), pad_token=None):
+    with patch_attr(text_tokenizer(strategy.processor), pad_token=None):
         labels = strategy.process_labels(batch["input_ids"])
     batch["labels"] = labels.masked_fill(batch["attention_mask"] == 0, IGNORE_INDEX)

@@ -17,12 +17,12 @@ from .runs import SUPPORTED, new_log
 _wanted: dict[int, str] = {}
 
 
-def after_parsing(config: dict[str, Any], parsed: Sequence[Any], missing_seam: Callable[[], str | None]) -> None:
+def after_parsing(config: dict[str, Any], parsed: Sequence[Any], missing_internal: Callable[[], str | None]) -> None:
     model_args = next((each for each in parsed if getattr(each, "export_dir", None)), None)
     if model_args is None or not (settings := read_settings(config)).enabled:
         return
-    if seam := missing_seam():
-        stand_aside(new_log(), seam, SUPPORTED, is_configured(config))
+    if internal := missing_internal():
+        stand_aside(new_log(), internal, SUPPORTED, is_configured(config))
         return
     _wanted[id(model_args)] = settings.pad_token
     finalize(model_args, _wanted.pop, id(model_args), None)

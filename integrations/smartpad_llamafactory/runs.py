@@ -39,9 +39,9 @@ def run_of(training_args: Any) -> Run | None:
 
 
 def after_parsing(
-    config: dict[str, Any], host_keys: set[str], parsed: Sequence[Any], missing_seam: Callable[[str], str | None]
+    config: dict[str, Any], host_keys: set[str], parsed: Sequence[Any], missing_internal: Callable[[str], str | None]
 ) -> None:
-    """`missing_seam` names what the host lacks for a stage, if anything."""
+    """`missing_internal` names what the host lacks for a stage, if anything."""
     training_args = next((each for each in parsed if hasattr(each, "per_device_train_batch_size")), None)
     if training_args is None:
         return
@@ -54,8 +54,8 @@ def after_parsing(
     run = Run.start(config, HOST, new_log(), on_this_host)
     if not run.settings.enabled:
         return
-    if seam := missing_seam(run.facts.stage):
-        stand_aside(run.log, seam, SUPPORTED, is_configured(config))
+    if internal := missing_internal(run.facts.stage):
+        stand_aside(run.log, internal, SUPPORTED, is_configured(config))
         return
     _runs[id(training_args)] = run
     finalize(training_args, _runs.pop, id(training_args), None)

@@ -24,7 +24,7 @@ def install() -> None:
 
 
 def _patch(module: "ModuleType") -> None:
-    from .seams import patch
+    from .patches import patch
 
     patch(module)
 

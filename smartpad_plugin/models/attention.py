@@ -15,7 +15,7 @@ from torch import Tensor
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS, AttentionMaskInterface
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS, AttentionInterface
 
-from ..seams import swapped
+from ..patching import patch_attr
 from ..step.spans import Spans
 from .bucketed import Buckets, for_each_head, takes_grouped_keys
 from .parts import compute_dtype, in_groups_of, uses_flash_attention
@@ -50,7 +50,7 @@ def attending_by_span(
             stack.enter_context(_flash_by_span(name, configs, spans))
         for config in configs:
             if config._attn_implementation in ("sdpa", "eager"):
-                stack.enter_context(swapped(config, _attn_implementation=_registered(config._attn_implementation)))
+                stack.enter_context(patch_attr(config, _attn_implementation=_registered(config._attn_implementation)))
         yield lambda: all(mask.varlen for mask in masks)
 
 

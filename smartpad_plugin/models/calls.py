@@ -10,7 +10,7 @@ import torch
 
 from ..errors import SmartPadError
 from ..hooktypes import ModelSupport
-from ..seams import routed, swapped
+from ..patching import patch_attr, wrap_method
 from ..step.calls import Call, flat_call, read_rows
 from ..step.layout import StepLayout
 from .attention import attending_by_span
@@ -62,7 +62,7 @@ class Calls:
     def stepping(self) -> Iterator[None]:
         """Around forward and backward passes."""
         self.distinct, self.last, self.micro_batch = 1.0, None, None
-        with swapped(self, _taken={}):
+        with patch_attr(self, _taken={}):
             try:
                 yield
             finally:
@@ -76,7 +76,7 @@ class Calls:
     def active(self, tap: Tap, takes_padding: bool = True, insists: bool = False) -> Iterator[None]:
         """Flatten the calls within the block. Without `takes_padding`, one that has any keeps its rows."""
         with ExitStack() as stack:
-            stack.enter_context(swapped(self, _tap=tap, _takes_padding=takes_padding, _insists=insists))
+            stack.enter_context(patch_attr(self, _tap=tap, _takes_padding=takes_padding, _insists=insists))
             for model in dict.fromkeys(map(unwrap_model, self.models)):
                 running: list[ExitStack] = []
                 stack.callback(_close_all, running)  # After Ctrl-C, torch calls no hook.
@@ -85,7 +85,7 @@ class Calls:
                 stack.enter_context(backbone.register_forward_pre_hook(before, with_kwargs=True, prepend=True))
                 stack.enter_context(backbone.register_forward_hook(after, prepend=True, always_call=True))
                 if model.can_generate():
-                    stack.enter_context(routed(model, "generate", self._generate))
+                    stack.enter_context(wrap_method(model, "generate", self._generate))
             yield
 
     def will_flatten(self, batch: Any) -> bool:
@@ -103,7 +103,7 @@ class Calls:
         )
 
     def _generate(self, generate: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        with swapped(self, _tap=None):
+        with patch_attr(self, _tap=None):
             return generate(*args, **kwargs)
 
     def _go_in(self, model: Any, running: list[ExitStack], backbone: Any, args: Any, kwargs: dict[str, Any]) -> Any:

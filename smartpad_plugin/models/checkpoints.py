@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from ..config.trainer import Checkpointing
-from ..seams import routed, shadowed
+from ..patching import shadow_attr, wrap_method
 from .parts import unwrap_model
 
 Watch = Callable[[int, Callable[..., Any], Callable[..., Any]], Any]
@@ -65,7 +65,7 @@ class Layers:
             members.setdefault(self._parents[layer], []).append((number, layer))
         with ExitStack() as stack:
             for parent, own in members.items():
-                stack.enter_context(routed(parent, "forward", partial(self._run, parent, own, count, watch)))
+                stack.enter_context(wrap_method(parent, "forward", partial(self._run, parent, own, count, watch)))
             yield
         self.most_calls = max(self.most_calls, self.calls)
 
@@ -87,13 +87,13 @@ class Layers:
                 function, name = _function_of(layer), _OF_WRAPPER if _OF_WRAPPER in vars(layer) else _FUNCTION
                 if number >= first_kept:
                     if function and _kind(layer) in {"plain", *self._kinds} - {"other"}:
-                        stack.enter_context(shadowed(layer, **{name: partial(_keep, function)}))
+                        stack.enter_context(shadow_attr(layer, **{name: partial(_keep, function)}))
                     continue
                 if function is None:
-                    stack.enter_context(shadowed(layer, **{_FLAG: True, _FUNCTION: _added}))
+                    stack.enter_context(shadow_attr(layer, **{_FLAG: True, _FUNCTION: _added}))
                 if watch:
                     watched = partial(_watched, watch, number, layer, function)
-                    stack.enter_context(shadowed(layer, **{name: watched}))
+                    stack.enter_context(shadow_attr(layer, **{name: watched}))
             return forward(*args, **kwargs)
 
 

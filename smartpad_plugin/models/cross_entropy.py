@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from ..hooktypes import ModelSupport
+from ..patching import shadow_attr
 from ..planning.rounding import round_up
-from ..seams import shadowed
 from ..step.passes import Targets
 from .parts import compute_dtype
 
@@ -62,7 +62,7 @@ def loss_through_layer(
     def of_chunk(states: Tensor, labels: Tensor, weights: Tensor) -> Tensor:
         with ExitStack() as stack:
             for module, name, weight, total in trained:
-                stack.enter_context(shadowed(module, **{name: _AddsTo.apply(weight.detach(), total)}))
+                stack.enter_context(shadow_attr(module, **{name: _AddsTo.apply(weight.detach(), total)}))
             logits = finish_logits(forward(states[None])[0], support).float()
         return (torch.nn.functional.cross_entropy(logits, labels, reduction="none") * weights).sum()
 

@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..patching import wrap_method
 from ..planning.rounding import round_up
-from ..seams import routed
 from ..step.buckets import Lookup, into_buckets, padded
 from ..step.partition import Groups
 from ..step.spans import Spans
@@ -32,7 +32,7 @@ def find_mixers(model: Any, names: Sequence[str]) -> list[Any]:
 def in_rows(mixers: Sequence[Any], spans: Spans, multiple: int) -> Iterator[None]:
     with ExitStack() as stack:
         for mixer, rows in product(mixers, [_Rows(spans, multiple)] if mixers else []):
-            stack.enter_context(routed(mixer, "forward", rows.mix))
+            stack.enter_context(wrap_method(mixer, "forward", rows.mix))
         yield
 
 

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from ..arrays import Ints
 from ..hooktypes import ModelSupport
-from ..seams import swapped
+from ..patching import patch_attr
 from ..step.passes import Pass, Targets
 from ..step.samples import Samples
 from .output import fused_on_labelled, logits_of_answers, logits_of_labelled, loss_from_logits, loss_in_chunks
@@ -61,7 +61,7 @@ class Tokens:
             yield fused_on_labelled(model, targets) if self.by == "model" else logits_of_labelled(model, targets)
         if self.by == "trainer":
             name = "compute_loss_func" if trainer.compute_loss_func else "label_smoother"
-            yield swapped(trainer, **{name: partial(weighted, getattr(trainer, name), targets, self.skips)})
+            yield patch_attr(trainer, **{name: partial(weighted, getattr(trainer, name), targets, self.skips)})
 
 
 @dataclass(frozen=True)

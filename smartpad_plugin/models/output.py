@@ -12,7 +12,7 @@ import torch
 
 from ..data.collation.fields import IGNORE_INDEX
 from ..hooktypes import ModelSupport
-from ..seams import routed
+from ..patching import wrap_method
 from ..step.passes import Targets
 from .cross_entropy import is_plain_linear, linear_loss, loss_through_layer
 from .parts import output_layer, text_config, with_hidden_states
@@ -27,7 +27,7 @@ def fused_on_labelled(model: Any, targets: Targets) -> Iterator[None]:
     def select(backbone: Any, args: Any, output: Any) -> Any:
         return with_hidden_states(output, _at_targets(output[0], targets))
 
-    with routed(model, "forward", relabel), model.base_model.register_forward_hook(select):
+    with wrap_method(model, "forward", relabel), model.base_model.register_forward_hook(select):
         yield
 
 
@@ -39,7 +39,7 @@ def loss_from_logits(model: Any, targets: Targets) -> AbstractContextManager[Non
         losses = torch.nn.functional.cross_entropy(logits, shifted, reduction="none").to(labels.device)
         return type(output)(**{**output, "loss": (losses[targets.positions] * targets.weights).sum()})
 
-    return routed(model, "forward", weigh)
+    return wrap_method(model, "forward", weigh)
 
 
 @contextmanager
@@ -71,8 +71,8 @@ def loss_in_chunks(model: Any, targets: Targets, support: ModelSupport, once: bo
         return type(output)(**{**output, "loss": loss.reshape(()).to(labels.device), "logits": None})
 
     with (
-        routed(model, "forward", without_labels),
-        routed(layer, "forward", in_chunks),
+        wrap_method(model, "forward", without_labels),
+        wrap_method(layer, "forward", in_chunks),
         logits_of_labelled(model, targets),
         # A copy, since some models scale their logits in place.
         layer.register_forward_hook(lambda _, __, loss: losses.append(loss.clone())),

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
-from ..seams import swapped
+from ..patching import patch_attr
 
 _POSITION_TABLES = ("wpe", "position_embeddings", "embed_positions", "positions_embed")
 
@@ -104,7 +104,7 @@ def uses_flash_attention(config: Any) -> bool:
 
 def in_groups_of(attention: Any, size: int) -> AbstractContextManager[None]:
     """Tell transformers' attention functions how many heads now share each key and value."""
-    return swapped(attention, **{name: size for name in ["num_key_value_groups"] if hasattr(attention, name)})
+    return patch_attr(attention, **{name: size for name in ["num_key_value_groups"] if hasattr(attention, name)})
 
 
 def compute_dtype(tensor: torch.Tensor) -> torch.dtype:

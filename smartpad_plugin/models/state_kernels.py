@@ -15,7 +15,7 @@ import numpy as np
 import torch
 
 from ..device.copies import to_device
-from ..seams import routed
+from ..patching import wrap_method
 from ..step.spans import Spans
 
 # transformers 5.6 keeps a mixer's kernels as attributes, and hands them none of the mixer's arguments.
@@ -40,10 +40,10 @@ def with_boundaries(mixers: Sequence[Any], spans: Spans) -> Iterator[None]:
 
     with ExitStack() as stack:
         for mixer in mixers:
-            stack.enter_context(routed(mixer, "forward", partial(give, _taken_by(type(mixer)))))
+            stack.enter_context(wrap_method(mixer, "forward", partial(give, _taken_by(type(mixer)))))
             for kernel, name in _KERNELS.items():
                 if vars(mixer).get(kernel):
-                    stack.enter_context(routed(mixer, kernel, partial(give, [name])))
+                    stack.enter_context(wrap_method(mixer, kernel, partial(give, [name])))
         yield
 
 

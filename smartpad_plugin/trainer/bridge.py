@@ -19,7 +19,7 @@ from ..config.facts import RunFacts
 from ..device.copies import to_device
 from ..models.parts import is_sharded, unwrap_model
 from ..origins import overrides
-from ..seams import around, remove_wrappers, shadowed, swapped
+from ..patching import around, patch_attr, remove_wrappers, shadow_attr
 from ..verify.facts import COUNT_LABELS, offloads
 from ..verify.loss import LOOPS, step_methods
 from ..verify.ranks import from_every_rank
@@ -68,7 +68,7 @@ def dropping_unused_columns(trainer: Any, collator: Callable[..., Any]) -> Any:
 
 
 def sampling_evaluation_by(trainer: Any, sampler_of: Callable[[Any], Any]) -> AbstractContextManager[None]:
-    return swapped(trainer, **{GET_EVAL_SAMPLER: sampler_of})
+    return patch_attr(trainer, **{GET_EVAL_SAMPLER: sampler_of})
 
 
 def set_training_mode(model: Any) -> None:
@@ -184,7 +184,7 @@ def gathering_afterwards(trainer: Any) -> Iterator[None]:
     """TRL gathers within its losses, but only for its logs. Here the ranks average those once, after the block."""
     before = {key: len(values) for key, values in _metric_lists(trainer, "train").items()}
     tokens = vars(trainer).get("_total_train_tokens", 0)
-    with shadowed(trainer.accelerator, **dict.fromkeys(("gather", "gather_for_metrics"), _own)):
+    with shadow_attr(trainer.accelerator, **dict.fromkeys(("gather", "gather_for_metrics"), _own)):
         yield
     if not any(hasattr(trainer, name) for name in ("_metrics", "_stored_metrics")):
         return

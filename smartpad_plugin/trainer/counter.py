@@ -13,9 +13,9 @@ from ..data.packing.collator import CUT_TOKENS
 from ..device.copies import to_device
 from ..models.calls import Calls
 from ..models.parts import unwrap_model
+from ..patching import patch_attr
 from ..planning.rounding import round_up
 from ..report.counts import Counts
-from ..seams import swapped
 from ..step.calls import Call
 from ..step.fetch import fetch
 from ..step.packs import real_by_id
@@ -44,7 +44,7 @@ class TokenCounter:
 
     def paused(self) -> AbstractContextManager[None]:
         """For the probe's calls within a micro-batch."""
-        return swapped(self, _is_paused=True)
+        return patch_attr(self, _is_paused=True)
 
     def total(self) -> Counts:
         """Return what all ranks have counted so far. Collective, and waits for the device."""

@@ -4,7 +4,7 @@ from typing import Any
 
 from ..data.lengths import is_indexed
 from ..data.randomness import same_random_state
-from ..seams import comes_from
+from ..patching import comes_from
 from .bridge import dropping_unused_columns
 
 _TRIED_SAMPLES = 16

@@ -11,11 +11,11 @@ from typing import Any
 
 import torch
 
-from ..seams import routed
+from ..patching import wrap_method
 
 
 def gathering_in_order() -> AbstractContextManager[None]:
-    return routed(import_module("deepspeed.comm"), "all_gather_into_tensor", _gather_and_wait)
+    return wrap_method(import_module("deepspeed.comm"), "all_gather_into_tensor", _gather_and_wait)
 
 
 def _gather_and_wait(gather: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

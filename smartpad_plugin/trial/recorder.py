@@ -14,8 +14,8 @@ from transformers import Trainer, TrainerCallback, set_seed
 from ..data.collation.fields import pad_id_of, text_tokenizer
 from ..device.memory import DeviceMemory
 from ..errors import ConfigError
+from ..patching import around
 from ..report.counts import Counts
-from ..seams import around
 from ..trainer.attach import attachment_of
 from ..trainer.counter import TokenCounter
 from ..trainer.precision import fp8_layers

@@ -26,12 +26,12 @@ from ..models.parts import is_float32, is_recurrent, is_sharded, models_of, outp
 from ..models.runner import Models
 from ..models.state_kernels import has_state_kernels
 from ..models.varlen import has_varlen_kernel, kernel_is_right
+from ..patching import comes_from
 from ..planning.decision import Decision
 from ..planning.reach import probe_length, unprobed
 from ..planning.rounding import Rounding
 from ..planning.step_rules import decide
 from ..run import Run
-from ..seams import comes_from
 from ..step.layout import StepLayout
 from .facts import identity_of, read_model, read_trainer, updates_in_backward
 from .findings import Findings, Ruling, narrowed

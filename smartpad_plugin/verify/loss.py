@@ -7,7 +7,7 @@ from typing import Any
 from ..hookspecs import hookimpl
 from ..hooktypes import Loss
 from ..origins import is_foreign, methods_of
-from ..seams import class_name, comes_from, is_replaced
+from ..patching import class_name, comes_from, is_replaced
 
 _LOSS_METHODS: tuple[str, ...] = ("training_step", "compute_loss", "_compute_loss", "get_batch_samples")
 _LOSS_METHODS += ("get_batch_loss_metrics", "concatenated_forward", "compute_preference_loss", "get_batch_logps")

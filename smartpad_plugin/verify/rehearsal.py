@@ -11,7 +11,7 @@ import torch
 from ..data.tokens import input_embedding
 from ..models.parts import unwrap_model
 from ..models.runner import Compute
-from ..seams import swapped
+from ..patching import patch_attr
 
 Part = tuple[Callable[[Compute], Any], float]
 """What runs a pass, and what its loss is multiplied by."""
@@ -106,7 +106,7 @@ class Rehearsal:
         """A fused loss makes that weight's gradient even where it is not asked for."""
         weight = getattr(unwrap_model(self.model).get_output_embeddings(), "weight", None)
         is_spare = type(weight) is torch.nn.Parameter and all(each is not weight for each in self._weights)
-        return swapped(weight, requires_grad=False) if is_spare else nullcontext()
+        return patch_attr(weight, requires_grad=False) if is_spare else nullcontext()
 
     def _loss_differs(self, found: float, expected: float) -> bool:
         # A pair's loss is made of differences that are nearly as small as their rounding.

@@ -13,7 +13,7 @@ from harness.graphs import counting_graphs
 from harness.models import build_model
 from smartpad_plugin import attach
 from smartpad_plugin.models import compiled, varlen
-from smartpad_plugin.seams import around
+from smartpad_plugin.patching import around
 from smartpad_plugin.step.spans import Spans
 
 GPU = torch.device("cuda", 0)

@@ -12,7 +12,7 @@ from harness.gpu.memory import with_capacity
 from harness.models import build_model, changing
 from smartpad_plugin import attach
 from smartpad_plugin.device.memory import DeviceMemory
-from smartpad_plugin.seams import around
+from smartpad_plugin.patching import around
 from smartpad_plugin.trainer.memory import planning
 
 ONE_BY_EIGHT = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 8, "gradient_checkpointing": True}

@@ -11,7 +11,7 @@ from harness.gpu.memory import with_capacity
 from harness.models import build_model
 from smartpad_plugin import ModelSupport, attach
 from smartpad_plugin.models import cross_entropy
-from smartpad_plugin.seams import around
+from smartpad_plugin.patching import around
 from smartpad_plugin.step.passes import Targets
 
 pytestmark = pytest.mark.simulated

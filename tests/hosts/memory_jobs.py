@@ -7,7 +7,7 @@ from typing import Any
 from unittest import mock
 
 from harness.card import SmallCard, count_layer_calls
-from smartpad_plugin.seams import around
+from smartpad_plugin.patching import around
 from smartpad_plugin.trainer.memory.planning import MemoryPlan
 from smartpad_plugin.trainer.steps.late_sync import LateSync
 

@@ -13,7 +13,7 @@ from harness.foretold import assert_as_forecast, forecast_of
 from harness.hosts import HOST
 from harness.memory import Peak
 from harness.vision import save_conversations
-from smartpad_plugin.seams import around
+from smartpad_plugin.patching import around
 from smartpad_plugin.step.media import Media, Parts, with_parts_joined
 from tests.hosts.rank_jobs import WithFlash
 

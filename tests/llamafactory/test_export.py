@@ -64,7 +64,7 @@ def test_a_token_that_the_model_lacks_is_refused_before_saving(export, tmp_path)
     assert not (tmp_path / "exported").exists()
 
 
-def test_a_host_without_the_export_seam(export, said, monkeypatch):
+def test_a_host_without_the_export_internal(export, said, monkeypatch):
     monkeypatch.setattr(tuner, "load_model", tuner.load_model.__wrapped__)
     assert export() == OWN
     assert ["Standing aside" in line for line in said] == [True]

@@ -17,8 +17,8 @@ from harness.models import build_model
 from harness.watch import in_probe
 from smartpad_plugin import ConfigError, ModelSupport, attach, read_only
 from smartpad_plugin.models.calls import Calls
+from smartpad_plugin.patching import around
 from smartpad_plugin.planning.rounding import Rounding
-from smartpad_plugin.seams import around
 from smartpad_plugin.step.layout import StepLayout
 
 ROUTED = {"num_local_experts": 4, "num_experts_per_tok": 2, "router_aux_loss_coef": 0.5, "output_router_logits": True}

@@ -12,7 +12,7 @@ from transformers.loss import loss_utils
 from harness.compare import assert_same_training
 from harness.models import build_model
 from smartpad_plugin import attach
-from smartpad_plugin.seams import around
+from smartpad_plugin.patching import around
 
 RARE = 383
 """Only the second step holds this token, so no probe can meet it."""

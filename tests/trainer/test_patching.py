@@ -11,7 +11,7 @@ from harness.compare import assert_same_training
 from harness.models import build_model, changing
 from harness.watch import in_probe
 from smartpad_plugin import SmartPadError, attach
-from smartpad_plugin.seams import comes_from, routed
+from smartpad_plugin.patching import comes_from, wrap_method
 
 pytestmark = pytest.mark.usefixtures("reference_kernels")
 HYBRID = partial(build_model, "lfm2", layer_types=["conv", "full_attention"], block_auto_adjust_ff_dim=False)
@@ -53,7 +53,7 @@ def test_a_patch_that_is_replaced_within_a_pass_stops_the_run_before_the_optimiz
 
 def test_a_wrapper_that_is_put_around_a_patch_stays_and_the_patch_does_not():
     layer = torch.nn.Identity()
-    with routed(layer, "forward", lambda forward, value: forward(value) + 1):
+    with wrap_method(layer, "forward", lambda forward, value: forward(value) + 1):
         changing(layer, lambda value: 10 * value)
         assert layer(1) == 20
     assert layer(1) == 10

@@ -20,7 +20,7 @@ from harness.models import build_model, changing
 from harness.watch import in_probe
 from smartpad_plugin import SmartPadError, attach
 from smartpad_plugin.models.checkpoints import Layers
-from smartpad_plugin.seams import around
+from smartpad_plugin.patching import around
 from smartpad_plugin.trainer.memory import room
 from smartpad_plugin.trainer.steps.gradients import EarlierGradients
 

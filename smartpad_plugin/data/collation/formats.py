@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
+from ...patching import patch_attr
 from ...planning.rounding import Rounding
 from ...planning.side import Side
-from ...seams import swapped
 from .fields import IGNORE_INDEX, is_foreign
 
 Batch = MutableMapping[str, Any]
@@ -37,7 +37,7 @@ class BatchFormat:
     def setting_side(self, tokenizer: Any) -> AbstractContextManager[None]:
         """Collators read the side from their tokenizer, which is saved with the model and must not keep ours."""
         stays = self.side is None or self.opaque or getattr(tokenizer, "padding_side", None) in (None, self.side)
-        return nullcontext() if stays else swapped(tokenizer, padding_side=self.side)
+        return nullcontext() if stays else patch_attr(tokenizer, padding_side=self.side)
 
     def move_padding(self, batch: Batch) -> None:
         """For collators that ignore their tokenizer's side."""

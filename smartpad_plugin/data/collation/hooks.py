@@ -4,8 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 from ...hookspecs import hookimpl
+from ...patching import class_name
 from ...planning.plan import Plan
-from ...seams import class_name
 from .fields import IGNORE_INDEX
 from .labels import label_every_real_token, pads_with_eos
 from .multiple import Collator, with_multiple

@@ -9,7 +9,7 @@ from ...data.collation.fields import IGNORE_INDEX, text_tokenizer
 from ...data.collation.formats import BatchFormat
 from ...data.randomness import same_random_state
 from ...errors import ConfigError
-from ...seams import swapped
+from ...patching import patch_attr
 from ...verify.checks import Checks
 from ..attachment import Attachment
 from ..samples import first_samples, unknown_collator
@@ -48,7 +48,7 @@ class Collators:
         self._attachment.confirm()
         self._refresh()
         formatted = {name: self._formatted(ours, host, training=False) for name, (host, ours) in self._pairs.items()}
-        with swapped(self._trainer, **formatted):
+        with patch_attr(self._trainer, **formatted):
             return original(*args, **kwargs)
 
     def before_training(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

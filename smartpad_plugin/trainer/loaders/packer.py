@@ -12,9 +12,9 @@ from ...data.packing.datasets import BUFFER_SAMPLES, KEPT_WHOLE, PackedDataset, 
 from ...data.packing.padding import Padding
 from ...data.packing.pieces import Pieces, lay_out
 from ...errors import ConfigError
+from ...patching import patch_attr
 from ...planning.packing import Packing
 from ...planning.rounding import Rounding
-from ...seams import swapped
 from ..attachment import Attachment
 from ..bridge import dropping_unused_columns
 from .order import seed_of
@@ -43,7 +43,7 @@ class Packer:
             return original()
         packed = self._packed(trainer.train_dataset, training=True)
         self._announce(packed)
-        with swapped(trainer, train_dataset=packed, data_collator=self._collator(packed, training=True)):
+        with patch_attr(trainer, train_dataset=packed, data_collator=self._collator(packed, training=True)):
             return original()
 
     def for_evaluation(self, original: Callable[..., Any], eval_dataset: Any = None) -> Any:
@@ -55,7 +55,7 @@ class Packer:
             return original(eval_dataset)
         packed = self._packed(data, training=False)
         collator = self._collator(packed, training=False)
-        with swapped(trainer, eval_dataset={eval_dataset: packed} if named else packed, data_collator=collator):
+        with patch_attr(trainer, eval_dataset={eval_dataset: packed} if named else packed, data_collator=collator):
             return original(eval_dataset if named else None)
 
     def _packed(self, data: Any, training: bool) -> Any:

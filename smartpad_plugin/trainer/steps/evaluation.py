@@ -17,7 +17,7 @@ from ...data.collation.fields import IGNORE_INDEX
 from ...data.packing.datasets import gives_packs
 from ...device.memory import is_out_of_memory
 from ...origins import methods_of, overrides
-from ...seams import swapped
+from ...patching import patch_attr
 from ...step.exchange import all_reduce_max
 from ...step.passes import Pass
 from ...step.plan import Limits
@@ -60,7 +60,7 @@ class Evaluation:
         # A loop of the user's may stop early, or weigh the batches, so each has to report a loss of its own.
         known = not overrides(self._trainer, "evaluation_loop")
         merges = known and self._attachment.decision.merges and hasattr(dataloader, "end_of_dataloader")
-        with swapped(self, _loop=_Loop(_Windows(dataloader) if merges else None)):
+        with patch_attr(self, _loop=_Loop(_Windows(dataloader) if merges else None)):
             try:
                 return original(self._loop.windows or dataloader, *args, **kwargs)
             finally:
@@ -105,7 +105,10 @@ class Evaluation:
         """A batch that holds only pieces of prompts has no loss, and must not count as one of 0."""
         sums: list[torch.Tensor] = []
         # Each rank's loss is then a mean over its own labels, whichever way the trainer divides.
-        with swapped(self, _loop=_Loop(None, sums)), swapped(self._trainer.args, average_tokens_across_devices=False):
+        with (
+            patch_attr(self, _loop=_Loop(None, sums)),
+            patch_attr(self._trainer.args, average_tokens_across_devices=False),
+        ):
             output = original(*args, **kwargs)
         if sums:
             loss, labels = torch.stack(sums).cpu().double().sum(0)
@@ -217,7 +220,7 @@ class _Windows:
         for batch in self._loader:
             if self._loader.end_of_dataloader:
                 # While this flag is up, accelerate cuts what it gathers down to the samples of the last batch.
-                with swapped(self._loader, end_of_dataloader=False):
+                with patch_attr(self._loader, end_of_dataloader=False):
                     yield from self._hand_out(window)
                 window = []
             window.append(batch)

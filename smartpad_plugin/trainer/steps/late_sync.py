@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from ...seams import shadowed, swapped
+from ...patching import patch_attr, shadow_attr
 
 # Larger gradients take long enough to send that a routine step should overlap it with its last backward pass.
 WORTH_OVERLAPPING = 1 << 28
@@ -20,7 +20,7 @@ def without_collectives(model: Any) -> AbstractContextManager[None]:
     that with one of smartpad's collectives, so it is left to a call that all of them make.
     """
     is_alone = isinstance(model, DistributedDataParallel) and not model.require_backward_grad_sync
-    return shadowed(model, forward=model.module) if is_alone else nullcontext()
+    return shadow_attr(model, forward=model.module) if is_alone else nullcontext()
 
 
 class LateSync:
@@ -45,12 +45,15 @@ class LateSync:
             return
         # A loss of zero takes what has accumulated through DDP's own buckets and hooks.
         used = [each for each in self._weights if each.grad is not None or not model.find_unused_parameters]
-        with self.syncing(), shadowed(model, _run_ddp_forward=lambda *_: 0 * sum(each.sum().float() for each in used)):
+        with (
+            self.syncing(),
+            shadow_attr(model, _run_ddp_forward=lambda *_: 0 * sum(each.sum().float() for each in used)),
+        ):
             model.forward(torch.zeros(())).backward()
 
     @contextmanager
     def syncing(self) -> Iterator[None]:
         """DDP also sends its buffers in this forward call, and not in the step's first, which might be run again."""
         self.has_begun = self._model.require_forward_param_sync = True
-        with swapped(self._model, require_backward_grad_sync=self._syncs):
+        with patch_attr(self._model, require_backward_grad_sync=self._syncs):
             yield

@@ -6,7 +6,7 @@ from typing import Any
 
 from transformers import Trainer
 
-from ...seams import routed
+from ...patching import wrap_method
 from ..bridge import AroundLoss, LossCall
 
 
@@ -30,4 +30,4 @@ def wrap_loss(
         return (result[0] * scale, *result[1:]) if isinstance(result, tuple) else result * scale
 
     is_needed = any(blocks) or scale != 1 or count is not None
-    return routed(trainer, "compute_loss", compute) if is_needed else nullcontext()
+    return wrap_method(trainer, "compute_loss", compute) if is_needed else nullcontext()

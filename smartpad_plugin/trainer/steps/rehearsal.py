@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from ...models.parts import text_config, unwrap_model
-from ...seams import shadowed
+from ...patching import shadow_attr
 from ...step.layout import PassPlan
 from ...step.made_up import cut_from
 from ...step.packs import Form, Packs
@@ -72,7 +72,7 @@ def reading_of(checks: Checks, model: Any, builder: PassBuilder, form: Form) -> 
     layout = replace(builder.layout, rounding=rounding, shares=False)
     config, uncached = text_config(model), checks.training and unwrap_model(model).is_gradient_checkpointing
     # Checkpointing turns the cache off, in newer transformers only where there is a gradient, and the probe has none.
-    with checks.running(model) as runnable, shadowed(config, **{"use_cache": False} if uncached else {}):
+    with checks.running(model) as runnable, shadow_attr(config, **{"use_cache": False} if uncached else {}):
         loss_of = partial(bridge.loss_of, checks.trainer, runnable, count=checks.count)
         neighbours = Neighbours(runnable, loss_of, form, rounding.least_multiple, checks.is_precise(model), device)
         pack = neighbours.pack()

@@ -11,9 +11,9 @@ from ...models.calls import Calls
 from ...models.output import fused_on_labelled
 from ...models.parts import unwrap_model
 from ...origins import is_foreign, overrides
+from ...patching import patch_attr, wrap_method
 from ...planning.decision import Change, Decision
 from ...planning.step_rules import UNVOUCHED
-from ...seams import routed, swapped
 from ...step.calls import LEAST_SAVING, labels_follow_padding
 from ...step.exchange import all_reduce_max
 from ...step.fetch import fetch
@@ -60,7 +60,7 @@ class WithinCalls:
 
         with self._installed(), ExitStack() as stack:
             if hasattr(self._trainer, bridge.SCORE_ROWS) and self._attachment.loss().masks_padding:
-                stack.enter_context(routed(self._trainer, bridge.SCORE_ROWS, score))
+                stack.enter_context(wrap_method(self._trainer, bridge.SCORE_ROWS, score))
             yield around_loss
 
     @contextmanager
@@ -74,8 +74,8 @@ class WithinCalls:
         attachment = self._attachment
         with (
             self._calls.stepping(),
-            swapped(attachment.counter, calls=self._calls),
-            swapped(attachment.memory, calls=self._calls),
+            patch_attr(attachment.counter, calls=self._calls),
+            patch_attr(attachment.memory, calls=self._calls),
         ):
             yield
 

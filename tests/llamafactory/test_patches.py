@@ -10,7 +10,7 @@ from llamafactory.train.tuner import run_exp
 
 import smartpad_llamafactory
 from harness.watch import watching
-from smartpad_llamafactory import runs, seams
+from smartpad_llamafactory import patches, runs
 from smartpad_llamafactory.modules import HPARAMS, LOADER, V1_PARSER
 from smartpad_plugin import ConfigError
 
@@ -50,7 +50,7 @@ def test_one_process_is_aligned_for_ulysses_and_warned(job, said):
     assert any(line.startswith("WARNING") and "world size of 1 does not split" in line for line in said)
 
 
-def test_a_host_without_the_trainer_seam(job, said, monkeypatch):
+def test_a_host_without_the_trainer_internal(job, said, monkeypatch):
     monkeypatch.delattr(sft_trainer, "CustomSeq2SeqTrainer")
     assert {length % 16 for length in job().run().lengths} == {0, 8}
     assert ["Standing aside" in line for line in said] == [True]
@@ -66,11 +66,11 @@ def parse(job, **keys):
 
 
 @pytest.mark.parametrize("change", ["renamed", "moved", "other parameters"])
-def test_a_host_without_the_loader_seam(job, said, monkeypatch, change):
+def test_a_host_without_the_loader_internal(job, said, monkeypatch, change):
     other = types.ModuleType(LOADER)
     if change == "other parameters":
         other._get_preprocessed_dataset = lambda dataset, options: dataset
-    seams.patch(other)
+    patches.patch(other)
     monkeypatch.setitem(sys.modules, LOADER, None if change == "moved" else other)
     assert runs.run_of(parse(job)[2]) is None
     assert ["_get_preprocessed_dataset" in line and "Standing aside" in line for line in said] == [True]
@@ -78,7 +78,7 @@ def test_a_host_without_the_loader_seam(job, said, monkeypatch, change):
         parse(job, **SPLIT)
 
 
-def test_splitting_stops_where_the_host_tokenises_past_the_seam(job, monkeypatch):
+def test_splitting_stops_where_the_host_tokenises_past_the_internal(job, monkeypatch):
     routed = loader._get_preprocessed_dataset
 
     def past(*args, **kwargs):
@@ -98,15 +98,15 @@ def test_splitting_warns_of_data_that_was_saved_tokenised(job, said, tmp_path):
     assert any(line.startswith("WARNING") and "tokenized_path" in line for line in said)
 
 
-@pytest.mark.parametrize(("name", "seam"), [(HPARAMS, "_parse_args"), (V1_PARSER, "get_args")])
-def test_a_host_without_a_parser_seam(said, monkeypatch, tmp_path, name, seam):
+@pytest.mark.parametrize(("name", "internal"), [(HPARAMS, "_parse_args"), (V1_PARSER, "get_args")])
+def test_a_host_without_a_parser_internal(said, monkeypatch, tmp_path, name, internal):
     monkeypatch.setitem(sys.modules, f"{HPARAMS}.parser", types.ModuleType("parser"))
     config = tmp_path / "c.yaml"
     config.write_text("stage: sft")
     monkeypatch.setattr("sys.argv", ["llamafactory-cli", "train", str(config)])
-    seams.patch(types.ModuleType(name))
-    assert [seam in line and "Standing aside" in line for line in said] == [True]
+    patches.patch(types.ModuleType(name))
+    assert [internal in line and "Standing aside" in line for line in said] == [True]
     for words in (["train", str(config), "smartpad.packing=true"], ["--pad_to_multiple_of", "16"]):
         monkeypatch.setattr("sys.argv", ["llamafactory-cli", *words])
-        with pytest.raises(ConfigError, match=seam):
-            seams.patch(types.ModuleType(name))
+        with pytest.raises(ConfigError, match=internal):
+            patches.patch(types.ModuleType(name))

@@ -25,7 +25,7 @@ def _call_class(owner: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
 
 
 @contextmanager
-def routed(owner: Any, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
+def wrap_method(owner: Any, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
     """Route `owner.name(...)` through `wrapper(inner, ...)` for the length of the block.
 
     A method that other code sets meanwhile stays. Unless it calls this one, that is an error.
@@ -62,7 +62,7 @@ def _is_over(method: Any, patch: Any) -> bool:
 
 
 @contextmanager
-def shadowed(owner: Any, **values: Any) -> Iterator[None]:
+def shadow_attr(owner: Any, **values: Any) -> Iterator[None]:
     """Set attributes on the instance itself, for the length of the block."""
     attributes = vars(owner)
     before = {name: attributes[name] for name in values if name in attributes}
@@ -76,7 +76,7 @@ def shadowed(owner: Any, **values: Any) -> Iterator[None]:
 
 
 @contextmanager
-def swapped(owner: Any, **values: Any) -> Iterator[None]:
+def patch_attr(owner: Any, **values: Any) -> Iterator[None]:
     """Set attributes that `owner` already has, for the length of the block."""
     before = {name: getattr(owner, name) for name in values}
     try:

@@ -7,7 +7,7 @@
 - `train.tuner` calls `load_model` only to export, and then saves that model and the tokenizer that it passed.
 - The v1 engine has its own parser, which is patched only to say that smartpad does not work there.
 
-A run that needs a seam which the host lacks gets a warning, or stops if its config sets smartpad's keys.
+A run that needs an internal which the host lacks gets a warning, or stops if its config sets smartpad's keys.
 """
 
 import dataclasses
@@ -27,8 +27,8 @@ from torch.utils.checkpoint import checkpoint
 from smartpad_plugin.config.files import load_config, with_overrides
 from smartpad_plugin.config.settings import disabled_by_environment, is_configured
 from smartpad_plugin.errors import ConfigError
+from smartpad_plugin.patching import patch_attr, wrap_method
 from smartpad_plugin.run import Run, stand_aside
-from smartpad_plugin.seams import routed, swapped
 from smartpad_plugin.trainer.attach import attachment_of
 
 from . import export, runs
@@ -82,25 +82,25 @@ def _find(module: str, name: str) -> Any:
         return None
 
 
-def _missing_seam(stage: str) -> str | None:
+def _missing_internal(stage: str) -> str | None:
     trainer = f"llamafactory.train.{stage}.trainer"
     if trainer not in TRAINERS or _find(trainer, TRAINERS[trainer]) is None:
         return f"a trainer that smartpad knows for stage {stage}"
     return None if hasattr(_find(LOADER, _PREPROCESS), _PATCHED) else f"data.loader.{_PREPROCESS} as smartpad knows it"
 
 
-def _missing_export_seam() -> str | None:
+def _missing_export_internal() -> str | None:
     return None if hasattr(_find(TUNER, "load_model"), _PATCHED) else "train.tuner.load_model as smartpad knows it"
 
 
-def _without_parser(seam: str) -> None:
+def _without_parser(internal: str) -> None:
     """smartpad will never get the config. The host rejects our keys, but not under ALLOW_EXTRA_ARGS."""
     if disabled_by_environment():
         return
     configured = False
     with suppress(ConfigError):  # The command line may be another program's.
         configured = is_configured(split(_command_line(), FORK_KEYS)[0])
-    stand_aside(runs.new_log(), seam, runs.SUPPORTED, configured)
+    stand_aside(runs.new_log(), internal, runs.SUPPORTED, configured)
 
 
 def _command_line() -> Arguments:
@@ -118,8 +118,8 @@ def _parse_args(
     host_keys = {field.name for cls in parser.dataclass_types for field in dataclasses.fields(cls)}
     config, remaining = split(module.read_args(args), host_keys)
     parsed = original(parser, remaining, *rest, **options)
-    runs.after_parsing(config, host_keys, parsed, _missing_seam)
-    export.after_parsing(config, parsed, _missing_export_seam)
+    runs.after_parsing(config, host_keys, parsed, _missing_internal)
+    export.after_parsing(config, parsed, _missing_export_internal)
     return parsed
 
 
@@ -143,9 +143,9 @@ def _init(original: Callable[..., None], trainer: Any, *args: Any, **kwargs: Any
     asks_for_fp8 = getattr(kwargs.get("args"), "fp8", False)  # In 0.9.4 it is an argument of the model.
     with ExitStack() as stack:
         if run and run.facts.training and asks_for_fp8 and hasattr(trainer, _ACCELERATOR_ARGUMENTS):
-            stack.enter_context(routed(trainer, _ACCELERATOR_ARGUMENTS, partial(with_fp8, run, trainer)))
+            stack.enter_context(wrap_method(trainer, _ACCELERATOR_ARGUMENTS, partial(with_fp8, run, trainer)))
             if kwargs["args"].fp8_backend == "te" and not find_spec("transformer_engine"):  # The host would import it.
-                stack.enter_context(swapped(kwargs["args"], fp8=False))
+                stack.enter_context(patch_attr(kwargs["args"], fp8=False))
         original(trainer, *args, **kwargs)
     if run := runs.run_of(trainer.args):
         runs.after_building(run, trainer)

@@ -5,7 +5,7 @@ from typing import Any
 
 from smartpad_plugin.data.collation.collator import SmartPadCollator
 from smartpad_plugin.data.collation.multiple import with_multiple
-from smartpad_plugin.seams import around, swapped
+from smartpad_plugin.patching import around, patch_attr
 
 
 def show_host_collator_to_sampler(trainer: Any, multiple: int) -> None:
@@ -15,7 +15,7 @@ def show_host_collator_to_sampler(trainer: Any, multiple: int) -> None:
         collator = trainer.data_collator
         if isinstance(collator, SmartPadCollator) and collator.fallback is not None:
             collator = with_multiple(collator.fallback, multiple)
-        with swapped(trainer, data_collator=collator):
+        with patch_attr(trainer, data_collator=collator):
             return get_sampler(*args, **kwargs)
 
     if getattr(trainer.args, "balance_labels", False):
