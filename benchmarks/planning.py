@@ -22,7 +22,7 @@ from smartpad_plugin.run import RankZeroLog, Run
 from smartpad_plugin.step.exchange import POOL_SIZE
 from smartpad_plugin.step.layout import StepLayout
 from smartpad_plugin.step.memory import MOST_READINGS, MemoryModel, Reading
-from smartpad_plugin.step.partition import deal
+from smartpad_plugin.step.partition import assign_to_ranks
 from smartpad_plugin.step.passes import Pass, build_pass
 from smartpad_plugin.step.samples import Samples, take_samples
 from smartpad_plugin.trainer.attachment import Attachment
@@ -120,12 +120,12 @@ def main() -> None:
         collate([{"input_ids": [5] * length, "labels": [5] * length} for length in rows])
         for rows in cluster[0].reshape(-1, ROWS).tolist()
     ]
-    dealing = timed(lambda: deal(cluster[:POOL_SIZE].ravel(), POOL_SIZE))
+    assigning = timed(lambda: assign_to_ranks(cluster[:POOL_SIZE].ravel(), POOL_SIZE))
     reporting = timed(counted_step(tokenizer, laid_out(batches, flatten=True)))
     table = []
     for name in ("flatten", "regroup"):
         own = timed(partial(laid_out, batches, flatten=name == "flatten"))
-        for ranks, seconds in ((1, own), (RANKS, own + dealing)):
+        for ranks, seconds in ((1, own), (RANKS, own + assigning)):
             table.append([name, ranks, f"{seconds * 1e3:.2f} ms", f"{seconds / step:.2%}"])
     for samples in (ROWS * ACCUMULATION, 2048):
         drawn = cluster.ravel()[:samples].reshape(-1, ROWS).tolist()
@@ -140,10 +140,10 @@ def main() -> None:
     time_tries(1 / tokens_per_second([meter]))
 
     pools = cluster.reshape(-1, POOL_SIZE * cluster.shape[1])
-    busiest = max(pool[np.array(deal(pool, POOL_SIZE))].sum(axis=1).max() for pool in pools)
+    busiest = max(pool[np.array(assign_to_ranks(pool, POOL_SIZE))].sum(axis=1).max() for pool in pools)
     mean = cluster.sum(axis=1).mean()
     print(f"The busiest of {RANKS} ranks has {cluster.sum(axis=1).max() / mean:.2f}× the mean tokens as drawn,")
-    print(f"and {busiest / mean:.2f}× after dealing.")
+    print(f"and {busiest / mean:.2f}× after assigning samples to ranks.")
 
 
 if __name__ == "__main__":

@@ -23,7 +23,7 @@ def busiest_ranks(packs: int, steps: int) -> np.ndarray:
     ratios = []
     for step in rng.permutation(len(rows))[: steps * RANKS * packs].reshape(steps, -1):
         own, sizes = lengths[np.concatenate([rows[each] for each in step])], [len(rows[each]) for each in step]
-        pool = Pool(own[:, None], sizes, ranks=RANKS, areas=[CAPACITY] * len(step))
+        pool = Pool(own[:, None], sizes, ranks=RANKS, padded_sizes=[CAPACITY] * len(step))
         plans = plan_step([pool], StepLayout(Rounding(32, 8), True), Limits(CAPACITY, CAPACITY))
         assert sorted(sample for plan in plans for sample in plan.samples) == list(range(len(own)))
         assert len({len(plan.passes) for plan in plans}) == 1

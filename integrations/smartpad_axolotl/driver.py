@@ -15,7 +15,7 @@ from smartpad_plugin.errors import ConfigError
 from smartpad_plugin.trial.driver import MOST_STREAMED, Packed, Tokenised, shuffled, without_keys
 
 from .conversations import collated
-from .facts import PLUGIN, host_packing_off, is_listed, keeps_apart, sequence_len
+from .facts import PLUGIN, host_packing_off, is_listed, isolation_hint, sequence_len
 
 _SERVICES = ("wandb", "mlflow", "hf_mlflow", "comet", "trackio", "swanlab", "otel", "tensorboard", "ray")
 _OUTSIDE = (*_SERVICES, *(f"use_{name}" for name in _SERVICES), "hub_", "push_", "resume_", "auto_resume", "profiler")
@@ -82,7 +82,7 @@ class Axolotl:
             raise ConfigError("the data does not fill one micro-batch of the host's packs. Lower `sequence_len`.")
         filled = [[int(lengths[row].sum()) for row in batch] for batch in batches]
         tokens, counts, widths = (np.array(list(map(each, filled))) for each in (sum, len, max))
-        if keeps_apart(keys):
+        if isolation_hint(keys):
             return Packed(tokens, counts, widths, counts, Tokenised(np.concatenate(filled)[:, None]))
         held, ids = [each for batch in batches for row in batch for each in row], list(samples.ids)
         taken = Tokenised(samples.lengths[held], ids=(ids[each] for each in held if ids))

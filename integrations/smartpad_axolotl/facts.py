@@ -52,7 +52,7 @@ def read_facts(config: Mapping[str, Any], environment: Environment) -> RunFacts:
         max_length=sequence_len(keys),
         pad_to_max_length=_pads_to_sequence_len(keys),
         host_layout=_host_layout(keys),
-        keeps_apart=keeps_apart(keys),
+        isolation_hint=isolation_hint(keys),
         own_order=keys.first_set("group_by_length", "curriculum_sampling"),
         batch_effect=keys.first_positive("neftune_noise_alpha"),
         tokenizer=keys.text("tokenizer_config") or keys.text("base_model_config") or keys.text("base_model"),
@@ -196,7 +196,7 @@ def _host_layout(keys: Keys) -> HostLayout | None:
     return next((HostLayout.of(key) for key in ("sample_packing", "balance_labels") if keys.flag(key)), fixed)
 
 
-def keeps_apart(keys: Keys) -> str | None:
+def isolation_hint(keys: Keys) -> str | None:
     """Pretraining's packs get a mask of ones, past which only FlashAttention finds their samples."""
     if not (_stage(keys) == "pt" and keys.flag("sample_packing")):
         return None

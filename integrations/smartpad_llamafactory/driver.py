@@ -16,7 +16,7 @@ from smartpad_plugin.data.lengths import label_counts, row_ids, row_lengths
 from smartpad_plugin.errors import ConfigError
 from smartpad_plugin.trial.driver import MOST_STREAMED, MediaInfo, Packed, Tokenised, shuffled, without_keys
 
-from .facts import DEFAULT_MICRO_BATCH, holds_data, keeps_apart
+from .facts import DEFAULT_MICRO_BATCH, holds_data, isolation_hint
 
 _DEFAULT_SEED = 42
 _SERVICES = ("hub_", "push_to_hub", "swanlab_", "use_swanlab", "trackio_", "ray_")
@@ -51,7 +51,7 @@ class LlamaFactory:
     def packed(self, config: Mapping[str, Any], samples: Tokenised, folder: Path) -> Packed:
         data, tokenizer, *_ = _load(config, folder)
         keys = Keys(config)
-        apart = not keeps_apart(keys, (keys.text("stage") or "sft").lower())
+        apart = not isolation_hint(keys, (keys.text("stage") or "sft").lower())
         rows = [_pack_of(row, tokenizer.pad_token_id, apart) for row in islice(data, MOST_STREAMED)]
         if not rows:
             raise ConfigError("the data does not fill one of the host's packs. Lower `cutoff_len`.")

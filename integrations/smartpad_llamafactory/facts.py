@@ -45,7 +45,7 @@ def read_facts(config: Mapping[str, Any], environment: Environment) -> RunFacts:
         max_length=keys.count("cutoff_len") or _DEFAULT_CUTOFF,
         host_layout=_host_layout(keys, stage),
         packs_attend=keys.flag("packing") and not keys.flag("neat_packing"),
-        keeps_apart=keeps_apart(keys, stage),
+        isolation_hint=isolation_hint(keys, stage),
         own_order=grouping_key(keys.text("train_sampling_strategy"), keys.flag("group_by_length")),
         batch_effect=keys.first_positive("neftune_noise_alpha"),
         tokenizer=keys.text("model_name_or_path"),
@@ -73,7 +73,7 @@ def _host_layout(keys: Keys, stage: str) -> HostLayout | None:
     return next((HostLayout.of(key) for key in ("shift_attn", "neat_packing", "packing") if keys.flag(key)), by_default)
 
 
-def keeps_apart(keys: Keys, stage: str) -> str | None:
+def isolation_hint(keys: Keys, stage: str) -> str | None:
     """FlashAttention finds the samples of a single row by their positions."""
     if _host_layout(keys, stage) != HostLayout.PACKING or stage not in ("pt", "sft"):
         return None

@@ -119,7 +119,7 @@ class RunFacts:
     """The host's setting, such as packing, that lays out the batches. Another host's adapter may give a string."""
     packs_attend: bool = False
     """Whether the user chose a packing of the host's in which samples attend to each other."""
-    keeps_apart: str | None = None
+    isolation_hint: str | None = None
     """Where the config shows that a pack's samples attend to each other: the host's setting that would stop that."""
     own_order: str | None = None
     """The host's setting, such as length grouping, by which the user orders the samples."""

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..step.heads import deal_heads
+from ..step.heads import assign_heads
 from ..step.shards import SequenceGroup
 from .parts import in_groups_of
 
@@ -46,8 +46,10 @@ def whole_row(group: SequenceGroup, own: Tensor) -> Tensor:
 
 @cache
 def _dealt(heads: int, kv_heads: int, degree: int, device: torch.device) -> tuple[Any, ...]:
-    dealt = deal_heads(heads, kv_heads, degree)
-    return dealt.group, *(torch.from_numpy(each).to(device) for each in (dealt.queries, dealt.keys, dealt.kept))
+    assigned = assign_heads(heads, kv_heads, degree)
+    return assigned.group, *(
+        torch.from_numpy(each).to(device) for each in (assigned.queries, assigned.keys, assigned.kept)
+    )
 
 
 def _heads(states: Tensor, index: Tensor) -> Tensor:

@@ -69,7 +69,7 @@ def keeps_samples_apart(facts: RunFacts, settings: Settings) -> bool:
 
 def explain_packing(packing: Packing | None, facts: RunFacts) -> list[str]:
     if packing is None:
-        return [attend_to_each_other(facts.keeps_apart)] if facts.keeps_apart else []
+        return [attend_to_each_other(facts.isolation_hint)] if facts.isolation_hint else []
     what = "the data" if packing.training else "the evaluation data"
     line = f"packing: {packing.strategy} packs {what} into rows of {packing.capacity} tokens"
     if packing.isolated:

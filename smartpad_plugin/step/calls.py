@@ -62,11 +62,11 @@ def read_rows(ids: torch.Tensor, mask: torch.Tensor | None, positions: torch.Ten
 
 def flat_call(rows: Rows, layout: StepLayout, taken: Collection[int], insist: bool) -> Call | None:
     """None if it would save nothing. The flat row has none of the `taken` lengths."""
-    samples, area = rows.samples, rows.real.size
+    samples, padded_size = rows.samples, rows.real.size
     trie = samples.trie if layout.shares and len(samples.lengths) > 1 else None
-    ((_, (planned,)),) = plan_step([Pool(samples.lengths, samples.sizes, trie, area=area)], layout)
+    ((_, (planned,)),) = plan_step([Pool(samples.lengths, samples.sizes, trie, padded_size=padded_size)], layout)
     length, lengths = planned.positions(1), samples.lengths[:, 0]
-    if length > (1 - LEAST_SAVING) * area and not insist:
+    if length > (1 - LEAST_SAVING) * padded_size and not insist:
         return None
     while length in taken:
         length += layout.rounding.kernel_multiple

@@ -53,7 +53,7 @@ def gather_samples(
         return None
 
     stride, per_sample, places = int(buffer_sizes.max()), samples.lengths.shape[1], np.arange(most_rows)
-    lengths, starts, bits, sizes, areas = tables[:, _HEADER:].reshape(len(tables), _LINES, -1).transpose(1, 0, 2)
+    lengths, starts, bits, sizes, padded_sizes = tables[:, _HEADER:].reshape(len(tables), _LINES, -1).transpose(1, 0, 2)
     denominators, rows = bits[places < counts[:, None]].view(np.float64), places < per_sample * counts[:, None]
     if not any_weights and (denominators != denominators[0]).any():
         return None
@@ -67,7 +67,7 @@ def gather_samples(
         denominators=denominators,
         blanks=samples.blanks,
         ranks=len(tables),
-        areas=areas[areas > 0].tolist(),
+        padded_sizes=padded_sizes[padded_sizes > 0].tolist(),
         device=samples.device,
         count=samples.count,
     )
@@ -75,12 +75,12 @@ def gather_samples(
 
 def _describe(samples: Samples | None, most_rows: int) -> NDArray[np.int64]:
     header, lines = np.zeros(_HEADER, dtype=np.int64), np.zeros((_LINES, most_rows), dtype=np.int64)
-    even = samples and (samples.areas or len(set(samples.sizes)) == 1)
+    even = samples and (samples.padded_sizes or len(set(samples.sizes)) == 1)
     if samples and even and not samples.media and samples.lengths.size <= most_rows:
-        fields, size = len(samples.tokens) + len(samples.extras), -1 if samples.areas else samples.sizes[0]
+        fields, size = len(samples.tokens) + len(samples.extras), -1 if samples.padded_sizes else samples.sizes[0]
         header[:] = len(samples.sizes), size, fields, len(samples.lengths), len(samples.tokens["input_ids"])
         bits = samples.denominators.astype(np.float64).view(np.int64)
-        contents: Any = samples.lengths.ravel(), samples.starts.ravel(), bits, samples.sizes, samples.areas
+        contents: Any = samples.lengths.ravel(), samples.starts.ravel(), bits, samples.sizes, samples.padded_sizes
         for line, content in zip(lines, contents, strict=True):
             line[: len(content)] = content
     return np.append(header, lines)

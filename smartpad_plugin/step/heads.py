@@ -23,10 +23,10 @@ class Heads(NamedTuple):
 
 
 @cache
-def deal_heads(heads: int, kv_heads: int, degree: int) -> Heads:
+def assign_heads(heads: int, kv_heads: int, degree: int) -> Heads:
     """
-    >>> dealt = deal_heads(heads=6, kv_heads=2, degree=4)
-    >>> dealt.queries.tolist(), dealt.keys.tolist(), dealt.group
+    >>> assigned = assign_heads(heads=6, kv_heads=2, degree=4)
+    >>> assigned.queries.tolist(), assigned.keys.tolist(), assigned.group
     ([0, 1, 2, 2, 3, 4, 5, 5], [0, 0, 1, 1], 2)
     """
     places, group = np.arange(round_up(heads, degree)), heads // kv_heads

@@ -83,8 +83,8 @@ class StepLayout:
     fixed_sizes: Sequence[int] = ()
     """If there are any, the only lengths for a flat row."""
     shares: bool | Literal["auto"] = False
-    """As `share_prefixes`. `plan_step` reads it, and fills in `trie`, `ends`, `patches` and `areas`."""
-    areas: Sequence[int] = ()
+    """As `share_prefixes`. `plan_step` reads it, and fills in `trie`, `ends`, `patches` and `padded_sizes`."""
+    padded_sizes: Sequence[int] = ()
     """The positions of each of the host's micro-batches, where those were packs."""
     square: int = 49_152
     """The length of a sample for which attention is as much work as all else."""
@@ -96,12 +96,12 @@ class StepLayout:
     def as_many_as_drawn(self, lengths: Ints, sizes: Sequence[int]) -> list[PassPlan]:
         """A pass for each of the host's micro-batches, which held `sizes` samples. None is above its largest."""
         rows, rounding = lengths.shape[1], self.rounding
-        if self.areas:
+        if self.padded_sizes:
             drawn = self.drawn(lengths, sizes)
             return self._rounded(lengths, partition.as_drawn(sizes), drawn.largest, drawn.padding)
         widths = [rounding.length(length) for length in lengths.max(axis=1).tolist()]
 
-        def area(group: list[int]) -> int:
+        def padded_size(group: list[int]) -> int:
             return int(rows * len(group) * max(widths[sample] for sample in group))
 
         if self.patches is not None:  # No other split is sure to hold neither more tokens nor more patches.
@@ -109,20 +109,20 @@ class StepLayout:
         elif self.trie and len(set(sizes)) == 1:
             groups = order_by_prefix(lengths, self.trie, np.array(widths)).samples.reshape(len(sizes), -1).tolist()
         elif self.flatten and rows == 1:
-            cap = max(map(area, partition.as_drawn(sizes)))
+            cap = max(map(padded_size, partition.as_drawn(sizes)))
             groups = partition.balance(lengths[:, 0].tolist(), sizes)
             return [self._pass(lengths, group, rounding, cap) for group in groups]
         else:
             regroup = partition.regroup_keeping_sizes if rows == 2 or rounding.buckets else partition.regroup
             groups = regroup(widths, sizes)
-        return [self._pass(lengths, group, rounding, area(group)) for group in groups]
+        return [self._pass(lengths, group, rounding, padded_size(group)) for group in groups]
 
     def drawn(self, lengths: Ints, sizes: Sequence[int]) -> HostBatchStats:
         groups, rows = partition.as_drawn(sizes), lengths.shape[1]
-        if self.areas:
+        if self.padded_sizes:
             tokens, fullest = int(lengths.sum()), max(int(lengths[group].sum()) for group in groups)
-            padding = min(sum(self.areas) - tokens, int(_PADDING_OF_PACKS * tokens))
-            return HostBatchStats(round_up(max(*self.areas, fullest), self.rounding.kernel_multiple), padding)
+            padding = min(sum(self.padded_sizes) - tokens, int(_PADDING_OF_PACKS * tokens))
+            return HostBatchStats(round_up(max(*self.padded_sizes, fullest), self.rounding.kernel_multiple), padding)
         widths = [round_up(int(lengths[group].max()), self.host_multiple) for group in groups]
         aligned = [round_up(width, self.rounding.kernel_multiple) for width in widths]
         largest = max(size * width for size, width in zip(sizes, aligned, strict=True))
@@ -135,7 +135,7 @@ class StepLayout:
 
         Packs need no equal `sizes`, and have none once they are traded. A rank with too few samples gets empty passes.
         """
-        if self.areas:
+        if self.padded_sizes:
             groups = self._flat_groups(lengths, budget, all_reduce_max, sizes if budget >= drawn.largest else ())
             return self._rounded(lengths, groups, budget, drawn.padding)
         if self.fixed_sizes:

@@ -96,7 +96,7 @@ def with_dense_mask_read(batch: Any) -> Any:
     if not isinstance(mask, torch.Tensor) or mask.ndim != 4 or not torch.is_tensor(batch.get("position_ids")):
         return batch
     (rows, _, queries, width), positions = mask.shape, batch["position_ids"]
-    if positions.shape[-2:] != (rows, width) or queries != width:  # `Packs.read` refuses it.
+    if positions.shape[-2:] != (rows, width) or queries != width:  # `PackReader.read` refuses it.
         return batch
     positions, wrong = positions.reshape(-1, rows, width)[0], []
     for start in range(0, width, _QUERIES_AT_ONCE):
@@ -110,14 +110,14 @@ class _Pack(NamedTuple):
     """The batch as plain padded rows."""
     starts: Ints
     lengths: Ints
-    lent: int
+    boundary_tokens: int
     positions: Ints
     is_whole: bool
     """Whether the rows are its samples, although their positions restart."""
 
 
 @dataclass(frozen=True)
-class Packs:
+class PackReader:
     pad_id: int
     apart: Mapping[Form, bool | str] | None = None
     """Whether the stock run keeps the samples of a form apart, or why that is unknown. None for smartpad's packs."""
@@ -137,19 +137,23 @@ class Packs:
         if None in forms:  # Such as the blocks of pretraining, in which a row is one sample.
             return self._within_reach(reader([_without_counts(batch) for batch in batches]))
         packs = [self._open(batch, form) for batch, form in zip(batches, forms, strict=True) if form]
-        rows, areas = reader([each.rows for each in packs]), [each.rows["input_ids"].numel() for each in packs]
+        rows, padded_sizes = reader([each.rows for each in packs]), [each.rows["input_ids"].numel() for each in packs]
         if rows.media:
             raise Unsuitable("the packs hold images or video")
-        starts = np.concatenate([each.starts + at for each, at in zip(packs, np.cumsum([0, *areas]), strict=False)])
+        starts = np.concatenate(
+            [each.starts + at for each, at in zip(packs, np.cumsum([0, *padded_sizes]), strict=False)]
+        )
         lengths, sizes = np.concatenate([each.lengths for each in packs]), [len(each.starts) for each in packs]
         source = ranges(starts, lengths)
         tokens = {name: each[torch.from_numpy(source)] for name, each in rows.tokens.items()}
         if any(each.is_whole for each in packs):
             positions = np.concatenate([each.positions for each in packs])[source]
             tokens["position_ids"] = torch.from_numpy(positions)
-        begins, lent = lengths.cumsum() - lengths, sum(each.lent for each in packs)
+        begins, boundary_tokens = lengths.cumsum() - lengths, sum(each.boundary_tokens for each in packs)
         samples = Samples(tokens, begins[:, None], lengths[:, None], {}, sizes, np.repeat(sizes, sizes))
-        return self._within_reach(replace(samples, blanks=rows.blanks, areas=areas, lent=lent))
+        return self._within_reach(
+            replace(samples, blanks=rows.blanks, padded_sizes=padded_sizes, boundary_tokens=boundary_tokens)
+        )
 
     def read_whole(self, reader: Callable[[Sequence[Any]], Samples], batches: Sequence[Any]) -> Samples:
         """Each row as it is, for a pass that keeps the pack's own fields. Raises Unsuitable."""
@@ -158,7 +162,7 @@ class Packs:
         if not isinstance(ids, torch.Tensor):
             return reader(batches)
         rows = reader([_as_rows(batch, torch.ones_like(ids))])
-        return replace(rows, blanks={}, lent=ids.numel() - int(real_by_id(batch, self.pad_id).sum()))
+        return replace(rows, blanks={}, boundary_tokens=ids.numel() - int(real_by_id(batch, self.pad_id).sum()))
 
     def _within_reach(self, samples: Samples) -> Samples:
         if self.longest and samples.lengths.max() > self.longest:
@@ -181,9 +185,9 @@ class Packs:
         starts = np.flatnonzero(begins)
         lengths = np.diff(np.append(0, real.cumsum())[starts], append=real.sum())
         # A label on a sample's first token is predicted from the sample before, which therefore gets that token too.
-        lent = np.append((labelled.ravel()[starts] & (starts % real.shape[1] > 0))[1:], False)
+        boundary_tokens = np.append((labelled.ravel()[starts] & (starts % real.shape[1] > 0))[1:], False)
         rows = _as_rows(batch, torch.from_numpy(real).long())
-        return _Pack(rows, starts, lengths + lent, int(lent.sum()), positions.ravel(), is_whole)
+        return _Pack(rows, starts, lengths + boundary_tokens, int(boundary_tokens.sum()), positions.ravel(), is_whole)
 
     def _tokens(self, batch: Batch, form: Form) -> tuple[NDArray[np.bool_], NDArray[np.bool_], Ints]:
         """Which are real and which have a label, and their positions. Hosts do not always mask a pack's padding."""

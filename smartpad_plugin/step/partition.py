@@ -19,17 +19,17 @@ def as_drawn(sizes: Sequence[int]) -> Groups:
     return [list(range(end - size, end)) for size, end in zip(sizes, accumulate(sizes), strict=True)]
 
 
-def deal(costs: Ints, ranks: int, equally_many: bool = True) -> list[Ints]:
+def assign_to_ranks(costs: Ints, ranks: int, equally_many: bool = True) -> list[Ints]:
     """Give each rank some samples, of about equal cost in all."""
-    hands: Groups = [[] for _ in range(ranks)]
+    by_rank: Groups = [[] for _ in range(ranks)]
     heap = [(0, False, rank) for rank in range(ranks)]
     order = np.argsort(-costs, kind="stable")
     for sample, cost in zip(order.tolist(), costs[order].tolist(), strict=True):
         load, _, rank = heapq.heappop(heap)
-        hands[rank].append(sample)
-        if len(hands[rank]) * ranks < len(order) or not equally_many:
+        by_rank[rank].append(sample)
+        if len(by_rank[rank]) * ranks < len(order) or not equally_many:
             heapq.heappush(heap, (load + cost, True, rank))
-    return [np.array(hand) for hand in hands]
+    return [np.array(rank_samples) for rank_samples in by_rank]
 
 
 def balance(lengths: Sequence[int], sizes: Sequence[int]) -> Groups:
@@ -75,9 +75,9 @@ def cut_into_rows(
     cost, rows = np.zeros(count + 1), [0] * count
     for start in reversed(range(count)):
         widest = np.maximum.accumulate(given[start : reach[start]]).prod(axis=1)
-        areas = widest * heights[: len(widest)]
-        options = np.arange(max(int(areas.searchsorted(capacity, "right")), 1), 0, -1)
-        costs = areas[options - 1] + pass_costs[start] + cost[start + options]
+        padded_sizes = widest * heights[: len(widest)]
+        options = np.arange(max(int(padded_sizes.searchsorted(capacity, "right")), 1), 0, -1)
+        costs = padded_sizes[options - 1] + pass_costs[start] + cost[start + options]
         cost[start], rows[start] = costs.min(), int(options[costs.argmin()])
     sizes, start = [], 0
     while start < count:

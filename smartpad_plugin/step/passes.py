@@ -76,8 +76,8 @@ class Pass:
     """What the loss is multiplied by, where several ranks compute the same one."""
     load: Load = field(default_factory=dict)
     """Empty unless memory is planned."""
-    lent: int = 0
-    """As `Samples.lent`, for a pass that is a whole micro-batch."""
+    boundary_tokens: int = 0
+    """As `Samples.boundary_tokens`, for a pass that is a whole micro-batch."""
 
     @property
     def group(self) -> Any:

@@ -13,7 +13,7 @@ from ..config.values import whole_number
 from ..planning.decision import Decision
 from ..planning.rounding import Rounding
 from .layout import AllReduceMax, PassPlan, StepLayout
-from .prefixes import deal, deal_packs
+from .prefixes import assign_packs_to_ranks, assign_to_ranks
 from .trie import Trie
 
 # A Llama's layer has about 13 × width² weights, and its causal attention multiplies width × length for each token.
@@ -30,10 +30,10 @@ class Pool:
     trie: Trie | None = None
     ends: Ints | None = None
     patches: Ints | None = None
-    area: int | None = None
+    padded_size: int | None = None
     """The positions of the micro-batch, where the pool is just one."""
     ranks: int = 1
-    areas: Sequence[int] = ()
+    padded_sizes: Sequence[int] = ()
 
 
 class Limits(NamedTuple):
@@ -75,17 +75,23 @@ def plan_step(
     shares: list[tuple[Ints, Callable[[AllReduceMax], list[PassPlan]]]] = []
     for pool in pools:
         sizes = np.reshape(pool.sizes, (pool.ranks, -1))
-        drawn = hands = np.split(np.arange(len(pool.lengths)), sizes.sum(axis=1).cumsum()[:-1])
-        if pool.ranks > 1 and (limits or not pool.areas):  # Only a budget could cut other samples into packs again.
+        drawn = by_rank = np.split(np.arange(len(pool.lengths)), sizes.sum(axis=1).cumsum()[:-1])
+        if pool.ranks > 1 and (
+            limits or not pool.padded_sizes
+        ):  # Only a budget could cut other samples into packs again.
             trie = _layout_for(pool, np.concatenate(drawn), layout).trie
-            hands = (
-                deal_packs(pool.lengths, trie, drawn, layout.square)
-                if pool.areas
-                else deal(pool.lengths, trie, pool.ranks)
+            by_rank = (
+                assign_packs_to_ranks(pool.lengths, trie, drawn, layout.square)
+                if pool.padded_sizes
+                else assign_to_ranks(pool.lengths, trie, pool.ranks)
             )
         for each in range(pool.ranks) if rank is None else [rank]:
-            own = replace(pool, sizes=sizes[each].tolist(), areas=pool.areas[each * sizes.shape[1] :][: sizes.shape[1]])
-            shares.append((hands[each], partial(_passes, own, drawn[each], hands[each], layout, limits)))
+            own = replace(
+                pool,
+                sizes=sizes[each].tolist(),
+                padded_sizes=pool.padded_sizes[each * sizes.shape[1] :][: sizes.shape[1]],
+            )
+            shares.append((by_rank[each], partial(_passes, own, drawn[each], by_rank[each], layout, limits)))
     asked: list[Sequence[int]] = []
 
     def ask(values: Sequence[int]) -> Sequence[int]:
@@ -96,21 +102,25 @@ def plan_step(
         for _, passes in shares:
             passes(ask)
     agree = (lambda _: np.max(asked, axis=0).tolist()) if asked else all_reduce_max
-    return [StepPlan(hand, passes(agree)) for hand, passes in shares]
+    return [StepPlan(rank_samples, passes(agree)) for rank_samples, passes in shares]
 
 
 def _passes(
-    pool: Pool, drawn: Ints, hand: Ints, layout: StepLayout, limits: Limits | None, all_reduce_max: AllReduceMax
+    pool: Pool, drawn: Ints, rank_samples: Ints, layout: StepLayout, limits: Limits | None, all_reduce_max: AllReduceMax
 ) -> list[PassPlan]:
     """`pool` has the samples of all ranks, and the micro-batches of one."""
-    own, lengths = _layout_for(pool, hand, layout), pool.lengths[hand]
-    if pool.area:
-        return [own.one_pass(lengths, pool.area)]
+    own, lengths = _layout_for(pool, rank_samples, layout), pool.lengths[rank_samples]
+    if pool.padded_size:
+        return [own.one_pass(lengths, pool.padded_size)]
     if limits is None:
         return own.as_many_as_drawn(lengths, pool.sizes)
     stats = replace(own.drawn(pool.lengths[drawn], pool.sizes), largest=limits.largest_micro_batch)
     return own.merged(
-        lengths, () if pool.areas and hand is not drawn else pool.sizes, limits.budget, stats, all_reduce_max
+        lengths,
+        () if pool.padded_sizes and rank_samples is not drawn else pool.sizes,
+        limits.budget,
+        stats,
+        all_reduce_max,
     )
 
 
@@ -120,4 +130,4 @@ def _layout_for(pool: Pool, samples: Ints, layout: StepLayout) -> StepLayout:
         trie = trie.of(np.arange(pool.lengths.size).reshape(pool.lengths.shape)[samples].ravel())
     ends, patches = (each if each is None else each[samples] for each in (pool.ends, pool.patches))
     worthwhile = trie and trie.worthwhile(int(lengths.sum()), layout.shares is True)
-    return replace(layout, trie=worthwhile, ends=ends, patches=patches, areas=pool.areas)
+    return replace(layout, trie=worthwhile, ends=ends, patches=patches, padded_sizes=pool.padded_sizes)

@@ -63,48 +63,50 @@ def rows_of(samples: Ints | list[int], rows_per_sample: int) -> Ints:
     return rows.ravel()
 
 
-def deal(lengths: Ints, trie: Trie | None, ranks: int) -> list[Ints]:
+def assign_to_ranks(lengths: Ints, trie: Trie | None, ranks: int) -> list[Ints]:
     """Give each rank equally many samples, and about equally many tokens to compute."""
-    return _deal(lengths, lengths.sum(axis=1), trie, ranks, equally_many=True)
+    return _assign(lengths, lengths.sum(axis=1), trie, ranks, equally_many=True)
 
 
-def deal_packs(lengths: Ints, trie: Trie | None, drawn: list[Ints], square: int) -> list[Ints]:
+def assign_packs_to_ranks(lengths: Ints, trie: Trie | None, drawn: list[Ints], square: int) -> list[Ints]:
     """Even out the work of ranks that have `drawn` packs. Attention is half the work of `square` tokens in a row."""
     work = lengths[:, 0] + lengths[:, 0] ** 2 // square
-    dealt = _deal(lengths, work, trie, len(drawn), equally_many=False)
-    gains = _busiest(lengths, work, trie, dealt) < (1 - _LEAST_GAIN_FOR_PACKS) * _busiest(lengths, work, trie, drawn)
-    return dealt if gains else drawn
+    assigned = _assign(lengths, work, trie, len(drawn), equally_many=False)
+    gains = _busiest(lengths, work, trie, assigned) < (1 - _LEAST_GAIN_FOR_PACKS) * _busiest(lengths, work, trie, drawn)
+    return assigned if gains else drawn
 
 
-def _deal(lengths: Ints, work: Ints, trie: Trie | None, ranks: int, equally_many: bool) -> list[Ints]:
+def _assign(lengths: Ints, work: Ints, trie: Trie | None, ranks: int, equally_many: bool) -> list[Ints]:
     if trie is None:
-        return partition.deal(work, ranks, equally_many)
+        return partition.assign_to_ranks(work, ranks, equally_many)
     line = order_by_prefix(lengths, trie, lengths.sum(axis=1))
     line = replace(line, tokens=work[line.samples])
     # Where all begin alike, each rank computes that start in any case, and only the rest is left to even out.
     own = line.tokens - line.within - np.maximum(line.between, np.append(line.between[1:], 0))
-    choices = partition.deal(own, ranks, equally_many), _deal_families(line, ranks)
+    choices = partition.assign_to_ranks(own, ranks, equally_many), _assign_families(line, ranks)
     return min(
-        ([line.samples[hand] for hand in hands] for hands in choices), key=partial(_busiest, lengths, work, trie)
+        ([line.samples[rank_samples] for rank_samples in by_rank] for by_rank in choices),
+        key=partial(_busiest, lengths, work, trie),
     )
 
 
-def _busiest(lengths: Ints, work: Ints, trie: Trie | None, hands: list[Ints]) -> int:
+def _busiest(lengths: Ints, work: Ints, trie: Trie | None, by_rank: list[Ints]) -> int:
     return max(
-        int(work[hand].sum()) - (trie.of(rows_of(hand, lengths.shape[1])).saved if trie else 0) for hand in hands
+        int(work[rank_samples].sum()) - (trie.of(rows_of(rank_samples, lengths.shape[1])).saved if trie else 0)
+        for rank_samples in by_rank
     )
 
 
-def _deal_families(line: Line, ranks: int) -> list[Ints]:
+def _assign_families(line: Line, ranks: int) -> list[Ints]:
     """The largest family first, each to the rank that has the least. What that has no room for goes to the next."""
     added, rooms = line.tokens - line.within - line.between, list(map(len, np.array_split(line.samples, ranks)))
-    hands: partition.Groups = [[] for _ in range(ranks)]
+    by_rank: partition.Groups = [[] for _ in range(ranks)]
     heap = [(0, rank) for rank in range(ranks)]
     for family in sorted(line.families(), key=lambda family: -added[family].sum()):
         while len(family):
             load, rank = heapq.heappop(heap)
-            taken, family = np.split(family, [rooms[rank] - len(hands[rank])])
-            hands[rank] += taken.tolist()
-            if len(hands[rank]) < rooms[rank]:
+            taken, family = np.split(family, [rooms[rank] - len(by_rank[rank])])
+            by_rank[rank] += taken.tolist()
+            if len(by_rank[rank]) < rooms[rank]:
                 heapq.heappush(heap, (load + int(added[taken].sum() + line.between[taken[0]]), rank))
-    return [np.array(hand) for hand in hands]
+    return [np.array(rank_samples) for rank_samples in by_rank]

@@ -49,10 +49,10 @@ class Samples:
     pooled: bool = False
     """Whether every rank of a Ulysses group has these same samples, and computes a stretch of each pass."""
     ranks: int = 1
-    """How many ranks these are dealt to. `sizes` then has the micro-batches of all, rank by rank."""
-    areas: Sequence[int] = ()
+    """How many ranks these are assigned to. `sizes` then has the micro-batches of all, rank by rank."""
+    padded_sizes: Sequence[int] = ()
     """Like `sizes`, the positions of each micro-batch. Only packs have them."""
-    lent: int = 0
+    boundary_tokens: int = 0
     """How many of this rank's tokens count as padding, such as those that a sample takes from the next to predict."""
     device: torch.device = CPU
     """Where their passes run."""
@@ -62,15 +62,17 @@ class Samples:
     def chosen(self, samples: Ints, sizes: list[int]) -> "Samples":
         """Some of them, which stand for micro-batches of these `sizes`."""
         tables = {name: getattr(self, name)[samples] for name in ("starts", "lengths", "denominators")}
-        areas = [max(self.areas)] * len(sizes) if self.areas else ()
-        return replace(self, **tables, extras=self.extras_of(samples), sizes=sizes, ranks=1, areas=areas)
+        padded_sizes = [max(self.padded_sizes)] * len(sizes) if self.padded_sizes else ()
+        return replace(self, **tables, extras=self.extras_of(samples), sizes=sizes, ranks=1, padded_sizes=padded_sizes)
 
     def extras_of(self, samples: Ints) -> dict[str, torch.Tensor]:
         return {name: values[to_device(samples, values.device)] for name, values in self.extras.items()}
 
-    def hand(self, samples: Ints) -> "Samples":
-        """Those that one rank is dealt."""
-        return self.chosen(samples, [len(samples)] if self.areas else self.sizes[: len(self.sizes) // self.ranks])
+    def rank_samples(self, samples: Ints) -> "Samples":
+        """Those that one rank is assigned."""
+        return self.chosen(
+            samples, [len(samples)] if self.padded_sizes else self.sizes[: len(self.sizes) // self.ranks]
+        )
 
     def over_labels(self, counts: Sequence[float | None]) -> "Samples":
         """Weigh by a count of labels for each micro-batch. Where that is None, by the micro-batch's own labels."""
@@ -88,7 +90,7 @@ class Samples:
     @property
     def host_positions(self) -> int:
         """Those of the host's largest micro-batch, if that has the longest row."""
-        return int(max(self.areas, default=max(self.sizes) * self.lengths.shape[1] * self.lengths.max()))
+        return int(max(self.padded_sizes, default=max(self.sizes) * self.lengths.shape[1] * self.lengths.max()))
 
     @cached_property
     def labelled(self) -> NDArray[np.bool_]:

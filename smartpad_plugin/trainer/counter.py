@@ -58,9 +58,9 @@ class TokenCounter:
         self._total += Counts(real, supervised, positions - real + shared, cut, shared, passes, positions, *stock)
         return self._total
 
-    def add_passes(self, passes: Sequence[Pass], recomputed: Sequence[float], lent: int = 0) -> None:
-        """`recomputed` has the share of the layers that each computed twice. `lent` tokens count as padding."""
-        self._add(passes=len(passes), real=-lent)
+    def add_passes(self, passes: Sequence[Pass], recomputed: Sequence[float], boundary_tokens: int = 0) -> None:
+        """`recomputed` has the share of the layers that each computed twice. `boundary_tokens` count as padding."""
+        self._add(passes=len(passes), real=-boundary_tokens)
         for each, share in zip(passes, recomputed, strict=True):
             if not (each.group and each.group.rank):  # One rank counts for a group.
                 self._add(real=each.real_tokens, supervised=each.labels, shared=each.shared_tokens)

@@ -36,7 +36,7 @@ def trainer_facts(trainer: Any, facts: RunFacts) -> RunFacts:
         sharding=sharding,
         max_length=facts.max_length or getattr(args, "max_length", None),
         host_layout=facts.host_layout or _host_layout(trainer),
-        keeps_apart=facts.keeps_apart or ("`packing_strategy: bfd`" if wraps else None),
+        isolation_hint=facts.isolation_hint or ("`packing_strategy: bfd`" if wraps else None),
         own_order=facts.own_order or own_order,
         compiled=facts.compiled or _is_compiled(trainer),
     )

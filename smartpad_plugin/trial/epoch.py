@@ -41,11 +41,11 @@ class Epoch:
     """None for packs, which differ in their samples."""
 
 
-class Packs(NamedTuple):
+class HostPacks(NamedTuple):
     """For each micro-batch, how many of the samples it holds, and its positions."""
 
     sizes: Ints
-    areas: Ints
+    padded_sizes: Ints
 
 
 def ranks_of(facts: RunFacts) -> int:
@@ -64,7 +64,9 @@ def drawn_order(samples: int, facts: RunFacts) -> Ints:
     return np.arange(-(-samples // turn) * turn if ranks_of(facts) > 1 else samples) % samples
 
 
-def laid_out(data: Data, facts: RunFacts, decision: Decision, rounding: Rounding, packs: Packs | None = None) -> Epoch:
+def laid_out(
+    data: Data, facts: RunFacts, decision: Decision, rounding: Rounding, packs: HostPacks | None = None
+) -> Epoch:
     """The budget does not grow, as without a card."""
     setting, rows = decision.settings.tokens_per_pass, data.lengths.shape[1]
     budget = setting if isinstance(setting, int) else None
@@ -76,7 +78,8 @@ def laid_out(data: Data, facts: RunFacts, decision: Decision, rounding: Rounding
     for ranks in _steps(data, facts, packs):
         drawn = _Drawn.joined(ranks)
         largest = max(
-            replace(layout, areas=own.areas).drawn(data.lengths[own.samples], own.sizes).largest for own in ranks
+            replace(layout, padded_sizes=own.padded_sizes).drawn(data.lengths[own.samples], own.sizes).largest
+            for own in ranks
         )
         media = data.media(drawn.samples)
         floor, degree = max(floor, largest), decision.degree if decision.shards and not media else 1
@@ -116,34 +119,39 @@ class _Drawn(NamedTuple):
 
     samples: Ints
     sizes: list[int]
-    areas: list[int]
+    padded_sizes: list[int]
 
     @classmethod
     def joined(cls, parts: list["_Drawn"]) -> "_Drawn":
-        sizes, areas = ([*chain.from_iterable(getattr(each, name) for each in parts)] for name in ("sizes", "areas"))
-        return cls(np.concatenate([each.samples for each in parts]), sizes, areas)
+        sizes, padded_sizes = (
+            [*chain.from_iterable(getattr(each, name) for each in parts)] for name in ("sizes", "padded_sizes")
+        )
+        return cls(np.concatenate([each.samples for each in parts]), sizes, padded_sizes)
 
     def each(self) -> list["_Drawn"]:
         groups = enumerate(partition.as_drawn(self.sizes))
-        return [_Drawn(self.samples[group], [len(group)], self.areas[at : at + 1]) for at, group in groups]
+        return [_Drawn(self.samples[group], [len(group)], self.padded_sizes[at : at + 1]) for at, group in groups]
 
 
-def _steps(data: Data, facts: RunFacts, packs: Packs | None) -> Iterator[list[_Drawn]]:
+def _steps(data: Data, facts: RunFacts, packs: HostPacks | None) -> Iterator[list[_Drawn]]:
     """What each rank draws. A large set gets a random choice of steps, and the one with the longest sample."""
     ranks, count, longest = ranks_of(facts), len(data.lengths), int(data.lengths.max(axis=1).argmax())
     if packs is None:
-        order, areas = drawn_order(count, facts), np.zeros(0, np.int64)
+        order, padded_sizes = drawn_order(count, facts), np.zeros(0, np.int64)
         starts = np.arange(0, len(order), facts.micro_batch)
         sizes = np.diff(starts, append=len(order))
     else:
         order, turns = np.arange(count), drawn_order(len(packs.sizes), replace(facts, micro_batch=1))
-        starts, sizes, areas = (each[turns] for each in (packs.sizes.cumsum() - packs.sizes, *packs))
+        starts, sizes, padded_sizes = (each[turns] for each in (packs.sizes.cumsum() - packs.sizes, *packs))
     per_step = facts.accumulation * ranks
     steps = -(-len(sizes) // per_step)
     chosen = np.random.default_rng(0).permutation(steps)[: max(_MOST_SAMPLES * steps // count, 1)]
     for step in sorted({*chosen.tolist(), int((starts + sizes > longest).argmax()) // per_step}):
         owns = (slice(step * per_step + rank, (step + 1) * per_step, ranks) for rank in range(ranks))
-        yield [_Drawn(order[ranges(starts[own], sizes[own])], sizes[own].tolist(), areas[own].tolist()) for own in owns]
+        yield [
+            _Drawn(order[ranges(starts[own], sizes[own])], sizes[own].tolist(), padded_sizes[own].tolist())
+            for own in owns
+        ]
 
 
 def _pool(data: Data, decision: Decision, scores: bool, drawn: _Drawn, ranks: int) -> Pool:
@@ -157,11 +165,18 @@ def _pool(data: Data, decision: Decision, scores: bool, drawn: _Drawn, ranks: in
         prompts = trie.common(*np.arange(lengths.size).reshape(-1, 2).T)[:, None]
         ends = lengths.clip(max=2) if scores else np.minimum(lengths - prompts + 1, lengths)
     return Pool(
-        lengths, drawn.sizes, trie if shares else None, ends, media.patches if media else None, None, ranks, drawn.areas
+        lengths,
+        drawn.sizes,
+        trie if shares else None,
+        ends,
+        media.patches if media else None,
+        None,
+        ranks,
+        drawn.padded_sizes,
     )
 
 
 def _in_place(batch: Pool, layout: StepLayout, media: Towers | None) -> StepPlan:
     layout = replace(layout, flatten=False) if media and media.stays.any() else layout
-    area = sum(batch.areas) or layout.rounding.length(int(batch.lengths.max())) * batch.lengths.size
-    return plan_step([replace(batch, area=area)], layout)[0]
+    padded_size = sum(batch.padded_sizes) or layout.rounding.length(int(batch.lengths.max())) * batch.lengths.size
+    return plan_step([replace(batch, padded_size=padded_size)], layout)[0]

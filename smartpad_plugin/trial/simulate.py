@@ -15,7 +15,7 @@ from ..planning.plan import Plan
 from ..planning.rounding import Rounding
 from ..toolkit import length_sorted_order
 from .data import Data
-from .epoch import Epoch, Packs, causal_scores, drawn_order, laid_out, ranks_of, step_size
+from .epoch import Epoch, HostPacks, causal_scores, drawn_order, laid_out, ranks_of, step_size
 from .expect import expected_decision
 
 
@@ -78,7 +78,7 @@ def simulate(data: Data, facts: RunFacts, settings: Settings, plan: Plan) -> lis
         outcome("host", aligned, True, decision.makes_passes and not decision.lays_out),
     ]
     if data.packed and data.packed.sizes is not None and data.in_packs and decision.lays_out and not settings.packing:
-        packs = Packs(data.packed.sizes, data.packed.rows * _rounded(data.packed.widths, rounding))
+        packs = HostPacks(data.packed.sizes, data.packed.rows * _rounded(data.packed.widths, rounding))
         outcomes.append(
             outcome("packs", laid_out(data.in_packs, facts, decision, dynamic, packs), True, decision.skips_unlabelled)
         )
@@ -195,14 +195,14 @@ def _packed(data: Data, facts: RunFacts, decision: Decision, rounding: Rounding,
     lengths, capacity = (data.lengths if strategy == "bfd" else data.whole)[:, 0], rounding.length(limit)
     pieces = lay_out(lengths, capacity, strategy).evened(rows * ranks if ranks > 1 else 1, fill=False)
     order, starts = np.random.default_rng(0).permutation(len(pieces)), np.arange(0, len(pieces), rows)
-    counts, areas = np.diff(pieces.offsets)[order], np.diff(starts, append=len(order)) * capacity
+    counts, padded_sizes = np.diff(pieces.offsets)[order], np.diff(starts, append=len(order)) * capacity
     held = ranges(pieces.offsets[order], counts)
     if not decision.lays_out:
-        widths = np.full_like(areas, capacity)
-        return _epoch(areas // capacity, widths, int(pieces.tokens.sum()), pieces.tokens, facts)
+        widths = np.full_like(padded_sizes, capacity)
+        return _epoch(padded_sizes // capacity, widths, int(pieces.tokens.sum()), pieces.tokens, facts)
     if decision.isolates and strategy == "bfd":
         samples = _reordered(data, pieces.sample[held])
     else:
         own = (pieces.stop - pieces.start)[held] if decision.isolates else pieces.tokens[order]
         samples, counts = Data(own[:, None], data.whole, 0), counts if decision.isolates else np.ones_like(order)
-    return laid_out(samples, facts, decision, rounding, Packs(np.add.reduceat(counts, starts), areas))
+    return laid_out(samples, facts, decision, rounding, HostPacks(np.add.reduceat(counts, starts), padded_sizes))

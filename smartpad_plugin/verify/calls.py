@@ -57,7 +57,7 @@ class GradientWatch:
 
 
 @dataclass
-class Fills:
+class PaddingInvarianceCheck:
     """Runs one micro-batch through `loss_of` with different fills of its padding."""
 
     calls: Calls

@@ -5,21 +5,21 @@ from hypothesis import strategies as st
 
 from smartpad_plugin import ConfigError, ModelShape, RunFacts, Settings, Sharding, make_plan
 from smartpad_plugin.config.facts import HostLayout
-from smartpad_plugin.step.heads import deal_heads
+from smartpad_plugin.step.heads import assign_heads
 
 
 @given(st.integers(1, 16), st.integers(1, 9), st.integers(2, 16))
 def test_every_head_meets_its_own_keys_on_one_rank(kv_heads, group, degree):
     heads = kv_heads * group
-    dealt = deal_heads(heads, kv_heads, degree)
-    assert len(dealt.queries) - heads == -heads % degree
-    assert dealt.queries[dealt.kept].tolist() == list(range(heads))
-    for queries, keys in zip(np.split(dealt.queries, degree), np.split(dealt.keys, degree), strict=True):
-        assert keys.repeat(dealt.group).tolist() == (queries // group).tolist()
+    assigned = assign_heads(heads, kv_heads, degree)
+    assert len(assigned.queries) - heads == -heads % degree
+    assert assigned.queries[assigned.kept].tolist() == list(range(heads))
+    for queries, keys in zip(np.split(assigned.queries, degree), np.split(assigned.keys, degree), strict=True):
+        assert keys.repeat(assigned.group).tolist() == (queries // group).tolist()
 
 
 def test_qwens_28_heads_need_one_kv_head_on_each_of_8_ranks():
-    assert deal_heads(28, 4, 8).keys.tolist() == [0, 0, 1, 1, 2, 2, 3, 3]
+    assert assign_heads(28, 4, 8).keys.tolist() == [0, 0, 1, 1, 2, 2, 3, 3]
 
 
 @pytest.mark.parametrize(

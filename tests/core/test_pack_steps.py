@@ -26,7 +26,7 @@ def test_every_sample_runs_once_and_ranks_have_equally_many_passes(ranks, batche
     packs = [data.draw(PACK) for _ in range(ranks * batches)]
     lengths = np.concatenate(packs)[:, None]
     trie = build_trie([np.arange(length) + index % 2 for index, (length,) in enumerate(lengths)]) if shares else None
-    pool = Pool(lengths, list(map(len, packs)), trie, ranks=ranks, areas=[360] * len(packs))
+    pool = Pool(lengths, list(map(len, packs)), trie, ranks=ranks, padded_sizes=[360] * len(packs))
     plans = plan_step([pool], LAYOUT, budget and Limits(budget, 360))
     run = [plan.samples[sample] for plan in plans for each in plan.passes for sample in each.samples]
     assert sorted(run) == list(range(len(lengths)))
@@ -38,5 +38,5 @@ def test_every_sample_runs_once_and_ranks_have_equally_many_passes(ranks, batche
 
 def test_packs_that_are_fuller_than_best_fit_makes_them_take_no_further_pass():
     lengths = 8 * np.array([3, 2, 2, 3, 2, 2])[:, None]
-    (plan,) = plan_step([Pool(lengths, [3, 3], areas=[56, 56])], LAYOUT, Limits(56, 56))
+    (plan,) = plan_step([Pool(lengths, [3, 3], padded_sizes=[56, 56])], LAYOUT, Limits(56, 56))
     assert [each.flat_length for each in plan.passes] == [56, 56]

@@ -95,9 +95,9 @@ def test_regrouping_a_large_step_takes_little_memory(sizes):
 
 def test_ranks_get_equal_counts_and_nearly_equal_tokens():
     lengths = np.random.default_rng(0).exponential(200, 32 * 32).astype(int) + 1
-    hands = np.array(partition.deal(lengths, 32))
-    assert sorted(hands.ravel()) == list(range(len(lengths)))
-    assert lengths[hands].sum(1).max() < 1.02 * lengths.sum() / 32 < lengths.reshape(32, 32).sum(1).max() / 1.2
+    by_rank = np.array(partition.assign_to_ranks(lengths, 32))
+    assert sorted(by_rank.ravel()) == list(range(len(lengths)))
+    assert lengths[by_rank].sum(1).max() < 1.02 * lengths.sum() / 32 < lengths.reshape(32, 32).sum(1).max() / 1.2
 
 
 @given(st.lists(st.integers(1, 80), min_size=1, max_size=30), st.integers(1, 4))

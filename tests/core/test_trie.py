@@ -94,11 +94,13 @@ def test_full_logits_count_against_the_budget_although_their_tokens_are_shared()
 
 def test_a_family_goes_to_one_rank():
     rows = [row for three in zip(family(1, 4), family(2, 4), family(3, 4), strict=True) for row in three]
-    hands = prefixes.deal(lengths_of(rows), trie_of(rows), 3)
-    assert sorted(sorted(hand) for hand in hands) == [[0, 3, 6, 9], [1, 4, 7, 10], [2, 5, 8, 11]]
+    by_rank = prefixes.assign_to_ranks(lengths_of(rows), trie_of(rows), 3)
+    assert sorted(sorted(rank_samples) for rank_samples in by_rank) == [[0, 3, 6, 9], [1, 4, 7, 10], [2, 5, 8, 11]]
 
 
 def test_where_all_begin_alike_the_rest_is_evened_out():
     rows = [[1] * 100 + [2 + index] * rest for index, rest in enumerate([90, 80, 20, 10])]
     lengths = lengths_of(rows)
-    assert [int(lengths[hand].sum()) for hand in prefixes.deal(lengths, trie_of(rows), 2)] == [300, 300]
+    assert [
+        int(lengths[rank_samples].sum()) for rank_samples in prefixes.assign_to_ranks(lengths, trie_of(rows), 2)
+    ] == [300, 300]

@@ -13,7 +13,7 @@ from harness.models import build_model
 from smartpad_plugin import ConfigError, SmartPadCollator, attach
 from smartpad_plugin.data.collation.align import align_batch
 from smartpad_plugin.planning.rounding import Rounding
-from smartpad_plugin.step.packs import Packs, form_of, with_dense_mask_read
+from smartpad_plugin.step.packs import PackReader, form_of, with_dense_mask_read
 from smartpad_plugin.step.samples import Unsuitable, take_samples
 from smartpad_plugin.trainer.attach import attachment_of
 
@@ -22,7 +22,7 @@ ATTEND = "attend to each other, as they do without smartpad"
 
 
 def read(batch, apart=True, **options):
-    return Packs(0, {form_of(batch): apart}, **options).read(
+    return PackReader(0, {form_of(batch): apart}, **options).read(
         partial(take_samples, rows_per_sample=1), [with_dense_mask_read(batch)]
     )
 
@@ -49,7 +49,7 @@ def dense():
 def test_a_label_on_a_first_token_is_predicted_from_the_sample_before(make):
     found = read(make())
     assert found.tokens["input_ids"].tolist() == [5, 6, 7, 7, 8, 9]
-    assert (found.labelled.tolist(), found.lent) == ([False, True, True, False, True, True], 1)
+    assert (found.labelled.tolist(), found.boundary_tokens) == ([False, True, True, False, True, True], 1)
 
 
 def test_a_pack_whose_samples_see_each_other_is_one_sample_with_its_positions():

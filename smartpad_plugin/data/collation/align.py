@@ -7,13 +7,18 @@ import torch
 
 from ...planning.rounding import Rounding
 from .fields import fill_value, is_foreign, sets_of
-from .survey import Fills
+from .survey import PaddingInvarianceCheck
 
 Batch = MutableMapping[str, Any]
 
 
 def align_batch(
-    batch: Batch, rounding: Rounding, pad_id: int, pad_type_id: int, left: bool | None, fills: Fills | None = None
+    batch: Batch,
+    rounding: Rounding,
+    pad_id: int,
+    pad_type_id: int,
+    left: bool | None,
+    fills: PaddingInvarianceCheck | None = None,
 ) -> None:
     """Pad every set of per-token tensors in place: the main one, and those with a prefix such as `kl_`.
 
@@ -37,7 +42,9 @@ def is_aligned(batch: Batch, rounding: Rounding) -> bool:
     return all(rounding.length(length) == length for length in lengths)
 
 
-def _align(fields: dict[str, Any], rounding: Rounding, fills: Fills, side: bool | None) -> dict[str, Any]:
+def _align(
+    fields: dict[str, Any], rounding: Rounding, fills: PaddingInvarianceCheck, side: bool | None
+) -> dict[str, Any]:
     rows, length = fields["input_ids"].shape
     extra = rounding.length(length) - length
     if not extra:

@@ -86,8 +86,8 @@ class MemoryPlan:
         return self._redoable[self._training]
 
     @property
-    def _spare(self) -> float:
-        return self._room.spare(self._can_redo, self._together)
+    def _growth_limit(self) -> float:
+        return self._room.growth_limit(self._can_redo, self._together)
 
     @property
     def _is_wary(self) -> bool:
@@ -116,10 +116,10 @@ class MemoryPlan:
         model, resting = self._model, self._room.resting
         if not model.readings:
             return 1 if self._is_wary or (self._training and not self._can_redo) else granted
-        size = min(granted, model.size_within(self._room.needed - resting, 0))
-        size = max(size, min(wanted, model.size_within(self._spare - resting, 0)))
+        size = min(granted, model.size_within(self._room.hard_limit - resting, 0))
+        size = max(size, min(wanted, model.size_within(self._growth_limit - resting, 0)))
         if may_shrink and self._training and (most := self._bounds()[1]):
-            room = self._spare if most > self._bounds()[2] else self._room.needed
+            room = self._growth_limit if most > self._bounds()[2] else self._room.hard_limit
             size = min(
                 size, max(model.size_within(room - resting, most), FILLS_A_CARD if self.device else _FILLS_A_CPU)
             )
@@ -132,7 +132,9 @@ class MemoryPlan:
         peaks = [own[fewest] + more for own, more in zip(found, (0, later), strict=True) if own is not None]
         if not peaks:
             return each.size <= granted and not self._is_wary
-        return bool(self._room.resting + max(peaks) <= (self._room.needed if each.size <= granted else self._spare))
+        return bool(
+            self._room.resting + max(peaks) <= (self._room.hard_limit if each.size <= granted else self._growth_limit)
+        )
 
     def is_routine(self, each: Pass) -> bool:
         """Whether a pass like this one has been seen to fit."""
@@ -201,13 +203,17 @@ class MemoryPlan:
         fewest, most, host = self._bounds()
         if peaks is None or self._redoing:
             return fewest if self._is_wary else host
-        return max(fewest, min(most_kept(peaks, self._room.needed), host), min(most_kept(peaks, self._spare), most))
+        return max(
+            fewest, min(most_kept(peaks, self._room.hard_limit), host), min(most_kept(peaks, self._growth_limit), most)
+        )
 
     def _agreed(self, kept: int) -> int:
         """ZeRO-3 prefetches by the order of modules, which changes with this number. So once it falls it stays down."""
         (until, most), step = self._steady, self._trainer.state.global_step
         kept = -all_reduce_max(self._trainer.args.device, [-(min(kept, most) if step < until else kept)])[0]
-        is_full = self._spare == self._room.spare(self._can_redo, together=False)  # Otherwise it is still growing.
+        is_full = self._growth_limit == self._room.growth_limit(
+            self._can_redo, together=False
+        )  # Otherwise it is still growing.
         if kept < self._kept and is_full and self._trainer.is_deepspeed_enabled:
             self._steady = step + STEPS_TO_FORGET, kept
         return kept
@@ -233,7 +239,7 @@ class MemoryPlan:
         is_new = len(model.readings) < MOST_READINGS and not model.has_seen(load, first, kept)
         is_due = self.device is not None and first and self._training and self._is_due()
         measures = (
-            is_new or is_due or predicted >= room.needed or (self._together and predicted > _BOLD * room.survived)
+            is_new or is_due or predicted >= room.hard_limit or (self._together and predicted > _BOLD * room.survived)
         )
         shape = shape_of(each, inputs)
         timeline = Timeline(self.device, self._trainer.args.device, held) if measures else None
@@ -289,10 +295,10 @@ class MemoryPlan:
             or self._trainer.state.global_step == self._first_step
         ):
             return
-        self._has_told = predicted < inf and self._room.needed < inf
+        self._has_told = predicted < inf and self._room.hard_limit < inf
         if self._has_told:
             what = f"a pass of {each.positions:,} positions" if each else "a micro-batch"
-            layers, room = f"{kept} of {len(self._layers)} layers", f"{self._room.needed / 1e9:.3g} GB"
+            layers, room = f"{kept} of {len(self._layers)} layers", f"{self._room.hard_limit / 1e9:.3g} GB"
             self._attachment.run.log.info(
                 f"memory: {what} keeps the activations of {layers}, and takes up to {predicted / 1e9:.3g} of {room}. "
                 "Each later pass chooses anew."

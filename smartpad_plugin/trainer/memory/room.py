@@ -30,17 +30,17 @@ class Room:
     lapses: int = 0
 
     @property
-    def needed(self) -> float:
+    def hard_limit(self) -> float:
         """What a pass must fit, by splitting it or by recomputing more than the host would."""
         return min(self.limit, _USABLE * self.capacity, self.ceiling)
 
-    def spare(self, can_redo: bool, together: bool) -> float:
+    def growth_limit(self, can_redo: bool, together: bool) -> float:
         """What a pass may take to be larger than the host's, or to recompute less. Nothing, if no limit is known."""
         if self.limit == self.capacity == inf:
             return 0
         share = SHARE_IF_REDONE if can_redo else SHARE_IF_FATAL
         trusted = _BEYOND_SURVIVED * self.survived if together else inf
-        return min(self.needed, self.resting + share * (self.capacity - self.resting), trusted)
+        return min(self.hard_limit, self.resting + share * (self.capacity - self.resting), trusted)
 
     def begin(self, step: int, resting: int, capacity: float) -> None:
         self.resting, self.capacity = resting, capacity

@@ -80,7 +80,7 @@ class Executor:
         if self.builder is None or (only := self.builder.in_place(batch, self._count)) is None:
             return self._train(None, 1, as_the_host(self.attachment, batch)).loss
         result: PassResult = self.builder.run(only, partial(self._train, only, 1))
-        self.attachment.counter.add_passes([only], [result.recomputed], only.lent)
+        self.attachment.counter.add_passes([only], [result.recomputed], only.boundary_tokens)
         return result.loss
 
     def run_in_turn(self, batches: Sequence[Any]) -> Tensor:
@@ -139,7 +139,9 @@ class Executor:
                 ):
                     results.append(builder.run(step_pass, partial(self._train, step_pass, scale)))
             loss = torch.stack([result.loss.float() for result in results]).sum()
-        attachment.counter.add_passes(passes, [result.recomputed for result in results], drawn.lent if drawn else 0)
+        attachment.counter.add_passes(
+            passes, [result.recomputed for result in results], drawn.boundary_tokens if drawn else 0
+        )
         return loss
 
     def _train(self, step_pass: Pass | None, scale: float, inputs: Any) -> PassResult:

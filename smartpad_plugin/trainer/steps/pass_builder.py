@@ -14,7 +14,7 @@ from ...planning.decision import Decision
 from ...step.exchange import all_reduce_max
 from ...step.fetch import fetch
 from ...step.layout import PassPlan, StepLayout
-from ...step.packs import Packs, with_dense_mask_read
+from ...step.packs import PackReader, with_dense_mask_read
 from ...step.passes import Pass, build_pass
 from ...step.plan import Limits, Pool, StepPlan, plan_step
 from ...step.samples import Samples, Unsuitable
@@ -38,7 +38,7 @@ class PassBuilder:
     models: Models
     objective: Objective
     reader: Reader
-    packs: Packs | None = None
+    packs: PackReader | None = None
     group: SequenceGroup | None = None
     needs_labels: bool = False
     """In an evaluation, a micro-batch without labels is left to the host. As a pass it would count as a loss of 0."""
@@ -79,23 +79,32 @@ class PassBuilder:
         """
         on_any_rank, form, largest = partial(all_reduce_max, self.attachment.trainer.args.device), 0, 0
         if drawn is not None:
-            form = hash(tuple([0] * len(drawn.areas) or drawn.sizes)) >> 2 | 1
+            form = hash(tuple([0] * len(drawn.padded_sizes) or drawn.sizes)) >> 2 | 1
             largest = self._largest(drawn)
         most, least, largest = on_any_rank([form, -form, largest])
         return Limits(-on_any_rank([-allow(largest)])[0], largest) if form and most == -least else None
 
     def _largest(self, drawn: Samples) -> int:
-        return replace(self.layout, areas=drawn.areas).drawn(drawn.lengths, drawn.sizes).largest
+        return replace(self.layout, padded_sizes=drawn.padded_sizes).drawn(drawn.lengths, drawn.sizes).largest
 
-    def plan(self, pool: Samples, limits: Limits | None = None, rank: int = 0, area: int | None = None) -> StepPlan:
+    def plan(
+        self, pool: Samples, limits: Limits | None = None, rank: int = 0, padded_size: int | None = None
+    ) -> StepPlan:
         """Collective with `limits`, which give every rank equally many passes, as FSDP and ZeRO need."""
         on_any_rank = partial(all_reduce_max, self.attachment.trainer.args.device)
-        return plan_step([self._outline(pool, area)], self.layout, limits, rank, on_any_rank)[0]
+        return plan_step([self._outline(pool, padded_size)], self.layout, limits, rank, on_any_rank)[0]
 
-    def _outline(self, pool: Samples, area: int | None = None) -> Pool:
+    def _outline(self, pool: Samples, padded_size: int | None = None) -> Pool:
         trie = pool.trie if self.layout.shares and not (pool.media and pool.media.both_ways) else None
         return Pool(
-            pool.lengths, pool.sizes, trie, self.objective.ends(pool), pool.patches, area, pool.ranks, pool.areas
+            pool.lengths,
+            pool.sizes,
+            trie,
+            self.objective.ends(pool),
+            pool.patches,
+            padded_size,
+            pool.ranks,
+            pool.padded_sizes,
         )
 
     def fitted(self, pool: Samples, limits: Limits | None, rank: int) -> Fitted:
@@ -103,7 +112,7 @@ class PassBuilder:
         attachment = self.attachment
         while True:
             own, planned = self.plan(pool, limits, rank)
-            samples = pool.hand(own) if pool.ranks > 1 else pool
+            samples = pool.rank_samples(own) if pool.ranks > 1 else pool
             found = Fitted(samples, planned, self.build(samples, planned))
             if limits is None:
                 return found
@@ -148,21 +157,23 @@ class PassBuilder:
                 [PassPlan([*range(len(samples.lengths))], batch["input_ids"].shape[1], None)],
                 weighed=False,
             )
-            return replace(built, inputs=dict(batch), lent=samples.lent)
-        area = sum(samples.areas) or len(samples.tokens["input_ids"])
-        planned = self.plan(samples, area=area).passes
+            return replace(built, inputs=dict(batch), boundary_tokens=samples.boundary_tokens)
+        padded_size = sum(samples.padded_sizes) or len(samples.tokens["input_ids"])
+        planned = self.plan(samples, padded_size=padded_size).passes
         if not insist and (not self.layout.flatten or self.gains_nothing(samples, planned)):
             if not objective.skips:
                 return None
-            planned = replace(self, layout=replace(self.layout, flatten=False)).plan(samples, area=area).passes
+            planned = (
+                replace(self, layout=replace(self.layout, flatten=False)).plan(samples, padded_size=padded_size).passes
+            )
         (built,) = self.build(samples, planned, weighed=False)
         inputs = {**batch, **built.inputs} if isolates or objective.sided else built.inputs
-        return replace(built, inputs=inputs, lent=samples.lent)
+        return replace(built, inputs=inputs, boundary_tokens=samples.boundary_tokens)
 
     def gains_nothing(self, samples: Samples, planned: Sequence[PassPlan]) -> bool:
         """Whether these passes would compute just what the micro-batches do."""
         unpadded = samples.lengths.sum() == len(samples.tokens["input_ids"])
-        unpadded = unpadded and not (self.layout.fixed_sizes or samples.areas)
+        unpadded = unpadded and not (self.layout.fixed_sizes or samples.padded_sizes)
         as_drawn = [len(each.samples) for each in planned] == samples.sizes
         whole = not any(each.shared or each.ends is not None for each in planned)
         free = self.decision.settings.batching == "auto" and not self.attachment.memory.acts  # Which plans passes.

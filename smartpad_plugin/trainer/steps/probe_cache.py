@@ -17,7 +17,7 @@ from ...step.exchange import all_reduce_max
 from ...step.fetch import fetch
 from ...step.media import Blanks
 from ...step.media_reader import MultimodalReader
-from ...step.packs import Form, Packs, forms_of, with_dense_mask_read
+from ...step.packs import Form, PackReader, forms_of, with_dense_mask_read
 from ...step.plan import layout_of
 from ...step.samples import OddRows, Samples, Unsuitable, take_samples
 from ...step.shards import SequenceGroup
@@ -41,10 +41,10 @@ class _Made(NamedTuple):
     builder: PassBuilder | None
     training: bool = False
     has_met_media: bool = False
-    stands: bool = True  # False if it is only for the batches that the probe was given.
+    reusable: bool = True  # False if it is only for the batches that the probe was given.
     within: WithinCalls | None = None
     apart: tuple[dict[Form, bool | str], ...] = ()
-    """As `Packs.apart`, for evaluation and for training. A model that uses its cache finds no bounds in a pack."""
+    """As `PackReader.apart`, for evaluation and for training. A model that uses its cache finds no bounds in a pack."""
 
 
 class ProbeCache:
@@ -87,7 +87,7 @@ class ProbeCache:
         if self._state is not trainer.state:
             self._state, self._made, self._within = trainer.state, {}, {}
         trains, made = training or trainer.is_in_train, self._made.get(key)
-        if made is None or not made.stands or (trains and not made.training):
+        if made is None or not made.reusable or (trains and not made.training):
             made = make(self._attachment.checks(trains))._replace(training=trains, apart=({}, {}))
         return made
 
@@ -119,11 +119,11 @@ class ProbeCache:
             refusal = reason
         if refusal := next(filter(None, from_every_rank(refusal)), None):
             if isinstance(refusal, OddRows) and not own_packs:
-                return _Made(decision.without(str(refusal)), None, stands=False)
+                return _Made(decision.without(str(refusal)), None, reusable=False)
             decision = decision.without(str(refusal), "step", "skip")
             if not own_packs:
                 decision = decision.without(str(refusal) if decision.compiled else None)
-                return self._probe_calls(model, decision.checked(), checks)._replace(stands=False)
+                return self._probe_calls(model, decision.checked(), checks)._replace(reusable=False)
         findings = checks.by_probe(decision, model)
         if real and findings.decision.makes_passes and not findings.decision.only_isolates:
             real = replace(real, blanks=_blanks(read, packs, batches)) if isinstance(read, MultimodalReader) else real
@@ -179,7 +179,7 @@ class ProbeCache:
         for form in sorted(set().union(*from_every_rank(new)), key=repr):
             known[form] = reading_of(attachment.checks(training), model, builder, form)
         joined = next((form for form, apart in known.items() if apart is False), None)
-        if training and joined and not (attachment.facts.keeps_apart or attachment.plan.packing):
+        if training and joined and not (attachment.facts.isolation_hint or attachment.plan.packing):
             attachment.run.log.info(attend_to_each_other(_TAKES_BOUNDS if joined.mask_type else _WITHOUT_CACHE))
         reasons = [each for each in known.values() if isinstance(each, str)]
         if training and len(reasons) == len(known):
@@ -208,23 +208,23 @@ def _reader(rows: int, support: ModelSupport, sharded: bool) -> Reader:
     return MultimodalReader(take, media, support.positions, support.both_ways, sharded) if media else take
 
 
-def _packs(checks: Checks, model: Any, own: bool) -> Packs:
+def _packs(checks: Checks, model: Any, own: bool) -> PackReader:
     if own:
-        return Packs(checks.pad_id)
+        return PackReader(checks.pad_id)
     config, table = text_config(model).to_dict(), checks.rounding.learned_positions
     matters = table or unprobed(config, None) or scales_with_rows(config, None)
     slides = "sliding_attention" in (config.get("layer_types") or ["sliding_attention"])
-    return Packs(
+    return PackReader(
         checks.pad_id, {}, checks.longest if matters else None, config.get("sliding_window") if slides else None
     )
 
 
-def _first_samples(read: Reader, packs: Packs | None, batches: Sequence[Any]) -> Samples:
+def _first_samples(read: Reader, packs: PackReader | None, batches: Sequence[Any]) -> Samples:
     """As plain text, for the probe."""
     return _before_probing(read.as_text if isinstance(read, MultimodalReader) else read, packs, batches)
 
 
-def _blanks(read: MultimodalReader, packs: Packs | None, batches: Sequence[Any]) -> Blanks:
+def _blanks(read: MultimodalReader, packs: PackReader | None, batches: Sequence[Any]) -> Blanks:
     """For the probe to run the towers on, if every rank has such inputs. Collective."""
     blanks: Blanks = {}
     with suppress(Unsuitable):
@@ -232,9 +232,9 @@ def _blanks(read: MultimodalReader, packs: Packs | None, batches: Sequence[Any])
     return blanks if len(set(from_every_rank(len(blanks)))) == 1 else {}
 
 
-def _before_probing(read: Reader, packs: Packs | None, batches: Sequence[Any]) -> Samples:
+def _before_probing(read: Reader, packs: PackReader | None, batches: Sequence[Any]) -> Samples:
     if packs is None:
         return read(fetch(batches)[0])
     batches, _ = fetch(list(map(with_dense_mask_read, batches)))
     apart = None if packs.apart is None else {form: True for form in forms_of(batches) if form}
-    return Packs(packs.pad_id, apart).read(read, batches)
+    return PackReader(packs.pad_id, apart).read(read, batches)

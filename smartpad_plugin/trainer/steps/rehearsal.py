@@ -13,7 +13,7 @@ from ...models.parts import text_config, unwrap_model
 from ...patching import shadow_attr
 from ...step.layout import PassPlan
 from ...step.made_up import cut_from
-from ...step.packs import Form, Packs
+from ...step.packs import Form, PackReader
 from ...step.passes import build_pass
 from ...step.samples import Samples
 from ...step.sides import by_side
@@ -50,7 +50,7 @@ def rehearsing(
         passes = []
         for group in [everyone[1::2], everyone[::2]] if moves else [everyone]:
             part = taken.chosen(np.array(group), [len(group)])
-            passes += builder.build(part, builder.plan(part, area=width * len(group)).passes, weighed=moves)
+            passes += builder.build(part, builder.plan(part, padded_size=width * len(group)).passes, weighed=moves)
         total = builder.group.total if builder.group and sharded else None
         return rehearsal.check([(partial(builder.run, each), builder.objective.scale(each)) for each in passes], total)
 
@@ -81,7 +81,7 @@ def reading_of(checks: Checks, model: Any, builder: PassBuilder, form: Form) -> 
             return None if neighbours.are_apart(twice) else "they see each other"
 
         apart = not all(checks.agreed(partial(find_leak, twice)) for twice in (False, True))
-        builder = replace(builder, layout=layout, packs=Packs(-1, {form: apart}))
+        builder = replace(builder, layout=layout, packs=PackReader(-1, {form: apart}))
 
         def check() -> str | None:
             only, has_state = builder.in_place(pack, checks.count), checks.support_of(model).has_state

@@ -18,7 +18,7 @@ from ...step.calls import LEAST_SAVING, labels_follow_padding
 from ...step.exchange import all_reduce_max
 from ...step.fetch import fetch
 from ...step.passes import targets_of
-from ...verify.calls import Fills, GradientWatch, reads_padding
+from ...verify.calls import GradientWatch, PaddingInvarianceCheck, reads_padding
 from ...verify.facts import offloads
 from ...verify.loss import loss_methods
 from .. import bridge
@@ -110,16 +110,18 @@ class WithinCalls:
             return None
         calls.met_padding, backward = False, checks.compares_gradients and not offloads(self._trainer)
         with checks.running(model) as runnable, self._attachment.counter.paused():
-            fills = Fills(calls, partial(loss_of, runnable), device, checks.is_precise(model), backward)
-            if reason := checks.agreed(fills.check):
-                (is_finding,) = all_reduce_max(device, [fills.found is not None])
+            invariance = PaddingInvarianceCheck(
+                calls, partial(loss_of, runnable), device, checks.is_precise(model), backward
+            )
+            if reason := checks.agreed(invariance.check):
+                (is_finding,) = all_reduce_max(device, [invariance.found is not None])
                 if is_finding and self._is_vouched_for():
                     raise reads_padding(reason)
                 return self._decline(f"the loss reads padding: {reason}" if is_finding else reason, "call")
-            if not fills.repeats:
+            if not invariance.repeats:
                 self._attachment.run.log.from_any_rank(_HAS_STATE)
             if self.decision.skips_unlabelled and not self._skips:
-                self._decline(checks.agreed(partial(fills.check_skipping, self._skipping(inputs))), "skip")
+                self._decline(checks.agreed(partial(invariance.check_skipping, self._skipping(inputs))), "skip")
         self._ignores_padding = bool(all_reduce_max(device, [calls.met_padding])[0])
         self._skips = self.decision.skips_unlabelled
         return None
