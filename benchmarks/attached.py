@@ -1,6 +1,6 @@
 """smartpad beside a plain Trainer, through `attach`: its gain, and its cost where there is nothing to gain.
 
-Runs on a CUDA card in bf16 if there is one, and otherwise on the CPU with a smaller model.
+Runs on a CUDA GPU in bf16 if there is one, and otherwise on the CPU with a smaller model.
 """
 
 import argparse
@@ -23,7 +23,7 @@ from .report import output_to, print_table
 
 GPU = torch.cuda.is_available()
 VOCABULARY = 2048
-# 32 heads on a card, as in Llama-3-8B. The CPU's model is too narrow for that, so the multiple is set by hand.
+# 32 heads on a GPU, as in Llama-3-8B. The CPU's model is too narrow for that, so the multiple is set by hand.
 SHAPE = (
     {"hidden_size": 2048, "intermediate_size": 5632, "num_attention_heads": 32, "num_key_value_heads": 8}
     if GPU

@@ -1,6 +1,6 @@
 """bf16, compiled bf16 and compiled FP8 on alpaca in the real host, stock and with smartpad.
 
-On a CUDA card the model has Llama-3.2-1B's shape. Without one it is tiny and in float32, and FP8 is left out.
+On a CUDA GPU the model has Llama-3.2-1B's shape. Without one it is tiny and in float32, and FP8 is left out.
 """
 
 import argparse
@@ -58,7 +58,7 @@ def main() -> None:
         [*names, *cells, f"{np.abs(np.subtract(losses, expected)).max():.1e}", f"{speed / peer:.2f}×"]
         for names, (speed, losses, cells) in results.items()
     ]
-    print(f"{HOST}, {args.step}, in {'bf16 on a card' if GPU else 'float32 on a CPU'}")
+    print(f"{HOST}, {args.step}, in {'bf16 on a GPU' if GPU else 'float32 on a CPU'}")
     print_table(["Mode", "Run", "FP8 layers", "Graphs", "Breaks", "Padding", "Loss differs by", "Speed"], table)
 
 

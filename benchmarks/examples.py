@@ -45,7 +45,7 @@ def axolotl_rows(sources: Path, tokenizer: Any, steps: int) -> dict[str, dict[st
     data = {"path": str(sources / "llamafactory/data/alpaca_en_demo.json"), "ds_type": "json", "type": "alpaca"}
     own = {"base_model": str(FOLDER / "model"), "datasets": [data], "special_tokens": {"pad_token": "<|endoftext|>"}}
     own |= {"bf16": False, "attn_implementation": "sdpa", "dataloader_num_workers": 0, "dataset_num_proc": 0}
-    own |= {f"lora_{part}_kernel": False for part in ("mlp", "qkv", "o", "embedding")}  # They need a card.
+    own |= {f"lora_{part}_kernel": False for part in ("mlp", "qkv", "o", "embedding")}  # They need a GPU.
     own |= {"micro_batch_size": 1, "gradient_accumulation_steps": 1}
     return {"qlora": load_config(sources / "axolotl/examples/llama-3/qlora-1b.yml") | own}
 

@@ -1,6 +1,6 @@
 """The real host with LoRA and checkpointing: stock, with its own packing, and with smartpad.
 
-On a CUDA card the models have Llama's shapes and train in bf16. Without one, the same code runs on a tiny shape.
+On a CUDA GPU the models have Llama's shapes and train in bf16. Without one, the same code runs on a tiny shape.
 """
 
 import argparse
@@ -49,7 +49,7 @@ def main() -> None:
     args = parser.parse_args()
     rows = load(args.data, "alpaca") if args.data else data.instructions(999, scale=80)
 
-    print(f"{HOST} on {torch.cuda.get_device_name() if GPU else 'a CPU, which says nothing about a card'}")
+    print(f"{HOST} on {torch.cuda.get_device_name() if GPU else 'a CPU, which says nothing about a GPU'}")
     for shape in args.shapes:
         with tempfile.TemporaryDirectory() as name:
             folder, chats = Path(name), [as_conversation(row) for row in rows]

@@ -26,7 +26,7 @@ class Meter(TrainerCallback):
 
     stride: int = 1
     warm_up: int = 1
-    """Steps that are left out. The first holds smartpad's probe, and on a card the next few grow its budget."""
+    """Steps that are left out. The first holds smartpad's probe, and on a GPU the next few grow its budget."""
     hooks: bool = True
     """False leaves a compiled model alone, and counts no passes or positions."""
     seconds: list[float] = field(default_factory=list)
@@ -35,7 +35,7 @@ class Meter(TrainerCallback):
     computed_tokens: int = 0
     positions: int = 0
     passes: int = 0
-    card_peak: int = 0
+    gpu_peak: int = 0
     _drawn: list[Any] = field(default_factory=list)
     _masks: list[torch.Tensor] = field(default_factory=list)
     _start: float = 0.0
@@ -65,7 +65,7 @@ class Meter(TrainerCallback):
     def on_step_end(self, *args: Any, **kwargs: Any) -> None:
         self.seconds.append(_now() - self._start)
         if torch.cuda.is_available():  # Axolotl resets the peak whenever it logs.
-            self.card_peak = max(self.card_peak, torch.cuda.max_memory_allocated())
+            self.gpu_peak = max(self.gpu_peak, torch.cuda.max_memory_allocated())
         drawn, masks, self._drawn, self._masks = self._drawn, self._masks, [], []
         if len(self.seconds) > self.warm_up:
             # The benchmarks' tokenizers keep id 0 for padding alone.

@@ -1,4 +1,4 @@
-"""Times the multiples from 8 to 128 on a CUDA card, in padded rows and flattened."""
+"""Times the multiples from 8 to 128 on a CUDA GPU, in padded rows and flattened."""
 
 import argparse
 from pathlib import Path

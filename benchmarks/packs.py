@@ -1,6 +1,6 @@
 """What laying out the host's own packs gains, and how evenly ranks then work.
 
-On a CPU, time is that of one thread. On a CUDA card the model has the shape of Llama-3.2-1B, and trains in bf16 with
+On a CPU, time is that of one thread. On a CUDA GPU the model has the shape of Llama-3.2-1B, and trains in bf16 with
 LoRA, checkpointing and FlashAttention.
 """
 
@@ -95,7 +95,7 @@ def main() -> None:
             # LLaMA-Factory's FlashAttention takes one pack at a time.
             size = 2 if HOST == "axolotl" else 1
             jobs[case] = replace(job, micro_batch=size, accumulation=4 // size)
-        # Counting comes last, because it leaves this process holding memory on the card.
+        # Counting comes last, because it leaves this process holding memory on the GPU.
         timed = {case: speeds(job, args.rounds, args.warm_up) for case, job in jobs.items()}
         table = [[case, *timed[case], *epoch(job)] for case, job in jobs.items()]
     print(f"{HOST} on {torch.cuda.get_device_name() if GPU else 'one thread'}")

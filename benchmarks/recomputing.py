@@ -1,7 +1,7 @@
 """What keeping layers gains in the real host, with LoRA and checkpointing: `checkpointing: auto` beside `host`.
 
-On a CPU the model is SmolLM2-135M, under a `memory_limit`, and time is that of one thread. On a CUDA card it has
-Llama-3.1-8B's shape, the card is the limit, and the stock host runs too.
+On a CPU the model is SmolLM2-135M, under a `memory_limit`, and time is that of one thread. On a CUDA GPU it has
+Llama-3.1-8B's shape, the GPU is the limit, and the stock host runs too.
 """
 
 import argparse

@@ -58,19 +58,19 @@ def without_passes(step: Callable[..., torch.Tensor]) -> Iterator[None]:
 
 
 def measure(job: Job, warm_up: int, memory: bool = True) -> tuple[Meter, int]:
-    """Also returns the peak memory in bytes: the card's, or on a CPU that of the tensors in a second, short run."""
+    """Also returns the peak memory in bytes: the GPU's, or on a CPU that of the tensors in a second, short run."""
     meter = Meter(warm_up=warm_up)
     with on_random_weights():
         job.run(meter.follow)
         if GPU or not memory:
-            return meter, meter.card_peak
+            return meter, meter.gpu_peak
         with peak_memory() as peak:
             replace(job, steps=3).run()
     return meter, peak[0]
 
 
 def measure_apart(job: Job, warm_up: int, memory: bool = True) -> tuple[Meter, int]:
-    """In a process of its own, which leaves the card empty."""
+    """In a process of its own, which leaves the GPU empty."""
     with ProcessPoolExecutor(1, get_context("spawn")) as pool:
         return pool.submit(measure, job, warm_up, memory).result()
 
@@ -82,7 +82,7 @@ def lora_job(path: Path, tokenizer: Any, shape: dict[str, Any], steps: int) -> J
     special = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "max_position_embeddings": 8192}
     AutoConfig.for_model("llama", **shape, **special, architectures=["LlamaForCausalLM"]).save_pretrained(model)
     options = {"chat": True, "lora": True, "checkpointing": True, "optimizer": "adamw_torch", "learning_rate": 1e-5}
-    # On a card, Axolotl keeps the LoRA kernels that it turns on by default.
+    # On a GPU, Axolotl keeps the LoRA kernels that it turns on by default.
     kernels = {f"lora_{part}_kernel": None for part in ("mlp", "qkv", "o", "embedding")} if GPU else {}
     own = {
         "keys": {"bf16": GPU, "overwrite_output_dir": True},

@@ -1,6 +1,6 @@
 """What `share_prefixes` gains in the host of this environment, and what it costs where there is little to share.
 
-On a CUDA card the model has the shape of Llama-3.2-1B, and trains in bf16 with LoRA and checkpointing.
+On a CUDA GPU the model has the shape of Llama-3.2-1B, and trains in bf16 with LoRA and checkpointing.
 """
 
 import argparse
@@ -86,7 +86,7 @@ def main() -> None:
             job = replace(lora_job(path, tokenizer, SHAPE, args.warm_up + args.timed), lora=GPU, checkpointing=GPU)
             job = replace(job, stage="dpo", chat=False) if case == "dpo" else job
             jobs[f"{case}, {size} × {accumulation}"] = replace(job, micro_batch=size, accumulation=accumulation)
-        # Counting comes last, because it leaves this process holding memory on the card.
+        # Counting comes last, because it leaves this process holding memory on the GPU.
         timed = {case: time_steps(job, args.rounds, args.warm_up) for case, job in jobs.items()}
         table = [[case, *count_epoch(job), *timed[case]] for case, job in jobs.items()]
     print(f"{HOST} on {torch.cuda.get_device_name() if GPU else 'a CPU'}")

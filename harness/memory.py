@@ -1,4 +1,4 @@
-"""Follows memory without a card. It sees every tensor, and neither fragmentation nor a kernel's own workspace."""
+"""Follows memory without a GPU. It sees every tensor, and neither fragmentation nor a kernel's own workspace."""
 
 import weakref
 from typing import Any

@@ -39,7 +39,7 @@ def smartpad_constraints(facts: RunFacts, settings: Settings) -> Iterable[Constr
     """Contribute constraints on the padded length. None contributes nothing.
 
     Runs once on the config and again on the live trainer, on every rank, so it must be pure. Raise ConfigError
-    to refuse a run that padding cannot mend.
+    to refuse a run that padding cannot fix.
     """
 
 

@@ -1,4 +1,4 @@
-"""Tells the code that smartpad has read from all other code, which is called foreign. It needs no torch."""
+"""Tells the code that smartpad has read from all other code, which is called unrecognised. It needs no torch."""
 
 import dis
 import inspect
@@ -20,16 +20,16 @@ KNOWN = frozenset(
 )
 
 
-def is_foreign(code: Any, also_known: Collection[str] = ()) -> bool:
+def is_unrecognised(code: Any, also_known: Collection[str] = ()) -> bool:
     """Whether a class or a callable, or anything that it wraps, was written outside the known packages."""
     code = innermost(code)
     if inner := _inner(code):
-        own = is_foreign(inner, also_known)
+        own = is_unrecognised(inner, also_known)
     else:  # `functools.wraps` copies `__module__` from the wrapped function, but not the globals.
         module = getattr(code, "__globals__", {}).get("__name__") or getattr(code, "__module__", "builtins")
         is_named = f"{module}.".startswith(tuple(f"{package}." for package in also_known))
         own = not is_named and str(module).partition(".")[0] not in KNOWN
-    return own or (hasattr(code, "__wrapped__") and is_foreign(code.__wrapped__, also_known))
+    return own or (hasattr(code, "__wrapped__") and is_unrecognised(code.__wrapped__, also_known))
 
 
 def _inner(code: Any) -> Any:
@@ -68,8 +68,8 @@ def methods_of(cls: type, entry: str) -> tuple[str, ...]:
 
 
 def overrides(owner: Any, name: str) -> bool:
-    """Whether foreign code has a part in this method, on the instance or in any of its classes."""
-    return any(is_foreign(vars(each).get(name)) for each in (owner, *type(owner).__mro__))
+    """Whether unrecognised code has a part in this method, on the instance or in any of its classes."""
+    return any(is_unrecognised(vars(each).get(name)) for each in (owner, *type(owner).__mro__))
 
 
 def _read_from_self(code: Any) -> Iterator[str]:

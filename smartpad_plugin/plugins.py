@@ -28,7 +28,7 @@ def create_manager() -> pluggy.PluginManager:
                 manager.check_pending()
         except Exception as error:
             problem = f"the plugin {entry.name!r} ({entry.value}) failed to load: {error}"
-            raise PluginError(f"{problem}. Mend or uninstall it.") from error
+            raise PluginError(f"{problem}. Fix or uninstall it.") from error
     return manager
 
 

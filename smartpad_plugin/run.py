@@ -24,14 +24,14 @@ class RankZeroLog:
     def __init__(self, logger: logging.Logger) -> None:
         self._logger = logger
         self._said: set[str] = set()
-        self.mends: list[str] = []
+        self.fixes: list[str] = []
         """Where the stock host's result is wrong, and the run therefore differs from it."""
 
     def info(self, message: str) -> None:
         self._say(logging.INFO, message)
 
-    def mended(self, message: str) -> None:
-        self.mends.append(message)
+    def fixed(self, message: str) -> None:
+        self.fixes.append(message)
         self.info(message)
 
     def warning(self, message: str) -> None:

@@ -69,11 +69,11 @@ class SmartPadPlugin(BasePlugin):
             packing.end_documents(trainer)
         elif run.settings.packing and cfg.streaming and not run.settings.splits_samples:
             packing.limit_stream(cfg, trainer)
-        mends_tiles = run.facts.tiles() > 1 and give_tiled_mlps_one_row(trainer.model)
+        fixes_tiles = run.facts.tiles() > 1 and give_tiled_mlps_one_row(trainer.model)
         attach_run(trainer, run)
-        if mends_tiles:
-            run.log.mended(
-                "`tiled_mlp` gives a batch of several rows wrong gradients in this Axolotl. smartpad has mended that: "
+        if fixes_tiles:
+            run.log.fixed(
+                "`tiled_mlp` gives a batch of several rows wrong gradients in this Axolotl. smartpad has fixed that: "
                 "each tiled MLP gets the rows as one."
             )
         show_host_collator_to_sampler(trainer, run.facts.stock_multiple)

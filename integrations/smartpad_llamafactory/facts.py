@@ -98,7 +98,7 @@ def _expected(keys: Keys, stage: str) -> TrainerFacts:
     unsloth = "Unsloth (`use_unsloth`)" if keys.flag("use_unsloth") else None
     return TrainerFacts(
         _loss(keys, stage),
-        (ModelFacts(checkpointing=_checkpointing(keys), foreign_code=unsloth),),
+        (ModelFacts(checkpointing=_checkpointing(keys), unrecognised_code=unsloth),),
         router_loss=keys.first_positive("moe_aux_loss_coef") is not None,
         updates_in_backward=layerwise or (keys.text("optim") or "").endswith(("lomo", "wise")),
         trusts_remote_code=keys.flag("trust_remote_code"),

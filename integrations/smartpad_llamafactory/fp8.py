@@ -37,7 +37,7 @@ def with_fp8(run: Run, trainer: Any, original: Callable[..., dict[str, Any]], *a
             from torchao.float8 import convert_to_float8_training
 
             convert_to_float8_training(reference, module_filter_fn=_converting(reference), config=recipes[0].config)
-    run.log.mended("`fp8: true` converts no layer in this LLaMA-Factory. smartpad has mended that.")
+    run.log.fixed("`fp8: true` converts no layer in this LLaMA-Factory. smartpad has fixed that.")
     return {**given, "mixed_precision": "fp8", "kwargs_handlers": [*given.get("kwargs_handlers", ()), *recipes]}
 
 
@@ -56,7 +56,7 @@ def _obstacles(trainer: Any, backend: str, fsdp: Any) -> Iterator[str]:
         yield f"the host has no recipe for {backend}. Set `fp8_backend` to torchao or te"
     # A CPU computes the same products, slowly, which lets a config be tried there.
     if not (check_cuda_fp8_capability() if args.device.type == "cuda" else args.device.type == "cpu"):
-        yield "this device has no FP8. Use an Ada, Hopper or later card, or remove `fp8`"
+        yield "this device has no FP8. Use an Ada, Hopper or later GPU, or remove `fp8`"
     if args.fp16:
         yield "FP8 layers need bfloat16 around them. Set `bf16` in place of `fp16`"
     if backend == "torchao" and getattr(fsdp, "cpu_ram_efficient_loading", False):

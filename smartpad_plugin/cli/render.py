@@ -103,7 +103,7 @@ def _print_layouts(console: Console, data: Result) -> None:
     notes = [
         "* is what this config gets, and `today` is the host without smartpad. Shared tokens are in a common start, "
         "which is computed once. The estimate counts the multiplications of layers, attention, recomputation and the "
-        "output layer. On a card, passes may merge further."
+        "output layer. On a GPU, passes may merge further."
     ]
     if off := data.get("without_packing"):
         notes.append(

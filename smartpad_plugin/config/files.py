@@ -80,7 +80,7 @@ class _Loader(yaml.SafeLoader):
             return value
         except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError):
             given = reprlib.repr(node.value) if isinstance(node, yaml.ScalarNode) else "this block"
-            problem = f"{given} is no valid {node.tag.rpartition(':')[2]}; mend it, or quote it without a tag"
+            problem = f"{given} is no valid {node.tag.rpartition(':')[2]}; fix it, or quote it without a tag"
             raise yaml.constructor.ConstructorError(problem=problem, problem_mark=node.start_mark) from None
 
 

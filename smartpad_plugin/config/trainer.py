@@ -28,7 +28,7 @@ class ModelFacts:
     support: ModelSupport = field(default_factory=ModelSupport)
     kind: Literal["decoder", "pooling", "encoder-decoder", "prompt learning", "not transformers"] = "decoder"
     attention: str = "sdpa"
-    output_layer: Literal["linear", "other", "foreign", "none"] = "linear"
+    output_layer: Literal["linear", "other", "unrecognised", "none"] = "linear"
     attention_interface: bool = True
     takes_positions: bool = True
     recurrent: bool = False
@@ -40,7 +40,7 @@ class ModelFacts:
     towers: bool = False
     checkpointing: Checkpointing = "off"
     can_checkpoint: bool = True
-    foreign_code: str | None = None
+    unrecognised_code: str | None = None
     """Its `forward` or `loss_function`, if smartpad has not read that."""
     own_backward: str | None = None
     """An autograd function in the model's own code, where the probe has no backward pass."""
@@ -69,14 +69,14 @@ class TrainerFacts:
     zero_2_offloads_at_once: bool = False
     deepspeed_counts_passes: bool = False
     offloads: bool = False
-    """Whether the host moves activations or layers off the card."""
+    """Whether the host moves activations or layers off the GPU."""
     spread: bool = False
     """Whether one process has the model on several devices."""
     fp8_in_evaluation: bool = False
     updates_in_backward: bool = False
     trusts_remote_code: bool = False
     unknown_hook: str | None = None
-    """Like the next three, this names foreign code."""
+    """Like the next three, this names unrecognised code."""
     logit_hook: str | None = None
     sees_micro_batches: str | None = None
     counts_labels: str | None = None

@@ -23,7 +23,7 @@ _CALL_SHARE = 0.4
 _MOST_CALL_COST = 1 << 21
 # SDPA launches so many times fewer operators.
 _SDPA_CALLS = 5
-# A card's kernel would copy a mask of any other width in every layer.
+# A GPU's kernel would copy a mask of any other width in every layer.
 _MULTIPLE = 8
 
 
@@ -123,7 +123,7 @@ class Buckets:
 
 
 def takes_grouped_keys(device: torch.device) -> bool:
-    """On a card, SDPA's efficient kernel does not, and the one that is left keeps every score."""
+    """On a GPU, SDPA's efficient kernel does not, and the one that is left keeps every score."""
     return bool(device.type == "cpu")
 
 

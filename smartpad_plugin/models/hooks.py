@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
-from ..origins import is_foreign, is_read_only
+from ..origins import is_read_only, is_unrecognised
 from .parts import output_layer, unwrap_model, wrappers_of
 
 Place = Literal["module", "logits", "weight"]
@@ -59,11 +59,11 @@ def _tables(models: Sequence[Any]) -> Iterator[tuple[Any, Place]]:
 
 
 def _only_watches(hook: Any, packages: Collection[str]) -> bool:
-    return is_read_only(hook) or (not _is_an_operation(hook) and not is_foreign(hook, packages))
+    return is_read_only(hook) or (not _is_an_operation(hook) and not is_unrecognised(hook, packages))
 
 
 def _is_the_users(hook: Any) -> bool:
-    return _is_an_operation(hook) or is_foreign(hook, _TRACKERS)
+    return _is_an_operation(hook) or is_unrecognised(hook, _TRACKERS)
 
 
 def _is_an_operation(hook: Any) -> bool:

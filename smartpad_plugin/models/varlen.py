@@ -30,7 +30,7 @@ def suits_kernel(query: Tensor, value: Tensor, options: dict[str, Any]) -> bool:
         compute_dtype(query) in (torch.float16, torch.bfloat16)
         and head_size == value.shape[-1] <= 256
         and head_size % 8 == 0
-        and not 192 < head_size <= 224  # Only the largest cards have a backward pass for these.
+        and not 192 < head_size <= 224  # Only the largest GPUs have a backward pass for these.
         and not options.get("dropout")
         and options.get("position_bias") is None
     )
@@ -62,7 +62,7 @@ def attend_within(
 
 @cache
 def kernel_is_right(device: torch.device, forks: bool = False) -> bool:
-    """Tries the kernel on this build and card, with what the probe does not reach: a window, and gradients."""
+    """Tries the kernel on this build and GPU, with what the probe does not reach: a window, and gradients."""
     trie = Trie(np.arange(len(_TRIAL_LENGTHS)), np.array(_TRIAL_SHARED)) if forks else None
     spans, generator = Spans(_TRIAL_LENGTHS, 0, device, trie), torch.Generator().manual_seed(0)
     shapes = [(1, heads, spans.total, 64) for heads in (4, 2, 2)]

@@ -262,7 +262,7 @@ class Decision:
 
     def _why_checkpoint(self) -> str:
         if self.keeps_layers:
-            return "auto: on a card or under `memory_limit`, a pass recomputes only the layers that memory requires"
+            return "auto: on a GPU or under `memory_limit`, a pass recomputes only the layers that memory requires"
         if self.settings.checkpointing == "host":
             return "host, as set"
         if self.adds_checkpoints:

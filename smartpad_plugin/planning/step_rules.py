@@ -73,7 +73,7 @@ def _usual_loss(run: RunFacts) -> Loss:
 
 
 def _for_torch(run: RunFacts, trainer: TrainerFacts) -> Iterator[Rule]:
-    """Older ones cannot tell what memory a card has free, or run a compiled model without its compiler."""
+    """Older ones cannot tell what memory a GPU has free, or run a compiled model without its compiler."""
     if trainer.torch and trainer.torch.release < (2, 6):
         reason = f"all but the alignment needs torch 2.6 or later, and {trainer.torch.base_version} is installed"
         yield reason, *_ALL, "measure"
@@ -155,7 +155,7 @@ def _for_model(model: ModelFacts, trainer: TrainerFacts, decision: Decision) -> 
     yield config.get("aux_loss_alpha") and _BALANCE_LOSS, *_ALL, "pad"  # Within the layers, where it counts padding.
     yield any(map(config.get, _EXPERT_CAPACITY)) and "the experts' capacity depends on the micro-batch", *_ALL, "pad"
     yield scales_with_rows(config, trainer.longest), *_ALL, "pad"
-    yield model.foreign_code and f"{model.foreign_code} is code that smartpad does not know", *_ALL, "pad"
+    yield model.unrecognised_code and f"{model.unrecognised_code} is code that smartpad does not know", *_ALL, "pad"
     own = f"the model's code has a backward pass of its own in {model.own_backward}, which the probe cannot run here"
     yield model.own_backward and own, *_ALL
     pools = model.kind == "pooling" and not decision.pairs
@@ -171,7 +171,10 @@ def _for_model(model: ModelFacts, trainer: TrainerFacts, decision: Decision) -> 
     yield not model.attention_interface and "the model does not use transformers' attention interface", "pad"
 
     yield model.output_layer == "none" and "the model names no output layer", "skip"
-    yield model.output_layer == "foreign" and "the output layer's `forward` is code that smartpad does not know", "skip"
+    yield (
+        model.output_layer == "unrecognised" and "the output layer's `forward` is code that smartpad does not know",
+        "skip",
+    )
     # Each chunk would gather the weights again, and ranks differ in their number of chunks.
     gathers = trainer.engine and model.output_layer != "linear"
     yield gathers and "the output layer is sharded, and is in FP8, is quantised or has an adapter", "skip"
@@ -197,7 +200,7 @@ def _for_memory(run: RunFacts, trainer: TrainerFacts, loss: Loss) -> Iterator[Ru
     offloads = trainer.offloads or model.checkpointing == "other"
     yield offloads and "the run offloads or checkpoints in a way of its own", *both
     yield run.fp8 and run.fp8.backend == "te" and "Transformer Engine recomputes outside FP8", *both
-    yield model.foreign_code and f"{model.foreign_code} is code that smartpad does not know", *both
+    yield model.unrecognised_code and f"{model.unrecognised_code} is code that smartpad does not know", *both
     yield model.batch_norm and "batch normalisation would count a recomputed batch twice", *both
     yield not model.can_checkpoint and "the model does not support gradient checkpointing", *both
     yield model.checkpointing == "off" and "gradient checkpointing is off", "keep"

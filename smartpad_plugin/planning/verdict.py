@@ -16,7 +16,7 @@ _NOTHING_TO_SAVE = {
     "passes": "no larger pass than the host's is known to fit",
     "prompts": "no pass holds two samples with a long start in common",
     "logits": "nearly every token has a label",
-    "layers": "neither a card nor `memory_limit` shows spare memory, so every layer is recomputed",
+    "layers": "neither a GPU nor `memory_limit` shows spare memory, so every layer is recomputed",
 }
 
 
@@ -68,7 +68,7 @@ def _turned_on(decision: Decision, facts: RunFacts, saved: Saved) -> dict[str, s
     padded = decision.lays_out and not decision.packed and has_padding
     fills_rows = facts.host_packs and facts.host_layout not in FLATTENERS and not settings.packing
     has_tails = decision.lays_out and fills_rows and (facts.stage != "pt" or facts.pad_to_max_length)
-    memory = "memory requires, on a card" if settings.memory_limit == "auto" else "`memory_limit` requires"
+    memory = "memory requires, on a GPU" if settings.memory_limit == "auto" else "`memory_limit` requires"
     found = {
         "packing": settings.packing and "packs the samples into full rows, which changes the loss curve",
         "grouping": decision.layout == "group_by_length" and "batches similar lengths, which changes the loss curve",

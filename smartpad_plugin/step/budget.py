@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass, replace
 
-# Time per token has stopped falling long before this, on any card.
+# Time per token has stopped falling long before this, on any GPU.
 MOST_POSITIONS = 16_384
 # A pass of a 7B model is thought to take 150 ms or more however small it is. So up to this size, more positions gain
 # more than keeping more layers.
-FILLS_A_CARD = 3072
+FILLS_A_GPU = 3072
 
 _COMPARABLE_GROWTH = 1.5
 _GAIN = 0.97
@@ -32,7 +32,7 @@ class Budget:
     best: Speed | None = None
 
     def saved(self) -> dict[str, int]:
-        """Measurements are left out, because a run may resume on another card."""
+        """Measurements are left out, because a run may resume on another GPU."""
         return {"floor": self.floor, "target": self.target, "strikes": self.strikes}
 
 

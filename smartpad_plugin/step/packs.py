@@ -132,7 +132,7 @@ class PackReader:
         if self.apart is None and None in forms:
             raise ConfigError(
                 "a packed batch reached the model without its `position_ids`, so its samples would attend to each "
-                "other. Something after the collator removes them: mend that, or remove `smartpad.packing`."
+                "other. Something after the collator removes them: fix that, or remove `smartpad.packing`."
             )
         if None in forms:  # Such as the blocks of pretraining, in which a row is one sample.
             return self._within_reach(reader([_without_counts(batch) for batch in batches]))

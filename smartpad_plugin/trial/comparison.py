@@ -28,10 +28,10 @@ def compare_runs(
     losses = zip(*([step["loss"] for step in run["steps"]] for run in runs), strict=False)
     differing = differing_keys(*sides)
     other_samples = _other_samples(runs, differing)
-    mends = " ".join(each for each in runs[1]["mends"] if each not in runs[0]["mends"])
+    fixes = " ".join(each for each in runs[1]["mends"] if each not in runs[0]["mends"])
     excuse = other_samples
-    if mends:
-        excuse = Excuse(f"smartpad mends a wrong result of the host's: {mends}")
+    if fixes:
+        excuse = Excuse(f"smartpad fixes a wrong result of the host's: {fixes}")
     elif facts.stage in _GENERATING:
         excuse = Excuse("the model generates its samples, and rounding can change what it draws.")
     return {
@@ -52,7 +52,7 @@ def _train(side: Side, host: str, steps: int, world_size: int | None, progress: 
     # These need a launcher even for one process.
     ranks = world_size or int(any(map(side.keys.get, ("deepspeed", "fsdp", "fsdp_config"))))
     variables = {"SMARTPAD_DISABLE": "0"}
-    if not ranks:  # One process would spread itself over all cards.
+    if not ranks:  # One process would spread itself over all GPUs.
         variables["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
     task = {"name": "train", "host": host, "config": side.keys, "steps": steps}
     with tempfile.TemporaryDirectory(prefix="smartpad-") as folder:

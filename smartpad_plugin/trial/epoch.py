@@ -67,7 +67,7 @@ def drawn_order(samples: int, facts: RunFacts) -> Ints:
 def laid_out(
     data: Data, facts: RunFacts, decision: Decision, rounding: Rounding, packs: HostPacks | None = None
 ) -> Epoch:
-    """The budget does not grow, as without a card."""
+    """The budget does not grow, as without a GPU."""
     setting, rows = decision.settings.tokens_per_pass, data.lengths.shape[1]
     budget = setting if isinstance(setting, int) else None
     step = facts.micro_batch, facts.accumulation

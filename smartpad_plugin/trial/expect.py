@@ -22,7 +22,7 @@ def expected_decision(facts: RunFacts, settings: Settings) -> Decision:
     remote = "the `forward` in the model's repository" if facts.expected.trusts_remote_code and model.has_code else None
     known = replace(
         known,
-        foreign_code=known.foreign_code or remote,
+        unrecognised_code=known.unrecognised_code or remote,
         config=model.text,
         support=support,
         zero_3=facts.zero_3,

@@ -107,7 +107,7 @@ def _saved(ours: Outcome, stock: Outcome, layers: float | None) -> Saved:
 
 def _saving(estimate: float, with_room: float | None, ours: Outcome, stock: Outcome, decision: Decision) -> str:
     said = f"By the arithmetic, it trains {estimate:.2f}× as fast on this data"
-    said += f", and {with_room:.2f}× on a card with room to recompute nothing." if with_room else "."
+    said += f", and {with_room:.2f}× on a GPU with room to recompute nothing." if with_room else "."
     if estimate < _SLOWER:
         pads_more = ours.padding_share > stock.padding_share + 1 - _SLOWER
         said += (
@@ -115,5 +115,5 @@ def _saving(estimate: float, with_room: float | None, ours: Outcome, stock: Outc
         )
     passes = [f"{each.passes_per_step:.1f}" for each in (ours, stock)]
     if decision.merges and ours.passes_per_step < stock.passes_per_step and passes[0] != passes[1]:
-        said += " A step also takes {} passes in place of {}. What that gains on a card comes on top.".format(*passes)
+        said += " A step also takes {} passes in place of {}. What that gains on a GPU comes on top.".format(*passes)
     return said

@@ -5,7 +5,7 @@ from typing import Any
 
 from ..config.facts import RunFacts
 from ..planning.decision import Decision
-from ..step.budget import FILLS_A_CARD
+from ..step.budget import FILLS_A_GPU
 from .arithmetic import dimensions_of
 from .simulate import Outcome
 
@@ -54,8 +54,8 @@ def memory_forecast(facts: RunFacts, decision: Decision, outcome: Outcome, longe
     found = {"limit": None, "longest_bytes": needed, "longest_fits": None, "recomputed_share": float(checkpoints)}
     if limit == "auto":
         whole = f" To recompute nothing, a pass needs about {needs(size, most) / 1e9:.3g} GB." * decision.keeps_layers
-        return found | {"summary": f"{summary}{whole} Set `smartpad.memory_limit` to plan for a card."}
-    while decision.merges and size > 1 and needs(size, most if size > FILLS_A_CARD else fewest) > limit:
+        return found | {"summary": f"{summary}{whole} Set `smartpad.memory_limit` to plan for a GPU."}
+    while decision.merges and size > 1 and needs(size, most if size > FILLS_A_GPU else fewest) > limit:
         size *= 0.9
     kept = max((each for each in range(fewest, most + 1) if needs(size, each) <= limit), default=fewest)
     share, fits = 1 - kept / sizes.layers, needed <= limit

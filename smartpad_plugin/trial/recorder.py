@@ -80,7 +80,7 @@ class _Recorder(TrainerCallback):
             "batching": attachment and ("packing" if attachment.run.settings.packing else attachment.decision.layout),
             "pad_to_multiple_of": attachment and attachment.plan.pad_to_multiple_of,
             "precision": _precision(self._trainer),
-            "mends": attachment.run.log.mends if attachment else [],
+            "mends": attachment.run.log.fixes if attachment else [],  # The key is part of `compare.json`.
         }
         raise _Finished
 

@@ -15,7 +15,7 @@ from ..models import parts
 from ..models.adapters import adapter_configs, unread_adapter
 from ..models.checkpoints import Layers
 from ..models.hooks import Hook
-from ..origins import is_foreign, overrides
+from ..origins import is_unrecognised, overrides
 
 COUNT_LABELS = "_get_num_items_in_batch"
 
@@ -64,7 +64,7 @@ def read_model(model: Any, support: ModelSupport, unprobed_backward: bool) -> Mo
         set(map(type, own.get_decoder().modules())),
     )
     linear = getattr(getattr(layer, "forward", None), "__func__", None) is torch.nn.Linear.forward
-    head: Any = "foreign" if layer and overrides(layer, "forward") else "linear" if linear else "other"
+    head: Any = "unrecognised" if layer and overrides(layer, "forward") else "linear" if linear else "other"
     kinds = getattr(config, "layer_types", None) or getattr(config, "layers_block_type", None)  # Some are not stored.
     copied = {name: value for name, value in vars(own).items() if name == "router_aux_loss_coef"}
     return ModelFacts(
@@ -84,7 +84,7 @@ def read_model(model: Any, support: ModelSupport, unprobed_backward: bool) -> Mo
         towers=bool(support.media),
         checkpointing=Layers(model).kind,
         can_checkpoint=own.supports_gradient_checkpointing,
-        foreign_code=None if support.known_forward else _foreign_code(model),
+        unrecognised_code=None if support.known_forward else _unrecognised_code(model),
         own_backward=_own_backward(model) if unprobed_backward else None,
     )
 
@@ -117,7 +117,7 @@ def _zero_2_offloads(trainer: Any) -> bool:
     return bool(offloads or zero.get_value("zero_optimization.cpu_offload"))
 
 
-def _foreign_code(model: Any) -> str | None:
+def _unrecognised_code(model: Any) -> str | None:
     """Of all that lies between the trainer and the layers. The layers themselves are left to the probe."""
     own = parts.unwrap_model(model)
     for module in (*parts.wrappers_of(model), own, own.base_model):
@@ -125,13 +125,13 @@ def _foreign_code(model: Any) -> str | None:
             return f"`{type(module).__name__}.{name}`"
     listed = loss_utils.LOSS_MAPPING.get(getattr(own, "loss_type", None) or "ForCausalLM")
     functions = vars(own).get("_loss_function", listed), loss_utils.fixed_cross_entropy
-    changed = overrides(own, "loss_function") or any(map(is_foreign, functions))
+    changed = overrides(own, "loss_function") or any(map(is_unrecognised, functions))
     return f"`{type(own).__name__}.loss_function`" if changed else None
 
 
 def _own_backward(model: Any) -> str | None:
-    files = {inspect.getmodule(cls) for cls in set(map(type, model.modules())) if is_foreign(cls)}
+    files = {inspect.getmodule(cls) for cls in set(map(type, model.modules())) if is_unrecognised(cls)}
     for name, value in (item for file in files if file for item in vars(file).items()):
-        if isinstance(value, type) and issubclass(value, torch.autograd.Function) and is_foreign(value):
+        if isinstance(value, type) and issubclass(value, torch.autograd.Function) and is_unrecognised(value):
             return name
     return None

@@ -6,7 +6,7 @@ from typing import Any
 
 from ..hookspecs import hookimpl
 from ..hooktypes import Loss
-from ..origins import is_foreign, methods_of
+from ..origins import is_unrecognised, methods_of
 from ..patching import class_name, comes_from, is_replaced
 
 _LOSS_METHODS: tuple[str, ...] = ("training_step", "compute_loss", "_compute_loss", "get_batch_samples")
@@ -100,21 +100,23 @@ def unread_trainer(trainer: Any, known: Collection[str]) -> Loss | None:
     if (loss := _unread(trainer, known, step_methods(type(trainer)))) is None:
         return None
     within, function = _unread(trainer, known, loss_methods(type(trainer))), getattr(trainer, "compute_loss_func", None)
-    loss = replace(loss, masks_padding=loss.masks_padding and not is_foreign(function))
-    return replace(loss, known_within=(within is None or within.masks_padding) and not is_foreign(function))
+    loss = replace(loss, masks_padding=loss.masks_padding and not is_unrecognised(function))
+    return replace(loss, known_within=(within is None or within.masks_padding) and not is_unrecognised(function))
 
 
 def _unread(trainer: Any, known: Collection[str], methods: Collection[str]) -> Loss | None:
     """The known packages have trainers too whose loss smartpad has not read."""
     vouched = {_TRAINER, _SFT, _DPO, _REWARD, *_ORPO, *_CPO, *known}
     for name in methods:
-        if is_foreign(vars(trainer).get(name)) or (name in _LOSS_METHODS and is_replaced(trainer, name)):
+        if is_unrecognised(vars(trainer).get(name)) or (name in _LOSS_METHODS and is_replaced(trainer, name)):
             return Loss(None, f"the trainer's `{name}` was replaced, so its loss is not known")
     defined = [(cls, name) for name in methods for cls in type(trainer).__mro__ if name in vars(cls)]
-    foreign = [(cls, name) for cls, name in defined if is_foreign(vars(cls)[name])]
-    own = foreign or [(cls, name) for cls, name in defined if name in _LOSS_METHODS and class_name(cls) not in vouched]
+    unrecognised = [(cls, name) for cls, name in defined if is_unrecognised(vars(cls)[name])]
+    own = unrecognised or [
+        (cls, name) for cls, name in defined if name in _LOSS_METHODS and class_name(cls) not in vouched
+    ]
     if not own:
         return None
-    if not foreign and all(cls.__name__ in _MASK_PADDING for cls, _ in own):
+    if not unrecognised and all(cls.__name__ in _MASK_PADDING for cls, _ in own):
         return OF_MICRO_BATCHES
     return Loss(None, f"{own[0][0].__name__} has its own `{own[0][1]}`, so its loss is not known")

@@ -62,7 +62,7 @@ class Probe:
     count: torch.Tensor | None
     """The count of labels to hand the model, if it takes one."""
     narrows: bool
-    """Whether the output layer may get fewer positions. Foreign code may read the logits, and so gets them all."""
+    """Whether the output layer may get fewer positions. Unrecognised code may read the logits, and so gets them all."""
     reduction: str | None = None
     fused: bool = False
     """Whether the model trains without making logits, as under Liger or cut-cross-entropy."""
@@ -195,7 +195,7 @@ class Probe:
 
     @property
     def _with_logits(self) -> list[int]:
-        """How many tokens of each plain sample the checks of the loss take. A foreign loss may depend on positions."""
+        """How many tokens of each plain sample the loss's checks take. An unrecognised one may depend on positions."""
         whole = list(map(self._length, _PLAIN))
         return list(map(min, whole, _WITH_LOGITS)) if self.narrows else whole
 

@@ -117,5 +117,5 @@ def _on_rank(rank: int, reason: str | None) -> str:
 
 def _stopped(cause: str) -> SmartPadError:
     return SmartPadError(
-        f"{cause}, and the other ranks cannot go on without it. Mend that error, or set SMARTPAD_DISABLE=1."
+        f"{cause}, and the other ranks cannot go on without it. Fix that error, or set SMARTPAD_DISABLE=1."
     )

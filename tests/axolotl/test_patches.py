@@ -50,7 +50,7 @@ def test_a_host_without_the_hook(said, monkeypatch):
 
 
 def test_the_hosts_variable_length_sdpa_leaves_the_buckets_alone(job):
-    """On a card the host patches SDPA so for `sample_packing`. On a CPU the patch builds a mask from the positions."""
+    """On a GPU the host patches SDPA so for `sample_packing`. On a CPU the patch builds a mask from the positions."""
     from axolotl.monkeypatch.attention.sdpa_varlen import patch_sdpa_varlen, unpatch_sdpa_varlen
 
     ours, stock = (Packing.of(job, "neat", steps=2, stock=each) for each in (False, True))

@@ -72,7 +72,7 @@ def test_several_rows_get_the_gradient_of_the_untiled_model(train, job, said, st
     untiled = job(stage, micro_batch=2, accumulation=4, steps=2, stock=True).run()
     ours = train({**FOUR, "smartpad": {"batching": batching}}, micro_batch=2, stage=stage)
     assert ours.flattened == (batching == "auto")
-    assert any("smartpad has mended that" in line for line in said)
+    assert any("smartpad has fixed that" in line for line in said)
     assert_same_training(ours, untiled)
 
 
@@ -83,19 +83,19 @@ def test_the_control_is_the_stock_host(train, job):
     assert stock.logged("grad_norm")[0] != pytest.approx(untiled.logged("grad_norm")[0], rel=1e-2)
 
 
-def test_a_block_of_experts_is_mended_too(monkeypatch):
+def test_a_block_of_experts_is_fixed_too(monkeypatch):
     """The host tiles it only beside kernels that need a GPU, so its patch is applied by hand."""
 
-    def gradient(mend):
+    def gradient(fix):
         model = build_model("mixtral", num_local_experts=4)
-        assert not mend or give_tiled_mlps_one_row(model) == 2
+        assert not fix or give_tiled_mlps_one_row(model) == 2
         ids = torch.arange(3, 51).view(3, 16)
         model(ids, labels=ids).loss.backward()
         return torch.cat([weight.grad.flatten() for weight in model.parameters()])
 
-    untiled = gradient(mend=False)
+    untiled = gradient(fix=False)
     monkeypatch.setattr(MixtralSparseMoeBlock, "forward", MixtralSparseMoeBlock.forward)
     patch_tiled_mlp("mixtral", cfg_num_shards=4, use_scattermoe=True)
-    torch.testing.assert_close(gradient(mend=True), untiled)
+    torch.testing.assert_close(gradient(fix=True), untiled)
     with pytest.raises(RuntimeError, match="view size"):
-        gradient(mend=False)
+        gradient(fix=False)

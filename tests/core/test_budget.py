@@ -1,4 +1,4 @@
-"""The budget's growth by time, on a simulated card. Nothing here has been compared with a real one."""
+"""The budget's growth by time, on a simulated GPU. Nothing here has been compared with a real one."""
 
 import numpy as np
 

@@ -85,7 +85,7 @@ def plan(*words):
             LLAMAFACTORY | CHECKPOINTED,
             TEXT,
             "passes logits layers",
-            "recomputes only the layers that memory requires, on a card",
+            "recomputes only the layers that memory requires, on a GPU",
         ),
         (LLAMAFACTORY | CHECKPOINTED | {"stage": "kto"}, TEXT, "layers", ""),
         (LLAMAFACTORY | CHECKPOINTED | {"use_unsloth_gc": True}, TEXT, "passes logits", ""),

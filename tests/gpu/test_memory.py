@@ -6,10 +6,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from harness.card import noting_plans
 from harness.compare import assert_close_in_bf16, assert_same_training
 from harness.gpu.memory import with_capacity
 from harness.models import build_model, changing
+from harness.small_gpu import noting_plans
 from smartpad_plugin import attach
 from smartpad_plugin.device.memory import DeviceMemory
 from smartpad_plugin.patching import around

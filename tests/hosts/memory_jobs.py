@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 from unittest import mock
 
-from harness.card import SmallCard, count_layer_calls
+from harness.small_gpu import SmallGpu, count_layer_calls
 from smartpad_plugin.patching import around
 from smartpad_plugin.trainer.memory.planning import MemoryPlan
 from smartpad_plugin.trainer.steps.late_sync import LateSync
@@ -46,19 +46,19 @@ class ShortOnRankOne:
     redoes: bool = True
 
     def run(self):
-        def on(card):
+        def on(gpu):
             def train(original, *args, **kwargs):
-                with card:
+                with gpu:
                     return original(*args, **kwargs)
 
             return lambda trainer: around(trainer, "training_step", train)
 
-        stock = self.stock.run(on(roomy := SmallCard())).detached()
-        card = SmallCard(roomy.most // 3 if os.environ["RANK"] == "1" else float("inf"))
+        stock = self.stock.run(on(roomy := SmallGpu())).detached()
+        gpu = SmallGpu(roomy.most // 3 if os.environ["RANK"] == "1" else float("inf"))
         with ExitStack() as stack:
             if not self.redoes:
                 stack.enter_context(mock.patch("smartpad_plugin.trainer.bridge.can_redo_step", lambda *_: False))
-            return self.job.run(on(card)).detached(), stock, card.refusals
+            return self.job.run(on(gpu)).detached(), stock, gpu.refusals
 
 
 @dataclass

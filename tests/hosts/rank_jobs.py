@@ -25,7 +25,7 @@ from smartpad_plugin.verify.probe import Probe
 from smartpad_plugin.verify.ranks import from_every_rank
 from smartpad_plugin.verify.rehearsal import Rehearsal
 
-CAUSE = "this card is out of order"
+CAUSE = "this GPU is out of order"
 
 
 @dataclass

@@ -28,7 +28,7 @@ MICRO_BATCH = "per_device_train_batch_size" if HOST == "llamafactory" else "micr
 
 @pytest.fixture
 def compare(monkeypatch, tmp_path):
-    """Axolotl has no key for bf16 on a CPU, so the check for a card is stood in for."""
+    """Axolotl has no key for bf16 on a CPU, so the check for a GPU is stood in for."""
     monkeypatch.setattr("transformers.training_args.is_torch_bf16_gpu_available", lambda: True)
 
     def train_here(task, folder, *_):
@@ -117,7 +117,7 @@ def test_two_configs_with_the_same_steps_are_judged(compare, job):
     assert MICRO_BATCH in saved["differing_keys"]
 
 
-def test_a_mended_result_is_named_in_place_of_a_verdict(compare, job, assets, tmp_path, monkeypatch):
+def test_a_fixed_result_is_named_in_place_of_a_verdict(compare, job, assets, tmp_path, monkeypatch):
     """LLaMA-Factory's pretraining masks EOS if that pads. Axolotl's tiled MLP gets several rows wrong."""
     monkeypatch.setattr(LlamaMLP, "forward", LlamaMLP.forward)  # Axolotl replaces it for good.
     model, tokenizer = shutil.copytree(assets.model, tmp_path / "model"), AutoTokenizer.from_pretrained(assets.model)
@@ -126,4 +126,4 @@ def test_a_mended_result_is_named_in_place_of_a_verdict(compare, job, assets, tm
     own = {"llamafactory": {"packing": False}, "axolotl": {"tiled_mlp": True, "tiled_mlp_num_shards": 2}}
     status, saved = compare(job("pt", model=model, **own))
     assert (status, saved["verdict"]["result"]) == (0, "not judged")
-    assert "smartpad mends a wrong result" in saved["verdict"]["summary"]
+    assert "smartpad fixes a wrong result" in saved["verdict"]["summary"]

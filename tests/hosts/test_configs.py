@@ -38,7 +38,7 @@ def from_file(job, model):
 
 
 def test_the_fp8_file_trains_a_compiled_float8_model_in_few_sizes(from_file, said, monkeypatch):
-    if HOST == "axolotl":  # It asks for a card.
+    if HOST == "axolotl":  # It asks for a GPU.
         monkeypatch.setattr("axolotl.cli.config.compute_supports_fp8", lambda: True)
         patched_for_good = "create_accelerator_and_postprocess"
         monkeypatch.setattr(Trainer, patched_for_good, getattr(Trainer, patched_for_good))

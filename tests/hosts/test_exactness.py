@@ -103,7 +103,7 @@ def test_forcing_padded_rows_on_the_users_packs_stops_before_the_model_loads(job
 
 
 def test_pairs_in_bf16_under_reentrant_checkpointing(job, monkeypatch):
-    """Axolotl has no key for bf16 on a CPU, so the check for a card is stood in for."""
+    """Axolotl has no key for bf16 on a CPU, so the check for a GPU is stood in for."""
     monkeypatch.setattr("transformers.training_args.is_torch_bf16_gpu_available", lambda: True)
     reentrant = {"gradient_checkpointing_kwargs": {"use_reentrant": True}}
     options = {

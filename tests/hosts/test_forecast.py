@@ -93,7 +93,7 @@ def test_the_log_begins_with_what_plan_says(job, said, keys):
 
 def test_the_last_line_says_why_something_saved_nothing(job, said):
     job(checkpointing=True, steps=1).run()
-    assert "neither a card nor `memory_limit` shows spare memory" in said[-1]
+    assert "neither a GPU nor `memory_limit` shows spare memory" in said[-1]
     job(checkpointing=True, steps=3, keys={"smartpad": {"memory_limit": "4GB"}}).run()
     assert "spare memory" not in said[-1]
 

@@ -41,7 +41,7 @@ def test_the_key_alone_trains_through_float8_layers(train, said, name):
     assert [math.isfinite(loss) for loss in ours.logged("loss")] == [True, True]
     assert [fp8.recipe for _, fp8 in fp8_layers(ours.trainer.model)] == ["rowwise"] * 14
     assert "INFO smartpad: 14 layers are FP8" in said
-    assert any("smartpad has mended that" in line for line in said)
+    assert any("smartpad has fixed that" in line for line in said)
     assert ["Set `torch_compile: true`" in line for line in said if line.startswith("WARNING") and "FP8" in line] == [
         True
     ]

@@ -23,7 +23,7 @@ def quick_garbage_collection():
 
 @pytest.fixture
 def installed():
-    """Imports a library that a test on a card needs. A skip would be easy to overlook."""
+    """Imports a library that a test on a GPU needs. A skip would be easy to overlook."""
 
     def load(name):
         try:

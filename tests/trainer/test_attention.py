@@ -41,7 +41,7 @@ def sdpa_calls(monkeypatch):
 
 @pytest.mark.parametrize("compiled", [False, True])
 def test_sdpa_gets_a_few_batches_that_its_efficient_kernel_takes(trainer, samples, sdpa_calls, monkeypatch, compiled):
-    """On a card, that kernel refuses grouped keys, and the one that is left keeps every score."""
+    """On a GPU, that kernel refuses grouped keys, and the one that is left keeps every score."""
     assert not takes_grouped_keys(torch.device("cuda"))
     for module in ("attention", "compiled"):
         monkeypatch.setattr(f"smartpad_plugin.models.{module}.takes_grouped_keys", lambda _: False)

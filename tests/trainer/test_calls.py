@@ -9,11 +9,11 @@ import pytest
 import torch
 from transformers import DataCollatorForSeq2Seq, DataCollatorWithFlattening, Trainer
 
-from harness.card import SmallCard
 from harness.compare import assert_close_in_bf16, assert_same_training
 from harness.families import tiny_model
 from harness.flash import standing_in_for_flash, use_flash
 from harness.models import build_model
+from harness.small_gpu import SmallGpu
 from harness.watch import in_probe
 from smartpad_plugin import ConfigError, ModelSupport, attach, read_only
 from smartpad_plugin.models.calls import Calls
@@ -134,7 +134,7 @@ def test_generation_and_attention_weights_keep_their_rows(tokenizer, samples):
     assert seen[-1] == 1
 
 
-def test_a_foreign_loss_keeps_its_rows_and_is_told_what_one_line_would_save(both, said):
+def test_an_unrecognised_loss_keeps_its_rows_and_is_told_what_one_line_would_save(both, said):
     stock, ours, line = both(cls=Focal)
     assert "batching = host" in line
     assert ours.layer_lengths == stock.layer_lengths
@@ -317,14 +317,14 @@ def test_a_micro_batch_that_keeps_its_rows_is_not_planned_like_a_flat_one(traine
         for index, length in enumerate([120, 12, 12, 12] * 5):
             ids = [3 + (index * 7 + at) % 380 for at in range(length)]
             rows.append({"input_ids": ids, "labels": ids if index > 15 else [-100, *ids[1:]]})
-        with SmallCard(float("inf")) as card:
+        with SmallGpu(float("inf")) as gpu:
             options = {"max_steps": 5, "gradient_accumulation_steps": 1, "gradient_checkpointing": True}
             record = trainer(build_model(num_hidden_layers=6), rows, InOrder, **options)
             record.forget_batches()
             if settings:
                 attach(record.trainer, **settings)
             record.trainer.train()
-        return card.most
+        return gpu.most
 
     limit = int(1.15 * peak())
     assert peak(memory_limit=limit) <= limit

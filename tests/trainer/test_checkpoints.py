@@ -11,9 +11,9 @@ from torch.utils.checkpoint import checkpoint
 from transformers import Trainer
 from transformers.models.llama.modeling_llama import LlamaDecoderLayer, LlamaMLP
 
-from harness.card import count_layer_calls
 from harness.compare import assert_same_training
 from harness.models import build_model
+from harness.small_gpu import count_layer_calls
 from smartpad_plugin import attach, read_only
 from smartpad_plugin.models.checkpoints import Layers
 

@@ -1,4 +1,4 @@
-"""Random runs on a card that follows real tensors. `make test-sweep` draws more of them."""
+"""Random runs on a GPU that follows real tensors. `make test-sweep` draws more of them."""
 
 import gc
 import os
@@ -11,9 +11,9 @@ import trl
 from datasets import Dataset
 from peft import LoraConfig, get_peft_model
 
-from harness.card import SmallCard, noting_plans
 from harness.compare import assert_same_training
 from harness.models import build_model
+from harness.small_gpu import SmallGpu, noting_plans
 from harness.watch import Record
 from smartpad_plugin import attach
 
@@ -72,15 +72,15 @@ class Drawn:
         return record
 
 
-def on_a_card(build, capacity=float("inf"), settings=None):
+def on_a_gpu(build, capacity=float("inf"), settings=None):
     gc.collect()
-    with SmallCard(capacity) as card, noting_plans(card) as plans:
+    with SmallGpu(capacity) as gpu, noting_plans(gpu) as plans:
         record = build()
         if settings is not None:
             attach(record.trainer, **settings)
         record.forget_batches()
         record.trainer.train()
-    return record, card, plans
+    return record, gpu, plans
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -95,10 +95,10 @@ def test_a_run_fits_wherever_its_longest_sample_does(trainer, tokenizer, tmp_pat
     # Twice, so that it also meets gradients and the optimizer's state.
     alone = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 2, "gradient_checkpointing": True}
     longest = [max(drawn.rows, key=lambda row: len(row[0]))] * 4
-    limit = int(drawn.spare * on_a_card(build(rows=longest, max_steps=2, **alone))[1].most)
+    limit = int(drawn.spare * on_a_gpu(build(rows=longest, max_steps=2, **alone))[1].most)
 
-    ours, card, plans = on_a_card(build(), limit, {"memory_limit": limit})
-    assert card.refusals == 0
+    ours, gpu, plans = on_a_gpu(build(), limit, {"memory_limit": limit})
+    assert gpu.refusals == 0
     assert_same_training(ours, stock)
     foreseen = [each for each in plans if each.step > 0]
     assert all(each.real <= each.predicted for each in foreseen)
@@ -106,5 +106,5 @@ def test_a_run_fits_wherever_its_longest_sample_does(trainer, tokenizer, tmp_pat
     # The first pass of a much longer sample gets a looser bound.
     assert median(excess) <= 1.3
 
-    unforeseen, _, _ = on_a_card(build(), limit, {})
+    unforeseen, _, _ = on_a_gpu(build(), limit, {})
     assert_same_training(unforeseen, stock)

@@ -38,7 +38,7 @@ class Case:
     micro_batch: int
     accumulation: int
     lengths: list[int]
-    foreign: str | None
+    unrecognised: str | None
     when: str
 
 
@@ -65,7 +65,7 @@ def embedding(trainer):
     return trainer.model.get_input_embeddings()
 
 
-FOREIGN = {
+UNRECOGNISED = {
     "an override": lambda t: setattr(t, "__class__", type("Own", (type(t),), {"_prepare_inputs": cutting})),
     "a loss function": weigh_eos,
     "a callback for each micro-batch": lambda t: callback(t, "on_substep_end", lambda: clip(t)),
@@ -91,7 +91,7 @@ CASES = st.builds(
     micro_batch=st.integers(1, 4),
     accumulation=st.integers(1, 3),
     lengths=st.lists(st.integers(3, 40), min_size=5, max_size=14),
-    foreign=st.sampled_from([None, None, *FOREIGN]),
+    unrecognised=st.sampled_from([None, None, *UNRECOGNISED]),
     when=st.sampled_from(["before attaching", "after attaching", "in a step", "between two calls"]),
 )
 
@@ -157,8 +157,8 @@ LOSSES = {
 }
 
 
-def mended(case, said):
-    """The run without the faults that smartpad says it has mended."""
+def fixed(case, said):
+    """The run without the faults that smartpad says it has fixed."""
     if any("Every real EOS keeps its label" in line for line in said):
         case = replace(case, collator="language, by length")
     return replace(case, side="right") if any("padded on the right" in line for line in said) else case
@@ -178,8 +178,8 @@ def test_any_run_learns_the_same(trainer, tokenizer, said):
         own = record.trainer
 
         def change(now):
-            if case.foreign and case.when == now:
-                FOREIGN[case.foreign](own)
+            if case.unrecognised and case.when == now:
+                UNRECOGNISED[case.unrecognised](own)
 
         change("before attaching")
         if active:
@@ -196,11 +196,11 @@ def test_any_run_learns_the_same(trainer, tokenizer, said):
     @given(CASES)
     def check(case):
         said.clear()
-        # A run whose left padding is mended only for its first steps has no stock run to compare with.
+        # A run whose left padding is fixed only for its first steps has no stock run to compare with.
         case = case if case.when.endswith("attaching") else replace(case, side="right")
         ours = train(case, active=True)
         layouts.append(any("batching = flatten" in line for line in said))
-        assert_same_training(ours, train(mended(case, said), active=False))
+        assert_same_training(ours, train(fixed(case, said), active=False))
 
     check()
     assert 0.1 < sum(layouts) / len(layouts) < 0.9

@@ -6,10 +6,10 @@ import pytest
 import torch
 from transformers import DataCollatorWithFlattening, DataCollatorWithPadding, TrainerCallback
 
-from harness.card import noting_plans
 from harness.compare import assert_close_in_bf16, assert_same_training, samples_in
 from harness.flash import standing_in_for_flash, use_flash
 from harness.models import build_model
+from harness.small_gpu import noting_plans
 from smartpad_plugin import ConfigError, SmartPadCollator, attach
 from smartpad_plugin.data.collation.align import align_batch
 from smartpad_plugin.planning.rounding import Rounding

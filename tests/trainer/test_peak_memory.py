@@ -1,4 +1,4 @@
-"""Under the defaults and without a card, a run's peak, the probe's included, is at most a tenth above the stock one."""
+"""Under the defaults and without a GPU, a run's peak, the probe's included, is at most a tenth above the stock one."""
 
 import random
 from functools import partial

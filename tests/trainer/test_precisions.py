@@ -1,4 +1,4 @@
-"""FP8, quantised weights and experts under smartpad's defaults. Each test runs on the CPU, and by `make gpu` on a card.
+"""FP8, quantised weights and experts under smartpad's defaults. Each test runs on the CPU, and by `make gpu` on a GPU.
 
 On the CPU, `harness.engine` stands in for Transformer Engine. The other libraries are the real ones.
 """
@@ -40,7 +40,7 @@ def needs(device, installed):
 def in_fp8(both, device, monkeypatch, installed, samples, tokenizer):
     """Trains as `accelerate launch` does with configs/accelerate/fp8_*.yaml, and with chunks of 128 positions."""
     if device == "cuda" and torch.cuda.get_device_capability() < (8, 9):
-        pytest.skip("this card has no FP8")
+        pytest.skip("this GPU has no FP8")
 
     def train(backend, model=None):
         monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "fp8")

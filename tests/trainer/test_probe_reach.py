@@ -137,7 +137,7 @@ def test_left_padding_gives_each_model_its_own_positions(both, tokenizer, sample
     assert_same_training(ours, stock)
 
 
-def test_left_padding_that_no_positions_can_mend_stops(both):
+def test_left_padding_that_no_positions_can_fix_stops(both):
     with pytest.raises(ConfigError, match=r"padding_side: left. would corrupt"):
         both(lambda: shifted_by_column(build_model()), {"padding_side": "left"})
 

@@ -1,4 +1,4 @@
-"""Runs that do not fit as the host makes them. `harness.card` limits the CPU's memory; tests/gpu has a GPU's."""
+"""Runs that do not fit as the host makes them. `harness.small_gpu` limits the CPU's memory; tests/gpu has a GPU's."""
 
 import contextlib
 import gc
@@ -14,9 +14,9 @@ from accelerate.utils.memory import should_reduce_batch_size
 from datasets import Dataset
 from transformers import Trainer, TrainerCallback
 
-from harness.card import SmallCard, noting_plans
 from harness.compare import assert_same_training
 from harness.models import build_model, changing
+from harness.small_gpu import SmallGpu, noting_plans
 from harness.watch import in_probe
 from smartpad_plugin import SmartPadError, attach
 from smartpad_plugin.models.checkpoints import Layers
@@ -30,32 +30,32 @@ ONE_BY_EIGHT = {"per_device_train_batch_size": 1, "gradient_accumulation_steps":
 
 
 @pytest.fixture
-def on_card(trainer):
+def on_gpu(trainer):
     def train(capacity=float("inf"), settings=None, model=DEEP, prepare=None, method="train", **options):
         gc.collect()
-        with SmallCard(capacity) as card, noting_plans(card) as plans:
+        with SmallGpu(capacity) as gpu, noting_plans(gpu) as plans:
             record = trainer(model(), **options)
             if settings is not None:
                 record.forget_batches()
                 attach(record.trainer, **settings)
             if prepare:
-                prepare(record.trainer, card)
+                prepare(record.trainer, gpu)
             record.result = getattr(record.trainer, method)()
-        record.card, record.plans = card, plans
+        record.gpu, record.plans = gpu, plans
         return record
 
     return train
 
 
 @pytest.mark.parametrize("foreseen", [False, True])
-def test_a_micro_batch_that_does_not_fit_is_split(on_card, samples, said, tmp_path, foreseen):
+def test_a_micro_batch_that_does_not_fit_is_split(on_gpu, samples, said, tmp_path, foreseen):
     options = {"data": samples(32, 60, 200), **EIGHT_BY_ONE}
-    stock = on_card(**options)
-    capacity = stock.card.most // 3
+    stock = on_gpu(**options)
+    capacity = stock.gpu.most // 3
     with pytest.raises(torch.OutOfMemoryError):
-        on_card(capacity, **options)
-    ours = on_card(capacity, {"memory_limit": capacity} if foreseen else {}, **options)
-    assert bool(ours.card.refusals) == any("ran out of memory" in line for line in said) == (not foreseen)
+        on_gpu(capacity, **options)
+    ours = on_gpu(capacity, {"memory_limit": capacity} if foreseen else {}, **options)
+    assert bool(ours.gpu.refusals) == any("ran out of memory" in line for line in said) == (not foreseen)
     assert len(ours.plans) > 2 * len(stock.batches)
     assert_same_training(ours, stock)
     assert json.loads((tmp_path / "smartpad_report.json").read_text())["real_tokens"] == stock.real_tokens
@@ -131,29 +131,29 @@ def test_a_step_is_retried_whoever_reports_that_memory_ran_out(trainer, said, er
 
 
 @pytest.mark.parametrize("foreseen", [False, True])
-def test_a_late_sample_that_fits_only_with_checkpointing_gets_it(on_card, samples, foreseen):
+def test_a_late_sample_that_fits_only_with_checkpointing_gets_it(on_gpu, samples, foreseen):
     options = {"data": samples(24) + samples(1, 600, 600) + samples(7), **ONE_BY_EIGHT}
 
     def in_order(trainer, _):
         trainer._get_train_sampler = lambda *_: range(32)
 
-    stock = on_card(prepare=in_order, **options)
-    capacity = stock.card.most // 2
-    ours = on_card(capacity, {"memory_limit": capacity} if foreseen else {}, prepare=in_order, **options)
+    stock = on_gpu(prepare=in_order, **options)
+    capacity = stock.gpu.most // 2
+    ours = on_gpu(capacity, {"memory_limit": capacity} if foreseen else {}, prepare=in_order, **options)
     kept = [[each.kept for each in ours.plans if each.step == step] for step in (2, 3)]
     assert min(kept[1]) < 6
     assert set(kept[0]) == {6} or not foreseen
-    assert bool(ours.card.refusals) != foreseen
+    assert bool(ours.gpu.refusals) != foreseen
     assert not ours.trainer.model.is_gradient_checkpointing
     assert_same_training(ours, stock)
 
 
 @pytest.mark.parametrize("foreseen", [False, True])
-def test_a_sample_that_cannot_fit_stops_the_run_with_its_figures(on_card, samples, foreseen):
+def test_a_sample_that_cannot_fit_stops_the_run_with_its_figures(on_gpu, samples, foreseen):
     options = {"data": samples(7) + samples(1, 2000, 2000), "max_steps": 1, **ONE_BY_EIGHT}
-    capacity = on_card(**options | {"data": samples(8, 200, 200)}).card.most
+    capacity = on_gpu(**options | {"data": samples(8, 200, 200)}).gpu.most
     with pytest.raises(SmartPadError, match="A sample of 2,000 tokens, alone and with every layer") as raised:
-        on_card(float("inf") if foreseen else capacity, {"memory_limit": capacity} if foreseen else {}, **options)
+        on_gpu(float("inf") if foreseen else capacity, {"memory_limit": capacity} if foreseen else {}, **options)
     needed, available = (int(each.replace(",", "")) for each in re.findall(r"\d+(?:,\d{3}){2}", str(raised.value)))
     assert needed >= available == pytest.approx(capacity, rel=0 if foreseen else 0.3)
     assert "Lower the length limit" in str(raised.value)
@@ -161,41 +161,41 @@ def test_a_sample_that_cannot_fit_stops_the_run_with_its_figures(on_card, sample
 
 
 @pytest.mark.parametrize("foreseen", [False, True])
-def test_an_evaluation_is_split_too(on_card, samples, foreseen):
+def test_an_evaluation_is_split_too(on_gpu, samples, foreseen):
     options = {
         "options": {"eval_dataset": samples(40, 200, 400)},
         "per_device_eval_batch_size": 16,
         "method": "evaluate",
     }
-    stock = on_card(**options)
-    capacity = stock.card.most // 5
-    ours = on_card(capacity, {"memory_limit": capacity} if foreseen else {}, **options)
-    assert bool(ours.card.refusals) != foreseen
+    stock = on_gpu(**options)
+    capacity = stock.gpu.most // 5
+    ours = on_gpu(capacity, {"memory_limit": capacity} if foreseen else {}, **options)
+    assert bool(ours.gpu.refusals) != foreseen
     assert ours.result["eval_loss"] == pytest.approx(stock.result["eval_loss"], rel=1e-5)
 
 
-def test_one_failure_does_not_hold_the_run_down_for_ever(on_card, samples, monkeypatch):
+def test_one_failure_does_not_hold_the_run_down_for_ever(on_gpu, samples, monkeypatch):
     """Another program takes the memory for one step."""
     monkeypatch.setattr(room, "STEPS_TO_FORGET", 2)
 
-    def crowd(trainer, card):
+    def crowd(trainer, gpu):
         def step(original, *args, **kwargs):
-            card.capacity = 0.4 * card.most if trainer.state.global_step == 2 else float("inf")
+            gpu.capacity = 0.4 * gpu.most if trainer.state.global_step == 2 else float("inf")
             return original(*args, **kwargs)
 
         around(trainer, "training_step", step)
 
     options = {"data": samples(8, 150, 150), "max_steps": 6, "gradient_checkpointing": True, **EIGHT_BY_ONE}
-    ours = on_card(settings={"memory_limit": "1GB"}, prepare=crowd, **options)
+    ours = on_gpu(settings={"memory_limit": "1GB"}, prepare=crowd, **options)
     work = [sum(12 - each.kept for each in ours.plans if each.step == step) for step in range(6)]
-    assert ours.card.refusals == 1
+    assert ours.gpu.refusals == 1
     assert work[1] == work[5] < work[3]
 
 
-def test_auto_find_batch_size_knows_the_error(on_card, samples):
+def test_auto_find_batch_size_knows_the_error(on_gpu, samples):
     options = {"data": samples(1, 2000, 2000), "max_steps": 1, **ONE_BY_EIGHT}
     with pytest.raises(SmartPadError) as raised:
-        on_card(5_000_000, {}, **options)
+        on_gpu(5_000_000, {}, **options)
     assert should_reduce_batch_size(raised.value)
 
 
@@ -206,18 +206,18 @@ class Twice(Trainer):
         return sum(model(**inputs).loss for _ in range(1 + (self.state.global_step >= 3)))
 
 
-def test_a_call_that_no_earlier_pass_made_is_checkpointed(on_card, samples, monkeypatch):
+def test_a_call_that_no_earlier_pass_made_is_checkpointed(on_gpu, samples, monkeypatch):
     options = {"data": samples(8, 200, 200), "max_steps": 6, "cls": Twice, **EIGHT_BY_ONE}
-    capacity = int(1.5 * on_card(**options | {"max_steps": 2}).card.most)
+    capacity = int(1.5 * on_gpu(**options | {"max_steps": 2}).gpu.most)
     options |= {"gradient_checkpointing": True}
-    ours = on_card(capacity, {"memory_limit": capacity}, **options)
+    ours = on_gpu(capacity, {"memory_limit": capacity}, **options)
     kept = [each.kept for each in ours.plans]
     assert kept[2] == 6 > kept[5] > 0
-    assert_same_training(ours, on_card(**options))
+    assert_same_training(ours, on_gpu(**options))
     monkeypatch.setattr(Layers, "most_calls", property(lambda _: 1.0, lambda *_: None), raising=False)
     monkeypatch.setattr(Layers, "_calls", property(lambda _: Counter(), lambda *_: None), raising=False)
     with pytest.raises(torch.OutOfMemoryError):
-        on_card(capacity, {"memory_limit": capacity}, **options)
+        on_gpu(capacity, {"memory_limit": capacity}, **options)
 
 
 class Cached(Trainer):
@@ -226,12 +226,12 @@ class Cached(Trainer):
         return model(rest, past_key_values=model(start, use_cache=True).past_key_values, labels=rest).loss
 
 
-def test_an_unknown_loss_gets_no_checkpointing_that_it_has_not_asked_for(on_card, monkeypatch):
-    stock = on_card(cls=Cached)
-    assert_same_training(on_card(settings={"memory_limit": "1GB"}, cls=Cached), stock)
+def test_an_unknown_loss_gets_no_checkpointing_that_it_has_not_asked_for(on_gpu, monkeypatch):
+    stock = on_gpu(cls=Cached)
+    assert_same_training(on_gpu(settings={"memory_limit": "1GB"}, cls=Cached), stock)
     monkeypatch.setattr("smartpad_plugin.planning.step_rules._for_memory", lambda *_: iter(()))
     with pytest.raises(AssertionError, match=r"loss|grad_norm"):
-        assert_same_training(on_card(settings={"memory_limit": "1GB"}, cls=Cached), stock)
+        assert_same_training(on_gpu(settings={"memory_limit": "1GB"}, cls=Cached), stock)
 
 
 @pytest.mark.parametrize("source", ["a stream's end", "a callback"])

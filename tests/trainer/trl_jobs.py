@@ -32,7 +32,7 @@ def build_trainer(path, tokenizer, folder, kind, start="", parts=None, samples=1
         rows = [{"prompt": row["instruction"], "completion": row["output"]} for row in rows]
     else:
         rows = [{"prompt": r["instruction"], "chosen": r["chosen"], "rejected": r["rejected"]} for r in rows]
-    # Not before now: LLaMA-Factory mends TRL's checks for optional packages only if it is imported first.
+    # Not before now: LLaMA-Factory fixes TRL's checks for optional packages only if it is imported first.
     module = import_module(f"trl.experimental.{kind}" if kind in ("orpo", "cpo") and not OLD_TRL else "trl")
     name = "Reward" if kind == "reward" else kind.upper()
     record, dataset = Record(), datasets.Dataset.from_list(rows)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from ...planning.rounding import Rounding
-from .fields import fill_value, is_foreign, sets_of
+from .fields import fill_value, is_not_text, sets_of
 from .survey import PaddingInvarianceCheck
 
 Batch = MutableMapping[str, Any]
@@ -55,7 +55,7 @@ def _align(
 
     padded = _extend_varlen(fields, length, extra)
     for name, value in fields.items():
-        if not torch.is_tensor(value) or is_foreign(name) or fills[name] is None:
+        if not torch.is_tensor(value) or is_not_text(name) or fills[name] is None:
             continue
         if name == "position_ids" and value.shape[-1] == length:
             # The tail counts up, so that it reads as one sequence and not as many of one token.

@@ -30,7 +30,7 @@ class SmartPadCollator:
         fallback: Collates the batches that are not plain text. Its result is aligned afterwards.
         fast: Whether plain text may bypass `fallback`.
         ignorable: Fields that leave a batch plain text as long as they are empty.
-        relabel: Gets `fallback` and each batch that it has built, and mends the labels in place.
+        relabel: Gets `fallback` and each batch that it has built, and fixes the labels in place.
         then: Gets each aligned batch, and returns the one to use.
     """
 

@@ -18,11 +18,11 @@ _PARTS = ("prompt_", "completion_")
 _VISION = ("pixel_", "image_", "video_", "aspect_ratio", "rope_deltas", "second_per_grid", "tgt_sizes")
 _AUDIO = ("audio_", "input_features", "feature_attention")
 # Their second axis counts patches, frames or decoder tokens, and can equal the text's length by chance.
-_FOREIGN_PREFIXES = (*_VISION, *_AUDIO, "decoder_")
+_NOT_TEXT_PREFIXES = (*_VISION, *_AUDIO, "decoder_")
 
 
-def is_foreign(name: str) -> bool:
-    return name.startswith(_FOREIGN_PREFIXES)
+def is_not_text(name: str) -> bool:
+    return name.startswith(_NOT_TEXT_PREFIXES)
 
 
 def is_per_token(name: str, value: Any) -> bool:
@@ -39,7 +39,7 @@ def sets_of(batch: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
     ]
     sets = {}
     for prefix in prefixes:
-        if not (is_foreign(prefix) or prefix.lower().endswith(_PARTS)):
+        if not (is_not_text(prefix) or prefix.lower().endswith(_PARTS)):
             others = tuple(other for other in prefixes if len(other) > len(prefix))
             keys = [key for key in batch if key.startswith(prefix) and not key.startswith(others)]
             sets[prefix] = {key.removeprefix(prefix): batch[key] for key in keys}

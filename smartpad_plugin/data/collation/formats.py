@@ -10,7 +10,7 @@ import torch
 from ...patching import patch_attr
 from ...planning.rounding import Rounding
 from ...planning.side import Side
-from .fields import IGNORE_INDEX, is_foreign
+from .fields import IGNORE_INDEX, is_not_text
 
 Batch = MutableMapping[str, Any]
 
@@ -69,7 +69,7 @@ def per_token(batch: Batch) -> list[tuple[str, torch.Tensor]]:
     return [
         (name, value)
         for name, value in batch.items()
-        if torch.is_tensor(value) and value.shape[-2:] == shape and not is_foreign(name)
+        if torch.is_tensor(value) and value.shape[-2:] == shape and not is_not_text(name)
     ]
 
 

@@ -7,7 +7,7 @@ import torch
 
 from ...errors import ConfigError
 from ..randomness import same_random_state
-from .fields import fill_value, is_foreign, is_per_token, sets_of
+from .fields import fill_value, is_not_text, is_per_token, sets_of
 
 PaddingInvarianceCheck = dict[str, float | None]
 """For each field, its value at padding, or None if it does not run along the sequence."""
@@ -67,7 +67,7 @@ def undecided(field: str, multiple: int) -> ConfigError:
 
 
 def _is_open(name: str, value: Any) -> bool:
-    return bool(torch.is_tensor(value) and value.ndim > 1 and not is_foreign(name))
+    return bool(torch.is_tensor(value) and value.ndim > 1 and not is_not_text(name))
 
 
 def _fill(name: str, value: torch.Tensor, mask: Any) -> float:

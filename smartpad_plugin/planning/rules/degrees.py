@@ -1,4 +1,4 @@
-"""Refuses degrees of a host's sequence parallelism that no padding can mend."""
+"""Refuses degrees of a host's sequence parallelism that no padding can fix."""
 
 from collections.abc import Iterator
 
@@ -20,7 +20,7 @@ def smartpad_constraints(facts: RunFacts) -> None:
     remedy = f"Valid Ulysses degrees here: {', '.join(valid)}." if valid else "Launch another number of processes."
     kind = f"Ulysses of degree {degree}" if degree > 1 else f"context parallelism of size {facts.sharding.shards}"
     remedy += f" Change {_KEYS.get(facts.host, '`sp_size`')}, or the launcher's setting that gave this degree."
-    raise ConfigError(f"{kind} cannot run: {problem}, and padding cannot mend that. {remedy}")
+    raise ConfigError(f"{kind} cannot run: {problem}, and padding cannot fix that. {remedy}")
 
 
 def _problems(facts: RunFacts, degree: int) -> Iterator[str]:

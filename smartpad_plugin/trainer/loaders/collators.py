@@ -114,7 +114,7 @@ class Collators:
         if not isinstance(ours, SmartPadCollator):
             return formatted
         if ours.relabel:
-            attachment.run.log.mended(_RELABELLED)
+            attachment.run.log.fixed(_RELABELLED)
         if not attachment.sees_padding and (reason := unknown_collator(host, attachment.facts.host)):
             attachment.run.log.announce(attachment.plan.leaving_padding(reason, makes_passes=True))
         if wanted.kept and (wanted.kept.multiple > 1 or wanted.side):
@@ -170,5 +170,5 @@ class Collators:
         if not (known and pads_left and getattr(host, "label_pad_token_id", IGNORE_INDEX) == IGNORE_INDEX):
             return BatchFormat()
         if self._probed:
-            attachment.run.log.mended(_TURNED)
+            attachment.run.log.fixed(_TURNED)
         return BatchFormat("right")

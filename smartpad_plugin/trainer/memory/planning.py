@@ -14,7 +14,7 @@ from ...models.checkpoints import Layers
 from ...models.loads import load_of_batch, load_of_calls
 from ...models.parts import text_config, unwrap_model
 from ...run import Run
-from ...step.budget import FILLS_A_CARD
+from ...step.budget import FILLS_A_GPU
 from ...step.exchange import all_reduce_max
 from ...step.memory import MOST_READINGS, Bytes, Load, MemoryModel, Reading, most_kept, peaks_by_kept
 from ...step.passes import Pass
@@ -120,9 +120,7 @@ class MemoryPlan:
         size = max(size, min(wanted, model.size_within(self._growth_limit - resting, 0)))
         if may_shrink and self._training and (most := self._bounds()[1]):
             room = self._growth_limit if most > self._bounds()[2] else self._room.hard_limit
-            size = min(
-                size, max(model.size_within(room - resting, most), FILLS_A_CARD if self.device else _FILLS_A_CPU)
-            )
+            size = min(size, max(model.size_within(room - resting, most), FILLS_A_GPU if self.device else _FILLS_A_CPU))
         return max(int(size), 1)
 
     def fits(self, each: Pass, granted: int) -> bool:

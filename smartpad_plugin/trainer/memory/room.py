@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from math import inf
 
-# Of a card's memory, this much is taken to be usable at all. The rest goes to fragmentation.
+# Of a GPU's memory, this much is taken to be usable at all. The rest goes to fragmentation.
 _USABLE = 0.95
 # Going beyond what the host would do may take this share of what is free between steps.
 SHARE_IF_REDONE = 0.85
@@ -21,7 +21,7 @@ class Room:
     limit: float = inf
     """The user's."""
     capacity: float = inf
-    """The card's, at the start of the step."""
+    """The GPU's, at the start of the step."""
     resting: int = 0
     """What is held at the start of the step."""
     survived: int = 0

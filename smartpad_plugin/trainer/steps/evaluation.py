@@ -98,8 +98,8 @@ class Evaluation:
         cls: type = type(self._trainer)
         own = set(methods_of(cls, "prediction_step")) - {*step_methods(cls), COUNT_LABELS}
         found = [any(overrides(self._trainer, name) for name in own), self._loop.windows is None]
-        foreign, unmerged = all_reduce_max(self._trainer.args.device, found)
-        self._loop.known, self._loop.windows = not foreign, None if unmerged else self._loop.windows
+        unrecognised, unmerged = all_reduce_max(self._trainer.args.device, found)
+        self._loop.known, self._loop.windows = not unrecognised, None if unmerged else self._loop.windows
 
     def _over_packs(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """A batch that holds only pieces of prompts has no loss, and must not count as one of 0."""
@@ -122,7 +122,7 @@ class Evaluation:
         # Each batch has a denominator of its own, so a next-token loss needs a weight for each label.
         if not (windows and builder.decision.merges and (objective.rows == 2 or objective.weighs_labels)):
             return self._in_place(evaluate, builder, inputs)
-        is_dense = getattr(inputs.get("attention_mask"), "ndim", 0) == 4  # A window of those could fill the card.
+        is_dense = getattr(inputs.get("attention_mask"), "ndim", 0) == 4  # A window of those could fill the GPU.
         windows.size, is_first = 1 if is_dense else WINDOW, inputs is windows.batches[0]
         if is_first:
             self._attachment.memory.begin(training=False, can_redo=self._can_redo, batches=windows.batches)

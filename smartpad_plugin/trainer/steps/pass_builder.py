@@ -147,7 +147,7 @@ class PassBuilder:
         )
         if samples is None and isolates:
             raise ConfigError(
-                "something after the collator has changed a pack. Mend that, or remove `smartpad.packing`."
+                "something after the collator has changed a pack. Fix that, or remove `smartpad.packing`."
             )
         if samples is None:
             return None

@@ -10,7 +10,7 @@ import torch
 from ...models.calls import Calls
 from ...models.output import fused_on_labelled
 from ...models.parts import unwrap_model
-from ...origins import is_foreign, overrides
+from ...origins import is_unrecognised, overrides
 from ...patching import patch_attr, wrap_method
 from ...planning.decision import Change, Decision
 from ...planning.step_rules import UNVOUCHED
@@ -129,8 +129,10 @@ class WithinCalls:
     def _is_vouched_for(self) -> bool:
         """Whether the user has asked for this, by a setting or a plugin."""
         trainer = self._trainer
-        foreign = any(overrides(trainer, name) for name in loss_methods(type(trainer)))
-        return self.decision.settings.batching == "flatten" or foreign or is_foreign(trainer.compute_loss_func)
+        unrecognised = any(overrides(trainer, name) for name in loss_methods(type(trainer)))
+        return (
+            self.decision.settings.batching == "flatten" or unrecognised or is_unrecognised(trainer.compute_loss_func)
+        )
 
     def _decline(self, reason: str | None, change: Change) -> None:
         if reason:

@@ -1,4 +1,4 @@
-"""Wrong results and crashes of the stock host that smartpad mends."""
+"""Wrong results and crashes of the stock host that smartpad fixes."""
 
 import shutil
 

@@ -1,4 +1,4 @@
-"""A card's memory on a CPU. It follows real tensors, knows nothing of smartpad's model, and runs out as CUDA would."""
+"""A GPU's memory on a CPU. It follows real tensors, knows nothing of smartpad's model, and runs out as CUDA would."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,7 +14,7 @@ from .memory import Peak
 from .watch import in_probe
 
 
-class SmallCard(Peak):
+class SmallGpu(Peak):
     def __init__(self, capacity: float = float("inf")) -> None:
         super().__init__()
         self.capacity, self.refusals = capacity, 0
@@ -36,17 +36,17 @@ class Planned(NamedTuple):
 
 
 @contextmanager
-def noting_plans(card: Peak | None = None) -> Iterator[list[Planned]]:
-    """Yields what smartpad chose and foresaw for each pass that trains, beside the peak on `card`."""
+def noting_plans(gpu: Peak | None = None) -> Iterator[list[Planned]]:
+    """Yields what smartpad chose and foresaw for each pass that trains, beside the peak on `gpu`."""
     found, training = [], MemoryPlan.training
 
     @contextmanager
     def noting(plan: Any, each: Any) -> Iterator[Any]:
-        if card:
-            card.recent = 0
+        if gpu:
+            gpu.recent = 0
         with training(plan, each) as around_loss:
             yield around_loss
-        found.append(Planned(plan._trainer.state.global_step, plan._kept, plan._predicted, card.recent if card else 0))
+        found.append(Planned(plan._trainer.state.global_step, plan._kept, plan._predicted, gpu.recent if gpu else 0))
 
     with mock.patch.object(MemoryPlan, "training", noting):
         yield found
