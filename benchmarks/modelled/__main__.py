@@ -44,7 +44,8 @@ def main() -> None:
     if missing := gpu.runtime.missing():
         raise SystemExit(f"The simulated GPU needs {missing}.")
     timed, sought = (list(product(names, args.gigabytes)) for names in (args.speed, args.longest))
-    with ProcessPoolExecutor(args.jobs, get_context("spawn"), gpu.start, max_tasks_per_child=1) as pool:
+    pool = ProcessPoolExecutor(args.jobs, get_context("spawn"), gpu.start, max_tasks_per_child=1)
+    try:
         speeds = [[pool.submit(speed, *case, stock) for stock in SIDES.values()] for case in timed]
         lengths = [[pool.submit(longest, *case, stock) for stock in SIDES.values()] for case in sought]
         print(
@@ -58,6 +59,8 @@ def main() -> None:
             for (name, gigabytes), sides in zip(sought, lengths, strict=True)
         ]
         print_table(["The longest sample", "GiB", *SIDES], rows)
+    finally:
+        pool.shutdown(cancel_futures=True)  # An error shows at once.
     for name in args.speed:
         workload = WORKLOADS[name]
         print(f"{name}: {workload.setup.title}; {workload.title}, {workload.micro_batch} × {workload.accumulation}")

@@ -96,7 +96,9 @@ def _trainer(workload: Workload, samples: list[Sample], folder: str) -> transfor
     }
     model = _model(workload.setup)
     if workload.setup.batches != "pairs":
-        return transformers.Trainer(model, transformers.TrainingArguments(folder, **arguments), _collate, samples)
+        args = transformers.TrainingArguments(folder, **arguments)
+        args.packing = workload.setup.batches == "packs"  # TRL's key, by which smartpad expects packs.
+        return transformers.Trainer(model, args, _collate, samples)
     config, pairs = trl.DPOConfig(folder, max_length=None, **arguments), datasets.Dataset.from_list(samples)
     with mock.patch.object(trl.DPOTrainer, "_prepare_dataset", lambda *_: pairs):  # They are ids already.
         return trl.DPOTrainer(model, args=config, train_dataset=pairs, processing_class=build_tokenizer(["a"]))
