@@ -135,6 +135,11 @@ def assert_few_syncs(ours, stock):
     assert 0 < ours.total() <= 1.1 * stock.total() + 4, f"more: {ours - stock}\nfewer: {stock - ours}"
 
 
+def added_by_code(ours, stock):
+    """Before an evaluation the cache is emptied once. That is a `cudaFree` for each segment that happens to be idle."""
+    return max(ours.total() - ours["cudaFree"] - (stock.total() - stock["cudaFree"]), 0)
+
+
 @pytest.mark.parametrize("name", CHOSEN)
 def test_the_training_is_the_stock_hosts_with_no_more_syncs(make, varlen_calls, name):
     case = CASES[name]
@@ -158,7 +163,7 @@ def test_the_training_is_the_stock_hosts_with_no_more_syncs(make, varlen_calls, 
         assert_close_in_bf16(ours, stock, pairs=job.stage in ("dpo", "kto", "rm"))
     assert_few_syncs(our_syncs, stock_syncs)
     assert_few_syncs(deep_ours, deep_stock)
-    assert max(deep_ours.total() - deep_stock.total(), 0) <= max(our_syncs.total() - stock_syncs.total(), 0)
+    assert added_by_code(deep_ours, deep_stock) <= added_by_code(our_syncs, stock_syncs)
 
 
 def test_a_capacity_that_forces_a_split_and_a_retry(make, varlen_calls, said, tmp_path):
