@@ -53,12 +53,14 @@ def main() -> None:
         )
         header = ["Workload", "GiB", "Tokens/s", "Gain", "In products", "Peak reserved, GiB", "Least free, GiB"]
         rows = [speed_row(*case, *(side.result() for side in sides)) for case, sides in zip(timed, speeds, strict=True)]
-        print_table([*header, "Retries", "A step, s", "Python's CPU time in it, s"], rows)
+        if rows:
+            print_table([*header, "Retries", "A step, s", "Python's CPU time in it, s"], rows)
         rows = [
             [SETUPS[name].title, gigabytes, *(side.result() for side in sides)]
             for (name, gigabytes), sides in zip(sought, lengths, strict=True)
         ]
-        print_table(["The longest sample", "GiB", *SIDES], rows)
+        if rows:
+            print_table(["The longest sample", "GiB", *SIDES], rows)
     finally:
         pool.shutdown(cancel_futures=True)  # An error shows at once.
     for name in args.speed:
