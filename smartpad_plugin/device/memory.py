@@ -10,6 +10,13 @@ from typing import Any
 import torch
 from accelerate.utils.memory import should_reduce_batch_size
 
+from ..private.of_torch import (
+    allocator_history,
+    keeps_allocator_history,
+    start_allocator_history,
+    stop_allocator_history,
+)
+
 _CALLS = ("mem_get_info", "memory_allocated", "memory_reserved", "max_memory_allocated", "empty_cache", "synchronize")
 # Drivers, Triton, MPS and libraries such as cuBLAS raise plain RuntimeErrors, each in its own words.
 _OUT_OF_MEMORY = re.compile(r"out[ _]of[ _](device[ _])?memory|ALLOC(ATION)?_FAILED", re.IGNORECASE)
@@ -77,7 +84,7 @@ class DeviceMemory:
     def can_trace(self) -> bool:
         """CUDA's and ROCm's own allocator keeps one history, which a profiler may be using."""
         is_native = self.device.type == "cuda" and self._module.get_allocator_backend() == "native"
-        return is_native and not torch._C._cuda_isHistoryEnabled()
+        return is_native and not keeps_allocator_history()
 
     def changes_so_far(self) -> int:
         """How many blocks have been allocated or freed."""
@@ -88,10 +95,10 @@ class DeviceMemory:
     def tracing(self) -> Iterator[list[int]]:
         """Yields a list that then holds the size of each of those changes within the block, negative if it frees."""
         changes: list[int] = []
-        self._module.memory._record_memory_history("all", context=None, stacks="python")
+        start_allocator_history()
         try:
             yield changes
-            events = self._module.memory._snapshot()["device_traces"][self.device.index]
+            events = allocator_history(self.device)
             changes += [_SIGNS[event["action"]] * event["size"] for event in events if event["action"] in _SIGNS]
         finally:
-            self._module.memory._record_memory_history(None)
+            stop_allocator_history()

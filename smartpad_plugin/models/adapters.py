@@ -5,14 +5,16 @@ Others do not: VeLoRA takes a projection from the mean of a call's tokens, and A
 
 from typing import Any
 
+from ..private.of_models import PROMPT_LEARNING_CONFIGS
+
 METHODS = frozenset({"LORA", "OFT", "IA3", "LOHA", "LOKR", "VERA", "LN_TUNING", "TRAINABLE_TOKENS"})
 # aLoRA works row by row, for which there is a rule of its own.
 _LORA_VARIANTS = ("Dora", "QALora", "MiCA", "BdLora", "ALora")
 
 
 def adapter_configs(model: Any) -> list[Any]:
-    """PEFT keeps those of prompt learning under the second name."""
-    held = (vars(module).get(name) or {} for module in model.modules() for name in ("peft_config", "_peft_config"))
+    names = "peft_config", PROMPT_LEARNING_CONFIGS
+    held = (vars(module).get(name) or {} for module in model.modules() for name in names)
     return [config for configs in held for config in configs.values()]
 
 

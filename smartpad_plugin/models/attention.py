@@ -15,7 +15,7 @@ from torch import Tensor
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS, AttentionMaskInterface
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS, AttentionInterface
 
-from ..patching import patch_attr
+from ..private.of_models import attending_with, attention_of
 from ..step.spans import Spans
 from .bucketed import Buckets, for_each_head, takes_grouped_keys
 from .parts import compute_dtype, in_groups_of, uses_flash_attention
@@ -45,12 +45,12 @@ def attending_by_span(
     with ExitStack() as stack:
         if makes_masks:  # A backward pass makes none, and may end in another thread.
             stack.callback(_current.reset, _current.set((spans, varlen, masks)))
-        flash = {config._attn_implementation for config in configs if uses_flash_attention(config)}
+        flash = {str(attention_of(config)) for config in configs if uses_flash_attention(config)}
         for name in flash if spans.forks or spans.has_media or spans.group else ():
             stack.enter_context(_flash_by_span(name, configs, spans))
         for config in configs:
-            if config._attn_implementation in ("sdpa", "eager"):
-                stack.enter_context(patch_attr(config, _attn_implementation=_registered(config._attn_implementation)))
+            if (stock := str(attention_of(config))) in ("sdpa", "eager"):
+                stack.enter_context(attending_with(config, _registered(stock)))
         yield lambda: all(mask.varlen for mask in masks)
 
 

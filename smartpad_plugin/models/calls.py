@@ -11,6 +11,7 @@ import torch
 from ..errors import SmartPadError
 from ..hooktypes import ModelSupport
 from ..patching import patch_attr, wrap_method
+from ..private.of_torch import after_backward
 from ..step.calls import Call, flat_call, read_rows
 from ..step.layout import StepLayout
 from .attention import attending_by_span
@@ -179,11 +180,6 @@ class Calls:
 def _close_all(stacks: list[ExitStack]) -> None:
     while stacks:
         stacks.pop().close()
-
-
-def after_backward(callback: Callable[[], None]) -> None:
-    """Within a backward pass: call this when that pass ends."""
-    torch.autograd.Variable._execution_engine.queue_callback(callback)  # torch has no public way to it.
 
 
 def _is_plain(argument: tuple[str, Any]) -> bool:

@@ -13,12 +13,13 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from ..config.trainer import Checkpointing
 from ..patching import shadow_attr, wrap_method
+from ..private.of_models import CHECKPOINT_FUNCTION
 from .parts import unwrap_model
 
 Watch = Callable[[int, Callable[..., Any], Callable[..., Any]], Any]
 """Gets a checkpointed layer's number, its function, and what checkpoints a function with the call's arguments."""
 
-_FLAG, _FUNCTION, _OF_WRAPPER = "gradient_checkpointing", "_gradient_checkpointing_func", "checkpoint_fn"
+_FLAG, _OF_WRAPPER = "gradient_checkpointing", "checkpoint_fn"
 
 
 class Layers:
@@ -84,13 +85,13 @@ class Layers:
         first_kept = len(self) - (count if self._calls[parent] <= self.most_calls else min(count, self.kept_by_host()))
         with ExitStack() as stack:
             for number, layer in layers if torch.is_grad_enabled() else ():
-                function, name = _function_of(layer), _OF_WRAPPER if _OF_WRAPPER in vars(layer) else _FUNCTION
+                function, name = _function_of(layer), _OF_WRAPPER if _OF_WRAPPER in vars(layer) else CHECKPOINT_FUNCTION
                 if number >= first_kept:
                     if function and _kind(layer) in {"plain", *self._kinds} - {"other"}:
                         stack.enter_context(shadow_attr(layer, **{name: partial(_keep, function)}))
                     continue
                 if function is None:
-                    stack.enter_context(shadow_attr(layer, **{_FLAG: True, _FUNCTION: _added}))
+                    stack.enter_context(shadow_attr(layer, **{_FLAG: True, CHECKPOINT_FUNCTION: _added}))
                 if watch:
                     watched = partial(_watched, watch, number, layer, function)
                     stack.enter_context(shadow_attr(layer, **{name: watched}))
@@ -111,7 +112,7 @@ def _find(module: Any, parent: Any) -> Iterator[tuple[Any, Any]]:
 
 def _function_of(layer: Any) -> Any:
     own = vars(layer)
-    return own.get(_OF_WRAPPER) or (own.get(_FUNCTION) if own.get(_FLAG) else None)
+    return own.get(_OF_WRAPPER) or (own.get(CHECKPOINT_FUNCTION) if own.get(_FLAG) else None)
 
 
 def _kind(layer: Any) -> Checkpointing:

@@ -15,8 +15,8 @@ from torch import Tensor
 from transformers.masking_utils import AttentionMaskInterface
 from transformers.modeling_utils import AttentionInterface
 
-from ..patching import patch_attr
 from ..planning.rounding import round_up
+from ..private.of_models import attending_with
 from ..step.spans import Spans
 from .bucketed import Buckets, for_each_head, takes_grouped_keys
 from .parts import compute_dtype, text_config, uses_flash_attention
@@ -39,7 +39,7 @@ class CompiledFlattener:
         inputs.update(cu_seq_lens_q=bounds, cu_seq_lens_k=bounds, max_length_q=spans.total, max_length_k=spans.total)
         if flash := uses_flash_attention(self._config):
             del inputs["attention_mask"]
-        with nullcontext() if flash else patch_attr(self._config, _attn_implementation=_registered(self._varlen)):
+        with nullcontext() if flash else attending_with(self._config, _registered(self._varlen)):
             yield lambda: self._varlen
 
 

@@ -6,8 +6,8 @@ from functools import partial
 from typing import Any
 
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
+from ..private.of_torch import tree_map_only
 from ..step.passes import BackboneInputs
 from ..step.spans import Spans, pick
 from .attention import attending_by_span

@@ -1,4 +1,4 @@
-"""Finds the hooks on a model that smartpad does not know. torch has no public list, so this reads its tables."""
+"""Finds the hooks on a model that smartpad does not know."""
 
 import inspect
 from collections.abc import Collection, Iterator, Sequence
@@ -6,9 +6,8 @@ from functools import partial
 from itertools import islice
 from typing import Any, Literal, NamedTuple
 
-import torch
-
 from ..origins import is_read_only, is_unrecognised
+from ..private.of_torch import hooks_of, hooks_of_weight
 from .parts import output_layer, unwrap_model, wrappers_of
 
 Place = Literal["module", "logits", "weight"]
@@ -39,23 +38,23 @@ def find_hooks(models: Sequence[Any], read_only_packages: Collection[str]) -> li
 
 def has_unknown_hook(backbone: Any, read_only_packages: Collection[str]) -> bool:
     """Whether a forward hook below it may do more than watch."""
-    tables = (table for module in backbone.modules() for table in (module._forward_pre_hooks, module._forward_hooks))
+    tables = (hooks_of(module, kind) for module in backbone.modules() for kind in ("forward_pre", "forward"))
     hooks = (hook for table in islice(tables, 2, None) for hook in table.values())
     return any(_is_the_users(hook) and not _only_watches(hook, read_only_packages) for hook in hooks)
 
 
 def _tables(models: Sequence[Any]) -> Iterator[tuple[Any, Place]]:
-    owners = [(torch.nn.modules.module, "_global", True)]
+    owners: list[tuple[Any, bool]] = [(None, True)]
     for model in models:
         own = unwrap_model(model)
         ends = (*wrappers_of(model), own, own.get_output_embeddings(), output_layer(model)) if own else ()
-        owners += [(module, "", module in ends) for module in model.modules()]
+        owners += [(module, module in ends) for module in model.modules()]
         for weight in model.parameters():
-            yield from ((table, "weight") for table in (weight._backward_hooks, weight._post_accumulate_grad_hooks))
-    for owner, prefix, is_end in owners:
-        yield getattr(owner, f"{prefix}_forward_hooks"), "logits" if is_end else "module"
+            yield from ((table, "weight") for table in hooks_of_weight(weight))
+    for owner, is_end in owners:
+        yield hooks_of(owner, "forward"), "logits" if is_end else "module"
         for kind in ("forward_pre", "backward", "backward_pre"):
-            yield getattr(owner, f"{prefix}_{kind}_hooks"), "module"
+            yield hooks_of(owner, kind), "module"
 
 
 def _only_watches(hook: Any, packages: Collection[str]) -> bool:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from ..data.collation.fields import IGNORE_INDEX
+from ..private.of_models import attention_of
 from ..step.media import Parts
 from ..step.memory import KNOWN_BYTES, Load
 from ..step.passes import Pass
@@ -70,7 +71,7 @@ def load_of_pass(each: Pass, models: Models) -> Load:
 
 def _of_buckets(spans: Spans, config: Any) -> dict[str, int]:
     """Scores count where they are made, or have a mask."""
-    eager, width = config._attn_implementation == "eager", getattr(config, "hidden_size", 0)
+    eager, width = attention_of(config) == "eager", getattr(config, "hidden_size", 0)
     everywhere = eager or spans.has_media or spans.longest > (getattr(config, "sliding_window", None) or spans.longest)
     groups, shapes, masked = arrange(spans, eager, width)
     load = {"queries": 0, "keys": 0, "scores": _scores_in_a_position(config) * spans.total}

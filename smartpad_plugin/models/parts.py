@@ -9,6 +9,8 @@ import torch
 from transformers import PreTrainedModel
 
 from ..patching import patch_attr
+from ..private.of_models import attention_of
+from ..private.of_torch import FSDP_MARKS
 
 _POSITION_TABLES = ("wpe", "position_embeddings", "embed_positions", "positions_embed")
 
@@ -76,7 +78,7 @@ def has_experts(model: Any) -> bool:
 
 def is_sharded(model: Any) -> bool:
     """Whether the ranks run it together, under ZeRO-3, FSDP or tensor parallelism."""
-    marks = ("ds_id", "placements", "_fsdp_flattened", "_is_flat_param")
+    marks = ("ds_id", "placements", *FSDP_MARKS)
     return any(hasattr(weight, mark) for weight in model.parameters() for mark in marks)
 
 
@@ -99,7 +101,7 @@ def _allows_tf32() -> bool:
 
 
 def uses_flash_attention(config: Any) -> bool:
-    return "flash" in str(getattr(config, "_attn_implementation", None))
+    return "flash" in str(attention_of(config))
 
 
 def in_groups_of(attention: Any, size: int) -> AbstractContextManager[None]:

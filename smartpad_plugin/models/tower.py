@@ -9,8 +9,8 @@ from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves
 
+from ..private.of_torch import tree_leaves
 from ..step.media import Blanks
 from .parts import is_sharded
 

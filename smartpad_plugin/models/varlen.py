@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..private.of_torch import varlen_kernel
 from ..step.spans import Spans
 from ..step.trie import Trie
 from .parts import compute_dtype
@@ -57,7 +58,7 @@ def attend_within(
     """`bounds` and `longest` are of the queries and of the keys."""
     states = (each.to(compute_dtype(query))[0].transpose(0, 1).contiguous() for each in (query, key, value))
     reach = {} if window is None else {"window_size_left": window - 1, "window_size_right": 0}
-    return _kernel(*states, *bounds, *longest, 0.0, True, False, scale=scale, **reach)[0][None]
+    return varlen_kernel(*states, *bounds, *longest, 0.0, True, False, scale=scale, **reach)[0][None]
 
 
 @cache
@@ -89,7 +90,3 @@ def kernel_is_right(device: torch.device, forks: bool = False) -> bool:
             if not all((a - b).norm() <= _TRIAL_TOLERANCE * b.norm() for a, b in zip(found, expected, strict=True)):
                 return False
     return True
-
-
-def _kernel(*args: Any, **kwargs: Any) -> Any:
-    return torch.ops.aten._flash_attention_forward(*args, **kwargs)

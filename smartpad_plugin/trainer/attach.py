@@ -12,9 +12,9 @@ from ..errors import ConfigError
 from ..planning.plan import Plan
 from ..planning.planner import make_plan
 from ..plugins import create_manager
+from ..private.of_trainers import COUNT_LABELS, GET_EVAL_SAMPLER, GET_TRAIN_SAMPLER, SAVE_CHECKPOINT
 from ..report.versions import untested, versions
 from ..run import RankZeroLog, Run, supported
-from ..verify.facts import COUNT_LABELS
 from . import bridge
 from .attachment import Attachment
 from .loaders.collators import Collators
@@ -87,8 +87,8 @@ def _connect(attachment: Attachment) -> None:
         "get_train_dataloader": [startup.publish_plan, collators.for_training, pack_training],
         "get_eval_dataloader": [startup.publish_plan, collators.for_evaluation, pack_evaluation],
         "get_test_dataloader": [startup.publish_plan, collators.for_evaluation, keep_order],
-        bridge.GET_TRAIN_SAMPLER: [order.for_training if order.grouped_by_us or order.grouped_by_host else None],
-        bridge.GET_EVAL_SAMPLER: [order.for_evaluation if order.grouped_by_host else None],
+        GET_TRAIN_SAMPLER: [order.for_training if order.grouped_by_us or order.grouped_by_host else None],
+        GET_EVAL_SAMPLER: [order.for_evaluation if order.grouped_by_host else None],
         COUNT_LABELS: [at_least_one if packing else None],
         # The ranks compare their plans before a step's first collective, which would hang if they differed.
         "get_batch_samples": [
@@ -103,7 +103,7 @@ def _connect(attachment: Attachment) -> None:
         "evaluation_loop": [collators.before_evaluating, attachment.budgeting.make_room, evaluation.loop],
         "prediction_step": [startup.check_once, evaluation.step],
         "log": [reporter.add_to_log],
-        bridge.SAVE_CHECKPOINT: [attachment.budgeting.make_room, reporter.add_to_checkpoint],
+        SAVE_CHECKPOINT: [attachment.budgeting.make_room, reporter.add_to_checkpoint],
     }
     bridge.connect(trainer, routes)
     trainer.add_callback(steps)

@@ -1,4 +1,4 @@
-"""smartpad's way into a Trainer. Every private name that it calls on transformers' and TRL's trainers is here."""
+"""Does within a step what the trainer's loop would do around each micro-batch, and keeps TRL's logs right."""
 
 import copy
 from collections import deque
@@ -20,19 +20,23 @@ from ..device.copies import to_device
 from ..models.parts import is_sharded, unwrap_model
 from ..origins import overrides
 from ..patching import around, patch_attr, remove_wrappers, shadow_attr
-from ..verify.facts import COUNT_LABELS, offloads
-from ..verify.loss import LOOPS, step_methods
+from ..private.of_trainers import (
+    COUNT_LABELS,
+    GET_EVAL_SAMPLER,
+    LOOPS,
+    METRIC_STORES,
+    TOKEN_COUNT,
+    log_token_count,
+    prepare_inputs,
+    set_sync_gradients,
+)
+from ..verify.facts import offloads
+from ..verify.loss import step_methods
 from ..verify.ranks import from_every_rank
 
 Layer = Callable[..., Any]
 """Gets the method below it, and then that method's arguments."""
 
-# Trainer has no public way to its samplers, or to the moment before it saves its state.
-GET_TRAIN_SAMPLER = "_get_train_sampler"
-GET_EVAL_SAMPLER = "_get_eval_sampler"
-SAVE_CHECKPOINT = "_save_checkpoint"
-# GRPO and RLOO score their rows outside the loss too, for the reference and the old policy.
-SCORE_ROWS = "_get_per_token_logps_and_entropies"
 _LARGEST_STATE = 1 << 16
 
 
@@ -63,10 +67,6 @@ def is_called_by_the_loop() -> bool:
     return next((frame.f_code.co_name for frame in frames), None) in LOOPS
 
 
-def dropping_unused_columns(trainer: Any, collator: Callable[..., Any]) -> Any:
-    return trainer._get_collator_with_removed_columns(collator, "packed")
-
-
 def sampling_evaluation_by(trainer: Any, sampler_of: Callable[[Any], Any]) -> AbstractContextManager[None]:
     return patch_attr(trainer, **{GET_EVAL_SAMPLER: sampler_of})
 
@@ -84,18 +84,18 @@ def count_labels(trainer: Any, batches: Sequence[Any]) -> Any:
 
 def count_withheld(trainer: Any, tokens: int) -> None:
     """TRL logs how many tokens it has trained on, and counts only those in the rows that it gets. Collective."""
-    if hasattr(trainer, "_total_train_tokens"):
+    if hasattr(trainer, TOKEN_COUNT):
         if trainer.args.world_size > 1:
             own = to_device(torch.tensor(tokens), trainer.args.device)
             tokens = int(trainer.accelerator.gather_for_metrics(own).sum())
-        trainer._total_train_tokens += tokens
+        setattr(trainer, TOKEN_COUNT, getattr(trainer, TOKEN_COUNT) + tokens)
 
 
 def loss_of(trainer: Any, model: Any, inputs: dict[str, Any], count: Any) -> Any:
     """The loss of `training_step`, from a copy of the trainer, since trainers count tokens and list metrics there."""
     twin = _twin(trainer)
     with twin.compute_loss_context_manager():
-        return twin.compute_loss(model, twin._prepare_inputs(inputs), num_items_in_batch=count)
+        return twin.compute_loss(model, prepare_inputs(twin, inputs), num_items_in_batch=count)
 
 
 def prepared_loss_of(trainer: Any, call: LossCall, model: Any) -> Any:
@@ -138,12 +138,12 @@ def accumulating(trainer: Any, model: Any, last: bool) -> Iterator[None]:
     state, ends_step = accelerator.gradient_state, accelerator.sync_gradients
     # FSDP keeps whole gradients until they are synced, which a run without accumulation may have no memory for.
     syncs = trainer.args.gradient_accumulation_steps == 1 or state.plugin_kwargs.get("sync_each_batch")
-    state._set_sync_gradients(ends_step and last)
+    set_sync_gradients(accelerator, ends_step and last)
     try:
         with nullcontext() if last or syncs or trainer.is_deepspeed_enabled else accelerator.no_sync(model):
             yield
     finally:
-        state._set_sync_gradients(ends_step)
+        set_sync_gradients(accelerator, ends_step)
 
 
 def is_data_parallel(trainer: Any) -> bool:
@@ -173,7 +173,7 @@ def can_redo_step(trainer: Any, facts: RunFacts) -> bool:
 
 
 def _metric_lists(trainer: Any, mode: str) -> dict[tuple[str, str], list[float]]:
-    stores = {name: getattr(trainer, name, {}).get(mode, {}) for name in ("_metrics", "_stored_metrics")}
+    stores = {name: getattr(trainer, name, {}).get(mode, {}) for name in METRIC_STORES}
     found = {(name, key): values for name, store in stores.items() for key, values in store.items()}
     # `num_tokens` is a running total.
     return {key: values for key, values in found.items() if type(values) is list and key[1] != "num_tokens"}
@@ -183,20 +183,19 @@ def _metric_lists(trainer: Any, mode: str) -> dict[tuple[str, str], list[float]]
 def gathering_afterwards(trainer: Any) -> Iterator[None]:
     """TRL gathers within its losses, but only for its logs. Here the ranks average those once, after the block."""
     before = {key: len(values) for key, values in _metric_lists(trainer, "train").items()}
-    tokens = vars(trainer).get("_total_train_tokens", 0)
+    tokens = vars(trainer).get(TOKEN_COUNT, 0)
     with shadow_attr(trainer.accelerator, **dict.fromkeys(("gather", "gather_for_metrics"), _own)):
         yield
-    if not any(hasattr(trainer, name) for name in ("_metrics", "_stored_metrics")):
+    if not any(hasattr(trainer, name) for name in METRIC_STORES):
         return
     lists = {key: values for key, values in _metric_lists(trainer, "train").items() if values[before.get(key, 0) :]}
     means = {key: float(np.mean(values[before.get(key, 0) :])) for key, values in lists.items()}
-    every = from_every_rank((means, vars(trainer).get("_total_train_tokens", 0) - tokens))
+    every = from_every_rank((means, vars(trainer).get(TOKEN_COUNT, 0) - tokens))
     for key, values in lists.items():
         mean, start = float(np.mean([own[key] for own, _ in every if key in own])), before.get(key, 0)
         values[start:] = [mean] * (len(values) - start)
     if added := sum(own for _, own in every):
-        trainer._total_train_tokens = tokens + added
-        trainer._metrics["train"]["num_tokens"] = [tokens + added]
+        log_token_count(trainer, tokens + added)
 
 
 def _own(value: Any, *_: Any, **__: Any) -> Any:
@@ -212,7 +211,7 @@ def averaging_metrics(trainer: Any, mode: str, weights: Sequence[float], batches
     """
     lists = partial(_metric_lists, trainer, mode)
     before = {key: len(values) for key, values in lists().items()}
-    tokens = {name: value for name, value in vars(trainer).items() if name == "_total_train_tokens"}
+    tokens = {name: value for name, value in vars(trainer).items() if name == TOKEN_COUNT}
     try:
         yield
     except Exception:

@@ -6,6 +6,8 @@ from typing import Any
 from ..config.facts import HostLayout, RunFacts, Sharding, grouping_key
 from ..config.model import ModelShape, shape_from_config
 from ..models.parts import position_table
+from ..private.of_models import attention_of
+from ..private.of_torch import is_compiled
 from .precision import fp8_in_use
 
 _TRL_STAGES = {
@@ -57,8 +59,7 @@ def _host_layout(trainer: Any) -> HostLayout | None:
 
 def _is_compiled(trainer: Any) -> bool:
     backend = getattr(getattr(trainer.accelerator.state, "dynamo_plugin", None), "backend", "NO")
-    # The first is set by `torch.compile(module)`, the second by `module.compile()`.
-    by_hand = ("_orig_mod" in each._modules or each._compiled_call_impl is not None for each in trainer.model.modules())
+    by_hand = map(is_compiled, trainer.model.modules())
     return bool(trainer.args.torch_compile) or getattr(backend, "value", backend) != "NO" or any(by_hand)
 
 
@@ -78,5 +79,5 @@ def _sharding(trainer: Any) -> Sharding | None:
     ring = getattr(parallelism, "cp_size", None) or 1
     if ulysses * ring == 1:
         return None
-    attention = getattr(getattr(trainer.model, "config", None), "_attn_implementation", None)
+    attention = attention_of(getattr(trainer.model, "config", None))
     return Sharding(ulysses=ulysses, ring=ring, flex_attention=attention == "flex_attention")

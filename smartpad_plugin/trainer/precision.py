@@ -6,6 +6,7 @@ from typing import Any
 from ..config.facts import Fp8
 from ..models.parts import engine_recipe, unwrap_model
 from ..planning.rules.fp8 import tokens_multiple
+from ..private.of_torch import own_weight
 
 _TORCHAO_RECIPES = {
     "MXLinear": "mxfp8",
@@ -28,7 +29,7 @@ def fp8_layers(model: Any) -> Iterator[tuple[str, Fp8]]:
 
 
 def layer_fp8(module: Any) -> Fp8 | None:
-    weight = module._parameters.get("weight")
+    weight = own_weight(module)
     for cls in (*type(module).__mro__, type(weight)):
         if cls.__name__ == "Float8Linear" and hasattr(module, "config"):
             return _float8_recipe(module.config)

@@ -5,7 +5,7 @@ from typing import Any
 from ..data.lengths import is_indexed
 from ..data.randomness import same_random_state
 from ..patching import comes_from
-from .bridge import dropping_unused_columns
+from ..private.of_trainers import dropping_unused_columns
 
 _TRIED_SAMPLES = 16
 

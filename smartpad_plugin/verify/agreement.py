@@ -12,7 +12,8 @@ import torch.distributed as dist
 from ..config.settings import Settings
 from ..errors import ConfigError
 from ..planning.plan import Plan
-from .ranks import appear, has_peers, store
+from ..private.of_torch import store
+from .ranks import appear, has_peers
 
 # Wrapping the model in one of these is collective, and every rank has published its plan before that.
 _SYNCHRONISED = ("DistributedDataParallel", "DeepSpeedEngine")

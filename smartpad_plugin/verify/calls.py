@@ -12,7 +12,8 @@ import torch
 from ..data.randomness import same_random_state
 from ..device.copies import to_cpu
 from ..errors import ConfigError
-from ..models.calls import Calls, after_backward
+from ..models.calls import Calls
+from ..private.of_torch import after_backward
 
 _TOLERANCES = (1e-3, 1e-6)
 """In low precision and in float32. The layers' outputs are the same in each run, so only the loss itself rounds."""

@@ -11,12 +11,14 @@ from transformers.loss import loss_utils
 
 from ..models.hooks import Hook, find_hooks
 from ..models.parts import models_of, text_config, unwrap_model, wrappers_of
+from ..private.of_models import ADAPTER_STATE, LOSS_FUNCTION
+from ..private.of_torch import children_of
 from .loss import step_methods
 
 _OF_TRAINERS: tuple[str, ...] = ("state", "model", "ref_model", "optimizer", "compute_loss_func", "label_smoother")
 _OF_TRAINERS += ("neftune_noise_alpha", "aux_loss_enabled", "loss_type", "cpo_alpha", "model_accepts_loss_kwargs")
-_METHODS, _OF_PEFT = ("forward", "loss_function"), ("active_adapter", "_active_adapter", "_disable_adapters")
-_OF_MODULES = (*_METHODS, *_OF_PEFT, "_loss_function", "router_aux_loss_coef")
+_METHODS, _OF_PEFT = ("forward", "loss_function"), ("active_adapter", *ADAPTER_STATE)
+_OF_MODULES = (*_METHODS, *_OF_PEFT, LOSS_FUNCTION, "router_aux_loss_coef")
 
 _Source = tuple[Mapping[str, Any], Sequence[str] | None]
 """Where to look, and at which names. None stands for all."""
@@ -79,6 +81,6 @@ def _sources(trainer: Any) -> Iterator[_Source]:
     for model in filter(unwrap_model, models_of(trainer, trainer.model)):
         own = unwrap_model(model)
         for module in filter(None, (*wrappers_of(model), own, own.base_model, own.get_output_embeddings())):
-            yield from ((vars(module), _OF_MODULES), (vars(type(module)), _METHODS), (module._modules, None))
+            yield from ((vars(module), _OF_MODULES), (vars(type(module)), _METHODS), (children_of(module), None))
         yield from ((vars(config), None) for config in (own.config, text_config(model)))
     yield from ((loss_utils.LOSS_MAPPING, None), (vars(loss_utils), ("fixed_cross_entropy",)))

@@ -31,6 +31,7 @@ from ..planning.decision import Decision
 from ..planning.reach import probe_length, unprobed
 from ..planning.rounding import Rounding
 from ..planning.step_rules import decide
+from ..private.of_torch import below_compiler
 from ..run import Run
 from ..step.layout import StepLayout
 from .facts import identity_of, read_model, read_trainer, updates_in_backward
@@ -299,5 +300,5 @@ def _require_isolation(obstacle: object) -> None:
 
 def _for_probe(model: Any) -> Any:
     """DDP would broadcast buffers, and has nothing to gather. A compiler's wrapper may be around it."""
-    model = getattr(model, "_modules", {}).get("_orig_mod", model)
+    model = below_compiler(model)
     return model.module if isinstance(model, DistributedDataParallel) else model

@@ -16,8 +16,8 @@ from ..models.adapters import adapter_configs, unread_adapter
 from ..models.checkpoints import Layers
 from ..models.hooks import Hook
 from ..origins import is_unrecognised, overrides
-
-COUNT_LABELS = "_get_num_items_in_batch"
+from ..private.of_models import LOSS_FUNCTION, attention_of, declares_attention_interface
+from ..private.of_trainers import COUNT_LABELS
 
 
 def read_trainer(trainer: Any, hooks: Sequence[Hook]) -> TrainerFacts:
@@ -71,9 +71,9 @@ def read_model(model: Any, support: ModelSupport, unprobed_backward: bool) -> Mo
         config={**config.to_dict(), "layer_types": kinds, **copied},
         support=support,
         kind="pooling" if parts.pools(model) else "decoder",
-        attention=str(config._attn_implementation),
+        attention=str(attention_of(config)),
         output_layer="none" if layer is None else head,
-        attention_interface=getattr(own, "_supports_attention_backend", False)
+        attention_interface=declares_attention_interface(own)
         or any(hasattr(inspect.getmodule(cls), "ALL_ATTENTION_FUNCTIONS") for cls in classes),
         takes_positions="position_ids" in inspect.signature(type(own.base_model).forward).parameters,
         recurrent=parts.is_recurrent(model),
@@ -96,7 +96,7 @@ def identity_of(model: Any, support: ModelSupport) -> list[Any]:
     config, adapters = parts.text_config(model), [vars(each).get("active_adapter") for each in parts.wrappers_of(model)]
     flags = {name: value for name, value in vars(config).items() if type(value) is bool and name != "use_cache"}
     layer = id(parts.output_layer(model)), support.logit_scale, support.logit_cap
-    return [id(model), adapters, flags, config._attn_implementation, layer]
+    return [id(model), adapters, flags, attention_of(config), layer]
 
 
 def updates_in_backward(trainer: Any) -> bool:
@@ -124,7 +124,7 @@ def _unrecognised_code(model: Any) -> str | None:
         for name in (name for name in ("forward", "__call__") if overrides(module, name)):
             return f"`{type(module).__name__}.{name}`"
     listed = loss_utils.LOSS_MAPPING.get(getattr(own, "loss_type", None) or "ForCausalLM")
-    functions = vars(own).get("_loss_function", listed), loss_utils.fixed_cross_entropy
+    functions = vars(own).get(LOSS_FUNCTION, listed), loss_utils.fixed_cross_entropy
     changed = overrides(own, "loss_function") or any(map(is_unrecognised, functions))
     return f"`{type(own).__name__}.loss_function`" if changed else None
 

@@ -8,11 +8,11 @@ from ..hookspecs import hookimpl
 from ..hooktypes import Loss
 from ..origins import is_unrecognised, methods_of
 from ..patching import class_name, comes_from, is_replaced
+from ..private.of_trainers import INNER_LOSS, LOOPS
 
-_LOSS_METHODS: tuple[str, ...] = ("training_step", "compute_loss", "_compute_loss", "get_batch_samples")
+_LOSS_METHODS: tuple[str, ...] = ("training_step", "compute_loss", INNER_LOSS, "get_batch_samples")
 _LOSS_METHODS += ("get_batch_loss_metrics", "concatenated_forward", "compute_preference_loss", "get_batch_logps")
 _LOSS_METHODS += ("dpo_loss", "cpo_loss", "odds_ratio_loss")
-LOOPS = ("_inner_training_loop", "_run_epoch")
 _TRAINER = "transformers.trainer.Trainer"
 _SFT = "trl.trainer.sft_trainer.SFTTrainer"
 _DPO = "trl.trainer.dpo_trainer.DPOTrainer"

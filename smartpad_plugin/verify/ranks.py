@@ -4,13 +4,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
 from traceback import clear_frames, walk_tb
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch.distributed as dist
 from accelerate.utils.memory import clear_device_cache
 
 from ..device.memory import is_out_of_memory
 from ..errors import SmartPadError
+from ..private.of_torch import FORWARD_AND_BACKWARD, store
 from ..run import RankZeroLog
 
 T = TypeVar("T")
@@ -19,7 +20,7 @@ WAIT_FOR_PEERS = 30
 """Seconds. Ranks that share weights run in step, so they meet the same error within a layer of each other."""
 WAIT_FOR_INDEPENDENT_PEERS = 300
 """The others finish the whole check first, unless the model has a collective of its own."""
-_CALLS_OTHERS = ("_call_impl", "_engine_run_backward", "loss_of", "prepared_loss_of")
+_CALLS_OTHERS = (*FORWARD_AND_BACKWARD, "loss_of", "prepared_loss_of")
 
 
 @dataclass(frozen=True)
@@ -82,10 +83,6 @@ def from_every_rank(value: T) -> list[T]:
     values = [value] * dist.get_world_size()
     dist.all_gather_object(values, value)
     return values
-
-
-def store() -> Any:
-    return dist.distributed_c10d._get_default_store()  # torch has no public way to it.
 
 
 def appear(keys: list[str], seconds: int) -> bool:

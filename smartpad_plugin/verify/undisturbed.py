@@ -11,9 +11,11 @@ from torch.utils.checkpoint import checkpoint
 
 from ..data.randomness import same_random_state
 from ..models.parts import unwrap_model
+from ..private.of_models import CHECKPOINT_FUNCTION
+from ..private.of_torch import put_buffer
+from ..private.of_trainers import forget_zero_trace
 
 _TORCHAO_LAYERS = ("Float8Linear", "MXLinear", "MXFP8Linear", "Float8BlockwiseLinear", "NVFP4Linear")
-_CHECKPOINT = "_gradient_checkpointing_func"
 _NOISE = re.compile("dropout|pdrop|layerdrop|drop_p|drop_rate|jitter")
 # Larger buffers are quantised weights and tables, which no pass changes.
 _LARGEST_KEPT_BUFFER = 1 << 20
@@ -38,14 +40,14 @@ def undisturbed(model: Any, device: torch.device, training: bool) -> Iterator[No
         for module in filter(_is_torchao_training_layer, modules):
             vars(module)["forward"] = partial(_without_fp8, module)
             stack.callback(vars(module).pop, "forward")
-        if layers := [vars(module) for module in modules if _CHECKPOINT in vars(module)]:
+        if layers := [vars(module) for module in modules if CHECKPOINT_FUNCTION in vars(module)]:
             for layer in layers:
-                stack.callback(layer.update, {_CHECKPOINT: layer[_CHECKPOINT]})
+                stack.callback(layer.update, {CHECKPOINT_FUNCTION: layer[CHECKPOINT_FUNCTION]})
             _not_reentrant(layers)
             backbone = unwrap_model(model).base_model
             stack.enter_context(backbone.register_forward_pre_hook(partial(_not_reentrant, layers)))
         if offload := getattr(getattr(model, "optimizer", None), "parameter_offload", None):
-            stack.enter_context(model.register_forward_hook(partial(_forget_trace, offload), always_call=True))
+            stack.enter_context(model.register_forward_hook(partial(forget_zero_trace, offload), always_call=True))
         model.train(training)
         yield
 
@@ -92,26 +94,19 @@ def _same_tensors(model: Any, modules: list[Any]) -> Iterator[None]:
             weight.grad = gradient
         for module, name, buffer, content in buffers:
             buffer.data = content.to(buffer)  # FSDP casts buffers in the first forward pass.
-            module._buffers[name] = buffer
+            put_buffer(module, name, buffer)
 
 
 def _not_reentrant(layers: list[dict[str, Any]], *_: Any) -> None:
     """The reentrant kind only adds gradients to the weights' own. TRL sets it anew around the reference's pass."""
     for layer in layers:
-        layer[_CHECKPOINT] = partial(checkpoint, use_reentrant=False)
+        layer[CHECKPOINT_FUNCTION] = partial(checkpoint, use_reentrant=False)
 
 
 def _without_fp8(layer: Any, states: torch.Tensor) -> torch.Tensor:
     """FSDP2's float8 all-gather hands over a weight that is already in FP8."""
     weight = layer.weight.to_original_precision() if hasattr(layer.weight, "to_original_precision") else layer.weight
     return torch.nn.functional.linear(states, weight, layer.bias)
-
-
-def _forget_trace(offload: Any, *_: Any) -> None:
-    """ZeRO-3 decides from its first trace, for good, which weights to keep for a backward pass. The probe has none."""
-    coordinator = offload.get_param_coordinator()
-    if not coordinator.is_invalid_trace():
-        coordinator._invalidate_trace()
 
 
 def _is_torchao_training_layer(module: Any) -> bool:

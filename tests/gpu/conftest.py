@@ -32,12 +32,12 @@ def trainer(trainer_on_cpu):
 @pytest.fixture
 def varlen_calls(monkeypatch):
     """The queries and keys of each call that smartpad makes of the variable-length kernel, outside the probe."""
-    kernel, calls = varlen._kernel, []
+    kernel, calls = varlen.varlen_kernel, []
 
     def noting(query, key, *args, **options):
         if not in_probe():
             calls.append((len(query), len(key)))
         return kernel(query, key, *args, **options)
 
-    monkeypatch.setattr(varlen, "_kernel", noting)
+    monkeypatch.setattr(varlen, "varlen_kernel", noting)
     return calls

@@ -93,7 +93,7 @@ def test_smartpads_own_packs_keep_their_samples_apart(trainer):
 def faulty(monkeypatch, ampere):
     """Puts a faulty kernel in place of torch's. It gets that one, and its arguments."""
     varlen.kernel_is_right.cache_clear()
-    yield lambda kernel: monkeypatch.setattr(varlen, "_kernel", partial(kernel, varlen._kernel))
+    yield lambda kernel: monkeypatch.setattr(varlen, "varlen_kernel", partial(kernel, varlen.varlen_kernel))
     varlen.kernel_is_right.cache_clear()
 
 

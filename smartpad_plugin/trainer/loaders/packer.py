@@ -15,8 +15,8 @@ from ...errors import ConfigError
 from ...patching import patch_attr
 from ...planning.packing import Packing
 from ...planning.rounding import Rounding
+from ...private.of_trainers import dropping_unused_columns
 from ..attachment import Attachment
-from ..bridge import dropping_unused_columns
 from .order import seed_of
 
 

@@ -11,11 +11,10 @@ from typing import Any
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from ...device.memory import DeviceMemory
 from ...models.parts import models_of
+from ...private.of_torch import TorchDispatchMode, local_shard, tree_leaves
 from ...step.memory import Recomputation
 
 # A step's inputs are held as batches, as samples, and as passes with their positions and targets.
@@ -42,7 +41,7 @@ def _bytes(values: Iterable[Any], kind: str) -> int:
 
 
 def _storages(values: Iterable[Any], kind: str) -> list[Any]:
-    tensors = (getattr(each, "_local_tensor", each) for each in values if isinstance(each, torch.Tensor))
+    tensors = (local_shard(each) for each in values if isinstance(each, torch.Tensor))
     return [each.untyped_storage() for each in tensors if each.layout == torch.strided and each.device.type == kind]
 
 

@@ -18,11 +18,11 @@ from ...data.packing.datasets import gives_packs
 from ...device.memory import is_out_of_memory
 from ...origins import methods_of, overrides
 from ...patching import patch_attr
+from ...private.of_trainers import COUNT_LABELS
 from ...step.exchange import all_reduce_max
 from ...step.passes import Pass
 from ...step.plan import Limits
 from ...step.samples import Samples
-from ...verify.facts import COUNT_LABELS
 from ...verify.loss import step_methods
 from .. import bridge
 from ..attachment import Attachment

@@ -8,6 +8,7 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from ...patching import patch_attr, shadow_attr
+from ...private.of_torch import replacing_ddp_forward
 
 # Larger gradients take long enough to send that a routine step should overlap it with its last backward pass.
 WORTH_OVERLAPPING = 1 << 28
@@ -47,7 +48,7 @@ class LateSync:
         used = [each for each in self._weights if each.grad is not None or not model.find_unused_parameters]
         with (
             self.syncing(),
-            shadow_attr(model, _run_ddp_forward=lambda *_: 0 * sum(each.sum().float() for each in used)),
+            replacing_ddp_forward(model, lambda *_: 0 * sum(each.sum().float() for each in used)),
         ):
             model.forward(torch.zeros(())).backward()
 

@@ -14,6 +14,7 @@ from ...origins import is_unrecognised, overrides
 from ...patching import patch_attr, wrap_method
 from ...planning.decision import Change, Decision
 from ...planning.step_rules import UNVOUCHED
+from ...private.of_trainers import SCORE_ROWS
 from ...step.calls import LEAST_SAVING, labels_follow_padding
 from ...step.exchange import all_reduce_max
 from ...step.fetch import fetch
@@ -59,8 +60,8 @@ class WithinCalls:
                 return original(*args, **kwargs)
 
         with self._installed(), ExitStack() as stack:
-            if hasattr(self._trainer, bridge.SCORE_ROWS) and self._attachment.loss().masks_padding:
-                stack.enter_context(wrap_method(self._trainer, bridge.SCORE_ROWS, score))
+            if hasattr(self._trainer, SCORE_ROWS) and self._attachment.loss().masks_padding:
+                stack.enter_context(wrap_method(self._trainer, SCORE_ROWS, score))
             yield around_loss
 
     @contextmanager
