@@ -3,13 +3,13 @@
 import pytest
 import torch
 from axolotl.monkeypatch.tiled_mlp.patch import patch_tiled_mlp
-from smartpad_axolotl.patching import give_tiled_mlps_one_row
 from transformers.models.llama.modeling_llama import LlamaMLP
 from transformers.models.mixtral.modeling_mixtral import MixtralSparseMoeBlock
 
 from harness.compare import assert_same_training
 from harness.fp8 import MISALIGNED, cuda_shape_rule, to_float8
 from harness.models import build_model
+from smartpad_axolotl.patches import give_tiled_mlps_one_row
 
 FOUR = {"tiled_mlp_num_shards": 4}
 

@@ -1,4 +1,4 @@
-"""The trie over a step's rows, and the passes and hands that are planned from it."""
+"""The trie over a step's rows, and the passes and ranks that are planned from it."""
 
 import numpy as np
 from hypothesis import given

@@ -7,7 +7,7 @@ import torch
 
 from ...planning.rounding import Rounding
 from .fields import fill_value, is_not_text, sets_of
-from .survey import PaddingInvarianceCheck
+from .survey import Fills
 
 Batch = MutableMapping[str, Any]
 
@@ -18,7 +18,7 @@ def align_batch(
     pad_id: int,
     pad_type_id: int,
     left: bool | None,
-    fills: PaddingInvarianceCheck | None = None,
+    fills: Fills | None = None,
 ) -> None:
     """Pad every set of per-token tensors in place: the main one, and those with a prefix such as `kl_`.
 
@@ -42,9 +42,7 @@ def is_aligned(batch: Batch, rounding: Rounding) -> bool:
     return all(rounding.length(length) == length for length in lengths)
 
 
-def _align(
-    fields: dict[str, Any], rounding: Rounding, fills: PaddingInvarianceCheck, side: bool | None
-) -> dict[str, Any]:
+def _align(fields: dict[str, Any], rounding: Rounding, fills: Fills, side: bool | None) -> dict[str, Any]:
     rows, length = fields["input_ids"].shape
     extra = rounding.length(length) - length
     if not extra:

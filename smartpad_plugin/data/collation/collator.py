@@ -14,7 +14,7 @@ from .align import align_batch, is_aligned
 from .fields import TEXT_FIELDS, pad_id_of, text_tokenizer
 from .formats import BatchFormat
 from .multiple import with_multiple
-from .survey import PaddingInvarianceCheck, copied, survey, undecided, unknown_fields
+from .survey import Fills, copied, survey, undecided, unknown_fields
 from .text import pad_text, text_lengths
 
 _DEFAULT_MULTIPLE = 8
@@ -56,7 +56,7 @@ class SmartPadCollator:
         self.relabel = relabel
         self.then = then
         self.batch_format = BatchFormat()
-        self.fills: PaddingInvarianceCheck = {}
+        self.fills: Fills = {}
         self.host_multiple: int | None = None
         """What `fallback` rounded to before smartpad took that over."""
         self.fallback = fallback

@@ -9,7 +9,7 @@ from ...errors import ConfigError
 from ..randomness import same_random_state
 from .fields import fill_value, is_not_text, is_per_token, sets_of
 
-PaddingInvarianceCheck = dict[str, float | None]
+Fills = dict[str, float | None]
 """For each field, its value at padding, or None if it does not run along the sequence."""
 
 _REMEDY = "Have the collator pad to that multiple itself, or remove the field."
@@ -32,13 +32,13 @@ def copied(samples: Sequence[Any]) -> Sequence[Any]:
     return [{name: list(value) if type(value) is list else value for name, value in each.items()} for each in samples]
 
 
-def survey(collate: Callable[..., Any], samples: Sequence[Any], multiple: int) -> PaddingInvarianceCheck:
+def survey(collate: Callable[..., Any], samples: Sequence[Any], multiple: int) -> Fills:
     """Collates the samples together and one by one. Tells nothing if all of these batches are equally wide."""
     with same_random_state():
         batches = [collate(copied(group)) for group in (list(samples), *([sample] for sample in samples))]
     if not all(isinstance(batch, Mapping) and batch.keys() == batches[0].keys() for batch in batches):
         return {}
-    fills: PaddingInvarianceCheck = {}
+    fills: Fills = {}
     for prefix, fields in sets_of(batches[0]).items():
         widths = [batch[f"{prefix}input_ids"].shape[1] for batch in batches]
         for name, value in fields.items():
