@@ -14,6 +14,7 @@ from smartpad_plugin import attach
 from smartpad_plugin.device.memory import DeviceMemory
 from smartpad_plugin.patching import around
 from smartpad_plugin.trainer.memory import planning
+from smartpad_plugin.trainer.memory.room import _USABLE
 
 ONE_BY_EIGHT = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 8, "gradient_checkpointing": True}
 ONE_BY_EIGHT |= {"tf32": False}
@@ -28,7 +29,8 @@ def train(trainer, samples, monkeypatch):
         stock, ours = trainer(**options), trainer(**options)
         stock.trainer.train()
         ours.held = torch.cuda.memory_allocated()
-        monkeypatch.setattr(DeviceMemory, "capacity", lambda _: ours.held + room)
+        # The plan uses only a share of the capacity. What earlier tests still hold must not take from `room` that way.
+        monkeypatch.setattr(DeviceMemory, "capacity", lambda _: int(ours.held / _USABLE) + room)
         monkeypatch.setattr("time.perf_counter", lambda: float(len(ours.batches)))
         attach(ours.trainer, **settings or {})
         if prepare:
