@@ -1,9 +1,8 @@
 """Prints modelled speed, memory and the longest sample that trains, for stock and smartpad."""
 
 import argparse
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from itertools import product
-from multiprocessing import get_context
 
 from harness import gpu
 
@@ -44,7 +43,7 @@ def main() -> None:
     if missing := gpu.runtime.missing():
         raise SystemExit(f"The simulated GPU needs {missing}.")
     timed, sought = (list(product(names, args.gigabytes)) for names in (args.speed, args.longest))
-    pool = ProcessPoolExecutor(args.jobs, get_context("spawn"), gpu.start, max_tasks_per_child=1)
+    pool = ThreadPoolExecutor(args.jobs)
     try:
         speeds = [[pool.submit(speed, *case, stock) for stock in SIDES.values()] for case in timed]
         lengths = [[pool.submit(longest, *case, stock) for stock in SIDES.values()] for case in sought]

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
+from math import inf
 from random import Random
 from typing import Any, Literal
 
@@ -28,11 +30,12 @@ class Setup:
     shape: dict[str, Any]
     lora: bool = True
     batches: Literal["rows", "packs", "pairs"] = "rows"
+    longest_sought: float = inf
 
     def one_sample(self, length: int) -> "Workload":
         """A quarter of it is labelled."""
         draw = _pair if self.batches == "pairs" else _sample
-        return Workload(f"{length:,} tokens", self, 1, 1, lambda rng: draw(rng, length, length // 4), steps=2)
+        return Workload(f"{length:,} tokens", self, 1, 1, partial(draw, length=length, labelled=length // 4), steps=2)
 
 
 @dataclass(frozen=True)
@@ -51,9 +54,9 @@ def _sample(rng: Random, length: int, labelled: int, start: list[int] | None = N
     return {"input_ids": ids, "labels": [-100] * (length - labelled) + ids[length - labelled :]}
 
 
-def _pair(rng: Random, length: int, answer: int) -> Sample:
+def _pair(rng: Random, length: int, labelled: int) -> Sample:
     """The rejected answer is a quarter shorter."""
-    sizes = {"prompt_ids": length - answer, "chosen_ids": answer, "rejected_ids": answer * 3 // 4}
+    sizes = {"prompt_ids": length - labelled, "chosen_ids": labelled, "rejected_ids": labelled * 3 // 4}
     return {name: rng.choices(_IDS, k=size) for name, size in sizes.items()}
 
 
@@ -94,12 +97,13 @@ SETUPS = {
     "lora": Setup("Llama-3.1-8B, LoRA", LLAMA_8B),
     "dpo": Setup("Llama-3.1-8B, LoRA, DPO", LLAMA_8B, batches="pairs"),
     "1b": Setup("Llama-3.2-1B, full tuning", LLAMA_1B, lora=False),
-    "qwen": Setup("Qwen3.5-9B without fla, LoRA", QWEN_9B),
+    # Its recurrent layers loop over a sample in Python, which takes minutes for a long one.
+    "qwen": Setup("Qwen3.5-9B without fla, LoRA", QWEN_9B, longest_sought=32_000),
 }
 WORKLOADS = {
     "short": Workload("like alpaca", SETUPS["lora"], 1, 8, _short),
     "chat": Workload("chats", SETUPS["lora"], 4, 4, _chat),
-    "full": Workload("4,096 labelled tokens", SETUPS["lora"], 1, 4, lambda rng: _sample(rng, 4096, 4095)),
+    "full": Workload("4,096 labelled tokens", SETUPS["lora"], 1, 4, partial(_sample, length=4096, labelled=4095)),
     "agents": Workload("8,000 tokens, 6,000 in common", SETUPS["lora"], 1, 8, _agent),
     "packed": Workload("packs of 4,096", Setup(SETUPS["lora"].title, LLAMA_8B, batches="packs"), 1, 4, _pack),
     "dpo": Workload("pairs of chats", SETUPS["dpo"], 1, 8, _preference),
