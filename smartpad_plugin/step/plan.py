@@ -76,9 +76,8 @@ def plan_step(
     for pool in pools:
         sizes = np.reshape(pool.sizes, (pool.ranks, -1))
         drawn = by_rank = np.split(np.arange(len(pool.lengths)), sizes.sum(axis=1).cumsum()[:-1])
-        if pool.ranks > 1 and (
-            limits or not pool.padded_sizes
-        ):  # Only a budget could cut other samples into packs again.
+        # Only a budget could cut other samples into packs again.
+        if pool.ranks > 1 and (limits or not pool.padded_sizes):
             trie = _layout_for(pool, np.concatenate(drawn), layout).trie
             by_rank = (
                 assign_packs_to_ranks(pool.lengths, trie, drawn, layout.square)

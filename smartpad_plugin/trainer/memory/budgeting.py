@@ -54,10 +54,8 @@ class Budgeting:
         if self._device is None or self._fixed or not self._memory.acts or not can_grow(self.budget, len(passes)):
             yield
             return
-        start, sizes = (
-            time.perf_counter(),
-            [each.size for each in passes],
-        )  # Reading the step has waited for the device.
+        start = time.perf_counter()  # Reading the step has waited for the device.
+        sizes = [each.size for each in passes]
         yield
         seconds = (self._device.now() - start) / sum(each.real_tokens for each in passes)
         self.budget = after_step(self.budget, len(passes), Speed(sum(sizes) / len(sizes), seconds, max(sizes)))
