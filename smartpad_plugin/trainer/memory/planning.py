@@ -209,9 +209,8 @@ class MemoryPlan:
         """ZeRO-3 prefetches by the order of modules, which changes with this number. So once it falls it stays down."""
         (until, most), step = self._steady, self._trainer.state.global_step
         kept = -all_reduce_max(self._trainer.args.device, [-(min(kept, most) if step < until else kept)])[0]
-        is_full = self._growth_limit == self._room.growth_limit(
-            self._can_redo, together=False
-        )  # Otherwise it is still growing.
+        # Otherwise it is still growing.
+        is_full = self._growth_limit == self._room.growth_limit(self._can_redo, together=False)
         if kept < self._kept and is_full and self._trainer.is_deepspeed_enabled:
             self._steady = step + STEPS_TO_FORGET, kept
         return kept
@@ -249,8 +248,10 @@ class MemoryPlan:
             if is_out_of_memory(error) and shape.rows == 1 and kept == self._bounds()[0]:
                 raise self._failure(shape, predicted, timeline.gauge.reached() if timeline else held, kept) from error
             raise
-        # The device's peak is this pass's only if it has risen.
-        peak = held + max(timeline.stretches) if timeline else self._device_peak() * (self._device_peak() > before)
+        if timeline:
+            peak = held + max(timeline.stretches)
+        elif (peak := self._device_peak()) <= before:
+            peak = 0  # The device's peak is this pass's only if it has risen.
         load = self._with_calls(load, last=True)
         if calls and calls.distinct < 1:
             load = {**load, **load_of_calls(given, calls.distinct)}
