@@ -15,8 +15,8 @@ import numpy as np
 from harness import models
 from harness.hosts import HOST, Job
 from smartpad_plugin import RunFacts, Settings, make_plan
-from smartpad_plugin.trial.data import Data
-from smartpad_plugin.trial.simulate import simulate
+from smartpad_plugin.estimate.data import Data
+from smartpad_plugin.estimate.simulate import simulate
 
 from .datasets import SETS, conversations, write_chats
 from .report import output_to, print_table

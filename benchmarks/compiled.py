@@ -16,7 +16,7 @@ from harness import data
 from harness.graphs import counting_graphs
 from harness.hosts import HOST, Job
 from harness.models import build_tokenizer
-from smartpad_plugin.trainer.precision import fp8_layers
+from smartpad_plugin.inspection.precision import fp8_layers
 
 from .datasets import as_conversation, as_messages, load
 from .meter import Meter, tokens_per_second

@@ -16,15 +16,16 @@ from harness.models import build_model
 from smartpad_plugin import ModelSupport, RunConfig, RunFacts, Settings, SmartPadCollator
 from smartpad_plugin.models.loads import load_of_pass
 from smartpad_plugin.models.runner import Models
+from smartpad_plugin.passes.build import Pass, build_pass
 from smartpad_plugin.planning.rounding import Rounding
 from smartpad_plugin.plugins import create_manager
 from smartpad_plugin.run import RankZeroLog, Run
+from smartpad_plugin.samples.rows import take_samples
+from smartpad_plugin.samples.samples import Samples
 from smartpad_plugin.step.exchange import POOL_SIZE
 from smartpad_plugin.step.layout import StepLayout
 from smartpad_plugin.step.memory import MOST_READINGS, MemoryModel, Reading
 from smartpad_plugin.step.partition import assign_to_ranks
-from smartpad_plugin.step.passes import Pass, build_pass
-from smartpad_plugin.step.samples import Samples, take_samples
 from smartpad_plugin.trainer.attachment import Attachment
 from smartpad_plugin.trainer.reporter import Reporter
 

@@ -14,7 +14,7 @@ import torch
 
 from harness import data, models
 from harness.hosts import HOST, ONE_EPOCH, Job
-from smartpad_plugin.step.trie import build_trie
+from smartpad_plugin.samples.trie import build_trie
 
 from . import speed
 from .datasets import SETS, Conversation, as_conversation, as_messages, conversations, preference_pairs

@@ -10,15 +10,15 @@ from unittest import mock
 import numpy as np
 
 from smartpad_plugin.cli.plan import planned
+from smartpad_plugin.cli.worker import tokenise
 from smartpad_plugin.config.files import load_config
+from smartpad_plugin.estimate.expect import expected_decision, with_expectations
 from smartpad_plugin.patching import comes_from
 from smartpad_plugin.planning.planner import make_plan
 from smartpad_plugin.plugins import create_manager
 from smartpad_plugin.run import parse_config
 from smartpad_plugin.trainer.attach import attachment_of
 from smartpad_plugin.trial.driver import driver_for
-from smartpad_plugin.trial.expect import expected_decision, with_expectations
-from smartpad_plugin.trial.worker import tokenise
 
 
 def forecast_of(config: Path, folder: Path, world_size: int = 1) -> dict[str, Any]:

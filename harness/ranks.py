@@ -18,7 +18,7 @@ from accelerate import DistributedType, PartialState
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from smartpad_plugin import SmartPadError
-from smartpad_plugin.trial.gathers import gathering_in_order
+from smartpad_plugin.compare.gathers import gathering_in_order
 
 from .hosts import HOST
 from .watch import Record

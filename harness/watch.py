@@ -129,7 +129,7 @@ class Record:
 
 def in_probe() -> bool:
     modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
-    return any(name.startswith("smartpad_plugin.verify") for name in modules)
+    return any(name.startswith("smartpad_plugin.probe") for name in modules)
 
 
 def _whole(weight: Any) -> torch.Tensor:

@@ -52,3 +52,10 @@ def positive(name: str, value: object) -> int:
 def like(model: object, array: NDArray[Any]) -> Any:
     """A tensor on the device of `model` if that is a tensor, and otherwise the array."""
     return sys.modules["torch"].from_numpy(array).to(getattr(model, "device", None)) if is_tensor(model) else array
+
+
+def ranges(starts: Ints, counts: Ints) -> Ints:
+    """`counts[i]` consecutive numbers from each `starts[i]`, joined."""
+    joined: Ints = (starts - (counts.cumsum() - counts)).repeat(counts)
+    joined += np.arange(len(joined))
+    return joined

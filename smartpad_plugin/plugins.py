@@ -10,7 +10,7 @@ from . import hookspecs
 from .errors import PluginError
 
 _RULES = [f"planning.rules.{name}" for name in ("alignment", "fp8", "tiles", "parallelism", "degrees")]
-_BUILT_IN = (*_RULES, "data.collation.hooks", "families.decoders", "verify.loss", "report.file")
+_BUILT_IN = (*_RULES, "data.collation.hooks", "families.decoders", "inspection.loss", "report.file")
 
 
 def create_manager() -> pluggy.PluginManager:

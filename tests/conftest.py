@@ -172,9 +172,9 @@ def blind(monkeypatch):
     """For controls: the named checks of the probe find nothing, and neither does its comparison of gradients."""
 
     def without(*checks):
-        monkeypatch.setattr("smartpad_plugin.verify.rehearsal.Rehearsal.check", lambda *_: None)
+        monkeypatch.setattr("smartpad_plugin.probe.rehearsal.Rehearsal.check", lambda *_: None)
         for check in checks:
-            monkeypatch.setattr(f"smartpad_plugin.verify.probe.Probe.{check}", lambda *_: None)
+            monkeypatch.setattr(f"smartpad_plugin.probe.model_checks.Probe.{check}", lambda *_: None)
 
     return without
 
@@ -184,8 +184,8 @@ def lose_boundaries(monkeypatch, blind):
     """The control: attention takes a flattened row for one sample. `unnoticed` also blinds the probe."""
 
     def lose(unnoticed=False):
-        from smartpad_plugin.models import attention
-        from smartpad_plugin.step import spans as spans
+        from smartpad_plugin.models.attention import interface as attention
+        from smartpad_plugin.passes import spans as spans
 
         class Leaky(attention.SpanMask):
             def __init__(self, row, *rest):
@@ -205,7 +205,7 @@ def join_branches(monkeypatch, blind):
     def join(unnoticed=False):
         import numpy as np
 
-        from smartpad_plugin.step.spans import Spans
+        from smartpad_plugin.passes.spans import Spans
 
         build = Spans.__init__
 

@@ -15,7 +15,7 @@ from smartpad_plugin.errors import ConfigError
 from smartpad_plugin.trial.driver import MOST_STREAMED, Packed, Tokenised, shuffled, without_keys
 
 from .conversations import collated
-from .facts import PLUGIN, host_packing_off, is_listed, isolation_hint, sequence_len
+from .keys import PLUGIN, host_packing_off, is_listed, isolation_hint, sequence_len
 
 _SERVICES = ("wandb", "mlflow", "hf_mlflow", "comet", "trackio", "swanlab", "otel", "tensorboard", "ray")
 _OUTSIDE = (*_SERVICES, *(f"use_{name}" for name in _SERVICES), "hub_", "push_", "resume_", "auto_resume", "profiler")

@@ -13,14 +13,14 @@ from smartpad_plugin.data.collation.labels import pads_with_eos
 from smartpad_plugin.data.collation.multiple import Collator
 from smartpad_plugin.hookspecs import hookimpl
 from smartpad_plugin.hooktypes import Loss
+from smartpad_plugin.inspection.loss import describe, unread_trainer
 from smartpad_plugin.patching import class_name
 from smartpad_plugin.planning.plan import Plan
 from smartpad_plugin.run import read_run
 from smartpad_plugin.trial.driver import Driver
-from smartpad_plugin.verify.loss import describe, unread_trainer
 
 from .driver import Axolotl
-from .facts import DISTILLATION, HOST, PLUGIN, is_listed, read_facts
+from .keys import DISTILLATION, HOST, PLUGIN, is_listed, read_facts
 from .tokens import relabel_conversations
 
 _TEXT_COLLATOR = "axolotl.utils.collators.batching.DataCollatorForSeq2Seq"

@@ -14,7 +14,7 @@ from smartpad_plugin.trainer.attach import attach_run, attachment_of
 
 from . import packing
 from .args import CARRIED_MULTIPLE, CARRIED_PADDING
-from .facts import HOST, host_packing_off, pads_only_by_default
+from .keys import HOST, host_packing_off, pads_only_by_default
 from .patches import give_tiled_mlps_one_row, show_host_collator_to_sampler
 from .tokens import declare_pad_token
 

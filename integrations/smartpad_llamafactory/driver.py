@@ -16,7 +16,7 @@ from smartpad_plugin.data.lengths import label_counts, row_ids, row_lengths
 from smartpad_plugin.errors import ConfigError
 from smartpad_plugin.trial.driver import MOST_STREAMED, MediaInfo, Packed, Tokenised, shuffled, without_keys
 
-from .facts import DEFAULT_MICRO_BATCH, holds_data, isolation_hint
+from .keys import DEFAULT_MICRO_BATCH, holds_data, isolation_hint
 
 _DEFAULT_SEED = 42
 _SERVICES = ("hub_", "push_to_hub", "swanlab_", "use_swanlab", "trackio_", "ray_")

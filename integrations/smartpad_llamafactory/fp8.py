@@ -8,9 +8,9 @@ from typing import Any
 import torch
 
 from smartpad_plugin.errors import ConfigError
+from smartpad_plugin.inspection.precision import engine_faults
 from smartpad_plugin.models.parts import has_experts, unwrap_model
 from smartpad_plugin.run import Run
-from smartpad_plugin.trainer.precision import engine_faults
 
 _MULTIPLE = 16
 _INSTALL = {"torchao": "`pip install 'torchao<0.17'`", "te": "`pip install 'transformer-engine[pytorch]'`"}

@@ -10,14 +10,14 @@ from smartpad_plugin.data.collation.hooks import wrap
 from smartpad_plugin.data.collation.multiple import Collator
 from smartpad_plugin.hookspecs import hookimpl
 from smartpad_plugin.hooktypes import Loss
+from smartpad_plugin.inspection.loss import custom_loss, describe, pair_loss, unread_trainer
 from smartpad_plugin.patching import class_name, comes_from
 from smartpad_plugin.planning.plan import Plan
 from smartpad_plugin.run import read_run
 from smartpad_plugin.trial.driver import Driver
-from smartpad_plugin.verify.loss import custom_loss, describe, pair_loss, unread_trainer
 
 from .driver import LlamaFactory
-from .facts import ASFT, GENERATES, HOST, other_engine, read_facts
+from .keys import ASFT, GENERATES, HOST, other_engine, read_facts
 from .modules import TRAINERS
 
 _COLLATORS = "llamafactory.data.collator"

@@ -33,8 +33,8 @@ from smartpad_plugin.trainer.attach import attachment_of
 
 from . import export, runs
 from .arguments import FORK_KEYS, Arguments, split
-from .facts import HOST
 from .fp8 import with_fp8
+from .keys import HOST
 from .modules import HPARAMS, LOADER, TRAINERS, TUNER, V1_PARSER
 
 _PATCHED = "_smartpad_patched"

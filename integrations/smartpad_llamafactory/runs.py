@@ -19,7 +19,7 @@ from smartpad_plugin.trainer.bridge import connect
 from smartpad_plugin.trainer.steps.alignment import aligning
 
 from .arguments import FORK_KEYS
-from .facts import HOST, holds_data
+from .keys import HOST, holds_data
 
 SUPPORTED = "LLaMA-Factory 0.9.5"
 

@@ -10,17 +10,17 @@ from pathlib import Path
 import click
 from rich.console import Console
 
+from ..compare.comparison import compare_runs
+from ..compare.page import render_page
+from ..compare.plot import FORMATS, save_plot
+from ..compare.sides import read_sides
+from ..compare.summary import notes, speed, table
 from ..config.files import expand_home
 from ..errors import ConfigError
 from ..plugins import create_manager
 from ..report.file import write_atomically
 from ..run import parse_config
-from ..trial.comparison import compare_runs
 from ..trial.driver import driver_for
-from ..trial.page import render_page
-from ..trial.plot import FORMATS, save_plot
-from ..trial.sides import read_sides
-from ..trial.summary import notes, speed, table
 from .plan import planned
 from .terminal import FILE, columns, literal, progress_bars
 

@@ -16,15 +16,15 @@ from ..config.facts import RunFacts
 from ..config.files import SUFFIXES, load_config, names_a_file, with_overrides
 from ..config.launch import Environment, environment_of
 from ..errors import ConfigError, SmartPadError
+from ..estimate.data import Data, load_data
+from ..estimate.expect import doubts, expected_decision, with_expectations
+from ..estimate.forecast import forecast, loss_at_limit
 from ..planning.planner import make_plan
 from ..planning.verdict import gains, verdict
 from ..plugins import create_manager
 from ..run import parse_config
 from ..step.sizes import with_sizes
-from ..trial.data import Data, load_data
 from ..trial.driver import driver_for
-from ..trial.expect import doubts, expected_decision, with_expectations
-from ..trial.forecast import forecast, loss_at_limit
 from ..trial.process import run_task
 from .render import print_line, print_plan, print_tally
 from .terminal import BAD_INPUT, FILE, progress_bars

@@ -1,1 +1,1 @@
-"""Reads and feeds the device that a model trains on, whatever its kind."""
+"""Reads and feeds the device that a model trains on, and talks to the other ranks."""

@@ -10,11 +10,11 @@ import torch
 
 from ..errors import SmartPadError
 from ..hooktypes import ModelSupport
+from ..passes.within_call import Call, flat_call, read_rows
 from ..patching import patch_attr, wrap_method
 from ..private.of_torch import after_backward
-from ..step.calls import Call, flat_call, read_rows
 from ..step.layout import StepLayout
-from .attention import attending_by_span
+from .attention.interface import attending_by_span
 from .flatten import go_in, into_rows
 from .hooks import has_unknown_hook
 from .mixers import find_mixers, in_rows

@@ -7,12 +7,12 @@ from typing import Any
 
 from torch import Tensor
 
+from ..passes.build import BackboneInputs
+from ..passes.spans import Spans, pick
 from ..private.of_torch import tree_map_only
-from ..step.passes import BackboneInputs
-from ..step.spans import Spans, pick
-from .attention import attending_by_span
+from .attention.interface import attending_by_span
+from .attention.ulysses import whole_row
 from .parts import text_config, unwrap_model, uses_flash_attention, with_hidden_states
-from .ulysses import whole_row
 
 
 class Flattener:

@@ -6,13 +6,13 @@ from typing import Any
 import torch
 
 from ..data.collation.fields import IGNORE_INDEX
+from ..passes.build import Pass
+from ..passes.spans import Spans
 from ..private.of_models import attention_of
-from ..step.media import Parts
+from ..samples.media import Parts
 from ..step.memory import KNOWN_BYTES, Load
-from ..step.passes import Pass
-from ..step.spans import Spans
-from .bucketed import arrange
-from .cross_entropy import bytes_of_sums
+from .attention.bucketed import arrange
+from .loss.cross_entropy import bytes_of_sums
 from .mixers import arrange_rows
 from .parts import output_layer, text_config, uses_flash_attention
 from .runner import Models

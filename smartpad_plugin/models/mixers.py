@@ -12,11 +12,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..passes.buckets import Lookup, into_buckets, padded
+from ..passes.spans import Spans
 from ..patching import wrap_method
 from ..planning.rounding import round_up
-from ..step.buckets import Lookup, into_buckets, padded
 from ..step.partition import Groups
-from ..step.spans import Spans
 
 MOST_CALLS = 4
 # How many positions of padding one call of a mixer is worth. An accelerator computes many while a call is launched.

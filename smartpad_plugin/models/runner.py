@@ -6,13 +6,13 @@ from dataclasses import replace
 from typing import Any
 
 from ..hooktypes import ModelSupport
-from ..step.media import with_parts_joined
-from ..step.passes import Pass
-from ..step.sides import by_side
-from .compiled import CompiledFlattener
+from ..passes.build import Pass
+from ..samples.media import with_parts_joined
+from ..samples.sides import by_side
+from .attention.compiled import CompiledFlattener
 from .flatten import Flattener
+from .loss.objective import Objective
 from .mixers import find_mixers, in_rows
-from .objective import Objective
 from .parts import unwrap_model
 from .state_kernels import with_boundaries
 from .tower import Tower

@@ -15,8 +15,8 @@ import numpy as np
 import torch
 
 from ..device.copies import to_device
+from ..passes.spans import Spans
 from ..patching import wrap_method
-from ..step.spans import Spans
 
 # transformers 5.6 keeps a mixer's kernels as attributes, and hands them none of the mixer's arguments.
 _KERNELS = {"causal_conv1d_fn": "seq_idx", "chunk_gated_delta_rule": "cu_seqlens"}

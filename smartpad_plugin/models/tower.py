@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from ..private.of_torch import tree_leaves
-from ..step.media import Blanks
+from ..samples.media import Blanks
 from .parts import is_sharded
 
 # What the language model gets of the tower's output. Gemma 4 has the first as an attribute, and not as a key.

@@ -1,1 +1,1 @@
-"""Lays out the samples of one optimizer step with as little padding as possible."""
+"""Plans a step: which rank gets which samples, and which samples share a pass."""

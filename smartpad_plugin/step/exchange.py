@@ -1,6 +1,5 @@
 """Moves samples between data-parallel ranks, so that none waits for another."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -9,19 +8,10 @@ import torch.distributed as dist
 from numpy.typing import NDArray
 
 from ..device.copies import to_cpu, to_device
+from ..samples.samples import Samples
 from .prefixes import POOL_SIZE
-from .samples import Samples
 
 _HEADER, _LINES = 5, 5
-
-
-def all_reduce_max(device: torch.device, values: Sequence[int]) -> Sequence[int]:
-    """The highest value that any rank has for each entry. Collective."""
-    if not (dist.is_available() and dist.is_initialized()):
-        return values
-    tensor = to_device(np.array(values, dtype=np.int64), device)
-    dist.all_reduce(tensor, dist.ReduceOp.MAX)
-    return list(tensor.tolist())
 
 
 def exchange_group() -> Any:

@@ -8,10 +8,10 @@ import numpy as np
 
 from ..arrays import Ints
 from ..planning.rounding import Rounding, round_up
+from ..samples.trie import KEY_COST, Trie
 from . import partition
 from .prefixes import Line, order_by_prefix, rows_of
 from .sizes import into_sizes, size_for, usable_sizes
-from .trie import KEY_COST, Trie
 
 AllReduceMax = Callable[[Sequence[int]], Sequence[int]]
 """Gives the highest value that any rank has for each entry."""

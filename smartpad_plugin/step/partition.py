@@ -6,8 +6,8 @@ from itertools import accumulate
 
 import numpy as np
 
-from ..arrays import Ints
-from ..data.packing.bfd import pack, ranges
+from ..arrays import Ints, ranges
+from ..data.packing.bfd import pack
 
 Groups = list[list[int]]
 

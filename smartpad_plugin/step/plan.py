@@ -12,9 +12,9 @@ from ..config.facts import RunFacts
 from ..config.values import whole_number
 from ..planning.decision import Decision
 from ..planning.rounding import Rounding
+from ..samples.trie import Trie
 from .layout import AllReduceMax, PassPlan, StepLayout
 from .prefixes import assign_packs_to_ranks, assign_to_ranks
-from .trie import Trie
 
 # A Llama's layer has about 13 × width² weights, and its causal attention multiplies width × length for each token.
 _SQUARE_IN_WIDTHS = 12

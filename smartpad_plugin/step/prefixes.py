@@ -10,8 +10,8 @@ from functools import partial
 import numpy as np
 
 from ..arrays import Ints
+from ..samples.trie import KEY_COST, Trie
 from . import partition
-from .trie import KEY_COST, Trie
 
 # Samples move within pools of neighbouring ranks, so a step's traffic and planning do not grow with the cluster.
 POOL_SIZE = 32

@@ -6,19 +6,20 @@ from functools import cached_property
 from typing import Any
 
 from ..data.collation.fields import pad_id_of, text_tokenizer
+from ..device.ranks import all_reduce_max
 from ..hooktypes import Loss
+from ..inspection.changes import Changes
+from ..inspection.confirm import trainer_facts
 from ..models.parts import pools, text_config, unwrap_model
 from ..planning.decision import Decision
 from ..planning.plan import Plan
 from ..planning.planner import make_plan
 from ..planning.verdict import verdict
+from ..probe.findings import Ruling
+from ..probe.probe import Checks
 from ..run import Run
-from ..step.exchange import all_reduce_max, exchange_group
-from ..verify.changes import Changes
-from ..verify.checks import Checks
-from ..verify.findings import Ruling
+from ..step.exchange import exchange_group
 from .counter import TokenCounter
-from .facts import trainer_facts
 from .lengths import fit_to_data, longest_row
 from .memory.budgeting import Budgeting
 from .memory.planning import MemoryPlan

@@ -17,6 +17,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ..config.facts import RunFacts
 from ..device.copies import to_device
+from ..device.ranks import from_every_rank
+from ..inspection.info import offloads
+from ..inspection.loss import step_methods
 from ..models.parts import is_sharded, unwrap_model
 from ..origins import overrides
 from ..patching import around, patch_attr, remove_wrappers, shadow_attr
@@ -30,9 +33,6 @@ from ..private.of_trainers import (
     prepare_inputs,
     set_sync_gradients,
 )
-from ..verify.facts import offloads
-from ..verify.loss import step_methods
-from ..verify.ranks import from_every_rank
 
 Layer = Callable[..., Any]
 """Gets the method below it, and then that method's arguments."""

@@ -13,14 +13,14 @@ from ..data.packing.collator import CUT_TOKENS
 from ..device.copies import to_device
 from ..models.calls import Calls
 from ..models.parts import unwrap_model
+from ..passes.build import Pass
+from ..passes.within_call import Call
 from ..patching import patch_attr
 from ..planning.rounding import round_up
 from ..report.counts import Counts
-from ..step.calls import Call
-from ..step.fetch import fetch
-from ..step.packs import real_by_id
-from ..step.passes import Pass
-from ..step.sides import joined
+from ..samples.fetch import fetch
+from ..samples.packs import real_by_id
+from ..samples.sides import joined
 from .memory.planning import MemoryPlan
 
 _SUMS = ("real", "supervised", "positions", "cut", "shared", "passes", "stock_passes", "stock_positions", "recomputed")

@@ -11,7 +11,7 @@ from ..data.tokens import embedding_rows, input_embedding, set_pad_token, share_
 from ..errors import ConfigError
 from ..models.parts import models_of, pools, unwrap_model
 from ..run import Run
-from .samples import first_samples, unknown_collator
+from .first_samples import first_samples, unknown_collator
 
 
 def settle_pad_token(trainer: Any, tokenizer: Any, run: Run) -> tuple[str | None, list[str]]:

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
-from ..verify.agreement import Agreement
+from ..inspection.precision import fp8_layers, fp8_warnings
+from .agreement import Agreement
 from .attachment import Attachment
-from .precision import fp8_layers, fp8_warnings
 
 
 class StartupChecks:

@@ -1,1 +1,1 @@
-"""Tries a config before the real run: on its data, or for a few steps."""
+"""Runs a host in a process of its own, for both commands."""

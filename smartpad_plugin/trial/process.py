@@ -36,7 +36,7 @@ def run_task(
     """Return the task's result. With `ranks`, start that many under torchrun."""
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "task.pickle").write_bytes(pickle.dumps(task))
-    command = [sys.executable, *_launcher(ranks), "-m", "smartpad_plugin.trial.worker", str(folder)]
+    command = [sys.executable, *_launcher(ranks), "-m", "smartpad_plugin.cli.worker", str(folder)]
     tail = b""
     with _process(command, {**os.environ, **_OFFLINE, **variables}) as process:
         while process.stdout and (output := os.read(process.stdout.fileno(), 1 << 16)):

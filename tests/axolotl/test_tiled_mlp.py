@@ -33,7 +33,7 @@ def ignore_tiles(monkeypatch, blind):
 
     def ignore():
         blind()
-        monkeypatch.setattr("smartpad_axolotl.facts._with_tiling", lambda facts, _: facts)
+        monkeypatch.setattr("smartpad_axolotl.keys._with_tiling", lambda facts, _: facts)
 
     return ignore
 

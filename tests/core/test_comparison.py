@@ -12,13 +12,13 @@ from click.testing import CliRunner
 
 from smartpad_plugin import ConfigError, Loss, RunFacts
 from smartpad_plugin.cli.main import main
+from smartpad_plugin.compare.comparison import compare_runs
+from smartpad_plugin.compare.page import render_page
+from smartpad_plugin.compare.plot import save_plot
+from smartpad_plugin.compare.sides import Side, read_sides
+from smartpad_plugin.compare.summary import speed, table
 from smartpad_plugin.config.trainer import TrainerFacts
 from smartpad_plugin.report.counts import Counts
-from smartpad_plugin.trial.comparison import compare_runs
-from smartpad_plugin.trial.page import render_page
-from smartpad_plugin.trial.plot import save_plot
-from smartpad_plugin.trial.sides import Side, read_sides
-from smartpad_plugin.trial.summary import speed, table
 
 NAME = "<script>alert(1)</script>\"'&$\\frac$.yaml"
 
@@ -34,7 +34,7 @@ def run(losses=(2.0, 1.5, 1.0), seconds=1.0, step=None, **more):
 def compared(monkeypatch):
     def compare(*runs, keys=({}, {}), path="a.yaml", **facts):
         left = list(runs)
-        monkeypatch.setattr("smartpad_plugin.trial.comparison.run_task", lambda *_: left.pop(0))
+        monkeypatch.setattr("smartpad_plugin.compare.comparison.run_task", lambda *_: left.pop(0))
         sides = [
             Side(name, Path(path), [f"x={path}"], own) for name, own in zip(("stock", "smartpad"), keys, strict=True)
         ]
@@ -205,7 +205,8 @@ def test_a_bad_word_stops_before_anything_trains(config, monkeypatch, words, sai
 SCRIPT = """
 import json, sys
 from smartpad_plugin.cli import main
-from smartpad_plugin.trial import comparison, driver
+from smartpad_plugin.compare import comparison
+from smartpad_plugin.trial import driver
 driver.find_spec, runs = bool, json.loads(sys.argv.pop())
 comparison.run_task = lambda *_: runs.pop(0)
 main.main()

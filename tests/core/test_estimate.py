@@ -5,15 +5,15 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from smartpad_axolotl.facts import read_facts
+from smartpad_axolotl.keys import read_facts
 from smartpad_plugin import RunFacts, Settings, make_plan
 from smartpad_plugin.config.facts import Tuning
 from smartpad_plugin.config.model import shape_from_config
 from smartpad_plugin.config.trainer import ModelFacts, TrainerFacts
+from smartpad_plugin.estimate.data import Data
+from smartpad_plugin.estimate.expect import expected_decision, with_expectations
+from smartpad_plugin.estimate.forecast import forecast
 from smartpad_plugin.planning.verdict import verdict
-from smartpad_plugin.trial.data import Data
-from smartpad_plugin.trial.expect import expected_decision, with_expectations
-from smartpad_plugin.trial.forecast import forecast
 
 CONFIG = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 128}
 # Multiplications in one forward pass: of a position in the layers, of a score, and of a position's logits.

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from smartpad_plugin import ConfigError, ModelShape, RunFacts, Settings, Sharding, make_plan
 from smartpad_plugin.config.facts import HostLayout
-from smartpad_plugin.step.heads import assign_heads
+from smartpad_plugin.models.attention.heads import assign_heads
 
 
 @given(st.integers(1, 16), st.integers(1, 9), st.integers(2, 16))

@@ -11,7 +11,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 import yaml
 
-from smartpad_llamafactory.facts import read_facts
+from smartpad_llamafactory.keys import read_facts
 
 TOKEN = "hf_madeUpForThisTest"
 FILES = {

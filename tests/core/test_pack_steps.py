@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 
 from harness.packs import busiest_ranks
 from smartpad_plugin.planning.rounding import Rounding
+from smartpad_plugin.samples.trie import build_trie
 from smartpad_plugin.step.layout import StepLayout
 from smartpad_plugin.step.plan import Limits, Pool, plan_step
-from smartpad_plugin.step.trie import build_trie
 
 LAYOUT = StepLayout(Rounding(32, 8), True, shares=True)
 PACK = st.lists(st.integers(1, 60), min_size=1, max_size=6)

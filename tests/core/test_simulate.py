@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 
 from smartpad_plugin import RunFacts, Settings, Sharding, make_plan
-from smartpad_plugin.trial.data import Data, load_data, save_data
+from smartpad_plugin.estimate.data import Data, load_data, save_data
+from smartpad_plugin.estimate.simulate import histogram, simulate
 from smartpad_plugin.trial.driver import Tokenised
-from smartpad_plugin.trial.simulate import histogram, simulate
 
 
 def outcomes(lengths, settings=None, whole=None, **facts):

@@ -5,9 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from smartpad_plugin.planning.rounding import Rounding
+from smartpad_plugin.samples.trie import SHORTEST_START, build_trie
 from smartpad_plugin.step import prefixes
 from smartpad_plugin.step.layout import StepLayout
-from smartpad_plugin.step.trie import SHORTEST_START, build_trie
 
 # Few ids make equal rows, and rows that begin others. 256 sorts before 1 as bytes.
 ROW = st.lists(st.sampled_from([1, 2, 256]), min_size=1, max_size=7)

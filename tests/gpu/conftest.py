@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from harness.watch import in_probe
-from smartpad_plugin.models import varlen
+from smartpad_plugin.models.attention import varlen
 from tests.trainer import conftest as plain
 
 both, installed, prompted, samples, tokenizer = (

@@ -12,9 +12,9 @@ from harness.flash import attend_between
 from harness.graphs import counting_graphs
 from harness.models import build_model
 from smartpad_plugin import attach
-from smartpad_plugin.models import compiled, varlen
+from smartpad_plugin.models.attention import compiled, varlen
+from smartpad_plugin.passes.spans import Spans
 from smartpad_plugin.patching import around
-from smartpad_plugin.step.spans import Spans
 
 GPU = torch.device("cuda", 0)
 SHAPE = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 4, "num_key_value_heads": 2}

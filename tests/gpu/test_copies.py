@@ -6,7 +6,7 @@ import torch
 
 from harness.gpu import syncs
 from smartpad_plugin.device.copies import to_cpu, to_device
-from smartpad_plugin.step.fetch import fetch
+from smartpad_plugin.samples.fetch import fetch
 
 GPU = torch.device("cuda", 0)
 

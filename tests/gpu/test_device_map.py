@@ -7,14 +7,14 @@ from accelerate.hooks import AlignDevicesHook, add_hook_to_module
 from transformers import AttentionInterface
 
 from harness.models import build_model
-from smartpad_plugin.models import attention
+from smartpad_plugin.models.attention import interface as attention
 from smartpad_plugin.models.flatten import Flattener
+from smartpad_plugin.passes.build import build_pass
+from smartpad_plugin.passes.spans import Spans
 from smartpad_plugin.planning.rounding import Rounding
+from smartpad_plugin.probe.made_up import made_up
+from smartpad_plugin.samples.trie import Trie
 from smartpad_plugin.step.layout import StepLayout
-from smartpad_plugin.step.made_up import made_up
-from smartpad_plugin.step.passes import build_pass
-from smartpad_plugin.step.spans import Spans
-from smartpad_plugin.step.trie import Trie
 
 CPU = torch.device("cpu")
 LENGTHS = [[20], [5], [14], [16]]

@@ -10,9 +10,9 @@ from harness.gpu.clock import modelling
 from harness.gpu.memory import with_capacity
 from harness.models import build_model
 from smartpad_plugin import ModelSupport, attach
-from smartpad_plugin.models import cross_entropy
+from smartpad_plugin.models.loss import cross_entropy
+from smartpad_plugin.passes.build import Targets
 from smartpad_plugin.patching import around
-from smartpad_plugin.step.passes import Targets
 
 pytestmark = pytest.mark.simulated
 

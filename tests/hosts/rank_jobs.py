@@ -18,12 +18,12 @@ from harness.hosts import HOST, Job
 from harness.models import changing, no_dropout
 from harness.ranks import ROOT
 from smartpad_plugin import ConfigError, read_only
-from smartpad_plugin.models.objective import Pairs
+from smartpad_plugin.device.ranks import from_every_rank
+from smartpad_plugin.models.loss.objective import Pairs
 from smartpad_plugin.models.parts import unwrap_model
+from smartpad_plugin.probe.model_checks import Probe
+from smartpad_plugin.probe.rehearsal import Rehearsal
 from smartpad_plugin.trainer.steps.pass_builder import PassBuilder
-from smartpad_plugin.verify.probe import Probe
-from smartpad_plugin.verify.ranks import from_every_rank
-from smartpad_plugin.verify.rehearsal import Rehearsal
 
 CAUSE = "this GPU is out of order"
 
@@ -90,7 +90,7 @@ class DisabledOnRankOne:
 
     def run(self):
         try:
-            with mock.patch("smartpad_plugin.verify.agreement.SHORT_WAIT", 2):
+            with mock.patch("smartpad_plugin.trainer.agreement.SHORT_WAIT", 2):
                 return replace(self.job, stock=dist.get_rank() == 1).run()
         except ConfigError as error:
             raise SystemExit(str(error)) from None
@@ -153,7 +153,7 @@ class FailsInProbe:
             trainer.model.model.layers[0].mlp.register_forward_hook(read_only(fail))
 
         with ExitStack() as stack:
-            for target, value in (("smartpad_plugin.verify.ranks.WAIT_FOR_PEERS", 2), *self.patches):
+            for target, value in (("smartpad_plugin.probe.ranks.WAIT_FOR_PEERS", 2), *self.patches):
                 stack.enter_context(mock.patch(target, value))
             return self.job.run(prepare)
 
@@ -211,7 +211,7 @@ class Float8AllGather:
         def as_it_is(layer, states):
             return torch.nn.functional.linear(states, layer.weight, layer.bias)
 
-        control = mock.patch("smartpad_plugin.verify.undisturbed._without_fp8", as_it_is)
+        control = mock.patch("smartpad_plugin.probe.undisturbed._without_fp8", as_it_is)
         with cuda_shape_rule(), nullcontext() if self.dequantises else control:
             record = Fsdp2(self.job).run(convert)
         assert gathered == {"Float8TrainingTensor"}
@@ -281,7 +281,7 @@ class WithoutExchange:
             return attend(*(each.repeat(1, 1, group.degree, 1) for each in states)).chunk(group.degree, 1)[group.rank]
 
         with (
-            mock.patch("smartpad_plugin.models.attention.attend_across", alone),
+            mock.patch("smartpad_plugin.models.attention.interface.attend_across", alone),
             mock.patch.object(Rehearsal, "check", return_value=None) if self.unnoticed else nullcontext(),
         ):
             return self.job.run()

@@ -14,10 +14,10 @@ from transformers.models.llama.modeling_llama import LlamaMLP
 
 from harness.hosts import HOST, saving_in_this_process
 from harness.watch import in_probe
+from smartpad_plugin.cli import worker
 from smartpad_plugin.cli.main import main
 from smartpad_plugin.plugins import create_manager
 from smartpad_plugin.trainer.steps.pass_builder import PassBuilder
-from smartpad_plugin.trial import worker
 from smartpad_plugin.trial.driver import driver_for
 
 PRECISIONS = pytest.mark.parametrize("precision", ["float32", "bf16"])
@@ -47,7 +47,7 @@ def compare(monkeypatch, tmp_path):
         assert result.exit_code < 2, result.stderr
         return result.exit_code, json.loads((tmp_path / "compare.json").read_text())
 
-    monkeypatch.setattr("smartpad_plugin.trial.comparison.run_task", train_here)
+    monkeypatch.setattr("smartpad_plugin.compare.comparison.run_task", train_here)
     return run
 
 
@@ -80,7 +80,7 @@ def test_both_sides_count_the_same_labels(compare, job, name):
 
 
 def test_the_control_with_dropout_left_on_differs(compare, job, monkeypatch):
-    monkeypatch.setattr("smartpad_plugin.trial.recorder.turn_dropout_off", lambda _: None)
+    monkeypatch.setattr("smartpad_plugin.compare.recorder.turn_dropout_off", lambda _: None)
     assert compare(with_dropout(job))[0] == 1
 
 

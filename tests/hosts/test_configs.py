@@ -19,7 +19,7 @@ from harness.hosts import HOST
 from harness.models import save_model
 from harness.ranks import ROOT, run_on_ranks
 from smartpad_plugin.config.launch import environment_of
-from smartpad_plugin.trainer.precision import fp8_layers
+from smartpad_plugin.inspection.precision import fp8_layers
 from tests.hosts.rank_jobs import FromFile, MeshOnCpu
 from tests.hosts.ulysses import TrainerScript
 

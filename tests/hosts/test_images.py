@@ -14,7 +14,7 @@ from harness.hosts import HOST
 from harness.memory import Peak
 from harness.vision import save_conversations
 from smartpad_plugin.patching import around
-from smartpad_plugin.step.media import Media, Parts, with_parts_joined
+from smartpad_plugin.samples.media import Media, Parts, with_parts_joined
 from tests.hosts.rank_jobs import WithFlash
 
 pytestmark = pytest.mark.usefixtures("reference_kernels")

@@ -12,7 +12,7 @@ from harness.compare import assert_same_training, samples_in
 from harness.families import TEMPLATES, save_family
 from harness.hosts import HOST
 from harness.ranks import run_on_ranks
-from smartpad_plugin.verify.packs import IN_PART
+from smartpad_plugin.probe.pack_checks import IN_PART
 from tests.hosts.pack_jobs import FORMATS, Packing, assert_laid_out, standing_in_for_fla
 from tests.trainer.trl_jobs import PACKS, TrlPacks
 

@@ -20,7 +20,7 @@ WRAPPERS = ("ddp", "fsdp2", "zero3")
 STOPPED, OTHER = ("zero3", "fsdp2") if HOST == "axolotl" else ("fsdp2", "zero3")
 SAID = f"on rank 1, the probe failed (RuntimeError: {CAUSE})"
 STOPS = f"{SAID}, and the other ranks cannot go on without it"
-SHORT_WAIT = ("smartpad_plugin.verify.ranks.WAIT_FOR_INDEPENDENT_PEERS", 20)
+SHORT_WAIT = ("smartpad_plugin.probe.ranks.WAIT_FOR_INDEPENDENT_PEERS", 20)
 
 
 @pytest.fixture(scope="module")
@@ -108,7 +108,7 @@ def test_the_other_wrapper_ends_the_run_too(make, tmp_path):
 
 @pytest.mark.sweep
 def test_the_control_that_swallows_the_error_aborts_or_hangs_without_the_cause(make, tmp_path):
-    patches = (("smartpad_plugin.verify.ranks.Ranks.agreed", swallowing),)
+    patches = (("smartpad_plugin.probe.ranks.Ranks.agreed", swallowing),)
     try:
         ended = run_on_ranks({}, tmp_path, fatal=FailsInProbe(make(OTHER), (1,), patches=patches), seconds=90)
     except subprocess.TimeoutExpired:

@@ -10,7 +10,7 @@ from harness.engine import standing_in_for_the_engine
 from harness.fp8 import MISALIGNED, cuda_shape_rule
 from harness.models import save_model
 from smartpad_plugin import ConfigError
-from smartpad_plugin.trainer.precision import fp8_layers
+from smartpad_plugin.inspection.precision import fp8_layers
 
 ENGINE = {"fp8_backend": "te"}
 STAGES = {

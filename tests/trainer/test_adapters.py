@@ -8,7 +8,7 @@ import torch
 
 from harness.compare import assert_same_training
 from harness.models import build_model
-from smartpad_plugin.models import adapters
+from smartpad_plugin.inspection import adapters
 
 ON = {"task_type": "CAUSAL_LM", "target_modules": ["q_proj", "v_proj"]}
 READ = {
@@ -70,7 +70,7 @@ def test_any_other_keeps_the_hosts_batches(both, name, bf16):
 
 
 def test_the_control_that_trusts_every_variant_trains_otherwise(both, monkeypatch):
-    monkeypatch.setattr("smartpad_plugin.verify.facts.unread_adapter", lambda _: None)
+    monkeypatch.setattr("smartpad_plugin.inspection.info.unread_adapter", lambda _: None)
     stock, ours, _ = both(with_a_variant, max_steps=2)
     with pytest.raises(AssertionError):
         assert_same_training(ours, stock)

@@ -16,10 +16,10 @@ from harness.flash import FLASH, attend_between, standing_in_for_flash
 from harness.models import build_model
 from harness.watch import in_probe
 from smartpad_plugin import attach
-from smartpad_plugin.models import varlen
-from smartpad_plugin.models.bucketed import Buckets, takes_grouped_keys
-from smartpad_plugin.step.spans import Spans
-from smartpad_plugin.step.trie import build_trie
+from smartpad_plugin.models.attention import varlen
+from smartpad_plugin.models.attention.bucketed import Buckets, takes_grouped_keys
+from smartpad_plugin.passes.spans import Spans
+from smartpad_plugin.samples.trie import build_trie
 
 CPU = torch.device("cpu")
 
@@ -43,8 +43,8 @@ def sdpa_calls(monkeypatch):
 def test_sdpa_gets_a_few_batches_that_its_efficient_kernel_takes(trainer, samples, sdpa_calls, monkeypatch, compiled):
     """On a GPU, that kernel refuses grouped keys, and the one that is left keeps every score."""
     assert not takes_grouped_keys(torch.device("cuda"))
-    for module in ("attention", "compiled"):
-        monkeypatch.setattr(f"smartpad_plugin.models.{module}.takes_grouped_keys", lambda _: False)
+    for module in ("interface", "compiled"):
+        monkeypatch.setattr(f"smartpad_plugin.models.attention.{module}.takes_grouped_keys", lambda _: False)
     step = {"per_device_train_batch_size": 32, "gradient_accumulation_steps": 1, "max_steps": 1}
     data, options = samples(32, 20, 200), {"torch_compile": True, "torch_compile_backend": "eager"} if compiled else {}
     ours = trainer(build_model(num_hidden_layers=1), data, **step, **options)

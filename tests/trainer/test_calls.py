@@ -165,9 +165,9 @@ def test_a_loss_that_reads_padding_stops_before_the_optimizer_steps(trainer, cls
 
 @pytest.mark.parametrize("cls", [ReadsAllLater, ReadsDetached])
 def test_the_controls_without_the_checks_train_otherwise(both, monkeypatch, cls):
-    monkeypatch.setattr("smartpad_plugin.verify.calls.GradientWatch.check", lambda *_: None)
-    monkeypatch.setattr("smartpad_plugin.verify.calls.PaddingInvarianceCheck._differs", lambda *_: False)
-    monkeypatch.setattr("smartpad_plugin.verify.calls._TOLERANCES", (1e9, 1e9))
+    monkeypatch.setattr("smartpad_plugin.probe.loss_checks.GradientWatch.check", lambda *_: None)
+    monkeypatch.setattr("smartpad_plugin.probe.loss_checks.PaddingInvarianceCheck._differs", lambda *_: False)
+    monkeypatch.setattr("smartpad_plugin.probe.loss_checks._TOLERANCES", (1e9, 1e9))
     stock, ours, _ = both(settings=FLATTEN, cls=cls, max_steps=6)
     with pytest.raises(AssertionError, match="loss"):
         assert_same_training(ours, stock)

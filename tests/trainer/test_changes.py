@@ -13,8 +13,8 @@ from transformers.trainer_pt_utils import LabelSmoother
 from harness.compare import assert_same_training
 from harness.models import build_model, changing
 from smartpad_plugin import attach
-from smartpad_plugin.verify.changes import Changes
-from smartpad_plugin.verify.checks import Checks
+from smartpad_plugin.inspection.changes import Changes
+from smartpad_plugin.probe.probe import Checks
 
 
 def centre(output):

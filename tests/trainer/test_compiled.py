@@ -9,7 +9,7 @@ from harness.compare import assert_same_training
 from harness.graphs import counting_graphs
 from harness.models import build_model
 from smartpad_plugin import attach
-from smartpad_plugin.models import compiled
+from smartpad_plugin.models.attention import compiled
 
 COMPILED = {"torch_compile": True, "torch_compile_backend": "aot_eager"}
 WINDOWED = partial(build_model, "mistral", sliding_window=9, num_hidden_layers=1)

@@ -14,10 +14,10 @@ from harness.models import build_model, changing
 from harness.shrink import tiny_model
 from smartpad_plugin import RunFacts, Settings, attach
 from smartpad_plugin.config.model import shape_from_config
+from smartpad_plugin.estimate.expect import expected_decision
 from smartpad_plugin.models.mixers import MOST_CALLS, in_rows
+from smartpad_plugin.passes.spans import Spans
 from smartpad_plugin.plugins import create_manager
-from smartpad_plugin.step.spans import Spans
-from smartpad_plugin.trial.expect import expected_decision
 
 pytestmark = pytest.mark.usefixtures("reference_kernels")
 HYBRID = partial(build_model, "lfm2", layer_types=["conv", "full_attention"], block_auto_adjust_ff_dim=False)
@@ -108,7 +108,7 @@ def delta_net(monkeypatch):
     """Makes Qwen3-Next. fla and causal-conv1d need a GPU: functions with their arguments stand in for them."""
     code, rows = import_module("transformers.models.qwen3_next.modeling_qwen3_next"), []
     rule = code.torch_chunk_gated_delta_rule
-    monkeypatch.setattr("smartpad_plugin.verify.checks.has_state_kernels", lambda _: True)
+    monkeypatch.setattr("smartpad_plugin.probe.probe.has_state_kernels", lambda _: True)
 
     def build(heeds):
         def convolve(x, weight, bias=None, activation=None, seq_idx=None, **_):

@@ -13,11 +13,11 @@ from harness.compare import assert_same_training
 from harness.fp8 import cuda_shape_rule
 from harness.models import as_class, build_model, changing
 from smartpad_plugin import ConfigError, ModelSupport, attach, read_only
-from smartpad_plugin.models import cross_entropy
-from smartpad_plugin.models.output import loss_in_chunks
+from smartpad_plugin.models.loss import cross_entropy
+from smartpad_plugin.models.loss.output_layer import loss_in_chunks
 from smartpad_plugin.models.parts import unwrap_model
+from smartpad_plugin.passes.build import Targets
 from smartpad_plugin.plugins import create_manager
-from smartpad_plugin.step.passes import Targets
 
 LARGE_LOGITS = {"initializer_range": 0.3, "tie_word_embeddings": False}
 

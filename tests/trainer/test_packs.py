@@ -13,8 +13,9 @@ from harness.small_gpu import noting_plans
 from smartpad_plugin import ConfigError, SmartPadCollator, attach
 from smartpad_plugin.data.collation.align import align_batch
 from smartpad_plugin.planning.rounding import Rounding
-from smartpad_plugin.step.packs import PackReader, form_of, with_dense_mask_read
-from smartpad_plugin.step.samples import Unsuitable, take_samples
+from smartpad_plugin.samples.packs import PackReader, form_of, with_dense_mask_read
+from smartpad_plugin.samples.rows import take_samples
+from smartpad_plugin.samples.samples import Unsuitable
 from smartpad_plugin.trainer.attach import attachment_of
 
 FLATTENING = {"data_collator": DataCollatorWithFlattening()}

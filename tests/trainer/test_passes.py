@@ -87,7 +87,7 @@ def test_an_optimizer_that_steps_in_the_backward_pass_keeps_its_micro_batches(tr
         train({"tokens_per_pass": 512})
     with pytest.raises(ConfigError, match="within each backward pass"):
         attach(trainer(optim="adalomo").trainer, tokens_per_pass=512)
-    monkeypatch.setattr("smartpad_plugin.verify.facts.updates_in_backward", lambda _: False)
+    monkeypatch.setattr("smartpad_plugin.inspection.info.updates_in_backward", lambda _: False)
     monkeypatch.setattr("smartpad_plugin.models.hooks._is_the_users", lambda _: False)
     with pytest.raises(AssertionError, match="loss"):
         assert_same_training(train({}), stock)

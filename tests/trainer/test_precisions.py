@@ -18,9 +18,9 @@ from harness.compare import assert_close_in_bf16
 from harness.engine import standing_in_for_the_engine
 from harness.fp8 import cuda_shape_rule, to_float8
 from harness.models import build_model
-from smartpad_plugin.models import cross_entropy
-from smartpad_plugin.models.output import loss_in_chunks
-from smartpad_plugin.trainer.precision import fp8_layers
+from smartpad_plugin.inspection.precision import fp8_layers
+from smartpad_plugin.models.loss import cross_entropy
+from smartpad_plugin.models.loss.output_layer import loss_in_chunks
 
 SHAPE = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 4, "num_key_value_heads": 2}
 
@@ -92,7 +92,9 @@ def test_the_product_under_cudas_shape_rule_is_the_float8_kernels(recipe):
 
 
 def test_the_control_that_recomputes_the_engines_output_layer_fails(in_fp8, monkeypatch):
-    monkeypatch.setattr("smartpad_plugin.models.objective.loss_in_chunks", lambda *given: loss_in_chunks(*given[:3]))
+    monkeypatch.setattr(
+        "smartpad_plugin.models.loss.objective.loss_in_chunks", lambda *given: loss_in_chunks(*given[:3])
+    )
     with pytest.raises((CheckpointError, RuntimeError)):
         in_fp8("TE")
 

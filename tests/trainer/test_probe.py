@@ -16,8 +16,8 @@ from transformers import (
 from harness.compare import assert_same_training, samples_in
 from harness.models import TINY, as_class, build_model, changing
 from smartpad_plugin import ConfigError, Loss, attach
+from smartpad_plugin.probe import model_checks as probe
 from smartpad_plugin.trainer.attachment import Attachment
-from smartpad_plugin.verify import probe
 
 
 def first_step(record, **settings):
@@ -124,7 +124,7 @@ def test_under_a_mean_for_each_micro_batch_samples_move_with_their_weight(
     assert samples_in(ours.batches) != samples_in(stock.batches)
     assert_same_training(ours, stock)
 
-    monkeypatch.setattr("smartpad_plugin.verify.probe.Probe._reduction", lambda *_: "sum")
+    monkeypatch.setattr("smartpad_plugin.probe.model_checks.Probe._reduction", lambda *_: "sum")
     blind()
     stock, ours, _ = both(partial(as_class, IgnoresTheCount), settings)
     with pytest.raises(AssertionError):
@@ -184,7 +184,7 @@ def test_experts_that_round_by_their_load_are_flattened(trainer, monkeypatch, sa
 
     block.forward = by_load
     if not same_first_token:
-        monkeypatch.setattr("smartpad_plugin.verify.checks.probe_samples", with_another_first_token)
+        monkeypatch.setattr("smartpad_plugin.probe.probe.probe_samples", with_another_first_token)
     ours = trainer(model, bf16=True, max_steps=1)
     attach(ours.trainer)
     ours.trainer.train()

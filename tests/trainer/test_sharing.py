@@ -16,13 +16,13 @@ from harness.fp8 import cuda_shape_rule, to_float8
 from harness.models import build_model
 from smartpad_plugin import ConfigError, attach
 from smartpad_plugin.hooktypes import ModelSupport
-from smartpad_plugin.models.objective import Tokens
+from smartpad_plugin.models.loss.objective import Tokens
 from smartpad_plugin.models.runner import Models, run_pass
+from smartpad_plugin.passes.build import build_pass
+from smartpad_plugin.passes.spans import pick
 from smartpad_plugin.planning.rounding import Rounding
+from smartpad_plugin.samples.rows import take_samples
 from smartpad_plugin.step.layout import StepLayout
-from smartpad_plugin.step.passes import build_pass
-from smartpad_plugin.step.samples import take_samples
-from smartpad_plugin.step.spans import pick
 
 SAMPLE = st.lists(st.tuples(st.sampled_from([5, 6]), st.sampled_from([-100, 5, 6, 7])), min_size=1, max_size=9)
 
@@ -145,7 +145,7 @@ def test_the_probe_finds_branches_that_see_each_other(both, prompted, said, join
 
 
 def test_the_probe_finds_a_start_that_gets_no_gradient_from_its_branches(both, prompted, said, monkeypatch):
-    monkeypatch.setattr("smartpad_plugin.models.bucketed.pick", lambda lines, index: lines.detach()[index])
+    monkeypatch.setattr("smartpad_plugin.models.attention.bucketed.pick", lambda lines, index: lines.detach()[index])
     stock, ours, line = both(data=prompted())
     assert "batching = flatten" in line
     assert any("share_prefixes = false: in the probe, the gradient changed" in each for each in said)

@@ -5,7 +5,7 @@ import torch
 
 from harness.compare import assert_same_training
 from harness.models import as_class, build_model
-from smartpad_plugin.models import token_loss
+from smartpad_plugin.models.loss import token_loss
 
 SMOOTHED = {"label_smoothing_factor": 0.2}
 
@@ -32,7 +32,7 @@ def test_the_control_whose_labels_weigh_alike_fails(both, monkeypatch, blind):
         return token_loss.weighted(loss_of, targets, *args, **options)
 
     blind()
-    monkeypatch.setattr("smartpad_plugin.models.objective.weighted", alike)
+    monkeypatch.setattr("smartpad_plugin.models.loss.objective.weighted", alike)
     stock, ours, _ = both(averaging, {"tokens_per_pass": 4096}, **SMOOTHED)
     with pytest.raises(AssertionError):
         assert_same_training(ours, stock)

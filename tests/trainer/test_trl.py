@@ -14,7 +14,7 @@ from harness.fp8 import MISALIGNED, cuda_shape_rule, to_float8
 from harness.metrics import changed_metrics, listed_in_docs
 from harness.watch import Record, in_probe
 from smartpad_plugin import attach, read_only
-from smartpad_plugin.models.objective import Pairs
+from smartpad_plugin.models.loss.objective import Pairs
 from tests.trainer.trl_jobs import OLD_TRL, PACKS, TrlPacks, build_trainer
 
 KINDS = pytest.mark.parametrize("kind", ["sft", "dpo"])

@@ -12,7 +12,7 @@ from typing import Any, overload
 import numpy as np
 from numpy.typing import NDArray
 
-from ...arrays import Ints, positive, to_lengths
+from ...arrays import Ints, positive, ranges, to_lengths
 
 Indices = NDArray[np.integer[Any]]
 
@@ -147,10 +147,3 @@ def _arrange(order: Indices, moves: Ints, names: Ints) -> Packs:
         starts = offsets[names[ranges(first, used)]] + held.repeat(used)
         indices[ranges(starts, each.repeat(used))] = order[taken[low] : taken[high]]
     return Packs(indices, offsets)
-
-
-def ranges(starts: Ints, counts: Ints) -> Ints:
-    """`counts[i]` consecutive numbers from each `starts[i]`, joined."""
-    joined: Ints = (starts - (counts.cumsum() - counts)).repeat(counts)
-    joined += np.arange(len(joined))
-    return joined

@@ -4,8 +4,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ...arrays import Ints
-from .bfd import pack, ranges
+from ...arrays import Ints, ranges
+from .bfd import pack
 
 Piece = tuple[int, int, int]
 

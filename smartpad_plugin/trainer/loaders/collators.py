@@ -10,9 +10,9 @@ from ...data.collation.formats import BatchFormat
 from ...data.randomness import same_random_state
 from ...errors import ConfigError
 from ...patching import patch_attr
-from ...verify.checks import Checks
+from ...probe.probe import Checks
 from ..attachment import Attachment
-from ..samples import first_samples, unknown_collator
+from ..first_samples import first_samples, unknown_collator
 
 _ATTRIBUTES = ("data_collator", "eval_data_collator")
 _RELABELLED = "the pad token is EOS, which the host's collator would mask by id. Every real EOS keeps its label."

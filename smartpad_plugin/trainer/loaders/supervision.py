@@ -7,7 +7,7 @@ import torch
 
 from ...config.facts import RunFacts
 from ...data.collation.fields import IGNORE_INDEX, text_tokenizer
-from ...step.fetch import fetch
+from ...samples.fetch import fetch
 from ..attachment import Attachment
 
 _ROWS = 16

@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
+from ...passes.build import Pass
 from ...step.budget import Budget, Speed, after_step, can_grow
-from ...step.passes import Pass
 from .planning import MemoryPlan
 
 

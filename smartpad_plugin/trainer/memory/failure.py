@@ -6,7 +6,7 @@ import torch
 
 from ...config.facts import RunFacts
 from ...errors import SmartPadError
-from ...step.passes import Pass
+from ...passes.build import Pass
 
 
 class DoesNotFit(SmartPadError, torch.cuda.OutOfMemoryError):

@@ -9,16 +9,16 @@ import numpy as np
 
 from ...config.facts import RunFacts
 from ...device.memory import DeviceMemory, is_out_of_memory
+from ...device.ranks import all_reduce_max
 from ...models.calls import Calls
 from ...models.checkpoints import Layers
 from ...models.loads import load_of_batch, load_of_calls
 from ...models.parts import text_config, unwrap_model
+from ...passes.build import Pass
+from ...probe.findings import Ruling
 from ...run import Run
 from ...step.budget import FILLS_A_GPU
-from ...step.exchange import all_reduce_max
 from ...step.memory import MOST_READINGS, Bytes, Load, MemoryModel, Reading, most_kept, peaks_by_kept
-from ...step.passes import Pass
-from ...verify.findings import Ruling
 from .. import bridge
 from .failure import Shape, does_not_fit, shape_of
 from .gauges import Timeline, held_by

@@ -14,8 +14,8 @@ import torch
 from ...data.collation.align import align_batch
 from ...data.collation.formats import per_token, plain_mask
 from ...models.parts import unwrap_model
+from ...passes.build import Pass
 from ...planning.rounding import Rounding
-from ...step.passes import Pass
 from ..attachment import Attachment
 
 _MODELS = ("model_wrapped", "model", "ref_model", "reward_model")

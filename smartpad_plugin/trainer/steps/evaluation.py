@@ -16,14 +16,14 @@ from accelerate.utils.memory import clear_device_cache
 from ...data.collation.fields import IGNORE_INDEX
 from ...data.packing.datasets import gives_packs
 from ...device.memory import is_out_of_memory
+from ...device.ranks import all_reduce_max
+from ...inspection.loss import step_methods
 from ...origins import methods_of, overrides
+from ...passes.build import Pass
 from ...patching import patch_attr
 from ...private.of_trainers import COUNT_LABELS
-from ...step.exchange import all_reduce_max
-from ...step.passes import Pass
+from ...samples.samples import Samples
 from ...step.plan import Limits
-from ...step.samples import Samples
-from ...verify.loss import step_methods
 from .. import bridge
 from ..attachment import Attachment
 from .alignment import aligning, as_the_host

@@ -12,9 +12,10 @@ from accelerate.utils.memory import clear_device_cache
 from torch import Tensor, nn
 
 from ...device.memory import is_out_of_memory
-from ...step.exchange import all_reduce_max, gather_samples
-from ...step.passes import Pass
-from ...step.samples import Samples
+from ...device.ranks import all_reduce_max
+from ...passes.build import Pass
+from ...samples.samples import Samples
+from ...step.exchange import gather_samples
 from .. import bridge
 from ..attachment import Attachment
 from .alignment import aligning, as_the_host

@@ -6,19 +6,19 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from ...data.packing.collator import PACK_FIELDS
+from ...device.ranks import all_reduce_max
 from ...errors import ConfigError
 from ...models.loads import load_of_pass
-from ...models.objective import Objective, Reader
+from ...models.loss.objective import Objective, Reader
 from ...models.runner import Compute, Models, run_pass
+from ...passes.build import Pass, build_pass
+from ...passes.shards import SequenceGroup
 from ...planning.decision import Decision
-from ...step.exchange import all_reduce_max
-from ...step.fetch import fetch
+from ...samples.fetch import fetch
+from ...samples.packs import PackReader, with_dense_mask_read
+from ...samples.samples import Samples, Unsuitable
 from ...step.layout import PassPlan, StepLayout
-from ...step.packs import PackReader, with_dense_mask_read
-from ...step.passes import Pass, build_pass
 from ...step.plan import Limits, Pool, StepPlan, plan_step
-from ...step.samples import Samples, Unsuitable
-from ...step.shards import SequenceGroup
 from ..attachment import Attachment
 
 _SHRINKAGE = 0.75

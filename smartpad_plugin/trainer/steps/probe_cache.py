@@ -6,25 +6,25 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
+from ...device.ranks import all_reduce_max, from_every_rank
 from ...hooktypes import ModelSupport
-from ...models.objective import Reader
+from ...models.attention.ulysses import start_deepspeed
+from ...models.loss.objective import Reader
 from ...models.parts import is_sharded, models_of, text_config
-from ...models.ulysses import start_deepspeed
+from ...passes.shards import SequenceGroup
 from ...planning.decision import Decision
 from ...planning.packing import attend_to_each_other
 from ...planning.reach import scales_with_rows, unprobed
-from ...step.exchange import all_reduce_max
-from ...step.fetch import fetch
-from ...step.media import Blanks
-from ...step.media_reader import MultimodalReader
-from ...step.packs import Form, PackReader, forms_of, with_dense_mask_read
+from ...probe.findings import Findings
+from ...probe.probe import Checks
+from ...samples.fetch import fetch
+from ...samples.media import Blanks
+from ...samples.media_reader import MultimodalReader
+from ...samples.packs import Form, PackReader, forms_of, with_dense_mask_read
+from ...samples.rows import take_samples
+from ...samples.samples import OddRows, Samples, Unsuitable
+from ...samples.sides import has_sides
 from ...step.plan import layout_of
-from ...step.samples import OddRows, Samples, Unsuitable, take_samples
-from ...step.shards import SequenceGroup
-from ...step.sides import has_sides
-from ...verify.checks import Checks
-from ...verify.findings import Findings
-from ...verify.ranks import from_every_rank
 from ..attachment import Attachment
 from ..lengths import sizes_for_compiler
 from .pass_builder import PassBuilder

@@ -9,19 +9,19 @@ from typing import Any
 import numpy as np
 import torch
 
+from ...device.ranks import from_every_rank
 from ...models.parts import text_config, unwrap_model
+from ...passes.build import build_pass
 from ...patching import shadow_attr
+from ...probe.findings import Findings
+from ...probe.made_up import cut_from
+from ...probe.pack_checks import IN_PART, Neighbours
+from ...probe.probe import Checks
+from ...probe.rehearsal import Rehearsal, as_it_is
+from ...samples.packs import Form, PackReader
+from ...samples.samples import Samples
+from ...samples.sides import by_side
 from ...step.layout import PassPlan
-from ...step.made_up import cut_from
-from ...step.packs import Form, PackReader
-from ...step.passes import build_pass
-from ...step.samples import Samples
-from ...step.sides import by_side
-from ...verify.checks import Checks
-from ...verify.findings import Findings
-from ...verify.packs import IN_PART, Neighbours
-from ...verify.ranks import from_every_rank
-from ...verify.rehearsal import Rehearsal, as_it_is
 from .. import bridge
 from .pass_builder import PassBuilder
 

@@ -7,21 +7,21 @@ from typing import Any
 
 import torch
 
+from ...device.ranks import all_reduce_max
+from ...inspection.info import offloads
+from ...inspection.loss import loss_methods
 from ...models.calls import Calls
-from ...models.output import fused_on_labelled
+from ...models.loss.output_layer import fused_on_labelled
 from ...models.parts import unwrap_model
 from ...origins import is_unrecognised, overrides
+from ...passes.build import targets_of
+from ...passes.within_call import LEAST_SAVING, labels_follow_padding
 from ...patching import patch_attr, wrap_method
 from ...planning.decision import Change, Decision
 from ...planning.step_rules import UNVOUCHED
 from ...private.of_trainers import SCORE_ROWS
-from ...step.calls import LEAST_SAVING, labels_follow_padding
-from ...step.exchange import all_reduce_max
-from ...step.fetch import fetch
-from ...step.passes import targets_of
-from ...verify.calls import GradientWatch, PaddingInvarianceCheck, reads_padding
-from ...verify.facts import offloads
-from ...verify.loss import loss_methods
+from ...probe.loss_checks import GradientWatch, PaddingInvarianceCheck, reads_padding
+from ...samples.fetch import fetch
 from .. import bridge
 from ..attachment import Attachment
 

@@ -1,0 +1,130 @@
+"""Records a host's training from the outside, in the same way with and without smartpad."""
+
+import math
+import resource
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import asdict
+from typing import Any
+
+import torch
+from transformers import Trainer, TrainerCallback, set_seed
+
+from ..data.collation.fields import pad_id_of, text_tokenizer
+from ..device.memory import DeviceMemory
+from ..errors import ConfigError
+from ..inspection.precision import fp8_layers
+from ..patching import around
+from ..probe.undisturbed import turn_dropout_off
+from ..report.counts import Counts
+from ..trainer.attach import attachment_of
+from ..trainer.counter import TokenCounter
+
+_PACE_WIDTH, _PACE_SECONDS = 256, 0.1
+
+
+class _Finished(BaseException):
+    """Ends the host before it saves the model. Hosts catch and handle any `Exception`."""
+
+
+class _Recorder(TrainerCallback):
+    def __init__(self) -> None:
+        self.steps: list[dict[str, Any]] = []
+        self.setup: dict[str, Any] = {}
+        self._counted = Counts()
+        self._peaks = [0]
+
+    def follow(self, trainer: Any) -> None:
+        self._trainer = trainer
+        if attachment := attachment_of(trainer):
+            self._counter = attachment.counter
+        else:
+            pad_id = pad_id_of(None, text_tokenizer(trainer.processing_class))
+            self._counter = TokenCounter(trainer, pad_id, bool(trainer.args.torch_compile))
+            around(trainer, "training_step", self._count)
+        for callback in list(trainer.callback_handler.callbacks):
+            if any(cls.__module__.startswith("transformers.integrations") for cls in type(callback).__mro__):
+                trainer.remove_callback(callback)  # These report to services.
+        trainer.add_callback(self)
+        for model in filter(None, (trainer.model, getattr(trainer, "ref_model", None))):
+            turn_dropout_off(model)  # Two layouts would draw other masks.
+
+    def _count(self, training_step: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        with self._counter.counting_batch(inputs):
+            return training_step(model, inputs, *args, **kwargs)
+
+    def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
+        self._start = time.perf_counter()
+
+    def on_step_end(self, args: Any, *rest: Any, **kwargs: Any) -> None:
+        before, self._counted = self._counted, self._counter.total()
+        counts, end = self._counted - before, time.perf_counter()
+        step = {"seconds": end - self._start, "loss": None, "grad_norm": None, **asdict(counts), **_pace(args.device)}
+        self.steps.append(step)
+        if memory := DeviceMemory.of(args.device):  # Axolotl resets the peak whenever it logs.
+            self._peaks.append(memory.peak())
+        self._start += time.perf_counter() - end
+
+    def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **kwargs: Any) -> None:
+        if "loss" in logs and self.steps:  # JSON has no NaN.
+            given = {key: float(logs[key]) for key in ("loss", "grad_norm") if logs.get(key) is not None}
+            self.steps[-1] |= {key: value for key, value in given.items() if math.isfinite(value)}
+
+    def on_train_end(self, args: Any, *rest: Any, **kwargs: Any) -> None:
+        attachment, memory = attachment_of(self._trainer), DeviceMemory.of(args.device)
+        resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        self.setup = {
+            "device": memory.name if memory else args.device.type.upper(),
+            "peak_memory_bytes": max(self._peaks) if memory else resident,
+            "batching": attachment and ("packing" if attachment.run.settings.packing else attachment.decision.layout),
+            "pad_to_multiple_of": attachment and attachment.plan.pad_to_multiple_of,
+            "precision": _precision(self._trainer),
+            "mends": attachment.run.log.fixes if attachment else [],  # The key is part of `compare.json`.
+        }
+        raise _Finished
+
+
+def _precision(trainer: Any) -> str:
+    """The coarsest that the model computes in."""
+    args, modules = trainer.args, list(trainer.model.modules())
+    kinds = {each.dtype for each in trainer.model.parameters()} | {vars(each).get("compute_dtype") for each in modules}
+    mixed = trainer.accelerator.mixed_precision
+    found = {
+        "fp8": any(fp8_layers(trainer.model)),
+        "int8": torch.int8 in kinds,  # It rounds the activations too.
+        "bf16": args.bf16 or mixed == "bf16" or torch.bfloat16 in kinds,
+        "fp16": args.fp16 or mixed == "fp16" or torch.float16 in kinds,
+        "tf32": args.device.type == "cuda" and args.tf32,
+    }
+    return next((name for name, is_used in found.items() if is_used), "float32")
+
+
+def _pace(device: torch.device) -> dict[str, float]:
+    """How often a fixed product runs in a second, and the share of that time in which this thread had no core."""
+    square, count = torch.ones(_PACE_WIDTH, _PACE_WIDTH, device=device), 0
+    (square @ square).sum().item()
+    start, own = time.perf_counter(), time.thread_time()
+    while (seconds := time.perf_counter() - start) < _PACE_SECONDS:
+        (square @ square).sum().item()
+        count += 1
+    return {"pace": count / seconds, "waiting": max(1 - (time.thread_time() - own) / seconds, 0)}
+
+
+def record_training(start_host: Callable[[], None]) -> dict[str, Any]:
+    """Patches Trainer for the rest of the process."""
+    recorder, original = _Recorder(), Trainer.train
+
+    def train(trainer: Any, *args: Any, **kwargs: Any) -> Any:
+        recorder.follow(trainer)
+        return original(trainer, *args, **kwargs)
+
+    Trainer.train = train
+    set_seed(0)  # Some hosts make adapters and new heads before they set their seed.
+    try:
+        start_host()
+    except _Finished:
+        if not recorder.steps:
+            raise ConfigError("the run took no step. Check that the data set has enough samples.") from None
+        return {**recorder.setup, "steps": recorder.steps}
+    raise ConfigError("this config trains no transformers.Trainer, so there is nothing to compare.")

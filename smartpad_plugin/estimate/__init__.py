@@ -1,0 +1,1 @@
+"""`smartpad plan`: predicts from a config, and from its data, what a run will gain."""

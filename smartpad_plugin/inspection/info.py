@@ -1,0 +1,137 @@
+"""Reads the facts for the table of rules from a live trainer and its models."""
+
+import inspect
+from collections.abc import Sequence
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+from accelerate.utils import compare_versions
+from transformers.loss import loss_utils
+
+from ..config.trainer import ModelFacts, TrainerFacts
+from ..hooktypes import ModelSupport
+from ..models import parts
+from ..models.checkpoints import Layers
+from ..models.hooks import Hook
+from ..origins import is_unrecognised, overrides
+from ..private.of_models import LOSS_FUNCTION, attention_of, declares_attention_interface
+from ..private.of_trainers import COUNT_LABELS
+from .adapters import adapter_configs, unread_adapter
+
+
+def read_trainer(trainer: Any, hooks: Sequence[Hook]) -> TrainerFacts:
+    """Return all but the loss, the models and the lengths."""
+    args, accelerator = trainer.args, trainer.accelerator
+    callbacks = [each for each in trainer.callback_handler.callbacks if overrides(each, "on_substep_end")]
+    observers = [f"`{type(each).__name__}.on_substep_end`" for each in callbacks]
+    observers += ["a replaced `accelerator.backward`"] * overrides(accelerator, "backward")
+    unknown = [hook for hook in hooks if not hook.only_watches]
+    observers += [f"the hook `{hook.name}` on a weight" for hook in unknown if hook.place == "weight"]
+    return TrainerFacts(
+        world_size=args.world_size,
+        neftune=bool(getattr(trainer, "neftune_noise_alpha", None)),
+        router_loss=bool(getattr(trainer, "aux_loss_enabled", False)),
+        data_parallel=args.n_gpu > 1,
+        tensor_parallel=trainer.get_tp_size() > 1,
+        other_parallelism=getattr(getattr(accelerator, "parallelism_config", None), "non_data_parallel_size", 1) > 1,
+        has_deepspeed=find_spec("deepspeed") is not None,
+        engine=trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled,
+        zero_2_offloads_at_once=args.gradient_accumulation_steps == 1 and _zero_2_offloads(trainer),
+        deepspeed_counts_passes=trainer.is_deepspeed_enabled and compare_versions("accelerate", "<", "1.8.0"),
+        offloads=offloads(trainer),
+        spread=trainer.is_model_parallel,
+        fp8_in_evaluation=getattr(parts.engine_recipe(accelerator), "use_autocast_during_eval", False),
+        updates_in_backward=updates_in_backward(trainer),
+        unknown_hook=next((hook.name for hook in unknown if hook.place != "weight"), None),
+        logit_hook=next((hook.name for hook in hooks if hook.place == "logits"), None),
+        sees_micro_batches=next(iter(observers), None),
+        counts_labels=f"the trainer's own `{COUNT_LABELS}`" if overrides(trainer, COUNT_LABELS) else None,
+    )
+
+
+def read_model(model: Any, support: ModelSupport, unprobed_backward: bool) -> ModelFacts:
+    if (own := parts.unwrap_model(model)) is None:
+        return ModelFacts(kind="not transformers")
+    adapters = adapter_configs(model)
+    if any(adapter.is_prompt_learning for adapter in adapters):
+        return ModelFacts(kind="prompt learning")
+    if own.config.is_encoder_decoder:
+        return ModelFacts(kind="encoder-decoder")
+    config, layer, classes = (
+        parts.text_config(model),
+        parts.output_layer(model),
+        set(map(type, own.get_decoder().modules())),
+    )
+    linear = getattr(getattr(layer, "forward", None), "__func__", None) is torch.nn.Linear.forward
+    head: Any = "unrecognised" if layer and overrides(layer, "forward") else "linear" if linear else "other"
+    kinds = getattr(config, "layer_types", None) or getattr(config, "layers_block_type", None)  # Some are not stored.
+    copied = {name: value for name, value in vars(own).items() if name == "router_aux_loss_coef"}
+    return ModelFacts(
+        config={**config.to_dict(), "layer_types": kinds, **copied},
+        support=support,
+        kind="pooling" if parts.pools(model) else "decoder",
+        attention=str(attention_of(config)),
+        output_layer="none" if layer is None else head,
+        attention_interface=declares_attention_interface(own)
+        or any(hasattr(inspect.getmodule(cls), "ALL_ATTENTION_FUNCTIONS") for cls in classes),
+        takes_positions="position_ids" in inspect.signature(type(own.base_model).forward).parameters,
+        recurrent=parts.is_recurrent(model),
+        batch_norm=any(issubclass(cls, torch.nn.BatchNorm1d | torch.nn.SyncBatchNorm) for cls in classes),
+        row_adapter=any(getattr(adapter, "alora_invocation_tokens", None) for adapter in adapters),
+        unread_adapter=unread_adapter(model),
+        zero_3=any(hasattr(weight, "ds_id") for weight in model.parameters()),
+        towers=bool(support.media),
+        checkpointing=Layers(model).kind,
+        can_checkpoint=own.supports_gradient_checkpointing,
+        unrecognised_code=None if support.known_forward else _unrecognised_code(model),
+        own_backward=_own_backward(model) if unprobed_backward else None,
+    )
+
+
+def identity_of(model: Any, support: ModelSupport) -> list[Any]:
+    """What the probe's findings depend on. Of the config only the flags: a callback may change a number often."""
+    if parts.unwrap_model(model) is None:
+        return []
+    config, adapters = parts.text_config(model), [vars(each).get("active_adapter") for each in parts.wrappers_of(model)]
+    flags = {name: value for name, value in vars(config).items() if type(value) is bool and name != "use_cache"}
+    layer = id(parts.output_layer(model)), support.logit_scale, support.logit_cap
+    return [id(model), adapters, flags, attention_of(config), layer]
+
+
+def updates_in_backward(trainer: Any) -> bool:
+    """LOMO, and the layer-wise forms of GaLore and APOLLO, which leave a dummy in the optimizer's place."""
+    optimizer = type(getattr(trainer.optimizer, "optimizer", trainer.optimizer)).__name__
+    named = str(getattr(trainer.args.optim, "value", trainer.args.optim))  # An evaluation may come before it exists.
+    return optimizer.endswith(("Lomo", "DummyOptimizer")) or named.endswith(("lomo", "layerwise"))
+
+
+def offloads(trainer: Any) -> bool:
+    return any(getattr(trainer.args, name, False) for name in ("activation_offloading", "layer_offloading"))
+
+
+def _zero_2_offloads(trainer: Any) -> bool:
+    if not trainer.is_deepspeed_enabled or (zero := trainer.accelerator.state.deepspeed_plugin).zero_stage == 3:
+        return False
+    offloads = zero.get_value("zero_optimization.offload_optimizer.device", "none") != "none"
+    return bool(offloads or zero.get_value("zero_optimization.cpu_offload"))
+
+
+def _unrecognised_code(model: Any) -> str | None:
+    """Of all that lies between the trainer and the layers. The layers themselves are left to the probe."""
+    own = parts.unwrap_model(model)
+    for module in (*parts.wrappers_of(model), own, own.base_model):
+        for name in (name for name in ("forward", "__call__") if overrides(module, name)):
+            return f"`{type(module).__name__}.{name}`"
+    listed = loss_utils.LOSS_MAPPING.get(getattr(own, "loss_type", None) or "ForCausalLM")
+    functions = vars(own).get(LOSS_FUNCTION, listed), loss_utils.fixed_cross_entropy
+    changed = overrides(own, "loss_function") or any(map(is_unrecognised, functions))
+    return f"`{type(own).__name__}.loss_function`" if changed else None
+
+
+def _own_backward(model: Any) -> str | None:
+    files = {inspect.getmodule(cls) for cls in set(map(type, model.modules())) if is_unrecognised(cls)}
+    for name, value in (item for file in files if file for item in vars(file).items()):
+        if isinstance(value, type) and issubclass(value, torch.autograd.Function) and is_unrecognised(value):
+            return name
+    return None

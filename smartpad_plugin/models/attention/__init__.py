@@ -1,0 +1,1 @@
+"""Attention that keeps the samples of a flat row apart."""

@@ -1,0 +1,1 @@
+"""Builds the tensors of a planned pass."""

@@ -1,0 +1,1 @@
+"""Reads a step's samples out of the host's micro-batches."""
