@@ -44,10 +44,10 @@ test: $(VENVS)/dev/.ready
 test-fast: lint test-core $(VENVS)/$(HOST)/.ready
 	$(VENVS)/$(HOST)/bin/pytest -q -m "not slow and not gpu" tests/trainer
 
-lint: $(VENVS)/dev/.ready
+lint: $(VENVS)/dev/.ready $(VENVS)/axolotl/.ready
 	$(DEV)/ruff check .
 	$(DEV)/ruff format --check .
-	$(DEV)/mypy
+	$(DEV)/mypy --python-executable $(VENVS)/axolotl/bin/python
 	$(DEV)/lint-imports
 
 test-core: $(VENVS)/dev/.ready

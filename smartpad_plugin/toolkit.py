@@ -138,8 +138,7 @@ def _real(lengths: Ints, side: str, max_length: int | None, multiple: int | None
             f"smartpad: sequence {lengths.argmax()} has {longest} items, but `max_length` is {max_length}. {remedy}"
         )
     columns = np.arange(_rounded(max_length or longest, multiple))
-    real: NDArray[np.bool_] = (columns[::-1] if _is_left(side) else columns) < lengths[:, None]
-    return real
+    return (columns[::-1] if _is_left(side) else columns) < lengths[:, None]
 
 
 def _rounded(width: int, multiple: int | None) -> int:
@@ -162,8 +161,7 @@ def _holds(batch: NDArray[Any], value: float, given: Any) -> NDArray[np.bool_]:
     """Where `batch` has `value`, as the number type of `given` stores it. NaN counts as equal to itself."""
     if batch.dtype.kind == "f":
         value = given.new_tensor(float(value)).item() if is_tensor(given) else batch.dtype.type(value)
-    found: NDArray[np.bool_] = np.isnan(batch) if np.isnan(value) else batch == value
-    return found
+    return np.isnan(batch) if np.isnan(value) else batch == value
 
 
 def _rows(name: str, value: Any) -> NDArray[Any]:

@@ -125,8 +125,7 @@ def _labels(data: Any, tokenizer: Any, lengths: Ints) -> Ints | None:
     if lengths.shape[1] == 1 or "prompt" not in next(iter(data), ()):
         return label_counts(data, len(lengths))
     prompts = np.fromiter((len(tokenizer(row["prompt"])["input_ids"]) for row in data), np.int64)
-    answers: Ints = (lengths - prompts[:, None]).clip(0).sum(axis=1)
-    return answers
+    return (lengths - prompts[:, None]).clip(0).sum(axis=1)
 
 
 def _pair_ids(data: Any, tokenizer: Any) -> Iterator[Sequence[int]]:

@@ -66,7 +66,8 @@ class _Recorder(TrainerCallback):
             self._peaks.append(memory.peak())
         self._start += time.perf_counter() - end
 
-    def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **kwargs: Any) -> None:
+    def on_log(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        logs = kwargs["logs"]
         if "loss" in logs and self.steps:  # JSON has no NaN.
             given = {key: float(logs[key]) for key in ("loss", "grad_norm") if logs.get(key) is not None}
             self.steps[-1] |= {key: value for key, value in given.items() if math.isfinite(value)}
@@ -119,7 +120,7 @@ def record_training(start_host: Callable[[], None]) -> dict[str, Any]:
         recorder.follow(trainer)
         return original(trainer, *args, **kwargs)
 
-    Trainer.train = train
+    Trainer.train = train  # type: ignore[method-assign, assignment]
     set_seed(0)  # Some hosts make adapters and new heads before they set their seed.
     try:
         start_host()

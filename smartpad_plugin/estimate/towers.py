@@ -61,5 +61,4 @@ def _support(config: Any) -> ModelSupport:
 
     with torch.device("meta"):
         model = AutoModelForImageTextToText.from_config(config)
-    support: ModelSupport = create_manager().hook.smartpad_model_support(model=model)
-    return support
+    return create_manager().hook.smartpad_model_support(model=model)

@@ -19,8 +19,7 @@ def batch_widths(lengths: Ints, rows: int, sorted_batches: int) -> Ints:
     epochs = -(-max(_SIMULATED_SAMPLES, step) // len(lengths))
     drawn = rng.permuted(np.tile(lengths, (epochs, 1)), axis=1).ravel()
     steps = drawn[: len(drawn) // step * step].reshape(-1, step)
-    widths: Ints = np.sort(steps).reshape(-1, rows).max(axis=1)
-    return widths
+    return np.sort(steps).reshape(-1, rows).max(axis=1)
 
 
 def choose_buckets(widths: Ints, longest: int, count: int, rounding: Rounding) -> tuple[int, ...]:

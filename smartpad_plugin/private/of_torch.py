@@ -24,8 +24,7 @@ FSDP_MARKS = ("_fsdp_flattened", "_is_flat_param")
 def hooks_of(module: nn.Module | None, kind: str) -> HookTable:
     """`kind` is `forward`, `forward_pre`, `backward` or `backward_pre`. None gives the hooks on all modules."""
     owner, prefix = (torch.nn.modules.module, "_global") if module is None else (module, "")
-    table: HookTable = getattr(owner, f"{prefix}_{kind}_hooks")
-    return table
+    return getattr(owner, f"{prefix}_{kind}_hooks")
 
 
 def hooks_of_weight(weight: Tensor) -> tuple[HookTable | None, HookTable | None]:
@@ -34,8 +33,7 @@ def hooks_of_weight(weight: Tensor) -> tuple[HookTable | None, HookTable | None]
 
 def children_of(module: nn.Module) -> dict[str, nn.Module | None]:
     """The module's own table, which shows later changes."""
-    children: dict[str, nn.Module | None] = module._modules
-    return children
+    return module._modules
 
 
 def own_weight(module: nn.Module) -> Tensor | None:

@@ -77,7 +77,8 @@ class Rehearsal:
         if not self.backward:
             return _Outcome(sum(float(run(self.loss_of)) * scale for run, scale in parts))
         outcomes = [run(partial(self._with_gradients, scale=scale)) for run, scale in parts]
-        return _Outcome(*map(sum, zip(*outcomes, strict=True)))
+        totals: list[Any] = [sum(values) for values in zip(*outcomes, strict=True)]
+        return _Outcome(*totals)
 
     def _with_gradients(self, inputs: dict[str, Any], scale: float) -> _Outcome:
         ids: list[torch.Tensor] = []
@@ -92,9 +93,9 @@ class Rehearsal:
 
         with torch.enable_grad(), self._embedding.register_forward_hook(tap), self._output_layer_frozen():
             loss = self.loss_of(inputs) * scale
-            gradients = torch.autograd.grad(loss * _LOSS_SCALE, [*taps, *self._weights], materialize_grads=True)
-        spaced = (each.flatten()[:: each.numel() // _COMPARED_OF_EACH | 1] for each in gradients[len(taps) :])
-        gradients = [each.to(self.ids.device, torch.float32) for each in (*gradients[: len(taps)], *spaced)]
+            found = torch.autograd.grad(loss * _LOSS_SCALE, [*taps, *self._weights], materialize_grads=True)
+        spaced = (each.flatten()[:: each.numel() // _COMPARED_OF_EACH | 1] for each in found[len(taps) :])
+        gradients = [each.to(self.ids.device, torch.float32) for each in (*found[: len(taps)], *spaced)]
         by_token = torch.zeros(len(self.ids), taps[0].shape[-1] if taps else 1, device=self.ids.device)
         for drawn, gradient in zip(ids, gradients, strict=False):
             own = torch.isin(drawn, self.ids)
@@ -134,7 +135,7 @@ def as_it_is(batch: dict[str, Any]) -> Part:
     return lambda compute: compute(dict(batch)), 1.0
 
 
-def _smallest(weights: Iterable[Any]) -> list[torch.Tensor]:
+def _smallest(weights: Iterable[Any]) -> list[torch.nn.Parameter]:
     chosen, size = [], 0
     trained = (each for each in weights if each.requires_grad and type(each) is torch.nn.Parameter)
     for weight in sorted(trained, key=torch.numel):

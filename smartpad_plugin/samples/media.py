@@ -54,8 +54,7 @@ class Media:
         """How many positions the tower computes for each of these rows."""
         per_token = np.array([*(item.medium.patches_per_token for item in self.items), 0])
         before = np.append(0, per_token[self.owners].cumsum())
-        counts: Ints = before[starts + lengths] - before[starts]
-        return counts
+        return before[starts + lengths] - before[starts]
 
     def contents(self, ids: Ints) -> Ints:
         """For each token, a number that is the same only for equal items. So rows never fork within an item."""
@@ -66,8 +65,7 @@ class Media:
             known = alike.setdefault((item.medium, around.tobytes(), glimpse.tobytes()), [])
             firsts.append(next((other for other in known if _are_equal(self.items[other], item)), index))
             known += [index] * (firsts[-1] == index)
-        found: Ints = np.array([*firsts, -1])[self.owners]
-        return found
+        return np.array([*firsts, -1])[self.owners]
 
     def held_by(self, source: Ints) -> list[Item]:
         """The items of a pass, in its order. `source` says which token goes to each position, or -1 for padding."""
@@ -93,8 +91,7 @@ class Media:
         pixels = [next(iter(item.inputs.values())).flatten() for item in self.items]
         places = (np.linspace(0, len(each) - 1, _COMPARED_AT_FIRST, dtype=np.int64) for each in pixels)
         spread = [each[to_device(own, each.device)].float() for each, own in zip(pixels, places, strict=True)]
-        glimpses: np.ndarray = torch.stack(spread).cpu().numpy()
-        return glimpses
+        return torch.stack(spread).cpu().numpy()
 
 
 def _are_equal(first: Item, second: Item) -> bool:

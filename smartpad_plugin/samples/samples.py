@@ -82,8 +82,7 @@ class Samples:
     def labels_by_micro_batch(self) -> Ints:
         before = np.concatenate([[0], self.labelled.cumsum()])
         labels = (before[self.starts + self.lengths] - before[self.starts]).sum(axis=1)
-        counts: Ints = np.add.reduceat(labels, np.cumsum([0, *self.sizes[:-1]]))
-        return counts
+        return np.add.reduceat(labels, np.cumsum([0, *self.sizes[:-1]]))
 
     @property
     def host_positions(self) -> int:
@@ -105,8 +104,7 @@ class Samples:
     def answers(self) -> Ints:
         """Like `lengths`: how many tokens a row has from the one that predicts its first label, or 1 without any."""
         places = np.append(np.flatnonzero(self.labelled), len(self.labelled))
-        found: Ints = (self.starts + self.lengths - places[places.searchsorted(self.starts)] + 1).clip(1)
-        return found
+        return (self.starts + self.lengths - places[places.searchsorted(self.starts)] + 1).clip(1)
 
     @cached_property
     def trie(self) -> Trie:

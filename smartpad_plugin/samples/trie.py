@@ -51,8 +51,7 @@ class Trie:
     def common(self, rows: Ints, others: Ints) -> Ints:
         """How many tokens each of `rows` shares with its counterpart, which is another row."""
         bounds = np.sort(self.rank[np.stack([rows, others], axis=1)], axis=1).ravel() + 1
-        least: Ints = np.minimum.reduceat(np.append(self.shared, 0), bounds)[::2]
-        return least
+        return np.minimum.reduceat(np.append(self.shared, 0), bounds)[::2]
 
     def with_previous(self, rows: Ints) -> Ints:
         """How many tokens each of `rows` shares with the one before it."""

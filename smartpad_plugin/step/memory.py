@@ -45,8 +45,7 @@ def peaks_by_kept(stretches: Sequence[int], calls: Sequence[Recomputation], laye
     added = np.zeros((layers + 1, len(stretches)))
     for call in calls:
         added[layers - call.layer, call.first : call.end] += call.size
-    peaks: Bytes = (added.cumsum(axis=0) + stretches).max(axis=1)
-    return peaks
+    return (added.cumsum(axis=0) + stretches).max(axis=1)
 
 
 class Reading(NamedTuple):

@@ -35,8 +35,7 @@ class Line:
         spared_within, spared = ((each * (1 - key_cost)).astype(np.int64) for each in (self.within, self.between))
         alone = self.tokens - spared_within
         so_far = np.cumsum(alone - spared)
-        ends: Ints = np.maximum(so_far.searchsorted(capacity - alone + so_far, "right"), np.arange(len(alone)) + 1)
-        return ends
+        return np.maximum(so_far.searchsorted(capacity - alone + so_far, "right"), np.arange(len(alone)) + 1)
 
     def families(self) -> list[Ints]:
         """Runs of samples that have a start in common, as places in the line."""

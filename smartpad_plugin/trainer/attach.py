@@ -49,8 +49,7 @@ def attach(trainer: Any, *, max_length: int | None = None, **settings: Any) -> P
 
 
 def attachment_of(trainer: Any) -> Attachment | None:
-    attachment: Attachment | None = getattr(trainer, _ATTACHED, None)
-    return attachment
+    return getattr(trainer, _ATTACHED, None)
 
 
 def attach_run(trainer: Any, run: Run) -> Plan:

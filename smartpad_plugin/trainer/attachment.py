@@ -75,8 +75,7 @@ class Attachment:
         return exchange_group()
 
     def loss(self) -> Loss:
-        described: Loss = self.run.manager.hook.smartpad_describe_loss(trainer=self.trainer)
-        return described
+        return self.run.manager.hook.smartpad_describe_loss(trainer=self.trainer)
 
     def checks(self, training: bool = False) -> Checks:
         trainer, rounding, hooks = self.trainer, self.configured.rounding, self.changes.hooks

@@ -24,5 +24,4 @@ def first_samples(trainer: Any) -> list[Any]:
         return []
     with same_random_state():
         samples = [data[index] for index in range(min(len(data), _TRIED_SAMPLES))]
-    used: list[Any] = dropping_unused_columns(trainer, list)(samples)
-    return used
+    return dropping_unused_columns(trainer, list)(samples)

@@ -53,7 +53,7 @@ def _align(fields: dict[str, Any], rounding: Rounding, fills: Fills, side: bool 
 
     padded = _extend_varlen(fields, length, extra)
     for name, value in fields.items():
-        if not torch.is_tensor(value) or is_not_text(name) or fills[name] is None:
+        if not torch.is_tensor(value) or is_not_text(name) or (fill := fills[name]) is None:
             continue
         if name == "position_ids" and value.shape[-1] == length:
             # The tail counts up, so that it reads as one sequence and not as many of one token.
@@ -62,7 +62,7 @@ def _align(fields: dict[str, Any], rounding: Rounding, fills: Fills, side: bool 
         elif name == "attention_mask" and value.ndim == 4:
             padded[name] = _pad_square_mask(value, extra, left)
         elif value.shape[:2] == (rows, length):
-            fill = int(value.max()) + 1 if name == "seq_idx" else fills[name]
+            fill = int(value.max()) + 1 if name == "seq_idx" else fill
             fill = 1 if name == "attention_mask" and _is_unmasked_pack(fields) else fill
             padded[name] = _join(value, value.new_full((rows, extra, *value.shape[2:]), fill), 1, left)
     return padded
@@ -99,7 +99,7 @@ def _pad_square_mask(mask: torch.Tensor, extra: int, left: bool) -> torch.Tensor
 
 def _extend_varlen(fields: dict[str, Any], length: int, extra: int) -> dict[str, Any]:
     """Describe the padding to FlashAttention as one more sequence at the end of each row."""
-    extended = {}
+    extended: dict[str, Any] = {}
     for side in "qk":
         if (bounds := fields.get(f"cu_seq_lens_{side}")) is None:
             continue

@@ -24,7 +24,7 @@ class Part(NamedTuple):
 
 
 @dataclass(eq=False, repr=False)
-class PackedDataset(Dataset):
+class PackedDataset(Dataset[list[Part]]):
     data: Any
     pieces: Pieces
     padding: Padding
@@ -38,7 +38,7 @@ class PackedDataset(Dataset):
 
 
 @dataclass(eq=False, repr=False)
-class PackedStream(IterableDataset):
+class PackedStream(IterableDataset[list[Part]]):
     """Packs a stream in a bounded buffer. Each worker's count of packs is a multiple of `unit`."""
 
     data: Iterable[Any]

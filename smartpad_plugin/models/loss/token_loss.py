@@ -1,7 +1,7 @@
 """Gives each label its weight in a loss that the trainer computes from the logits, such as DFT or label smoothing."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from transformers.modeling_outputs import CausalLMOutput
@@ -25,7 +25,7 @@ def weighted(
     total = logits[:0].float().sum()
     for weight, part, labels in zip(weights, logits.split(counts), own.labels[: own.count].split(counts), strict=True):
         # It shifts the labels by one position.
-        row = CausalLMOutput(logits=torch.nn.functional.pad(part, (0, 0, 0, 1))[None])
+        row = CausalLMOutput(logits=cast(torch.FloatTensor, torch.nn.functional.pad(part, (0, 0, 0, 1))[None]))
         mean = loss_of(row, torch.nn.functional.pad(labels, (1, 0), value=IGNORE_INDEX)[None], **options)
         total = total + mean * (weight * len(labels))
     return total

@@ -13,7 +13,7 @@ from ..attachment import Attachment
 from ..bridge import sampling_evaluation_by
 
 
-class LengthGroupedSampler(Sampler):
+class LengthGroupedSampler(Sampler[int]):
     """Each run of `group` indices has similar lengths. `seed` is asked at the start of each epoch."""
 
     def __init__(self, lengths: Ints, group: int, seed: Callable[[], int]) -> None:

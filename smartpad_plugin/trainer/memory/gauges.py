@@ -80,7 +80,7 @@ class Tensors(TorchDispatchMode):
     """Like `AllocatorHistory`. It adds each new tensor on a device of this `kind` to what was `held` at the start."""
 
     def __init__(self, kind: str, held: int) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._kind, self._held, self._peak = kind, held, held
         self._sizes: dict[int, int] = {}
         self.peaks: list[int] = []

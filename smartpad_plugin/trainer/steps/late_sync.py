@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
@@ -46,10 +46,11 @@ class LateSync:
             return
         # A loss of zero takes what has accumulated through DDP's own buckets and hooks.
         used = [each for each in self._weights if each.grad is not None or not model.find_unused_parameters]
-        with (
-            self.syncing(),
-            replacing_ddp_forward(model, lambda *_: 0 * sum(each.sum().float() for each in used)),
-        ):
+
+        def zero_loss(*_: Any) -> torch.Tensor:
+            return cast(torch.Tensor, 0 * sum(weight.sum().float() for weight in used))
+
+        with self.syncing(), replacing_ddp_forward(model, zero_loss):
             model.forward(torch.zeros(())).backward()
 
     @contextmanager
