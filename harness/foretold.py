@@ -12,7 +12,7 @@ import numpy as np
 from smartpad_plugin.cli.plan import planned
 from smartpad_plugin.cli.worker import tokenise
 from smartpad_plugin.config.files import load_config
-from smartpad_plugin.estimate.expect import expected_decision, with_expectations
+from smartpad_plugin.estimate.expect import expected_strategy, with_expectations
 from smartpad_plugin.patching import comes_from
 from smartpad_plugin.planning.planner import make_plan
 from smartpad_plugin.plugins import create_manager
@@ -58,9 +58,9 @@ def assert_foretold(config: Path, environment: dict[str, str], trainer: Any) -> 
         return
     parsed = parse_config(create_manager(), load_config(config), None, {**os.environ, **environment})
     assert attachment.facts.stage == parsed.facts.stage
-    decision = expected_decision(parsed.facts, parsed.settings)
-    expected, found = decision.transforms(), attachment.decision.transforms()
+    strategy = expected_strategy(parsed.facts, parsed.settings)
+    expected, found = strategy.declined(), attachment.strategy.declined()
     wrong = {name: (expected[name], why) for name, why in found.items() if why != expected[name]}
     assert all(re.search("in the probe,|not causal|on this data", why or "") for _, why in wrong.values()), wrong
-    plan = with_expectations(make_plan(parsed.facts, parsed.settings), parsed.facts, decision)
+    plan = with_expectations(make_plan(parsed.facts, parsed.settings), parsed.facts, strategy)
     assert wrong or plan.pad_to_multiple_of == attachment.plan.pad_to_multiple_of

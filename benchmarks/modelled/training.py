@@ -77,7 +77,7 @@ def _train(workload: Workload, samples: list[Sample], stock: bool) -> list[_Mark
         if not stock:
             attach(trainer)
         trainer.train()
-    assert stock or attachment_of(trainer).decision.layout == "flatten"
+    assert stock or attachment_of(trainer).strategy.layout == "flatten"
     return callback.marks
 
 

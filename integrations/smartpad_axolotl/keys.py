@@ -10,7 +10,7 @@ from smartpad_plugin.config.facts import Fp8, HostLayout, RunFacts, Sharding, Ti
 from smartpad_plugin.config.hub import Hub
 from smartpad_plugin.config.launch import RAY_WARNING, Environment, requested_fp8
 from smartpad_plugin.config.model import ModelShape, read_shape
-from smartpad_plugin.config.trainer import Checkpointing, ModelFacts, TrainerFacts
+from smartpad_plugin.config.trainer import Checkpointing, Expected, ModelInfo, TrainerInfo
 from smartpad_plugin.config.values import Keys, whole_number
 from smartpad_plugin.errors import bad_value
 from smartpad_plugin.hooktypes import Loss
@@ -79,17 +79,16 @@ def _attention(keys: Keys) -> str:
     return keys.text("attn_implementation") or next((name for name in _OTHER_ATTENTION if keys.flag(name)), "sdpa")
 
 
-def _expected(keys: Keys, plugins: object) -> TrainerFacts:
+def _expected(keys: Keys, plugins: object) -> Expected:
     adapter = "ADAPTION_PROMPT" if keys.text("adapter") == "llama-adapter" else None
-    return TrainerFacts(
-        _loss(keys, plugins),
-        (ModelFacts(attention=_attention(keys), checkpointing=_checkpointing(keys), unread_adapter=adapter),),
+    model = ModelInfo(attention=_attention(keys), checkpointing=_checkpointing(keys), unread_adapter=adapter)
+    trainer = TrainerInfo(
         router_loss=keys.block("model_config").flag("output_router_logits"),
         tensor_parallel=(keys.count("tensor_parallel_size") or 1) > 1,
         offloads=_is_on(keys, "activation_offloading") or _is_on(keys, "layer_offloading"),
-        trusts_remote_code=keys.flag("trust_remote_code"),
         updates_in_backward=(keys.text("optimizer") or "").endswith(("lomo", "layerwise")),
     )
+    return Expected(_loss(keys, plugins), model, trainer, keys.flag("trust_remote_code"))
 
 
 def _is_on(keys: Keys, key: str, default: str = "false") -> bool:

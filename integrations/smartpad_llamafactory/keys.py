@@ -10,7 +10,7 @@ from smartpad_plugin.config.facts import Fp8, HostLayout, RunFacts, Sharding, Tu
 from smartpad_plugin.config.hub import Hub
 from smartpad_plugin.config.launch import RAY_WARNING, Environment, accelerate_recipe, named_backend
 from smartpad_plugin.config.model import read_shape
-from smartpad_plugin.config.trainer import Checkpointing, ModelFacts, TrainerFacts
+from smartpad_plugin.config.trainer import Checkpointing, Expected, ModelInfo, TrainerInfo
 from smartpad_plugin.config.values import Keys
 from smartpad_plugin.hooktypes import Loss
 from smartpad_plugin.inspection.loss import pair_loss
@@ -93,16 +93,15 @@ def other_engine(config: Mapping[str, Any]) -> str | None:
     return "LLaMA-Factory's Megatron path" if megatron else None
 
 
-def _expected(keys: Keys, stage: str) -> TrainerFacts:
+def _expected(keys: Keys, stage: str) -> Expected:
     layerwise = keys.flag("galore_layerwise") or keys.flag("apollo_layerwise")
     unsloth = "Unsloth (`use_unsloth`)" if keys.flag("use_unsloth") else None
-    return TrainerFacts(
-        _loss(keys, stage),
-        (ModelFacts(checkpointing=_checkpointing(keys), unrecognised_code=unsloth),),
+    model = ModelInfo(checkpointing=_checkpointing(keys), unrecognised_code=unsloth)
+    trainer = TrainerInfo(
         router_loss=keys.first_positive("moe_aux_loss_coef") is not None,
         updates_in_backward=layerwise or (keys.text("optim") or "").endswith(("lomo", "wise")),
-        trusts_remote_code=keys.flag("trust_remote_code"),
     )
+    return Expected(_loss(keys, stage), model, trainer, keys.flag("trust_remote_code"))
 
 
 def _checkpointing(keys: Keys) -> Checkpointing:

@@ -150,7 +150,7 @@ def _init(original: Callable[..., None], trainer: Any, *args: Any, **kwargs: Any
     if run := runs.run_of(trainer.args):
         runs.after_building(run, trainer)
         attachment = attachment_of(trainer)
-        if attachment and attachment.decision.fixes_sizes and not trainer.is_deepspeed_enabled:
+        if attachment and attachment.strategy.fixes_sizes and not trainer.is_deepspeed_enabled:
             _checkpoint_plainly(trainer.model)
 
 

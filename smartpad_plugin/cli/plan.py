@@ -17,7 +17,7 @@ from ..config.files import SUFFIXES, load_config, names_a_file, with_overrides
 from ..config.launch import Environment, environment_of
 from ..errors import ConfigError, SmartPadError
 from ..estimate.data import Data, load_data
-from ..estimate.expect import doubts, expected_decision, with_expectations
+from ..estimate.expect import doubts, expected_strategy, with_expectations
 from ..estimate.forecast import forecast, loss_at_limit
 from ..planning.planner import make_plan
 from ..planning.verdict import gains, verdict
@@ -92,30 +92,30 @@ def planned(
     parsed = parse_config(manager, config, None, environment)
     facts, settings = parsed.facts, parsed.settings.model_copy(update={"strict": True} if strict else {})
     made = bare = make_plan(facts, settings, manager)
-    decision = expected_decision(facts, settings)
+    strategy = expected_strategy(facts, settings)
     if made.enabled:
-        made = with_expectations(bare, facts, decision.checked())
+        made = with_expectations(bare, facts, strategy.checked())
     elif with_data:
         raise ConfigError("--data compares smartpad's layouts, but smartpad is switched off for this run.")
     found, saved = {}, None
     if with_data and facts.training:
         with _tokenised(manager, config, facts) as data:
             step = facts.micro_batch, facts.accumulation
-            decision, _ = with_sizes(decision, data.lengths[:, 0], *step, made.rounding.kernel_multiple)
-            made = with_expectations(bare, facts, decision)
-            figures, saved = forecast(data, facts, decision, replace(made, rounding=bare.rounding))
+            strategy, _ = with_sizes(strategy, data.lengths[:, 0], *step, made.rounding.kernel_multiple)
+            made = with_expectations(bare, facts, strategy)
+            figures, saved = forecast(data, facts, strategy, replace(made, rounding=bare.rounding))
             found = {"data": figures}
-        made = replace(made, warnings=(*made.warnings, *loss_at_limit(data, facts, decision)))
+        made = replace(made, warnings=(*made.warnings, *loss_at_limit(data, facts, strategy)))
     acts = made.enabled and facts.training
     return {
         "host": facts.host,
         "stage": facts.stage if acts else None,
-        "verdict": verdict(decision, facts, made, saved, sure=bool(facts.model.text)),
-        "doubt": doubts(decision, facts, with_data) if acts else "",
-        "level": decision.level if acts else "none",
-        "gains": list(gains(decision, facts, made, saved)) if acts else [],
+        "verdict": verdict(strategy, facts, made, saved, sure=bool(facts.model.text)),
+        "doubt": doubts(strategy, facts, with_data) if acts else "",
+        "level": strategy.level if acts else "none",
+        "gains": list(gains(strategy, facts, made, saved)) if acts else [],
         "model_is_known": bool(facts.model.text),
-        "declined": {name: why for name, why in decision.transforms().items() if why} if acts else {},
+        "declined": {name: why for name, why in strategy.declined().items() if why} if acts else {},
         **made.to_dict(),
         **found,
     }

@@ -7,7 +7,7 @@ from typing import Literal
 from .hub import Hub
 from .model import ModelShape
 from .settings import Settings
-from .trainer import TrainerFacts
+from .trainer import Expected
 
 
 @dataclass(frozen=True)
@@ -141,8 +141,8 @@ class RunFacts:
     """The host's setting, such as KTransformers, under which memory is set aside for one micro-batch."""
     hub: Hub = field(default_factory=Hub)
     tiling: Tiling | None = None
-    expected: TrainerFacts = field(default_factory=TrainerFacts, repr=False, hash=False)
-    """What the host's keys show of the trainer that it will build. Only `smartpad plan` reads it."""
+    expected: Expected = field(default_factory=Expected, repr=False, hash=False)
+    """Only `smartpad plan` reads it."""
     gets_media: bool = False
     """Whether the host's collator has a processor, and so makes the inputs of a tower where the model has one."""
     zero_3: bool = False
@@ -164,6 +164,10 @@ class RunFacts:
     @property
     def length_key(self) -> str:
         return {"llamafactory": "`cutoff_len`", "axolotl": "`sequence_len`"}.get(self.host, "the length limit")
+
+    @property
+    def uses_transformer_engine(self) -> bool:
+        return self.fp8 is not None and self.fp8.backend == "te"
 
     @property
     def host_packs(self) -> bool:

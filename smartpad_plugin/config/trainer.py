@@ -1,4 +1,4 @@
-"""Facts about a trainer and its models. The live trainer gives them, and `smartpad plan` those that files show."""
+"""What the rules need to know of a trainer and its models."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -20,7 +20,7 @@ def _installed_torch() -> Version | None:
 
 
 @dataclass(frozen=True)
-class ModelFacts:
+class ModelInfo:
     """The defaults describe a decoder like Llama."""
 
     config: Mapping[str, Any] = field(default_factory=dict)
@@ -47,14 +47,9 @@ class ModelFacts:
 
 
 @dataclass(frozen=True)
-class TrainerFacts:
-    loss: Loss | None = None
-    """None stands for the usual one of the run's stage."""
-    models: tuple[ModelFacts, ...] = (ModelFacts(),)
-    """The trained one, and any reference model."""
-    longest: int | None = None
-    """The longest padded row that the run can make, if that is known."""
-    kernel_multiple: int = 0
+class TrainerInfo:
+    """The defaults describe a plain Trainer in one process."""
+
     world_size: int | None = None
     torch: Version | None = field(default_factory=_installed_torch)
     neftune: bool = False
@@ -74,9 +69,19 @@ class TrainerFacts:
     """Whether one process has the model on several devices."""
     fp8_in_evaluation: bool = False
     updates_in_backward: bool = False
-    trusts_remote_code: bool = False
     unknown_hook: str | None = None
     """Like the next three, this names unrecognised code."""
     logit_hook: str | None = None
     sees_micro_batches: str | None = None
     counts_labels: str | None = None
+
+
+@dataclass(frozen=True)
+class Expected:
+    """What a host's keys show of the trainer that it will build."""
+
+    loss: Loss | None = None
+    """None stands for the usual one of the run's stage."""
+    model: ModelInfo = field(default_factory=ModelInfo)
+    trainer: TrainerInfo = field(default_factory=TrainerInfo)
+    trusts_remote_code: bool = False

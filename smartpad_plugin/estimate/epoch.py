@@ -10,8 +10,8 @@ import numpy as np
 
 from ..arrays import Ints, ranges
 from ..config.facts import RunFacts
-from ..planning.decision import Decision
 from ..planning.rounding import Rounding
+from ..planning.strategy import Strategy
 from ..step import partition
 from ..step.layout import PassPlan, StepLayout
 from ..step.plan import Limits, Pool, StepPlan, layout_of, plan_step
@@ -64,15 +64,15 @@ def drawn_order(samples: int, facts: RunFacts) -> Ints:
 
 
 def laid_out(
-    data: Data, facts: RunFacts, decision: Decision, rounding: Rounding, packs: HostPacks | None = None
+    data: Data, facts: RunFacts, strategy: Strategy, rounding: Rounding, packs: HostPacks | None = None
 ) -> Epoch:
     """The budget does not grow, as without a GPU."""
-    setting, rows = decision.settings.tokens_per_pass, data.lengths.shape[1]
+    setting, rows = strategy.settings.tokens_per_pass, data.lengths.shape[1]
     budget = setting if isinstance(setting, int) else None
     step = facts.micro_batch, facts.accumulation
-    decision, sizes = with_sizes(decision, data.lengths[:, 0], *step, rounding.kernel_multiple)
-    layout = layout_of(decision, rounding, facts, sizes, full_logits=not decision.skips_unlabelled)
-    budget, pool = sizes[0] if sizes else budget, partial(_pool, data, decision, facts.stage == "rm")
+    strategy, sizes = with_sizes(strategy, data.lengths[:, 0], *step, rounding.kernel_multiple)
+    layout = layout_of(strategy, rounding, facts, sizes, full_logits=not strategy.uses("skip"))
+    budget, pool = sizes[0] if sizes else budget, partial(_pool, data, strategy, facts.stage == "rm")
     steps, real, shared, floor, scores, outputs, passes = 0, 0, 0, 0, 0.0, 0, []
     for ranks in _steps(data, facts, packs):
         drawn = _Drawn.joined(ranks)
@@ -81,14 +81,14 @@ def laid_out(
             for own in ranks
         )
         media = data.media(drawn.samples)
-        floor, degree = max(floor, largest), decision.degree if decision.shards and not media else 1
-        if not decision.moves_samples or (media and media.stays.any()):
+        floor, degree = max(floor, largest), strategy.degree if strategy.uses("shard") and not media else 1
+        if not strategy.uses("regroup") or (media and media.stays.any()):
             plans = [_in_place(pool(batch, 1), layout, data.media(batch.samples)) for batch in drawn.each()]
         else:
-            together = degree if media or decision.shards else POOL_SIZE
+            together = degree if media or strategy.uses("shard") else POOL_SIZE
             groups = [ranks[at : at + together] for at in range(0, len(ranks), together)]
             pools = [pool(_Drawn.joined(group), max(len(group) // degree, 1)) for group in groups]
-            plans = plan_step(pools, layout, Limits(budget or floor, largest) if decision.merges else None)
+            plans = plan_step(pools, layout, Limits(budget or floor, largest) if strategy.uses("merge") else None)
         planned = [each for plan in plans for each in plan.passes]
         steps, real = steps + 1, real + int(data.lengths[drawn.samples].sum())
         shared += sum(each.shared for each in planned)
@@ -153,12 +153,12 @@ def _steps(data: Data, facts: RunFacts, packs: HostPacks | None) -> Iterator[lis
         ]
 
 
-def _pool(data: Data, decision: Decision, scores: bool, drawn: _Drawn, ranks: int) -> Pool:
+def _pool(data: Data, strategy: Strategy, scores: bool, drawn: _Drawn, ranks: int) -> Pool:
     """With `scores` the loss reads one position of each row."""
     samples = drawn.samples
     lengths, media, ends = data.lengths[samples], data.media(samples), None
-    shares = decision.shares and not (media and media.both_ways)
-    cuts = lengths.shape[1] == 2 and decision.skips_unlabelled
+    shares = strategy.uses("share") and not (media and media.both_ways)
+    cuts = lengths.shape[1] == 2 and strategy.uses("skip")
     trie = data.trie(samples) if shares or cuts else None
     if cuts and trie:  # What a pair has in common is taken for its prompt.
         prompts = trie.common(*np.arange(lengths.size).reshape(-1, 2).T)[:, None]

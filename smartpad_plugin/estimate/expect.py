@@ -6,52 +6,40 @@ from math import inf
 from ..config.facts import RunFacts
 from ..config.settings import Settings
 from ..config.tokenizer import read_special_tokens, read_vocabulary
-from ..families.decoders import support_of_layers
 from ..families.towers import TOWERS
-from ..planning.decision import Decision
+from ..planning.explain import explain_strategy
+from ..planning.info import RunInfo
 from ..planning.pad_token import choose_pad_token
 from ..planning.plan import Plan
-from ..planning.rounding import round_up
-from ..planning.step_rules import decide
+from ..planning.step_rules import choose_strategy
+from ..planning.strategy import BATCHING, Strategy
 
 
-def expected_decision(facts: RunFacts, settings: Settings) -> Decision:
-    """The decision that training makes, if the probe finds nothing."""
-    model, (known,) = facts.model, facts.expected.models
-    towers, support = bool(model.with_towers), support_of_layers(model.text)
-    remote = "the `forward` in the model's repository" if facts.expected.trusts_remote_code and model.has_code else None
-    known = replace(
-        known,
-        unrecognised_code=known.unrecognised_code or remote,
-        config=model.text,
-        support=support,
-        zero_3=facts.zero_3,
-        towers=towers,
-    )
-    longest = facts.max_length and round_up(facts.max_length, facts.host_multiple)
-    decision = decide(facts, settings, replace(facts.expected, models=(known,), longest=longest))
-    if model.with_towers not in (None, *TOWERS) and facts.gets_media:  # Training finds this in its first batch.
-        return decision.without(f"the batches hold inputs for the towers of {model.with_towers}, which is not built in")
-    return decision
+def expected_strategy(facts: RunFacts, settings: Settings) -> Strategy:
+    """The strategy that training makes, if the probe finds nothing."""
+    strategy, towers = choose_strategy(RunInfo.expected(facts, settings)), facts.model.with_towers
+    if towers not in (None, *TOWERS) and facts.gets_media:  # Training finds this in its first batch.
+        return strategy.without(f"the batches hold inputs for the towers of {towers}, which is not built in", *BATCHING)
+    return strategy
 
 
-def doubts(decision: Decision, facts: RunFacts, with_data: bool) -> str:
+def doubts(strategy: Strategy, facts: RunFacts, with_data: bool) -> str:
     """What only training can tell."""
-    if not ((decision.makes_passes or decision.unpads) and facts.training):
+    if not ((strategy.makes_passes or strategy.uses("call")) and facts.training):
         return ""
     if not facts.model.text:
         return "The model's config could not be read. Audio models, remote code and some other families gain nothing."
-    if decision.fixes_sizes and not with_data:
+    if strategy.fixes_sizes and not with_data:
         return "Under `torch_compile` this depends on the samples' lengths, which `--data` reads."
     return "Before its first step, the run checks on the model that this keeps the loss."
 
 
-def with_expectations(plan: Plan, facts: RunFacts, decision: Decision) -> Plan:
-    settings, layout = decision.settings, decision.explain()
-    warnings = tuple(dict.fromkeys([*plan.warnings, *decision.warnings()]))
-    plan = replace(plan, batching=decision.layout, warnings=warnings)
-    if (reason := decision.declined.get("pad")) and not facts.batch_effect:  # Which the planner has seen to.
-        plan = plan.leaving_padding(reason, decision.lays_out or plan.packing is not None)
+def with_expectations(plan: Plan, facts: RunFacts, strategy: Strategy) -> Plan:
+    settings, layout = strategy.settings, explain_strategy(strategy)
+    warnings = tuple(dict.fromkeys([*plan.warnings, *strategy.warnings()]))
+    plan = replace(plan, batching=strategy.layout, warnings=warnings)
+    if (reason := strategy.why_not("pad")) and not facts.batch_effect:  # Which the planner has seen to.
+        plan = plan.leaving_padding(reason, strategy.lays_out or plan.packing is not None)
     named = {**read_special_tokens(facts.tokenizer, facts.hub), **dict(facts.special_tokens)}
     pad, eos, unk = (named.get(f"{kind}_token") for kind in ("pad", "eos", "unk"))
     by_name = settings.pad_token not in ("auto", "eos", "unk")

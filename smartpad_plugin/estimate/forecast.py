@@ -7,13 +7,13 @@ import numpy as np
 
 from ..config.facts import RunFacts
 from ..errors import ConfigError
-from ..planning.decision import Decision
 from ..planning.plan import Plan
 from ..planning.rounding import round_up
+from ..planning.strategy import Strategy
 from ..planning.verdict import Saved
 from .arithmetic import work_per_token
 from .data import Data
-from .expect import expected_decision
+from .expect import expected_strategy
 from .memory import memory_forecast
 from .simulate import Outcome, histogram, simulate, without_packs
 
@@ -29,21 +29,21 @@ class Forecast(NamedTuple):
     saved: Saved
 
 
-def forecast(data: Data, facts: RunFacts, decision: Decision, plan: Plan) -> Forecast:
+def forecast(data: Data, facts: RunFacts, strategy: Strategy, plan: Plan) -> Forecast:
     if not data.lengths.any():
         raise ConfigError("no sample is left after tokenising. Check the data set's format and the length limit.")
-    settings, unpacked = decision.settings, without_packs(data, facts)
+    settings, unpacked = strategy.settings, without_packs(data, facts)
     outcomes = {each.layout: each for each in simulate(data, facts, settings, plan)}
-    expected: str = "packing" if settings.packing else decision.layout
+    expected: str = "packing" if settings.packing else strategy.layout
     expected = "calls" if "calls" in outcomes else expected
     if facts.host_packs and not settings.packing:
         expected = "packs" if "packs" in outcomes else "host"
     samples = data.in_packs if data.in_packs and expected == "packs" else data
     stock, ours, longest = outcomes["stock"], outcomes[expected], int(samples.lengths.sum(axis=1).max())
-    by_host = float(facts.expected.models[0].checkpointing != "off")
+    by_host = float(facts.expected.model.checkpointing != "off")
 
     def memory(each: Outcome) -> dict[str, Any] | None:
-        return memory_forecast(facts, decision, each, longest if decision.merges else each.largest_micro_batch)
+        return memory_forecast(facts, strategy, each, longest if strategy.uses("merge") else each.largest_micro_batch)
 
     def recomputed(each: Outcome) -> float:
         found = None if each is stock or (each.layout == "host" and each is not ours) else memory(each)
@@ -52,7 +52,7 @@ def forecast(data: Data, facts: RunFacts, decision: Decision, plan: Plan) -> For
     def speedup(each: Outcome, share: float) -> float:
         return work_per_token(facts, stock, by_host) / work_per_token(facts, each, share)
 
-    has_no_limit = decision.keeps_layers and settings.memory_limit == "auto"
+    has_no_limit = strategy.uses("keep") and settings.memory_limit == "auto"
     estimate, with_room = speedup(ours, recomputed(ours)), speedup(ours, 0) if has_no_limit else None
     saved = _saved(ours, stock, None if has_no_limit else by_host - recomputed(ours))
     found = {
@@ -62,26 +62,26 @@ def forecast(data: Data, facts: RunFacts, decision: Decision, plan: Plan) -> For
         "cut_tokens": data.cut_tokens,
         "histogram": [{"from": low, "to": high, "samples": count} for low, high, count in histogram(data.lengths)],
         "expected": None
-        if facts.host_packs and expected == "host" and (decision.lays_out or not data.packed)
+        if facts.host_packs and expected == "host" and (strategy.lays_out or not data.packed)
         else expected,
         "estimated_speedup": estimate,
         "estimated_speedup_with_room": with_room,
-        "saving": _saving(estimate, with_room, ours, stock, decision),
+        "saving": _saving(estimate, with_room, ours, stock, strategy),
         "memory": memory(ours),
         "layouts": [
             asdict(each) | {"estimated_speedup": speedup(each, recomputed(each))} for each in outcomes.values()
         ],
     }
     if data.packed is not None and not settings.packing:
-        auto = expected_decision(unpacked, settings).layout
+        auto = expected_strategy(unpacked, settings).layout
         found["without_packing"] = {"layout": auto, "gradient_accumulation_steps": unpacked.accumulation}
     return Forecast(found, saved)
 
 
-def loss_at_limit(data: Data, facts: RunFacts, decision: Decision) -> list[str]:
+def loss_at_limit(data: Data, facts: RunFacts, strategy: Strategy) -> list[str]:
     """A warning if the host drops or cuts much of the data. Packing that splits samples loses nothing."""
     longest = data.whole.max(axis=1)
-    splits = decision.settings.splits_samples or (facts.stage == "pt" and facts.host_packs)
+    splits = strategy.settings.splits_samples or (facts.stage == "pt" and facts.host_packs)
     if splits or data.whole_labels is None or data.labels is None or not (longest > (facts.max_length or np.inf)).any():
         return []
     samples, labels = 1 - len(data.lengths) / len(longest), 1 - data.labels / max(int(data.whole_labels.sum()), 1)
@@ -105,7 +105,7 @@ def _saved(ours: Outcome, stock: Outcome, layers: float | None) -> Saved:
     return Saved(padding, ours.shared_token_share, 1 - for_a_token("passes_per_step"), logits, layers)
 
 
-def _saving(estimate: float, with_room: float | None, ours: Outcome, stock: Outcome, decision: Decision) -> str:
+def _saving(estimate: float, with_room: float | None, ours: Outcome, stock: Outcome, strategy: Strategy) -> str:
     said = f"By the arithmetic, it trains {estimate:.2f}× as fast on this data"
     said += f", and {with_room:.2f}× on a GPU with room to recompute nothing." if with_room else "."
     if estimate < _SLOWER:
@@ -114,6 +114,6 @@ def _saving(estimate: float, with_room: float | None, ours: Outcome, stock: Outc
             f" It is slower, because {'its settings pad more' if pads_more else '`memory_limit` makes it recompute'}."
         )
     passes = [f"{each.passes_per_step:.1f}" for each in (ours, stock)]
-    if decision.merges and ours.passes_per_step < stock.passes_per_step and passes[0] != passes[1]:
+    if strategy.uses("merge") and ours.passes_per_step < stock.passes_per_step and passes[0] != passes[1]:
         said += " A step also takes {} passes in place of {}. What that gains on a GPU comes on top.".format(*passes)
     return said

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..config.facts import RunFacts
-from ..planning.decision import Decision
+from ..planning.strategy import Strategy
 from ..step.budget import FILLS_A_GPU
 from .arithmetic import dimensions_of
 from .simulate import Outcome
@@ -35,27 +35,27 @@ class _Sizes:
         return self.resting + held + max(output, positions * self.kept * (0.3 if kept else 1.3))
 
 
-def memory_forecast(facts: RunFacts, decision: Decision, outcome: Outcome, longest: int) -> dict[str, Any] | None:
+def memory_forecast(facts: RunFacts, strategy: Strategy, outcome: Outcome, longest: int) -> dict[str, Any] | None:
     """`longest` has the tokens of the longest sample, or of the host's largest micro-batch where none is split."""
-    if not (decision.measures and (sizes := _sizes(facts))):
+    if not (strategy.uses("measure") and (sizes := _sizes(facts))):
         return None
-    checkpoints = facts.expected.models[0].checkpointing != "off"
-    host, chunked = 0 if checkpoints else sizes.layers, decision.skips_unlabelled and not decision.pairs
-    fewest, most = 0 if decision.adds_checkpoints else host, sizes.layers if decision.keeps_layers else host
+    checkpoints = facts.expected.model.checkpointing != "off"
+    host, chunked = 0 if checkpoints else sizes.layers, strategy.uses("skip") and not strategy.pairs
+    fewest, most = 0 if strategy.uses("recompute") else host, sizes.layers if strategy.uses("keep") else host
     labelled = outcome.logits_per_step / outcome.positions_per_step
 
     def needs(positions: float, kept: int) -> float:
         return sizes.of_pass(positions, positions * labelled, chunked, kept)
 
-    limit, needed = decision.settings.memory_limit, int(needs(longest, fewest))
+    limit, needed = strategy.settings.memory_limit, int(needs(longest, fewest))
     size = outcome.positions_per_step / outcome.passes_per_step / (facts.world_size or 1)
-    what = f"the longest sample, of {longest:,} tokens," if decision.merges else "the largest micro-batch"
+    what = f"the longest sample, of {longest:,} tokens," if strategy.uses("merge") else "the largest micro-batch"
     summary = f"By the model's config, {what} needs about {needed / 1e9:.3g} GB, weights and optimizer included."
     found = {"limit": None, "longest_bytes": needed, "longest_fits": None, "recomputed_share": float(checkpoints)}
     if limit == "auto":
-        whole = f" To recompute nothing, a pass needs about {needs(size, most) / 1e9:.3g} GB." * decision.keeps_layers
+        whole = f" To recompute nothing, a pass needs about {needs(size, most) / 1e9:.3g} GB." * strategy.uses("keep")
         return found | {"summary": f"{summary}{whole} Set `smartpad.memory_limit` to plan for a GPU."}
-    while decision.merges and size > 1 and needs(size, most if size > FILLS_A_GPU else fewest) > limit:
+    while strategy.uses("merge") and size > 1 and needs(size, most if size > FILLS_A_GPU else fewest) > limit:
         size *= 0.9
     kept = max((each for each in range(fewest, most + 1) if needs(size, each) <= limit), default=fewest)
     share, fits = 1 - kept / sizes.layers, needed <= limit

@@ -9,13 +9,13 @@ from ..config.facts import RunFacts
 from ..config.settings import Settings
 from ..data.packing.pieces import lay_out
 from ..planning.buckets import batch_widths, choose_buckets
-from ..planning.decision import EXACT_LAYOUTS, Decision
 from ..planning.plan import Plan
 from ..planning.rounding import Rounding
+from ..planning.strategy import EXACT_LAYOUTS, Strategy
 from ..toolkit import length_sorted_order
 from .data import Data
 from .epoch import Epoch, HostPacks, causal_scores, drawn_order, laid_out, ranks_of, step_size
-from .expect import expected_decision
+from .expect import expected_strategy
 
 
 @dataclass(frozen=True)
@@ -69,45 +69,43 @@ def simulate(data: Data, facts: RunFacts, settings: Settings, plan: Plan) -> lis
             tokens_per_step=epoch.real / epoch.steps,
         )
 
-    decision = expected_decision(facts, settings)
-    aligned = _as_the_host(data, facts, rounding.without_soft_rules() if "pad" in decision.declined else rounding)
-    aligned = stock if "pad" in decision.declined and aligned.passes.sum() < stock.passes.sum() else aligned
+    strategy = expected_strategy(facts, settings)
+    aligned = _as_the_host(data, facts, rounding.without_soft_rules() if not strategy.uses("pad") else rounding)
+    aligned = stock if not strategy.uses("pad") and aligned.passes.sum() < stock.passes.sum() else aligned
     outcomes = [
         outcome("stock", stock, True),
-        outcome("host", aligned, True, decision.makes_passes and not decision.lays_out),
+        outcome("host", aligned, True, strategy.makes_passes and not strategy.lays_out),
     ]
-    if data.packed and data.packed.sizes is not None and data.in_packs and decision.lays_out and not settings.packing:
+    if data.packed and data.packed.sizes is not None and data.in_packs and strategy.lays_out and not settings.packing:
         packs = HostPacks(data.packed.sizes, data.packed.rows * _rounded(data.packed.widths, rounding))
         outcomes.append(
-            outcome("packs", laid_out(data.in_packs, facts, decision, dynamic, packs), True, decision.skips_unlabelled)
+            outcome("packs", laid_out(data.in_packs, facts, strategy, dynamic, packs), True, strategy.uses("skip"))
         )
     drawn = _reordered(data, _host_order(data, facts))
-    if decision.unpads and not decision.packed:
+    if strategy.uses("call") and not strategy.packed:
         in_place = replace(
-            decision, declined={name: why for name, why in decision.declined.items() if name != "flatten"}
+            strategy, ruled_out={name: why for name, why in strategy.ruled_out.items() if name != "flatten"}
         )
         epoch = laid_out(drawn, facts, in_place, replace(rounding, multiple=rounding.kernel_multiple))
-        outcomes.append(outcome("calls", replace(epoch, outputs=aligned.outputs), True, decision.skips_unlabelled))
-    declined = expected_decision(unpacked, Settings()).declined
+        outcomes.append(outcome("calls", replace(epoch, outputs=aligned.outputs), True, strategy.uses("skip")))
+    declined = expected_strategy(unpacked, Settings()).ruled_out
     for layout in reversed(EXACT_LAYOUTS):
-        decision = _forced(unpacked, settings.model_copy(update={"batching": layout, "packing": False}))
+        strategy = _forced(unpacked, settings.model_copy(update={"batching": layout, "packing": False}))
         same = layout not in declined and data.packed is None
         outcomes.append(
             outcome(
                 layout,
-                laid_out(drawn, unpacked, decision, dynamic if data.packed else rounding),
+                laid_out(drawn, unpacked, strategy, dynamic if data.packed else rounding),
                 same,
-                decision.skips_unlabelled,
+                strategy.uses("skip"),
             )
         )
     order = length_sorted_order(data.lengths.max(axis=1), facts.micro_batch * ranks_of(facts), seed=0)
     outcomes.append(outcome("group_by_length", _padded_rows(data, order, unpacked, dynamic), False))
     if data.lengths.shape[1] == 1 and facts.stage in ("sft", "pt") and facts.max_length:
-        decision = expected_decision(unpacked, settings.model_copy(update={"packing": True, "batching": "auto"}))
+        strategy = expected_strategy(unpacked, settings.model_copy(update={"packing": True, "batching": "auto"}))
         outcomes.append(
-            outcome(
-                "packing", _packed(data, facts, decision, dynamic, facts.max_length), False, decision.skips_unlabelled
-            )
+            outcome("packing", _packed(data, facts, strategy, dynamic, facts.max_length), False, strategy.uses("skip"))
         )
     return outcomes
 
@@ -129,11 +127,11 @@ def histogram(lengths: Ints, bins: int = 8) -> list[tuple[int, int, int]]:
     return [(index * width + 1, (index + 1) * width, int(count)) for index, count in enumerate(counts)]
 
 
-def _forced(facts: RunFacts, settings: Settings) -> Decision:
+def _forced(facts: RunFacts, settings: Settings) -> Strategy:
     """Also a layout that would not be exact gets its row."""
-    decision = expected_decision(facts, settings)
-    declined = {name: why for name, why in decision.declined.items() if name != settings.batching}
-    return replace(decision, declined=declined)
+    strategy = expected_strategy(facts, settings)
+    declined = {name: why for name, why in strategy.ruled_out.items() if name != settings.batching}
+    return replace(strategy, ruled_out=declined)
 
 
 def _with_buckets(plan: Plan, lengths: Ints, facts: RunFacts, settings: Settings) -> Rounding:
@@ -188,20 +186,20 @@ def _epoch(rows: Ints, widths: Ints, real: int, lengths: Ints, facts: RunFacts) 
     return Epoch(steps, passes, real, scores, int(passes.sum()))
 
 
-def _packed(data: Data, facts: RunFacts, decision: Decision, rounding: Rounding, limit: int) -> Epoch:
+def _packed(data: Data, facts: RunFacts, strategy: Strategy, rounding: Rounding, limit: int) -> Epoch:
     """By smartpad's packer. Only whole samples that stay apart can share their starts."""
-    strategy, rows, ranks = decision.settings.packing_strategy, facts.micro_batch, ranks_of(facts)
-    lengths, capacity = (data.lengths if strategy == "bfd" else data.whole)[:, 0], rounding.length(limit)
-    pieces = lay_out(lengths, capacity, strategy).evened(rows * ranks if ranks > 1 else 1, fill=False)
+    method, rows, ranks = strategy.settings.packing_strategy, facts.micro_batch, ranks_of(facts)
+    lengths, capacity = (data.lengths if method == "bfd" else data.whole)[:, 0], rounding.length(limit)
+    pieces = lay_out(lengths, capacity, method).evened(rows * ranks if ranks > 1 else 1, fill=False)
     order, starts = np.random.default_rng(0).permutation(len(pieces)), np.arange(0, len(pieces), rows)
     counts, padded_sizes = np.diff(pieces.offsets)[order], np.diff(starts, append=len(order)) * capacity
     held = ranges(pieces.offsets[order], counts)
-    if not decision.lays_out:
+    if not strategy.lays_out:
         widths = np.full_like(padded_sizes, capacity)
         return _epoch(padded_sizes // capacity, widths, int(pieces.tokens.sum()), pieces.tokens, facts)
-    if decision.isolates and strategy == "bfd":
+    if strategy.isolates and method == "bfd":
         samples = _reordered(data, pieces.sample[held])
     else:
-        own = (pieces.stop - pieces.start)[held] if decision.isolates else pieces.tokens[order]
-        samples, counts = Data(own[:, None], data.whole, 0), counts if decision.isolates else np.ones_like(order)
-    return laid_out(samples, facts, decision, rounding, HostPacks(np.add.reduceat(counts, starts), padded_sizes))
+        own = (pieces.stop - pieces.start)[held] if strategy.isolates else pieces.tokens[order]
+        samples, counts = Data(own[:, None], data.whole, 0), counts if strategy.isolates else np.ones_like(order)
+    return laid_out(samples, facts, strategy, rounding, HostPacks(np.add.reduceat(counts, starts), padded_sizes))

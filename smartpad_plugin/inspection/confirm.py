@@ -20,7 +20,7 @@ _TRL_STAGES = {
 }
 
 
-def trainer_facts(trainer: Any, facts: RunFacts) -> RunFacts:
+def confirmed_facts(trainer: Any, facts: RunFacts) -> RunFacts:
     args, sharding = trainer.args, _sharding(trainer)
     # Axolotl runs Ulysses on accelerate's ring axis, so for an equal size the config knows the kind better.
     if sharding is None or sharding.shards == facts.sharding.shards:

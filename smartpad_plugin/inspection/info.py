@@ -1,4 +1,4 @@
-"""Reads the facts for the table of rules from a live trainer and its models."""
+"""Reads a `RunInfo` from a live trainer and its models."""
 
 import inspect
 from collections.abc import Sequence
@@ -9,26 +9,65 @@ import torch
 from accelerate.utils import compare_versions
 from transformers.loss import loss_utils
 
-from ..config.trainer import ModelFacts, TrainerFacts
-from ..hooktypes import ModelSupport
+from ..config.facts import RunFacts
+from ..config.trainer import ModelInfo, TrainerInfo
+from ..hooktypes import Loss, ModelSupport
 from ..models import parts
 from ..models.checkpoints import Layers
 from ..models.hooks import Hook
 from ..origins import is_unrecognised, overrides
+from ..planning.info import RunInfo
+from ..planning.rounding import Rounding, round_up
 from ..private.of_models import LOSS_FUNCTION, attention_of, declares_attention_interface
 from ..private.of_trainers import COUNT_LABELS
+from ..run import Run
 from .adapters import adapter_configs, unread_adapter
 
 
-def read_trainer(trainer: Any, hooks: Sequence[Hook]) -> TrainerFacts:
-    """Return all but the loss, the models and the lengths."""
+def inspect_run(
+    trainer: Any, run: Run, facts: RunFacts, rounding: Rounding, hooks: Sequence[Hook], training: bool
+) -> RunInfo:
+    """`facts` have been confirmed on this trainer, and `hooks` are the user's on its models."""
+    unprobed_backward = training and not allows_trial_backward(trainer, facts)
+    models = parts.models_of(trainer, trainer.model)
+    return RunInfo(
+        run.settings,
+        facts,
+        loss=run.manager.hook.smartpad_describe_loss(trainer=trainer),
+        models=tuple(_model_info(model, support_of(run, model), unprobed_backward) for model in models),
+        trainer=TrainerInfo() if facts.stage == "ppo" else _trainer_info(trainer, hooks),  # PPO's is no Trainer.
+        longest=_longest_row(trainer, facts, rounding),
+        kernel_multiple=rounding.kernel_multiple,
+    )
+
+
+def support_of(run: Run, model: Any) -> ModelSupport:
+    own = parts.unwrap_model(model)
+    return ModelSupport() if own is None else run.manager.hook.smartpad_model_support(model=own)
+
+
+def allows_trial_backward(trainer: Any, facts: RunFacts) -> bool:
+    """DeepSpeed and FSDP keep account of every backward pass, and some optimizers step within it."""
+    engine = trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled or parts.is_sharded(trainer.model)
+    return not (engine or facts.uses_transformer_engine or updates_in_backward(trainer))
+
+
+def _longest_row(trainer: Any, facts: RunFacts, rounding: Rounding) -> int | None:
+    """The `max_length` of `attach` cuts nothing."""
+    limit = getattr(trainer.args, "max_length", None) if facts.host == "trainer" else facts.max_length
+    if not limit or (facts.model.learned_positions or limit) < limit:
+        return facts.model.learned_positions
+    return max(rounding.length(limit), round_up(limit, facts.host_multiple))
+
+
+def _trainer_info(trainer: Any, hooks: Sequence[Hook]) -> TrainerInfo:
     args, accelerator = trainer.args, trainer.accelerator
     callbacks = [each for each in trainer.callback_handler.callbacks if overrides(each, "on_substep_end")]
     observers = [f"`{type(each).__name__}.on_substep_end`" for each in callbacks]
     observers += ["a replaced `accelerator.backward`"] * overrides(accelerator, "backward")
     unknown = [hook for hook in hooks if not hook.only_watches]
     observers += [f"the hook `{hook.name}` on a weight" for hook in unknown if hook.place == "weight"]
-    return TrainerFacts(
+    return TrainerInfo(
         world_size=args.world_size,
         neftune=bool(getattr(trainer, "neftune_noise_alpha", None)),
         router_loss=bool(getattr(trainer, "aux_loss_enabled", False)),
@@ -50,14 +89,14 @@ def read_trainer(trainer: Any, hooks: Sequence[Hook]) -> TrainerFacts:
     )
 
 
-def read_model(model: Any, support: ModelSupport, unprobed_backward: bool) -> ModelFacts:
+def _model_info(model: Any, support: ModelSupport, unprobed_backward: bool) -> ModelInfo:
     if (own := parts.unwrap_model(model)) is None:
-        return ModelFacts(kind="not transformers")
+        return ModelInfo(kind="not transformers")
     adapters = adapter_configs(model)
     if any(adapter.is_prompt_learning for adapter in adapters):
-        return ModelFacts(kind="prompt learning")
+        return ModelInfo(kind="prompt learning")
     if own.config.is_encoder_decoder:
-        return ModelFacts(kind="encoder-decoder")
+        return ModelInfo(kind="encoder-decoder")
     config, layer, classes = (
         parts.text_config(model),
         parts.output_layer(model),
@@ -67,7 +106,7 @@ def read_model(model: Any, support: ModelSupport, unprobed_backward: bool) -> Mo
     head: Any = "unrecognised" if layer and overrides(layer, "forward") else "linear" if linear else "other"
     kinds = getattr(config, "layer_types", None) or getattr(config, "layers_block_type", None)  # Some are not stored.
     copied = {name: value for name, value in vars(own).items() if name == "router_aux_loss_coef"}
-    return ModelFacts(
+    return ModelInfo(
         config={**config.to_dict(), "layer_types": kinds, **copied},
         support=support,
         kind="pooling" if parts.pools(model) else "decoder",
@@ -89,8 +128,20 @@ def read_model(model: Any, support: ModelSupport, unprobed_backward: bool) -> Mo
     )
 
 
-def identity_of(model: Any, support: ModelSupport) -> list[Any]:
-    """What the probe's findings depend on. Of the config only the flags: a callback may change a number often."""
+def identity_of(trainer: Any, info: RunInfo) -> str:
+    """What the probe's findings depend on, besides the rules."""
+    models = zip(parts.models_of(trainer, trainer.model), info.models, strict=True)
+    described = [_model_identity(model, known.support) for model, known in models]
+    return repr([info.loss, counts_labels(trainer, info.loss), described])
+
+
+def counts_labels(trainer: Any, loss: Loss) -> bool:
+    """Whether the trainer hands its loss a count of the step's labels."""
+    return loss.unit != "pair" and bool(trainer.model_accepts_loss_kwargs or trainer.compute_loss_func)
+
+
+def _model_identity(model: Any, support: ModelSupport) -> list[Any]:
+    """Of the config only the flags: a callback may change a number often."""
     if parts.unwrap_model(model) is None:
         return []
     config, adapters = parts.text_config(model), [vars(each).get("active_adapter") for each in parts.wrappers_of(model)]

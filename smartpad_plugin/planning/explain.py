@@ -1,10 +1,23 @@
-"""The sentences in which a plan explains itself."""
+"""The sentences in which a plan and a strategy explain themselves."""
 
 from collections.abc import Iterator
 
 from ..config.model import ModelShape
 from ..hooktypes import Constraint
 from .rounding import Rounding
+from .strategy import Strategy
+
+GROUPING_WARNING = (
+    "`batching: group_by_length` changes which samples share a step, so the loss curve will not be the host's: it "
+    "rises and falls with the samples' length. `auto` keeps the curve."
+)
+
+_WITHIN_CALLS = "the micro-batches stay the host's, and padding is removed within each call of the model"
+_GAINS = {
+    "flatten": "each step keeps its samples, laid end to end",
+    "regroup": "each step keeps its samples, and similar lengths share a micro-batch",
+    "group_by_length": "similar lengths share a micro-batch",
+}
 
 
 def heads(model: ModelShape) -> str:
@@ -46,3 +59,67 @@ def limits(rounding: Rounding) -> Iterator[str]:
         for limit in dict.fromkeys((rounding.max_length, rounding.learned_positions)):
             if limit and limit % rounding.multiple:
                 yield f"a batch that would pass the limit of {limit} tokens rounds to {firm} instead"
+
+
+def explain_strategy(strategy: Strategy) -> list[str]:
+    """A line for each setting, with the layout last."""
+    sharded = f"Ulysses = {strategy.degree}: the ranks of a group pool their samples, and each computes part of a pass"
+    return [
+        *([sharded] if strategy.uses("shard") else []),
+        f"tokens_per_pass = {_merging(strategy)}",
+        f"skip_unlabelled = {_skipping(strategy)}",
+        f"share_prefixes = {_sharing(strategy)}",
+        f"checkpointing = {_checkpointing(strategy)}",
+        f"batching = {_batching(strategy)}",
+    ]
+
+
+def _merging(strategy: Strategy) -> str:
+    budget = strategy.settings.tokens_per_pass
+    if reason := strategy.why_not("merge"):
+        return "null, as set" if budget is None else f"null: {reason}"
+    if budget == "auto":
+        return "auto: a step runs in as few passes as memory is known to allow"
+    return f"{budget}, as set: a step runs in as few passes of that size as hold it"
+
+
+def _skipping(strategy: Strategy) -> str:
+    if reason := strategy.why_not("skip"):
+        return "false, as set" if strategy.settings.skip_unlabelled is False else f"false: {reason}"
+    return "true: the output layer reads only the positions that have a label"
+
+
+def _sharing(strategy: Strategy) -> str:
+    setting = strategy.settings.share_prefixes
+    if reason := strategy.why_not("share"):
+        return "false, as set" if setting is False else f"false: {reason}"
+    if setting == "auto":
+        return "auto: where samples of a step have a long start in common, it is computed once"
+    return "true, as set: any start that samples of a pass have in common is computed once"
+
+
+def _checkpointing(strategy: Strategy) -> str:
+    if strategy.uses("keep"):
+        return "auto: on a GPU or under `memory_limit`, a pass recomputes only the layers that memory requires"
+    if strategy.settings.checkpointing == "host":
+        return "host, as set"
+    if strategy.uses("recompute"):
+        return f"auto, only to fit a pass into memory: {strategy.why_not('keep')}"
+    return f"host: {strategy.why_not('measure') or strategy.why_not('keep')}"
+
+
+def _batching(strategy: Strategy) -> str:
+    layout, ruled_out = strategy.layout, strategy.ruled_out
+    if strategy.uses("call"):
+        return f"within each call: {_WITHIN_CALLS}, since {ruled_out['flatten']}"
+    if strategy.only_isolates:
+        return f"flatten, only to keep the samples of each pack apart: {strategy.why_not('lay_out')}"
+    if strategy.settings.batching != "auto":
+        return f"{layout}, as set: {_GAINS[layout]}" if layout in _GAINS else f"{layout}, as set"
+    if layout == "host" and (strategy.compiled or strategy.packed):
+        return f"host: {strategy.why_not('flatten')}"
+    if layout == "host":
+        reasons = dict.fromkeys([ruled_out["flatten"], ruled_out["regroup"], ruled_out["call"]])
+        return f"host: {'; '.join(reasons)}"
+    why_not_flat = f" (no flattening: {ruled_out['flatten']})" if layout == "regroup" else ""
+    return f"{layout}: {_GAINS[layout]}{why_not_flat}"

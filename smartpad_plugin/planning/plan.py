@@ -1,13 +1,13 @@
-"""The decision for one run."""
+"""How one run is padded."""
 
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from ..hooktypes import Constraint
-from .decision import Layout
 from .packing import Packing
 from .rounding import Rounding
 from .side import Side
+from .strategy import Layout
 
 _KEYS = {"kernel_multiple": "base", "hard_multiple": "hard"}
 """As the report and docs/rules.md name them."""

@@ -12,12 +12,12 @@ from ..errors import ConfigError, PluginError, SmartPadError
 from ..hooktypes import Constraint
 from ..plugins import create_manager, each_plugin
 from . import explain
-from .decision import GROUPING_WARNING
+from .info import RunInfo
 from .packing import choose_packing, explain_packing, packing_warnings
 from .plan import Plan
 from .rounding import Rounding, round_up
 from .side import choose_side
-from .step_rules import decide
+from .step_rules import choose_strategy
 
 
 def make_plan(facts: RunFacts, settings: Settings, manager: pluggy.PluginManager | None = None) -> Plan:
@@ -48,16 +48,16 @@ def make_plan(facts: RunFacts, settings: Settings, manager: pluggy.PluginManager
     rounding = _within_limits(rounding, facts)
     reasons.extend(explain.limits(rounding))
     side = choose_side(facts, settings)
-    decision = decide(facts, settings).checked()
-    warnings.extend(decision.warnings())
-    if decision.layout == "group_by_length":
-        warnings.append(GROUPING_WARNING)
+    strategy = choose_strategy(RunInfo.certain(facts, settings)).checked()
+    warnings.extend(strategy.warnings())
+    if strategy.layout == "group_by_length":
+        warnings.append(explain.GROUPING_WARNING)
     packing = choose_packing(facts, settings, rounding)
     reasons.extend(explain_packing(packing, facts))
     warnings.extend(packing_warnings(packing, facts))
-    plan = Plan(rounding=rounding, batching=decision.layout, padding_side=side, packing=packing)
+    plan = Plan(rounding=rounding, batching=strategy.layout, padding_side=side, packing=packing)
     plan = replace(plan, constraints=constraints, reasons=tuple(reasons), warnings=tuple(warnings))
-    seen = decision.declined.get("pad")
+    seen = strategy.why_not("pad")
     return plan.leaving_padding(seen, packing is not None) if seen else plan
 
 

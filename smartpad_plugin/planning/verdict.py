@@ -3,11 +3,12 @@
 from typing import NamedTuple
 
 from ..config.facts import FLATTENERS, RunFacts
-from .decision import Decision
 from .plan import Plan
 from .step_rules import UNKNOWN_HOOK, UNVOUCHED
+from .strategy import Strategy
 
 CHANGES_THE_CURVE = "but that changes the loss curve"
+FEW_SIZES = "a compiled model's few sizes"
 
 _WITHIN_CALLS = "keeps the host's micro-batches but removes their padding within each call of the model"
 _LEAST_SHARE = 0.02
@@ -34,20 +35,20 @@ class Saved(NamedTuple):
         return share is not None and share < _LEAST_SHARE
 
 
-def gains(decision: Decision, facts: RunFacts, plan: Plan, saved: Saved | None = None) -> dict[str, str]:
+def gains(strategy: Strategy, facts: RunFacts, plan: Plan, saved: Saved | None = None) -> dict[str, str]:
     """What the run gains by, and how. What has nothing to work on, by the config or by `saved`, is left out."""
     saved = _with_config(saved, facts)
-    found = _turned_on(decision, facts, saved)
-    aligns = decision.level == "none" and "pad" not in decision.declined and not (facts.host_layout or facts.host_packs)
+    found = _turned_on(strategy, facts, saved)
+    aligns = strategy.level == "none" and strategy.uses("pad") and not (facts.host_layout or facts.host_packs)
     if aligns and facts.training and plan.pad_to_multiple_of < facts.host_multiple:
         found["multiple"] = f"pads to a multiple of {plan.pad_to_multiple_of}, not the host's {facts.host_multiple}"
     return {name: how for name, how in found.items() if not saved.is_nothing(_kind(name))}
 
 
-def idle(decision: Decision, facts: RunFacts, saved: Saved | None) -> list[str]:
+def idle(strategy: Strategy, facts: RunFacts, saved: Saved | None) -> list[str]:
     """Why the rest of what is turned on saves nothing."""
     saved = _with_config(saved, facts)
-    kinds = dict.fromkeys(map(_kind, _turned_on(decision, facts, saved)))
+    kinds = dict.fromkeys(map(_kind, _turned_on(strategy, facts, saved)))
     return [_NOTHING_TO_SAVE[kind] for kind in kinds if saved.is_nothing(kind)]
 
 
@@ -59,63 +60,67 @@ def _kind(gain: str) -> str:
     return "padding" if gain in ("calls", "multiple") else gain
 
 
-def _turned_on(decision: Decision, facts: RunFacts, saved: Saved) -> dict[str, str]:
+def _turned_on(strategy: Strategy, facts: RunFacts, saved: Saved) -> dict[str, str]:
     if not facts.training:
         return {}
-    settings, several = decision.settings, decision.moves_samples and facts.accumulation > 1
-    rows = facts.micro_batch * (2 if decision.pairs else 1)
+    settings, several = strategy.settings, strategy.uses("regroup") and facts.accumulation > 1
+    rows = facts.micro_batch * (2 if strategy.pairs else 1)
     has_padding = rows > 1 or facts.stock_multiple >= 64 or saved.padding is not None
-    padded = decision.lays_out and not decision.packed and has_padding
+    padded = strategy.lays_out and not strategy.packed and has_padding
     fills_rows = facts.host_packs and facts.host_layout not in FLATTENERS and not settings.packing
-    has_tails = decision.lays_out and fills_rows and (facts.stage != "pt" or facts.pad_to_max_length)
+    has_tails = strategy.lays_out and fills_rows and (facts.stage != "pt" or facts.pad_to_max_length)
     memory = "memory requires, on a GPU" if settings.memory_limit == "auto" else "`memory_limit` requires"
     found = {
         "packing": settings.packing and "packs the samples into full rows, which changes the loss curve",
-        "grouping": decision.layout == "group_by_length" and "batches similar lengths, which changes the loss curve",
-        "padding": (padded and decision.layout == "flatten" and "removes the padding between samples")
+        "grouping": strategy.layout == "group_by_length" and "batches similar lengths, which changes the loss curve",
+        "padding": (padded and strategy.layout == "flatten" and "removes the padding between samples")
         or (has_tails and "removes the padding at the end of each pack")
         or (padded and several and "batches similar lengths within each step"),
-        "calls": decision.unpads and not decision.packed and has_padding and _WITHIN_CALLS,
-        "passes": several and decision.merges and f"runs a step's {facts.accumulation} micro-batches in fewer passes",
-        "prompts": (decision.shares and decision.pairs and "computes a pair's prompt once")
-        or (decision.shares and saved.prompts is not None and "computes a start that samples have in common once"),
-        "logits": decision.skips_unlabelled and "makes logits only where there is a label",
-        "layers": decision.keeps_layers and f"recomputes only the layers that {memory}",
-        "sharding": decision.shards and f"splits each pass over {decision.degree} ranks",
+        "calls": strategy.uses("call") and not strategy.packed and has_padding and _WITHIN_CALLS,
+        "passes": several
+        and strategy.uses("merge")
+        and f"runs a step's {facts.accumulation} micro-batches in fewer passes",
+        "prompts": (strategy.uses("share") and strategy.pairs and "computes a pair's prompt once")
+        or (
+            strategy.uses("share") and saved.prompts is not None and "computes a start that samples have in common once"
+        ),
+        "logits": strategy.uses("skip") and "makes logits only where there is a label",
+        "layers": strategy.uses("keep") and f"recomputes only the layers that {memory}",
+        "sharding": strategy.uses("shard") and f"splits each pass over {strategy.degree} ranks",
     }
     return {name: how for name, how in found.items() if how}
 
 
-def verdict(decision: Decision, facts: RunFacts, plan: Plan, saved: Saved | None = None, sure: bool = True) -> str:
+def verdict(strategy: Strategy, facts: RunFacts, plan: Plan, saved: Saved | None = None, sure: bool = True) -> str:
     """Unless it is `sure` of the model, it promises nothing."""
     if not plan.enabled:
         off = f"{facts.unsupported} builds its own batches" if facts.unsupported else "it is switched off"
         return f"smartpad does nothing here: {off}."
     if not facts.training:
         return "There is nothing to speed up: this config does not train."
-    keeps = decision.level == "none" and not decision.settings.packing and decision.layout == "host"
-    if found := list(gains(decision, facts, plan, saved).values()):
+    keeps = strategy.level == "none" and not strategy.settings.packing and strategy.layout == "host"
+    if found := list(gains(strategy, facts, plan, saved).values()):
         *first, last = found
         unless = "" if sure else "If this is a text model that it knows, "
-        rest = f" It keeps the host's batches, because {_why_kept(decision, facts)}" if keeps else ""
+        rest = f" It keeps the host's batches, because {_why_kept(strategy, facts)}" if keeps else ""
         return f"{unless}smartpad {', '.join([*first, f'and {last}']) if first else last}.{rest}"
     aligns = f" It still aligns batches to {plan.pad_to_multiple_of}." if plan.rounding.least_multiple > 1 else ""
     if keeps:
-        return f"smartpad will not make this run faster: {_why_kept(decision, facts)}{aligns}"
-    alone = "a micro-batch of one row has no padding" if facts.micro_batch == 1 else decision.transforms()["flatten"]
-    reasons = [*([] if saved and saved.padding is not None else [alone]), *idle(decision, facts, saved)]
+        return f"smartpad will not make this run faster: {_why_kept(strategy, facts)}{aligns}"
+    alone = "a micro-batch of one row has no padding" if facts.micro_batch == 1 else strategy.why_not("flatten")
+    reasons = [*([] if saved and saved.padding is not None else [alone]), *idle(strategy, facts, saved)]
     return f"smartpad will not make this run faster: {'; '.join(filter(None, reasons))}.{aligns}"
 
 
-def _why_kept(decision: Decision, facts: RunFacts) -> str:
+def _why_kept(strategy: Strategy, facts: RunFacts) -> str:
     """The reason and its remedy. Of several reasons, it is the one that leaves no way to remove padding."""
-    last = decision.declined.get("call") if "regroup" in decision.declined else None
-    reason = last if last not in (None, UNVOUCHED) else decision.transforms()["flatten"]
-    return f"{reason}. {_remedy(decision, facts, last)}"
+    last = strategy.ruled_out.get("call") if "regroup" in strategy.ruled_out else None
+    reason = last if last not in (None, UNVOUCHED) else strategy.why_not("flatten")
+    return f"{reason}. {_remedy(strategy, facts, last)}"
 
 
-def _remedy(decision: Decision, facts: RunFacts, ruled_out: str | None) -> str:
-    settings = decision.settings
+def _remedy(strategy: Strategy, facts: RunFacts, ruled_out: str | None) -> str:
+    settings = strategy.settings
     if not ruled_out and (settings.batching == "host" or settings.padding_side == "left"):
         return f"Set `smartpad.{'batching' if settings.batching == 'host' else 'padding_side'}: auto` to change that."
     if ruled_out and ruled_out.endswith(UNKNOWN_HOOK):
@@ -127,7 +132,7 @@ def _remedy(decision: Decision, facts: RunFacts, ruled_out: str | None) -> str:
         return f"Without {setting} smartpad could remove the padding, {may}."
     if facts.sharding.engine == "ringmaster" and facts.sharding.ring == 1 and facts.micro_batch > 1:
         return "With FlashAttention, the host's `batch_flattening: true` removes the padding, and smartpad aligns it."
-    if decision.compiled and decision.left_alone:
+    if strategy.ruled_out.get("merge", "").startswith(FEW_SIZES):
         return f"More `gradient_accumulation_steps` would fill those sizes better, {CHANGES_THE_CURVE}."
     if facts.sharding.in_effect or facts.compiled:
         cause = "`torch_compile`" if facts.compiled else "sequence parallelism"

@@ -2,26 +2,17 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
 
 from ..hooktypes import Loss
 from ..models.loss.objective import Objective, Pairs, Tokens
-from ..planning.decision import Decision
-
-
-class Ruling(NamedTuple):
-    """What the rules allow, the same on every rank."""
-
-    decision: Decision
-    key: tuple[Any, ...] = ()
-    """Equal wherever the probe would find the same."""
+from ..planning.strategy import FLATTENING, Strategy
 
 
 @dataclass(frozen=True)
 class Findings:
     """The decision, and what the probe has learnt about running a pass."""
 
-    decision: Decision
+    strategy: Strategy
     varlen: bool
     """Whether the variable-length kernel may be used."""
     tokens: Tokens = field(default_factory=Tokens)
@@ -30,10 +21,10 @@ class Findings:
     """Whether the kernels of recurrent layers take the boundaries of a flat row."""
 
     def objective(self, loss: Loss, sided: bool = False) -> Objective:
-        if self.decision.only_isolates:
+        if self.strategy.only_isolates:
             return Tokens()
-        reads = loss.reads if self.decision.skips_unlabelled else "row"
-        return Pairs(reads, sided) if self.decision.pairs else self.tokens
+        reads = loss.reads if self.strategy.uses("skip") else "row"
+        return Pairs(reads, sided) if self.strategy.pairs else self.tokens
 
 
 def narrowed(findings: Findings, reason: str) -> Iterator[Findings]:
@@ -41,17 +32,17 @@ def narrowed(findings: Findings, reason: str) -> Iterator[Findings]:
     if findings.restarts:
         findings = replace(findings, restarts=False)
         yield findings
-    if findings.decision.shares:
-        findings = replace(findings, decision=findings.decision.without(reason, "share"))
+    if findings.strategy.uses("share"):
+        findings = replace(findings, strategy=findings.strategy.without(reason, "share"))
         yield findings
-    decision, summed = findings.decision, findings.tokens.summed
-    own_loss = replace(findings, tokens=Tokens(summed=summed), decision=decision.without(reason, "skip"))
-    if not (summed or decision.pairs):
-        own_loss = replace(own_loss, decision=own_loss.decision.without(reason, "regroup"))
-    choices = [findings] if findings.tokens.by == "model" and not decision.skips_unlabelled else [findings, own_loss]
-    in_rows = [replace(each, decision=each.decision.without(reason, "flatten")) for each in choices]
-    in_place = replace(own_loss, decision=own_loss.decision.without(reason, "regroup"))
-    flat = decision.layout == "flatten"
-    for each in (*choices[1:], *(in_rows if flat else ()), *([in_place] if flat and decision.moves_samples else ())):
-        if each.decision.lays_out and each.decision.layout not in each.decision.declined:
+    strategy, summed = findings.strategy, findings.tokens.summed
+    own_loss = replace(findings, tokens=Tokens(summed=summed), strategy=strategy.without(reason, "skip"))
+    if not (summed or strategy.pairs):
+        own_loss = replace(own_loss, strategy=own_loss.strategy.without(reason, "regroup"))
+    choices = [findings] if findings.tokens.by == "model" and not strategy.uses("skip") else [findings, own_loss]
+    in_rows = [replace(each, strategy=each.strategy.without(reason, *FLATTENING)) for each in choices]
+    in_place = replace(own_loss, strategy=own_loss.strategy.without(reason, "regroup"))
+    flat = strategy.layout == "flatten"
+    for each in (*choices[1:], *(in_rows if flat else ()), *([in_place] if flat and strategy.uses("regroup") else ())):
+        if each.strategy.lays_out and each.strategy.layout not in each.strategy.ruled_out:
             yield each

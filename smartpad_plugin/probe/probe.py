@@ -2,7 +2,7 @@
 
 import inspect
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial, reduce
@@ -13,30 +13,28 @@ from typing import Any
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from ..config.facts import RunFacts
-from ..config.trainer import TrainerFacts
 from ..data.collation.formats import BatchFormat
 from ..device.ranks import from_every_rank
 from ..errors import ConfigError
-from ..hooktypes import Loss, ModelSupport
-from ..inspection.info import identity_of, read_model, read_trainer, updates_in_backward
+from ..hooktypes import ModelSupport
+from ..inspection.info import allows_trial_backward, counts_labels, support_of
 from ..models.attention.varlen import has_varlen_kernel, kernel_is_right
 from ..models.calls import Calls
 from ..models.checkpoints import Layers
-from ..models.hooks import Hook
 from ..models.loss.objective import Tokens
 from ..models.parts import is_float32, is_recurrent, is_sharded, models_of, output_layer, text_config, unwrap_model
 from ..models.runner import Models
 from ..models.state_kernels import has_state_kernels
 from ..patching import comes_from
-from ..planning.decision import Decision
+from ..planning.info import RunInfo
 from ..planning.reach import probe_length, unprobed
 from ..planning.rounding import Rounding
-from ..planning.step_rules import decide
+from ..planning.step_rules import choose_strategy
+from ..planning.strategy import BATCHING, FLATTENING, Strategy
 from ..private.of_torch import below_compiler
 from ..run import Run
 from ..step.layout import StepLayout
-from .findings import Findings, Ruling, narrowed
+from .findings import Findings, narrowed
 from .model_checks import LEAKS, NOT_CAUSAL, Probe, probe_samples
 from .ranks import Ranks
 from .undisturbed import undisturbed
@@ -50,38 +48,30 @@ _TAKES_NO_WEIGHTS = "the model averages its loss within each micro-batch, in a w
 class Checks:
     trainer: Any
     run: Run
-    facts: RunFacts
+    info: RunInfo
     rounding: Rounding
     pad_id: int
-    loss: Loss
-    longest: int | None
-    """The longest padded row that the run can make, if that is known."""
     training: bool
-    hooks: Sequence[Hook]
 
     def support_of(self, model: Any) -> ModelSupport:
-        own = unwrap_model(model)
-        return ModelSupport() if own is None else self.run.manager.hook.smartpad_model_support(model=own)
+        return support_of(self.run, model)
 
     @property
     def probe_rounding(self) -> Rounding:
         own = self.rounding
         multiple = own.multiple if own.multiple <= _LARGEST_MULTIPLE else 8
         base, hard = min(own.kernel_multiple, multiple), min(own.least_multiple, multiple)
-        multiple, base = (lcm(each, self.facts.sharding.shards) for each in (multiple, base))
+        multiple, base = (lcm(each, self.info.facts.sharding.shards) for each in (multiple, base))
         return Rounding(multiple, base, learned_positions=own.learned_positions, hard_multiple=hard)
 
     @property
     def compares_gradients(self) -> bool:
-        """DeepSpeed and FSDP keep account of every backward pass, and some optimizers step within it."""
-        trainer = self.trainer
-        engine = trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled or is_sharded(trainer.model)
-        return self._training_mode and not engine and not updates_in_backward(trainer)
+        return self.training and allows_trial_backward(self.trainer, self.info.facts)
 
     @property
     def count(self) -> torch.Tensor | None:
         """What stands for the trainer's count of labels, if it has one. It is no micro-batch's own."""
-        counts = self.loss.unit != "pair" and (self.trainer.model_accepts_loss_kwargs or self.trainer.compute_loss_func)
+        counts = counts_labels(self.trainer, self.info.loss)
         return torch.tensor(101, device=self.trainer.args.device) if counts else None
 
     @property
@@ -91,7 +81,7 @@ class Checks:
 
     def probe_length(self, model: Any) -> int:
         table = self.rounding.learned_positions
-        limits = filter(None, (self.longest, table and table - table % self.probe_rounding.least_multiple))
+        limits = filter(None, (self.info.longest, table and table - table % self.probe_rounding.least_multiple))
         return probe_length(text_config(model), min(limits, default=None))
 
     def is_precise(self, model: Any) -> bool:
@@ -105,12 +95,12 @@ class Checks:
         self.run.log.info("the probe is running: it checks with a few short samples that this keeps the loss")
         with ExitStack() as stack:
             stack.callback(self.run.add_probe_time, time.perf_counter())
-            if self.facts.compiled:  # It would compile for the probe's shapes, and miss its hooks.
+            if self.info.facts.compiled:  # It would compile for the probe's shapes, and miss its hooks.
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
             for each in models_of(self.trainer, _for_probe(model)):
                 training = self._training_mode and each is _for_probe(model)
                 stack.enter_context(undisturbed(each, self.trainer.args.device, training))
-            if self.is_frugal and self.by_rule().adds_checkpoints:
+            if self.is_frugal and choose_strategy(self.info).uses("recompute"):
                 stack.enter_context(Layers(self.trainer.model).keeping(0))
             yield _for_probe(model)
 
@@ -118,50 +108,35 @@ class Checks:
         multiple = self.rounding.kernel_multiple
         return Models(models, self.support_of, findings.varlen, findings.restarts, multiple, compiled_for)
 
-    def by_rule(self) -> Decision:
-        unprobed, models = self.training and not self.compares_gradients, models_of(self.trainer, self.trainer.model)
-        found = tuple(read_model(each, self.support_of(each), unprobed) for each in models)
-        trainer = TrainerFacts() if self.facts.stage == "ppo" else read_trainer(self.trainer, self.hooks)  # No Trainer.
-        trainer = replace(trainer, loss=self.loss, models=found, longest=self.longest)
-        return decide(self.facts, self.run.settings, replace(trainer, kernel_multiple=self.rounding.kernel_multiple))
-
-    def on_all_ranks(self, sees_padding: str | None) -> Ruling:
-        """Apply the rules, and take the most cautious result of any rank. Collective."""
-        probed = [identity_of(each, self.support_of(each)) for each in models_of(self.trainer, self.trainer.model)]
-        own = self.by_rule().without(sees_padding, "pad"), repr([self.loss, self.count, probed])
-        decisions, keys = zip(*from_every_rank(own), strict=True)
-        decision = reduce(or_, decisions)
-        return Ruling(decision, (*keys, *(each for each in decision.declined.items() if each[0] != "pad")))
-
     def padding_by_probe(self, model: Any) -> str | None:
         """Collective."""
         with self.running(model) as runnable:
             check = self._probe(runnable).check_padding
-            return self.agreed(partial(check, self.loss.unit == "token", self.compares_gradients))
+            return self.agreed(partial(check, self.info.loss.unit == "token", self.compares_gradients))
 
     def left_padding_by_probe(self, model: Any, batch_format: BatchFormat) -> str | None:
         """Collective."""
         with self.running(model) as runnable:
             return self.agreed(partial(self._probe(runnable).check_left, batch_format))
 
-    def by_probe(self, decision: Decision, model: Any) -> Findings:
+    def by_probe(self, strategy: Strategy, model: Any) -> Findings:
         """Collective. `model` is ready to run."""
         restarts = bool(self.support_of(model).mixers) and has_state_kernels(self.trainer.args.device)
-        decision = reduce(or_, from_every_rank(decision))
-        findings = Findings(decision, self._has_varlen_kernel(), restarts=all(from_every_rank(restarts)))
-        _require_isolation(decision.isolates and decision.declined.get("isolate"))
+        strategy = reduce(or_, from_every_rank(strategy))
+        findings = Findings(strategy, self._has_varlen_kernel(), restarts=all(from_every_rank(restarts)))
+        _require_isolation(strategy.isolates and strategy.why_not("isolate"))
         with self.running(model) as trained:
             for each in models_of(self.trainer, trained):
                 probe = self._probe(each)
-                findings = self._isolate(findings, probe) if decision.isolates else findings
-                if findings.decision.checked().makes_passes and not findings.decision.only_isolates:
+                findings = self._isolate(findings, probe) if strategy.isolates else findings
+                if findings.strategy.checked().makes_passes and not findings.strategy.only_isolates:
                     findings = self._lay_out(findings, probe, trained=each is trained)
-        findings.decision.checked()
+        findings.strategy.checked()
         return findings
 
-    def for_calls(self, decision: Decision, model: Any, layout: StepLayout) -> tuple[Decision, Calls]:
+    def for_calls(self, strategy: Strategy, model: Any, layout: StepLayout) -> tuple[Strategy, Calls]:
         """Collective. Tries the models alone. The loss is tried on a real micro-batch, when there is one."""
-        findings, takes_left = Findings(reduce(or_, from_every_rank(decision)), self._has_varlen_kernel()), True
+        findings, takes_left = Findings(reduce(or_, from_every_rank(strategy)), self._has_varlen_kernel()), True
         watchers = self.run.settings.read_only_hooks
         with self.running(model) as trained:
             for each in models_of(self.trainer, trained):
@@ -171,18 +146,18 @@ class Checks:
                 for_probe = replace(layout, rounding=self.probe_rounding)
                 calls = Calls([each], self.support_of, for_probe, findings.varlen, True, watchers)
                 reason = reason or self.agreed(partial(probe.check_call, calls, "right"))
-                decision = findings.decision.without(reason, "call")
-                if not decision.unpads:
+                strategy = findings.strategy.without(reason, "call")
+                if not strategy.uses("call"):
                     break
                 takes_left = takes_left and not self.agreed(partial(probe.check_call, calls, "left"))
-                if decision.shares:
-                    decision = decision.without(
+                if strategy.uses("share"):
+                    strategy = strategy.without(
                         self.agreed(partial(self._check_shared, probe, findings.varlen)), "share"
                     )
-                findings = replace(findings, decision=decision)
-        layout = replace(layout, shares=decision.shares and layout.shares)
+                findings = replace(findings, strategy=strategy)
+        layout = replace(layout, shares=strategy.uses("share") and layout.shares)
         models = models_of(self.trainer, model)
-        return decision.checked(), Calls(models, self.support_of, layout, findings.varlen, takes_left, watchers)
+        return strategy.checked(), Calls(models, self.support_of, layout, findings.varlen, takes_left, watchers)
 
     def by_rehearsal(self, findings: Findings, check: Callable[[Findings], str | None]) -> Findings:
         """Collective. The most of `findings` that trains as the host does, by `check`."""
@@ -190,18 +165,18 @@ class Checks:
             return findings
         for narrower in narrowed(findings, reason):
             if not self.agreed(partial(check, narrower)):
-                return replace(narrower, decision=narrower.decision.checked())
-        return replace(findings, decision=findings.decision.without(reason).checked())
+                return replace(narrower, strategy=narrower.strategy.checked())
+        return replace(findings, strategy=findings.strategy.without(reason, *BATCHING).checked())
 
     def when_sharded(self, findings: Findings, check: Callable[[Findings], str | None]) -> Findings:
         """Collective. The ranks run this check in step, whether or not they share weights."""
         reason = Ranks(self.run.log, share_weights=True).agreed(partial(check, findings))
-        return replace(findings, decision=findings.decision.without(reason, "shard").checked())
+        return replace(findings, strategy=findings.strategy.without(reason, "shard").checked())
 
     @property
     def _training_mode(self) -> bool:
         """accelerate runs Transformer Engine in FP8 in training mode, which would change its scales."""
-        return self.training and not (self.facts.fp8 and self.facts.fp8.backend == "te")
+        return self.training and not self.info.facts.uses_transformer_engine
 
     def agreed(self, check: Callable[[], str | None]) -> str | None:
         shared = self.trainer.is_fsdp_enabled or is_sharded(self.trainer.model)
@@ -212,9 +187,9 @@ class Checks:
 
     def _probe(self, model: Any) -> Probe:
         samples = probe_samples(self.probe_length(model), text_config(model).vocab_size, self.trainer.args.device)
-        support, pairs = self.support_of(model), self.loss.unit == "pair"
+        support, pairs = self.support_of(model), self.info.loss.unit == "pair"
         count = self.count if self.trainer.model_accepts_loss_kwargs else None
-        narrows = not (support.known_forward or any(hook.place == "logits" for hook in self.hooks))
+        narrows = not (support.known_forward or self.info.trainer.logit_hook)
         precise = self.is_precise(model)
         return Probe(model, support, self.probe_rounding, self.pad_id, pairs, precise, samples, count, narrows)
 
@@ -228,25 +203,25 @@ class Checks:
     def _lay_out(self, findings: Findings, probe: Probe, trained: bool) -> Findings:
         if (reason := self._check_causal(probe)) == NOT_CAUSAL:
             # The boundaries of a flat row are causal. Padded rows keep the model's own mask.
-            findings = replace(findings, decision=findings.decision.without(reason, "flatten"))
-            reason = unprobed(text_config(probe.model), self.longest, causal=False)
+            findings = replace(findings, strategy=findings.strategy.without(reason, *FLATTENING))
+            reason = unprobed(text_config(probe.model), self.info.longest, causal=False)
             reason = reason or (_READS_PADDING if is_recurrent(probe.model) else None)
-        if not reason and self.loss.unit == "token" and not self.loss.by_function:
+        if not reason and self.info.loss.unit == "token" and not self.info.loss.by_function:
             reason = self.agreed(probe.check_loss)
         if reason:
-            return replace(findings, decision=findings.decision.without(reason))
-        if self.loss.unit == "token" and trained:
+            return replace(findings, strategy=findings.strategy.without(reason, *BATCHING))
+        if self.info.loss.unit == "token" and trained:
             findings = self._choose_route(findings, probe)
             if not (findings.tokens.summed or findings.tokens.weighs_labels):
-                findings = replace(findings, decision=findings.decision.without(_TAKES_NO_WEIGHTS, "regroup"))
-        if findings.decision.checked().layout == "flatten" and not findings.decision.isolates:
+                findings = replace(findings, strategy=findings.strategy.without(_TAKES_NO_WEIGHTS, "regroup"))
+        if findings.strategy.checked().layout == "flatten" and not findings.strategy.isolates:
             reason, findings = self._check_flat(probe, findings)
-        decision = findings.decision.without(reason, "flatten")
-        if decision.layout == "regroup":
-            decision = decision.without(self.agreed(probe.check_rows))
-        if decision.shares:
-            decision = decision.without(self.agreed(partial(self._check_shared, probe, findings.varlen)), "share")
-        return replace(findings, decision=decision)
+        strategy = findings.strategy.without(reason, *FLATTENING)
+        if strategy.layout == "regroup":
+            strategy = strategy.without(self.agreed(probe.check_rows), *BATCHING)
+        if strategy.uses("share"):
+            strategy = strategy.without(self.agreed(partial(self._check_shared, probe, findings.varlen)), "share")
+        return replace(findings, strategy=strategy)
 
     def _check_causal(self, probe: Probe) -> str | None:
         if (reason := self.agreed(probe.check_causal)) != NOT_CAUSAL:
@@ -269,23 +244,23 @@ class Checks:
 
     def _choose_route(self, findings: Findings, probe: Probe) -> Findings:
         """A fused loss is the user's choice and stays. So does any loss where the trainer reads the outputs."""
-        decision, summed = findings.decision, probe.reduction == "sum"
+        strategy, summed = findings.strategy, probe.reduction == "sum"
         findings = replace(findings, tokens=Tokens(summed=summed))
-        if self.loss.by_function:  # The rehearsal checks this, since it passes through the trainer.
+        if self.info.loss.by_function:  # The rehearsal checks this, since it passes through the trainer.
             function = self.trainer.compute_loss_func or self.trainer.label_smoother
             summed = "num_items_in_batch" in inspect.signature(function).parameters
-            return replace(findings, tokens=Tokens("trainer", decision.skips_unlabelled, summed))
-        if decision.skips_unlabelled:
+            return replace(findings, tokens=Tokens("trainer", strategy.uses("skip"), summed))
+        if strategy.uses("skip"):
             # accelerate has Transformer Engine's FP8 on only within the model's `forward`.
             once = any(comes_from(type(each), ["transformer_engine"]) for each in output_layer(probe.model).modules())
             route = Tokens("model" if probe.fused else "smartpad", True, summed, once)
             reason = self.agreed(partial(probe.check_route, route))
             if not reason:
                 return replace(findings, tokens=route)
-            findings = replace(findings, decision=decision.without(reason, "skip"))
+            findings = replace(findings, strategy=strategy.without(reason, "skip"))
         # Another library's loss function may need less memory than full logits in float32 do.
         stock = comes_from(unwrap_model(probe.model).loss_function, ["transformers"]) and not probe.fused
-        weighs = stock and not (self.loss.reads_logits or self.facts.compiled)
+        weighs = stock and not (self.info.loss.reads_logits or self.info.facts.compiled)
         if weighs and not self.agreed(partial(probe.check_route, route := Tokens("smartpad", summed=summed))):
             return replace(findings, tokens=route)
         return findings

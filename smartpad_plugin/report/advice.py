@@ -2,13 +2,13 @@
 
 from ..config.facts import RunFacts
 from ..config.settings import Settings
-from ..planning.decision import Decision, Transform
 from ..planning.plan import Plan
+from ..planning.strategy import Feature, Strategy
 from ..planning.verdict import CHANGES_THE_CURVE, Saved, idle
 from .counts import Counts
 
 _LARGE_MULTIPLE = 64
-_WITHOUT: dict[Transform, str] = {
+_WITHOUT: dict[Feature, str] = {
     "flatten": "join samples into one row",
     "regroup": "move samples between micro-batches",
     "merge": "merge micro-batches",
@@ -36,15 +36,15 @@ def padding_advice(plan: Plan, layout: str, facts: RunFacts, settings: Settings)
     return f"`smartpad.batching: group_by_length` would help, {CHANGES_THE_CURVE}."
 
 
-def savings(counts: Counts, decision: Decision, facts: RunFacts) -> str:
+def savings(counts: Counts, strategy: Strategy, facts: RunFacts) -> str:
     """The last line of a run's log."""
     passes = f"{counts.passes:,} passes in place of the stock host's {counts.stock_passes:,}"
     line = f"this run took {passes}, and {counts.positions:,} positions in place of {counts.stock_positions:,}."
     if counts.recomputed_positions:
         line += f" The backward pass recomputed {counts.recomputed_share:.0%} of the layers' work."
-    if reasons := idle(decision, facts, _saved(counts)):
+    if reasons := idle(strategy, facts, _saved(counts)):
         line += f" What saved nothing: {'; '.join(reasons)}."
-    declined = decision.transforms()
+    declined = strategy.declined()
     for why in filter(None, dict.fromkeys(declined.values())):
         *first, last = (_WITHOUT[name] for name in declined if declined[name] == why)
         what = f"{', '.join(first)} or {last}" if first else last

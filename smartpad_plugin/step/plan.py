@@ -10,8 +10,8 @@ import numpy as np
 from ..arrays import Ints
 from ..config.facts import RunFacts
 from ..config.values import whole_number
-from ..planning.decision import Decision
 from ..planning.rounding import Rounding
+from ..planning.strategy import Strategy
 from ..samples.trie import Trie
 from .layout import AllReduceMax, PassPlan, StepLayout
 from .prefixes import assign_packs_to_ranks, assign_to_ranks
@@ -51,14 +51,14 @@ class StepPlan(NamedTuple):
 
 
 def layout_of(
-    decision: Decision, rounding: Rounding, facts: RunFacts, sizes: Sequence[int], full_logits: bool
+    strategy: Strategy, rounding: Rounding, facts: RunFacts, sizes: Sequence[int], full_logits: bool
 ) -> StepLayout:
     """`sizes` are those that were chosen for a compiled model."""
     host_multiple, rounding = rounding.fixed or facts.host_multiple, replace(rounding, fixed=None)
-    layout = StepLayout(rounding, decision.layout == "flatten", host_multiple, full_logits=full_logits)
-    shares = decision.shares and decision.settings.share_prefixes
+    layout = StepLayout(rounding, strategy.layout == "flatten", host_multiple, full_logits=full_logits)
+    shares = strategy.uses("share") and strategy.settings.share_prefixes
     square = _SQUARE_IN_WIDTHS * (whole_number(facts.model.text.get("hidden_size")) or 0) or layout.square
-    return replace(layout, fixed_sizes=sizes if decision.fixes_sizes else (), shares=shares, square=square)
+    return replace(layout, fixed_sizes=sizes if strategy.fixes_sizes else (), shares=shares, square=square)
 
 
 def plan_step(

@@ -1,15 +1,15 @@
 """Passes of a few fixed sizes, for a compiled model. Pure functions over lengths."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from itertools import combinations_with_replacement
 from typing import NamedTuple
 
 import numpy as np
 
 from ..arrays import Ints
-from ..planning.decision import Decision
 from ..planning.rounding import round_up
+from ..planning.strategy import Strategy
+from ..planning.verdict import FEW_SIZES
 from .partition import Groups, fill, spread
 
 MOST_SIZES = 4
@@ -34,21 +34,21 @@ class _Choice(NamedTuple):
 
 
 def with_sizes(
-    decision: Decision, lengths: Ints, micro_batch: int, accumulation: int, multiple: int
-) -> tuple[Decision, list[int]]:
-    """The sizes for a decision that needs them. `auto` keeps the host's layout where they would cost more than it."""
-    if not decision.fixes_sizes:
-        return decision, []
+    strategy: Strategy, lengths: Ints, micro_batch: int, accumulation: int, multiple: int
+) -> tuple[Strategy, list[int]]:
+    """The sizes for a strategy that needs them. `auto` keeps the host's layout where they would cost more than it."""
+    if not strategy.fixes_sizes:
+        return strategy, []
     if not lengths.any():
-        return decision.without("a compiled model needs sizes, and the data's lengths are not known", "merge"), []
-    settings = decision.settings
+        return strategy.without("a compiled model needs sizes, and the data's lengths are not known", "merge"), []
+    settings = strategy.settings
     budget = settings.tokens_per_pass if isinstance(settings.tokens_per_pass, int) else None
     sizes = choose_sizes(lengths, micro_batch, accumulation, multiple, budget)
     excess = _excess(sizes, lengths, micro_batch, accumulation, multiple)
     if excess <= _MOST_EXCESS or budget or settings.batching != "auto":
-        return decision, sizes
-    reason = f"a compiled model's few sizes would compute {excess:.0%} more positions than the host on this data"
-    return replace(decision, left_alone=reason), []
+        return strategy, sizes
+    reason = f"{FEW_SIZES} would compute {excess:.0%} more positions than the host on this data"
+    return strategy.without(reason, "merge"), []
 
 
 def _excess(sizes: list[int], lengths: Ints, micro_batch: int, accumulation: int, multiple: int) -> float:

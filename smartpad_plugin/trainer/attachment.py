@@ -1,26 +1,28 @@
-"""One trainer's facts and plan, which every part that smartpad installs on it reads."""
+"""One trainer's plan and strategy, which every part that smartpad installs on it reads."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, reduce
+from operator import or_
 from typing import Any
 
 from ..data.collation.fields import pad_id_of, text_tokenizer
-from ..device.ranks import all_reduce_max
-from ..hooktypes import Loss
+from ..device.ranks import all_reduce_max, from_every_rank
 from ..inspection.changes import Changes
-from ..inspection.confirm import trainer_facts
+from ..inspection.confirm import confirmed_facts
+from ..inspection.info import identity_of, inspect_run
 from ..models.parts import pools, text_config, unwrap_model
-from ..planning.decision import Decision
+from ..planning.info import RunInfo
 from ..planning.plan import Plan
 from ..planning.planner import make_plan
+from ..planning.step_rules import choose_strategy
+from ..planning.strategy import Strategy
 from ..planning.verdict import verdict
-from ..probe.findings import Ruling
 from ..probe.probe import Checks
 from ..run import Run
 from ..step.exchange import exchange_group
 from .counter import TokenCounter
-from .lengths import fit_to_data, longest_row
+from .lengths import fit_to_data
 from .memory.budgeting import Budgeting
 from .memory.planning import MemoryPlan
 from .pad_token import settle_pad_token
@@ -32,10 +34,15 @@ class Attachment:
         self.run = run
         self.started = False
         """Whether a batch has reached the trainer. From then on the plan stands."""
-        self.facts = trainer_facts(trainer, run.facts)
+        self.facts = confirmed_facts(trainer, run.facts)
         self._pad_token, self._pad_reasons = settle_pad_token(trainer, self.tokenizer, run)
-        self.decision: Decision
-        """By rule alone until the first step, when the probe has its say."""
+        self.info: RunInfo
+        self.allowed: Strategy
+        """What the rules allow, the same on every rank."""
+        self.strategy: Strategy
+        """What the run uses. Until the probe has had its say, that is all that is allowed."""
+        self.probe_key: Hashable = None
+        """It changes whenever the probe may find something else."""
         self.sees_padding: str | None = None
         """Why the loss or the model may see padding. Soft rules then leave the host's batches alone."""
         self.padded_too_far = False
@@ -48,7 +55,6 @@ class Attachment:
         self.memory = MemoryPlan(self)
         self.counter = TokenCounter(trainer, self.pad_id, self.facts.compiled, self.memory)
         self.budgeting = Budgeting(trainer, self.memory, run.settings.tokens_per_pass)
-        self.has_token_loss = self.loss().unit == "token"
         self.count_packs: Callable[[], int | None] | None = None
 
     @property
@@ -74,22 +80,25 @@ class Attachment:
         """The process group through which ranks trade samples. Its first use is collective."""
         return exchange_group()
 
-    def loss(self) -> Loss:
-        return self.run.manager.hook.smartpad_describe_loss(trainer=self.trainer)
+    def inspect(self, training: bool = False) -> RunInfo:
+        return inspect_run(self.trainer, self.run, self.facts, self.configured.rounding, self.changes.hooks, training)
 
     def checks(self, training: bool = False) -> Checks:
-        trainer, rounding, hooks = self.trainer, self.configured.rounding, self.changes.hooks
-        longest = longest_row(trainer, self.facts, rounding)
-        return Checks(trainer, self.run, self.facts, rounding, self.pad_id, self.loss(), longest, training, hooks)
+        return Checks(self.trainer, self.run, self.info, self.configured.rounding, self.pad_id, training)
 
     def review(self, training: bool = False) -> None:
-        """Apply the rules again if the run has changed on any rank. Collective."""
-        training = training or self.trainer.is_in_train
-        if all_reduce_max(self.trainer.args.device, [self.changes.noticed(self.trainer, training)])[0]:
-            self.ruling = self.checks(training).on_all_ranks(self.sees_padding)
-            self.changes.noticed(self.trainer, training)
-            if not self.sees_padding and (reason := self.ruling.decision.declined.get("pad")):
-                self.leave_padding(reason)
+        """If the run has changed on any rank, apply the rules again, and take the most cautious result. Collective."""
+        trainer, training = self.trainer, training or self.trainer.is_in_train
+        if not all_reduce_max(trainer.args.device, [self.changes.noticed(trainer, training)])[0]:
+            return
+        self.info = self.inspect(training)
+        own = choose_strategy(self.info).without(self.sees_padding, "pad"), identity_of(trainer, self.info)
+        strategies, identities = zip(*from_every_rank(own), strict=True)
+        self.allowed = reduce(or_, strategies)
+        self.probe_key = identities, tuple(item for item in self.allowed.ruled_out.items() if item[0] != "pad")
+        self.changes.noticed(trainer, training)
+        if not self.sees_padding and (reason := self.allowed.why_not("pad")):
+            self.leave_padding(reason)
 
     def leave_padding(self, reason: str) -> None:
         """For a reason that shows only after the plan is made."""
@@ -98,15 +107,15 @@ class Attachment:
         self.run.log.announce(self.plan)
 
     def _leaving_padding(self, reason: str) -> Plan:
-        return self.plan.leaving_padding(reason, self.decision.lays_out or self.plan.packing is not None)
+        return self.plan.leaving_padding(reason, self.strategy.lays_out or self.plan.packing is not None)
 
     def tell_verdict(self) -> None:
         """The log shows it again only if it has changed."""
-        self.run.log.info(verdict(self.decision, self.facts, self.plan))
+        self.run.log.info(verdict(self.strategy, self.facts, self.plan))
 
     def confirm(self) -> None:
         """Plan again if the model has become FP8 since smartpad attached."""
-        facts = trainer_facts(self.trainer, self.run.facts)
+        facts = confirmed_facts(self.trainer, self.run.facts)
         if facts.fp8 != self.facts.fp8 and not self.started:
             self.facts = replace(self.facts, fp8=facts.fp8)
             self._make_plan()
@@ -114,12 +123,13 @@ class Attachment:
     def _make_plan(self) -> None:
         self.configured = made = make_plan(self.facts, self.run.settings, self.run.manager)
         self.changes.scan(self.trainer)
-        self.decision = self.checks().by_rule().checked()
-        self.ruling, reasons = Ruling(self.decision), (*made.reasons, *self._pad_reasons)
-        plan = replace(made, batching=self.decision.layout, pad_token=self._pad_token, reasons=reasons)
+        self.info = self.inspect()
+        self.strategy = self.allowed = choose_strategy(self.info).checked()
+        reasons = (*made.reasons, *self._pad_reasons)
+        plan = replace(made, batching=self.strategy.layout, pad_token=self._pad_token, reasons=reasons)
         self.plan = fit_to_data(plan, self.trainer, self.facts, self.run.settings)
         self.configured = replace(self.plan, batching=made.batching)
-        self.sees_padding = self.decision.declined.get("pad")
+        self.sees_padding = self.strategy.why_not("pad")
         if self.sees_padding and not self.facts.batch_effect:  # Which the planner has seen to.
             self.plan = self._leaving_padding(self.sees_padding)
         self.tell_verdict()

@@ -10,9 +10,9 @@ from ..config.settings import Settings
 from ..data.lengths import is_indexed, row_lengths
 from ..errors import ConfigError
 from ..planning.buckets import batch_widths, choose_buckets
-from ..planning.decision import Decision
 from ..planning.plan import Plan
-from ..planning.rounding import Rounding, round_up
+from ..planning.rounding import Rounding
+from ..planning.strategy import Strategy
 from ..step.sizes import with_sizes
 
 _MOST_READ = 20_000
@@ -45,20 +45,12 @@ def fit_to_data(plan: Plan, trainer: Any, facts: RunFacts, settings: Settings) -
     return replace(plan, rounding=replace(rounding, buckets=buckets), reasons=(*plan.reasons, reason))
 
 
-def sizes_for_compiler(trainer: Any, rounding: Rounding, decision: Decision) -> tuple[Decision, list[int]]:
+def sizes_for_compiler(trainer: Any, rounding: Rounding, strategy: Strategy) -> tuple[Strategy, list[int]]:
     data, args = trainer.train_dataset, trainer.args
-    reads = decision.fixes_sizes and is_indexed(data)
+    reads = strategy.fixes_sizes and is_indexed(data)
     lengths = row_lengths(data, trainer.data_collator, _MOST_READ)[0] if reads else np.zeros((0, 1), int)
     step = args.train_batch_size, args.gradient_accumulation_steps
-    return with_sizes(decision, lengths[:, 0], *step, rounding.kernel_multiple)
-
-
-def longest_row(trainer: Any, facts: RunFacts, rounding: Rounding) -> int | None:
-    """The longest padded row that the run can make, if that is known. The `max_length` of `attach` cuts nothing."""
-    limit = getattr(trainer.args, "max_length", None) if facts.host == "trainer" else facts.max_length
-    if not limit or (facts.model.learned_positions or limit) < limit:
-        return facts.model.learned_positions
-    return max(rounding.length(limit), round_up(limit, facts.host_multiple))
+    return with_sizes(strategy, lengths[:, 0], *step, rounding.kernel_multiple)
 
 
 def _data_sets(trainer: Any) -> list[Any]:

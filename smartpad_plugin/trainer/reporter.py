@@ -8,7 +8,7 @@ from typing import Any
 
 from transformers import TrainerCallback
 
-from ..planning.decision import Transform
+from ..planning.strategy import Feature
 from ..plugins import each_plugin
 from ..report.advice import padding_advice, savings
 from ..report.counts import Counts
@@ -52,7 +52,7 @@ class Reporter(TrainerCallback):
         self._collect(state, last=True)
         run = self._attachment.run
         if self._total.stock_passes and not run.settings.packing:  # Its steps are not the stock host's.
-            run.log.info(savings(self._total, self._attachment.decision, self._attachment.facts))
+            run.log.info(savings(self._total, self._attachment.strategy, self._attachment.facts))
         if not args.should_save:
             return
         for name, hook in each_plugin(run.manager, "smartpad_report"):
@@ -70,7 +70,7 @@ class Reporter(TrainerCallback):
         if enough and not self._warned and self._total.padding_share > 0.5:
             self._warned = True
             own = self._attachment
-            advice = padding_advice(own.plan, own.decision.layout, own.facts, own.run.settings)
+            advice = padding_advice(own.plan, own.strategy.layout, own.facts, own.run.settings)
             own.run.log.warning(f"{self._total.padding_share:.0%} of the positions so far are padding. {advice}")
 
     def _clock(self) -> float:
@@ -103,8 +103,8 @@ class Reporter(TrainerCallback):
         }
         return original(*args, **kwargs)
 
-    def _declined(self) -> dict[Transform, str]:
-        return {name: why for name, why in self._attachment.decision.transforms().items() if why}
+    def _declined(self) -> dict[Feature, str]:
+        return {name: why for name, why in self._attachment.strategy.declined().items() if why}
 
     def _report(self, args: Any, state: Any) -> dict[str, Any]:
         attachment = self._attachment
@@ -113,8 +113,8 @@ class Reporter(TrainerCallback):
             "host": attachment.facts.host,
             "stage": attachment.facts.stage,
             "pad_to_multiple_of": attachment.plan.pad_to_multiple_of,
-            "batching": "packing" if attachment.run.settings.packing else attachment.decision.layout,
-            "level": attachment.decision.level,
+            "batching": "packing" if attachment.run.settings.packing else attachment.strategy.layout,
+            "level": attachment.strategy.level,
             "declined": self._declined(),
             **asdict(self._total),
             "padding_share": self._total.padding_share,

@@ -17,7 +17,7 @@ from smartpad_plugin.compare.page import render_page
 from smartpad_plugin.compare.plot import save_plot
 from smartpad_plugin.compare.sides import Side, read_sides
 from smartpad_plugin.compare.summary import speed, table
-from smartpad_plugin.config.trainer import TrainerFacts
+from smartpad_plugin.config.trainer import Expected
 from smartpad_plugin.report.counts import Counts
 
 NAME = "<script>alert(1)</script>\"'&$\\frac$.yaml"
@@ -102,7 +102,7 @@ def test_other_configs_excuse_only_other_samples(compared):
 
 @pytest.mark.parametrize(("stage", "result"), [("grpo", "not judged"), ("sft", "different")])
 def test_only_generated_samples_excuse_a_loss_over_micro_batches(compared, stage, result):
-    expected = TrainerFacts(loss=Loss(None, masks_padding=True))
+    expected = Expected(loss=Loss(None, masks_padding=True))
     assert compared(run(), run([3, 3, 3]), stage=stage, expected=expected)["verdict"]["result"] == result
 
 

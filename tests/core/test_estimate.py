@@ -9,26 +9,26 @@ from smartpad_axolotl.keys import read_facts
 from smartpad_plugin import RunFacts, Settings, make_plan
 from smartpad_plugin.config.facts import Tuning
 from smartpad_plugin.config.model import shape_from_config
-from smartpad_plugin.config.trainer import ModelFacts, TrainerFacts
+from smartpad_plugin.config.trainer import Expected, ModelInfo, TrainerInfo
 from smartpad_plugin.estimate.data import Data
-from smartpad_plugin.estimate.expect import expected_decision, with_expectations
+from smartpad_plugin.estimate.expect import expected_strategy, with_expectations
 from smartpad_plugin.estimate.forecast import forecast
 from smartpad_plugin.planning.verdict import verdict
 
 CONFIG = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 128}
 # Multiplications in one forward pass: of a position in the layers, of a score, and of a position's logits.
 LAYERS, SCORE, LOGITS = 2 * 64 * (4 * 64 + 3 * 128), 2 * 2 * 64, 64 * 1000
-CHECKPOINTED = TrainerFacts(models=(ModelFacts(checkpointing="plain"),))
+CHECKPOINTED = Expected(model=ModelInfo(checkpointing="plain"))
 
 
 def planned(lengths, labelled=1.0, settings=None, **facts):
     model = shape_from_config({**CONFIG, "vocab_size": 1000}, "")
     facts = RunFacts(**{"model": model, "max_length": 256, "tuning": Tuning(adapter=True), **facts})
     settings, lengths = Settings(**settings or {}), np.array(lengths)[:, None]
-    decision, plan = expected_decision(facts, settings), make_plan(facts, settings)
-    figures, saved = forecast(Data(lengths, lengths, 0, labels=int(labelled * lengths.sum())), facts, decision, plan)
-    plan = with_expectations(plan, facts, decision)
-    return {**figures, "verdict": verdict(decision, facts, plan, saved), "multiple": plan.pad_to_multiple_of}
+    strategy, plan = expected_strategy(facts, settings), make_plan(facts, settings)
+    figures, saved = forecast(Data(lengths, lengths, 0, labels=int(labelled * lengths.sum())), facts, strategy, plan)
+    plan = with_expectations(plan, facts, strategy)
+    return {**figures, "verdict": verdict(strategy, facts, plan, saved), "multiple": plan.pad_to_multiple_of}
 
 
 def test_layers_attention_recomputation_and_logits_by_hand():
@@ -65,7 +65,7 @@ def test_the_verdict_names_only_what_the_figures_show():
 @pytest.mark.parametrize(
     "facts",
     [
-        {"expected": TrainerFacts(router_loss=True)},
+        {"expected": Expected(trainer=TrainerInfo(router_loss=True))},
         {"batch_effect": "`neftune_noise_alpha`", "micro_batch": 4},
         {"stage": "kto"},
     ],

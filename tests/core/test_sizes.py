@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from smartpad_plugin.config.settings import Settings
-from smartpad_plugin.planning.decision import Decision
+from smartpad_plugin.planning.strategy import Strategy
 from smartpad_plugin.step.sizes import MOST_SIZES, choose_sizes, into_sizes, with_sizes
 
 LENGTHS = st.lists(st.integers(1, 60) | st.integers(1, 900), min_size=1, max_size=30)
@@ -38,9 +38,9 @@ def test_auto_takes_the_sizes_only_where_they_cost_little_more_than_the_hosts_ro
     lengths = np.random.default_rng(1).lognormal(7.5, 0.7, 5000).clip(50, 8192).astype(int)
 
     def layout(lengths, *step, **settings):
-        decision, sizes = with_sizes(Decision(Settings(**settings), compiled=True), lengths, *step, 16)
-        assert bool(sizes) == decision.checked().fixes_sizes
-        return decision.layout
+        strategy, sizes = with_sizes(Strategy(Settings(**settings), compiled=True), lengths, *step, 16)
+        assert bool(sizes) == strategy.checked().fixes_sizes
+        return strategy.layout
 
     assert {layout(lengths, *step) for step in ((1, 1), (1, 2))} == {"host"}
     assert {layout(lengths, *step) for step in ((1, 16), (2, 2), (4, 1))} == {"flatten"}

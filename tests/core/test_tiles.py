@@ -3,7 +3,8 @@
 import pytest
 
 from smartpad_plugin import ConfigError, make_plan
-from smartpad_plugin.planning.step_rules import decide
+from smartpad_plugin.planning.info import RunInfo
+from smartpad_plugin.planning.step_rules import choose_strategy
 from smartpad_plugin.plugins import create_manager
 from smartpad_plugin.run import parse_config
 
@@ -15,7 +16,7 @@ def planned(model_folder):
     def plan(**keys):
         config = {"base_model": model_folder(num_attention_heads=32), "tiled_mlp": True, "fp8": True, **keys}
         run = parse_config(create_manager(), config, "axolotl", {})
-        return make_plan(run.facts, run.settings), decide(run.facts, run.settings)
+        return make_plan(run.facts, run.settings), choose_strategy(RunInfo.certain(run.facts, run.settings))
 
     return plan
 
@@ -55,8 +56,8 @@ def test_each_tile_is_aligned(planned, keys, base):
     ],
 )
 def test_the_layout(planned, keys, layout, merges):
-    plan, decision = planned(**keys)
-    assert (plan.batching, decision.merges) == (layout, merges)
+    plan, strategy = planned(**keys)
+    assert (plan.batching, strategy.uses("merge")) == (layout, merges)
 
 
 def test_a_multiple_that_breaks_the_tiles_and_an_unknown_count_get_warnings(planned):

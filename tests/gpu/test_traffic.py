@@ -45,7 +45,7 @@ def test_a_step_of_llama_1b_is_near_the_stock_one(trainer, attention, precision,
             around(record.trainer, "training_step", counting)
             record.trainer.train()
     stock, ours = clocks
-    assert record.trainer._smartpad.decision.skips_unlabelled
+    assert record.trainer._smartpad.strategy.uses("skip")
     assert record.flattened
     assert ours.operators <= 1.5 * stock.operators
     assert ours.moved_bytes <= 1.1 * stock.moved_bytes

@@ -1,4 +1,4 @@
-"""The decision follows a run that changes while it goes on."""
+"""The strategy follows a run that changes while it goes on."""
 
 import json
 from functools import partial
@@ -15,6 +15,7 @@ from harness.models import build_model, changing
 from smartpad_plugin import attach
 from smartpad_plugin.inspection.changes import Changes
 from smartpad_plugin.probe.probe import Checks
+from smartpad_plugin.trainer.attachment import Attachment
 
 
 def centre(output):
@@ -191,9 +192,9 @@ def test_an_odd_batch_keeps_the_hosts_layout_for_its_own_step(trainer, samples, 
 
 
 def test_a_run_that_does_not_change_is_not_decided_again(trainer, monkeypatch):
-    calls, by_rule, scan = [], Checks.by_rule, Changes.scan
+    calls, inspect, scan = [], Attachment.inspect, Changes.scan
     ours = trainer(max_steps=6, gradient_checkpointing=True).trainer
-    monkeypatch.setattr(Checks, "by_rule", lambda *args: (calls.append(ours.state.global_step), by_rule(*args))[1])
+    monkeypatch.setattr(Attachment, "inspect", lambda *args: (calls.append(ours.state.global_step), inspect(*args))[1])
     monkeypatch.setattr(Changes, "scan", lambda *args: (calls.append(ours.state.global_step), scan(*args))[1])
     attach(ours)
     ours.train()

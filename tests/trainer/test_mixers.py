@@ -14,7 +14,7 @@ from harness.models import build_model, changing
 from harness.shrink import tiny_model
 from smartpad_plugin import RunFacts, Settings, attach
 from smartpad_plugin.config.model import shape_from_config
-from smartpad_plugin.estimate.expect import expected_decision
+from smartpad_plugin.estimate.expect import expected_strategy
 from smartpad_plugin.models.mixers import MOST_CALLS, in_rows
 from smartpad_plugin.passes.spans import Spans
 from smartpad_plugin.plugins import create_manager
@@ -85,7 +85,7 @@ def test_the_config_alone_tells_whether_a_family_restarts_the_layers(model_type)
     model = tiny_model(model_type)
     facts = RunFacts(model=shape_from_config(model.config.to_dict(), "a config"))
     known = create_manager().hook.smartpad_model_support(model=model).has_state
-    assert (expected_decision(facts, Settings()).layout == "flatten") == known
+    assert (expected_strategy(facts, Settings()).layout == "flatten") == known
 
 
 def test_a_recurrent_layer_that_looks_ahead_keeps_the_hosts_rows(both):

@@ -125,7 +125,7 @@ def test_a_model_that_uses_its_cache_finds_no_bounds(trainer, samples, said, che
         record.trainer.model.config.use_cache = True
         record.trainer.train()
     assert any(f"{ATTEND}. `use_cache: false`" in line for line in said) != checkpointing
-    assert attachment_of(ours.trainer).decision.layout == "flatten"
+    assert attachment_of(ours.trainer).strategy.layout == "flatten"
     assert not [line for line in said if "keep the host's layout" in line]
     (assert_close_in_bf16 if bf16 else assert_same_training)(ours, stock)
 

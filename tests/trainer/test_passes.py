@@ -132,7 +132,7 @@ def test_only_zero_2_with_offloading_needs_one_pass_without_accumulation(trainer
     monkeypatch.setattr(type(own.accelerator.state), "deepspeed_plugin", DeepSpeedPlugin(hf_ds_config=config))
     own.is_deepspeed_enabled = True
     attach(own)
-    assert attachment_of(own).decision.merges == merges
+    assert attachment_of(own).strategy.uses("merge") == merges
 
 
 @pytest.mark.parametrize(

@@ -72,7 +72,7 @@ def test_fp8_through_accelerate(in_fp8, backend):
     assert ("lm_head" in layers) == (backend == "TE")
     assert ours.flattened
     assert ours.padding < stock.padding / 2
-    assert ours.trainer._smartpad.decision.skips_unlabelled
+    assert ours.trainer._smartpad.strategy.uses("skip")
     np.testing.assert_allclose(ours.logged("loss"), stock.logged("loss"), rtol=1e-2)
     np.testing.assert_allclose(ours.logged("grad_norm"), stock.logged("grad_norm"), rtol=1e-1)
 

@@ -10,6 +10,7 @@ from ...data.collation.formats import BatchFormat
 from ...data.randomness import same_random_state
 from ...errors import ConfigError
 from ...patching import patch_attr
+from ...planning.step_rules import choose_strategy
 from ...probe.probe import Checks
 from ..attachment import Attachment
 from ..first_samples import first_samples, unknown_collator
@@ -68,7 +69,7 @@ class Collators:
         if not self._probed:
             attachment.review(training)
             checks = attachment.checks(training)
-            if "probe" not in attachment.ruling.decision.declined:
+            if attachment.allowed.uses("probe"):
                 pads = not attachment.sees_padding and (checks.rounding.multiple > 1 or checks.rounding.buckets)
                 if pads and (reason := checks.padding_by_probe(model)):
                     attachment.leave_padding(reason)
@@ -91,7 +92,7 @@ class Collators:
     def _refresh(self) -> None:
         """Another plugin may set its own collator after smartpad has attached, and the plan may have changed."""
         attachment = self._attachment
-        if not attachment.sees_padding and (reason := attachment.checks().by_rule().declined.get("pad")):
+        if not attachment.sees_padding and (reason := choose_strategy(attachment.inspect()).why_not("pad")):
             attachment.leave_padding(reason)
         hosts = {id(ours): host for host, ours in self._pairs.values()}
         for name in _ATTRIBUTES:
@@ -165,7 +166,7 @@ class Collators:
         if attachment.run.settings.padding_side != "auto":
             return BatchFormat(side, positions=side == "left" and self._left_positions)
         # A loss, a model or a collator that we do not know may rely on the side, as pooling the last position does.
-        known = not (opaque or attachment.sees_padding) and attachment.loss().unit is not None
+        known = not (opaque or attachment.sees_padding) and attachment.info.loss.unit is not None
         pads_left = getattr(text_tokenizer(getattr(host, "tokenizer", None)), "padding_side", None) == "left"
         if not (known and pads_left and getattr(host, "label_pad_token_id", IGNORE_INDEX) == IGNORE_INDEX):
             return BatchFormat()

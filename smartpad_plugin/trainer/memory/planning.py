@@ -15,7 +15,7 @@ from ...models.checkpoints import Layers
 from ...models.loads import load_of_batch, load_of_calls
 from ...models.parts import text_config, unwrap_model
 from ...passes.build import Pass
-from ...probe.findings import Ruling
+from ...planning.strategy import Strategy
 from ...run import Run
 from ...step.budget import FILLS_A_GPU
 from ...step.memory import MOST_READINGS, Bytes, Load, MemoryModel, Reading, most_kept, peaks_by_kept
@@ -36,7 +36,7 @@ class _Attached(Protocol):
     trainer: Any
     run: Run
     facts: RunFacts
-    ruling: Ruling
+    allowed: Strategy
 
 
 class MemoryPlan:
@@ -57,7 +57,7 @@ class MemoryPlan:
         limit = self._attachment.run.settings.memory_limit
         self._room, self._models = Room(inf if limit == "auto" else limit), (MemoryModel(), MemoryModel())
         self._layers: Layers | None = None
-        self._ruling: Any = None
+        self._allowed: Any = None
         self._measured_for: Any = None
         self._batches: Sequence[Any] = ()
         self._first_step: int | None = None
@@ -73,7 +73,7 @@ class MemoryPlan:
     def acts(self) -> bool:
         # A GPU's free memory differs between runs, and so would the passes.
         follows_device = self.device is not None and not self._trainer.args.full_determinism
-        return self._attachment.ruling.decision.measures and (
+        return self._attachment.allowed.uses("measure") and (
             follows_device or self._room.limit < inf or self._has_run_out
         )
 
@@ -98,8 +98,8 @@ class MemoryPlan:
         """Of a step, or of a window of evaluation batches."""
         self._training, self._is_first, self._redoing = training, True, False
         self._redoable[training], self._batches = can_redo, batches
-        if training and self._ruling is not self._attachment.ruling:
-            self._ruling, layers = self._attachment.ruling, Layers(self._trainer.model)
+        if training and self._allowed is not self._attachment.allowed:
+            self._allowed, layers = self._attachment.allowed, Layers(self._trainer.model)
             layers.most_calls, self._layers = self._layers.most_calls if self._layers else 1, layers
             if (measured_for := (len(layers), self._has_a_choice)) != self._measured_for:
                 self._measured_for = measured_for
@@ -185,8 +185,8 @@ class MemoryPlan:
         """The fewest and the most layers that may be kept, and the host's number."""
         if not (self._training and self._layers):
             return 0, 0, 0
-        decision, host = self._attachment.ruling.decision, self._layers.kept_by_host()
-        return 0 if decision.adds_checkpoints else host, len(self._layers) if decision.keeps_layers else host, host
+        strategy, host = self._attachment.allowed, self._layers.kept_by_host()
+        return 0 if strategy.uses("recompute") else host, len(self._layers) if strategy.uses("keep") else host, host
 
     @property
     def _has_a_choice(self) -> bool:

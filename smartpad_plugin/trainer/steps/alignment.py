@@ -35,7 +35,7 @@ def aligning(attachment: Attachment, each: Pass | None) -> Iterator[None]:
     """Around the trainer's step on the pass `each`, or else on a batch of the host's."""
     rounding, sharded = attachment.plan.rounding, attachment.facts.sharding.in_effect or (each and each.group)
     # A token loss gets the collator's batch as it is, and a shard is aligned before it is cut.
-    if attachment.has_token_loss or attachment.plan.packing or sharded:
+    if attachment.info.loss.unit == "token" or attachment.plan.packing or sharded:
         yield
         return
     if each:  # A pass has met the soft rules as far as they were worth it.

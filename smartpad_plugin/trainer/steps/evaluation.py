@@ -59,7 +59,7 @@ class Evaluation:
             return self._over_packs(original, dataloader, *args, **kwargs)
         # A loop of the user's may stop early, or weigh the batches, so each has to report a loss of its own.
         known = not overrides(self._trainer, "evaluation_loop")
-        merges = known and self._attachment.decision.merges and hasattr(dataloader, "end_of_dataloader")
+        merges = known and self._attachment.strategy.uses("merge") and hasattr(dataloader, "end_of_dataloader")
         with patch_attr(self, _loop=_Loop(_Windows(dataloader) if merges else None)):
             try:
                 return original(self._loop.windows or dataloader, *args, **kwargs)
@@ -120,7 +120,7 @@ class Evaluation:
             return evaluate(None, inputs)
         windows, objective = self._loop.windows, builder.objective
         # Each batch has a denominator of its own, so a next-token loss needs a weight for each label.
-        if not (windows and builder.decision.merges and (objective.rows == 2 or objective.weighs_labels)):
+        if not (windows and builder.strategy.uses("merge") and (objective.rows == 2 or objective.weighs_labels)):
             return self._in_place(evaluate, builder, inputs)
         is_dense = getattr(inputs.get("attention_mask"), "ndim", 0) == 4  # A window of those could fill the GPU.
         windows.size, is_first = 1 if is_dense else WINDOW, inputs is windows.batches[0]
@@ -169,7 +169,7 @@ class Evaluation:
         packing = self._attachment.plan.packing
         if packing and packing.isolated and gives_packs(self._trainer.callback_handler.eval_dataloader):
             return self._probes.builder(model, [batch], training=False, own_packs=True)
-        if self._attachment.decision.fixes_sizes:  # Single batches would be mostly padding in those sizes.
+        if self._attachment.strategy.fixes_sizes:  # Single batches would be mostly padding in those sizes.
             return None
         builder = self._probes.builder(model, [batch], training=False) if loss_only and self._loop.known else None
         weighs_by_labels = self._loop.pack_sums is not None

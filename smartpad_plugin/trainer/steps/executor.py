@@ -55,7 +55,7 @@ class Executor:
         is_independent, has_peers = bridge.can_redo_step(trainer, attachment.facts), trainer.args.world_size > 1
         earlier = EarlierGradients(self.model)
         can_redo = is_independent and trainer.accelerator.sync_gradients and earlier.keep()
-        merges = builder.decision.merges and (can_redo or has_peers or not is_independent)
+        merges = builder.strategy.uses("merge") and (can_redo or has_peers or not is_independent)
         attachment.memory.begin(training=True, can_redo=can_redo, batches=batches)
 
         drawn = builder.take(batches, self._count)

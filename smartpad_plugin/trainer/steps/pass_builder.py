@@ -13,7 +13,7 @@ from ...models.loss.objective import Objective, Reader
 from ...models.runner import Compute, Models, run_pass
 from ...passes.build import Pass, build_pass
 from ...passes.shards import SequenceGroup
-from ...planning.decision import Decision
+from ...planning.strategy import Strategy
 from ...samples.fetch import fetch
 from ...samples.packs import PackReader, with_dense_mask_read
 from ...samples.samples import Samples, Unsuitable
@@ -33,7 +33,7 @@ class Fitted(NamedTuple):
 @dataclass(frozen=True)
 class PassBuilder:
     attachment: Attachment
-    decision: Decision
+    strategy: Strategy
     layout: StepLayout
     models: Models
     objective: Objective
@@ -141,7 +141,7 @@ class PassBuilder:
 
     def in_place(self, batch: Any, count: Any, insist: bool = False) -> Pass | None:
         """One micro-batch as one pass, or None if it is to run as it is. `insist` makes one that gains nothing too."""
-        isolates, objective = self.decision.isolates, self.objective
+        isolates, objective = self.strategy.isolates, self.objective
         samples = self.take(
             [{name: batch[name] for name in PACK_FIELDS if name in batch} if isolates else batch], count
         )
@@ -176,7 +176,7 @@ class PassBuilder:
         unpadded = unpadded and not (self.layout.fixed_sizes or samples.padded_sizes)
         as_drawn = [len(each.samples) for each in planned] == samples.sizes
         whole = not any(each.shared or each.ends is not None for each in planned)
-        free = self.decision.settings.batching == "auto" and not self.attachment.memory.acts  # Which plans passes.
+        free = self.strategy.settings.batching == "auto" and not self.attachment.memory.acts  # Which plans passes.
         return bool(free and unpadded and as_drawn and whole)
 
     def run(self, each: Pass, compute: Compute) -> Any:

@@ -12,9 +12,10 @@ from ...models.attention.ulysses import start_deepspeed
 from ...models.loss.objective import Reader
 from ...models.parts import is_sharded, models_of, text_config
 from ...passes.shards import SequenceGroup
-from ...planning.decision import Decision
+from ...planning.explain import explain_strategy
 from ...planning.packing import attend_to_each_other
 from ...planning.reach import scales_with_rows, unprobed
+from ...planning.strategy import BATCHING, FLATTENING, OWN_PASSES, Strategy
 from ...probe.findings import Findings
 from ...probe.probe import Checks
 from ...samples.fetch import fetch
@@ -37,7 +38,7 @@ _WITHOUT_CACHE = "`use_cache: false`, or under FlashAttention one row in a micro
 
 
 class _Made(NamedTuple):
-    decision: Decision
+    strategy: Strategy
     builder: PassBuilder | None
     training: bool = False
     has_met_media: bool = False
@@ -64,18 +65,18 @@ class ProbeCache:
         self, model: Any, batches: Sequence[Any], training: bool, own_packs: bool = False
     ) -> PassBuilder | None:
         """None if the batches keep the host's layout. Collective until it has met an image, and for a host's packs."""
-        key = own_packs, self._attachment.ruling.key
+        key = own_packs, self._attachment.probe_key
         made = self._once(key, partial(self._probe_rows, model, batches, own_packs), training)
         if made.builder and made.builder.packs:
             made = self._probe_packs(model, batches, made, made.builder, training)
         else:
             made = self._probe_media(model, batches, made)
-        made = made._replace(decision=made.within.decision) if made.within else made
-        self._made[key], self.within = made, made.within if made.decision.unpads else None
-        if made.decision is not self._attachment.decision and (
+        made = made._replace(strategy=made.within.strategy) if made.within else made
+        self._made[key], self.within = made, made.within if made.strategy.uses("call") else None
+        if made.strategy is not self._attachment.strategy and (
             training or not self._attachment.trainer.state.global_step
         ):
-            self._announce(made.decision)
+            self._announce(made.strategy)
         builder = made.builder
         if builder is None or builder.packs is None or own_packs:
             return builder
@@ -92,63 +93,63 @@ class ProbeCache:
         return made
 
     def _probe_rows(self, model: Any, batches: Sequence[Any], own_packs: bool, checks: Checks) -> _Made:
-        attachment, decision = self._attachment, self._attachment.ruling.decision.checked()
-        decision = decision if decision.isolates == own_packs else replace(decision, isolates=own_packs)
-        if not decision.makes_passes:
-            return self._probe_calls(model, decision, checks)
-        rows = 2 if checks.loss.unit == "pair" else 1
+        attachment, strategy = self._attachment, self._attachment.allowed.checked()
+        strategy = strategy if strategy.isolates == own_packs else replace(strategy, isolates=own_packs)
+        if not strategy.makes_passes:
+            return self._probe_calls(model, strategy, checks)
+        rows = 2 if checks.info.loss.unit == "pair" else 1
         read = _reader(rows, checks.support_of(model), is_sharded(model))
-        packs = _packs(checks, model, own_packs) if decision.packed or own_packs else None
+        packs = _packs(checks, model, own_packs) if strategy.packed or own_packs else None
         if packs and isinstance(read, MultimodalReader):
             read = replace(read, refusal="the packs hold images or video")
         sided, args = has_sides(batches[0]), attachment.trainer.args
-        decision, sizes = sizes_for_compiler(attachment.trainer, checks.rounding, decision)
+        strategy, sizes = sizes_for_compiler(attachment.trainer, checks.rounding, strategy)
 
         def builder_of(findings: Findings) -> PassBuilder:
-            decided, objective = findings.decision, findings.objective(checks.loss, sided)
+            decided, objective = findings.strategy, findings.objective(checks.info.loss, sided)
             layout = layout_of(decided, checks.rounding, attachment.facts, sizes, objective.full_logits)
             step = args.train_batch_size * args.gradient_accumulation_steps if decided.fixes_sizes else None
             models = checks.models(models_of(attachment.trainer, model), findings, step)
-            group = self._group if decided.shards else None
+            group = self._group if decided.uses("shard") else None
             return PassBuilder(attachment, decided, layout, models, objective, read, packs, group)
 
         real, refusal = None, None
         try:
-            real = None if decision.only_isolates else _first_samples(read, packs, batches)
+            real = None if strategy.only_isolates else _first_samples(read, packs, batches)
         except Unsuitable as reason:
             refusal = reason
         if refusal := next(filter(None, from_every_rank(refusal)), None):
             if isinstance(refusal, OddRows) and not own_packs:
-                return _Made(decision.without(str(refusal)), None, reusable=False)
-            decision = decision.without(str(refusal), "step", "skip")
+                return _Made(strategy.without(str(refusal), *BATCHING), None, reusable=False)
+            strategy = strategy.without(str(refusal), *OWN_PASSES, "skip")
             if not own_packs:
-                decision = decision.without(str(refusal) if decision.compiled else None)
-                return self._probe_calls(model, decision.checked(), checks)._replace(reusable=False)
-        findings = checks.by_probe(decision, model)
-        if real and findings.decision.makes_passes and not findings.decision.only_isolates:
+                strategy = strategy.without(str(refusal) if strategy.compiled else None, *BATCHING)
+                return self._probe_calls(model, strategy.checked(), checks)._replace(reusable=False)
+        findings = checks.by_probe(strategy, model)
+        if real and findings.strategy.makes_passes and not findings.strategy.only_isolates:
             real = replace(real, blanks=_blanks(read, packs, batches)) if isinstance(read, MultimodalReader) else real
             with rehearsing(checks, model, real, sided, builder_of) as check:
                 findings = checks.by_rehearsal(findings, check)
-                if findings.decision.shards:
+                if findings.strategy.uses("shard"):
                     findings = checks.when_sharded(findings, lambda _: start_deepspeed())
-                if findings.decision.shards:
-                    self._group = self._group or SequenceGroup(findings.decision.degree, attachment.trainer.args.device)
+                if findings.strategy.uses("shard"):
+                    self._group = self._group or SequenceGroup(findings.strategy.degree, attachment.trainer.args.device)
                     findings = checks.when_sharded(findings, partial(check, sharded=True))
-        if findings.decision.fixes_sizes:
+        if findings.strategy.fixes_sizes:
             attachment.budgeting.fix(sizes[0])
             attachment.run.log.info(f"the model is compiled, so passes have these sizes: {', '.join(map(str, sizes))}")
-        return _Made(findings.decision, builder_of(findings) if findings.decision.makes_passes else None)
+        return _Made(findings.strategy, builder_of(findings) if findings.strategy.makes_passes else None)
 
-    def _probe_calls(self, model: Any, decision: Decision, checks: Checks) -> _Made:
-        attachment, key = self._attachment, (self._attachment.ruling.key, checks.training)
-        decision = decision.without(_BY_PLUGIN if checks.support_of(model).boundaries else None, "call")
-        if not decision.unpads:
-            return _Made(decision, None)
+    def _probe_calls(self, model: Any, strategy: Strategy, checks: Checks) -> _Made:
+        attachment, key = self._attachment, (self._attachment.probe_key, checks.training)
+        strategy = strategy.without(_BY_PLUGIN if checks.support_of(model).boundaries else None, "call")
+        if not strategy.uses("call"):
+            return _Made(strategy, None)
         if key not in self._within:
             firm = replace(checks.rounding, multiple=checks.rounding.kernel_multiple)
-            layout = replace(layout_of(decision, firm, attachment.facts, (), True), flatten=True)
-            self._within[key] = WithinCalls(attachment, *checks.for_calls(decision, model, layout))
-        return _Made(self._within[key].decision, None, within=self._within[key])
+            layout = replace(layout_of(strategy, firm, attachment.facts, (), True), flatten=True)
+            self._within[key] = WithinCalls(attachment, *checks.for_calls(strategy, model, layout))
+        return _Made(self._within[key].strategy, None, within=self._within[key])
 
     def _probe_media(self, model: Any, batches: Sequence[Any], made: _Made) -> _Made:
         """The probe's samples have no images, so the first real ones are tried. Until then only text is taken."""
@@ -171,7 +172,7 @@ class ProbeCache:
     ) -> _Made:
         """Each form of a host's packs is tried when any rank first draws one."""
         known, attachment = made.apart[training], self._attachment
-        if made.decision.isolates or not made.decision.lays_out:
+        if made.strategy.isolates or not made.strategy.lays_out:
             return made
         new = {form for form in forms_of(batches) if form and form not in known}
         if not all_reduce_max(attachment.trainer.args.device, [len(new)])[0]:
@@ -183,22 +184,22 @@ class ProbeCache:
             attachment.run.log.info(attend_to_each_other(_TAKES_BOUNDS if joined.mask_type else _WITHOUT_CACHE))
         reasons = [each for each in known.values() if isinstance(each, str)]
         if training and len(reasons) == len(known):
-            decision = made.decision.without(reasons[0], "flatten").checked()
+            strategy = made.strategy.without(reasons[0], *FLATTENING).checked()
             whole = replace(
-                builder, decision=decision, layout=replace(builder.layout, flatten=False, shares=False), group=None
+                builder, strategy=strategy, layout=replace(builder.layout, flatten=False, shares=False), group=None
             )
-            return made._replace(decision=decision, builder=whole if decision.makes_passes else None)
+            return made._replace(strategy=strategy, builder=whole if strategy.makes_passes else None)
         return made
 
-    def _announce(self, decision: Decision) -> None:
-        self._attachment.decision, run = decision, self._attachment.run
+    def _announce(self, strategy: Strategy) -> None:
+        self._attachment.strategy, run = strategy, self._attachment.run
         seconds, self._told_seconds = run.probe_seconds - self._told_seconds, run.probe_seconds
         if seconds > 0:
             run.log.info(f"the probe took {seconds:.1f} s")
         self._attachment.tell_verdict()
-        for line in decision.explain():
+        for line in explain_strategy(strategy):
             run.log.info(line)
-        for line in decision.warnings():
+        for line in strategy.warnings():
             run.log.warning(line)
 
 
@@ -215,7 +216,7 @@ def _packs(checks: Checks, model: Any, own: bool) -> PackReader:
     matters = table or unprobed(config, None) or scales_with_rows(config, None)
     slides = "sliding_attention" in (config.get("layer_types") or ["sliding_attention"])
     return PackReader(
-        checks.pad_id, {}, checks.longest if matters else None, config.get("sliding_window") if slides else None
+        checks.pad_id, {}, checks.info.longest if matters else None, config.get("sliding_window") if slides else None
     )
 
 

@@ -46,7 +46,7 @@ def rehearsing(
         assert taken is not None
         taken = replace(taken, blanks=real.blanks, pooled=sharded)  # They are the same on every rank.
         layout = replace(builder.layout, rounding=rounding, fixed_sizes=(), shares=bool(builder.layout.shares))
-        builder, moves = replace(builder, layout=layout), findings.decision.moves_samples
+        builder, moves = replace(builder, layout=layout), findings.strategy.uses("regroup")
         passes = []
         for group in [everyone[1::2], everyone[::2]] if moves else [everyone]:
             part = taken.chosen(np.array(group), [len(group)])
@@ -99,5 +99,5 @@ def _check_batch(checks: Checks, model: Any, builder: PassBuilder, batch: Any, i
 
 def _rehearsal(checks: Checks, model: Any, batch: Any, ids: torch.Tensor) -> Rehearsal:
     loss_of = partial(bridge.loss_of, checks.trainer, model, count=checks.count)
-    pairs, precise = checks.loss.unit == "pair", checks.is_precise(model)
+    pairs, precise = checks.info.loss.unit == "pair", checks.is_precise(model)
     return Rehearsal(model, loss_of, batch, ids, precise, pairs, checks.compares_gradients)

@@ -80,7 +80,7 @@ class Steps(TrainerCallback):
             attachment.review(training=True)
             step.builder = self._builder(model, step.batches[step.turn :])
             step.within = self._probes.within
-            step.defers = is_first and step.builder is not None and step.builder.decision.moves_samples
+            step.defers = is_first and step.builder is not None and step.builder.strategy.uses("regroup")
         if is_first:
             attachment.memory.begin(training=True, can_redo=False, batches=step.batches)
             if not self._has_stepped:

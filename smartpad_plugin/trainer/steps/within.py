@@ -17,8 +17,9 @@ from ...origins import is_unrecognised, overrides
 from ...passes.build import targets_of
 from ...passes.within_call import LEAST_SAVING, labels_follow_padding
 from ...patching import patch_attr, wrap_method
-from ...planning.decision import Change, Decision
+from ...planning.explain import explain_strategy
 from ...planning.step_rules import UNVOUCHED
+from ...planning.strategy import Feature, Strategy
 from ...private.of_trainers import SCORE_ROWS
 from ...probe.loss_checks import GradientWatch, PaddingInvarianceCheck, reads_padding
 from ...samples.fetch import fetch
@@ -32,9 +33,9 @@ _HAS_STATE = (
 
 
 class WithinCalls:
-    def __init__(self, attachment: Attachment, decision: Decision, calls: Calls) -> None:
+    def __init__(self, attachment: Attachment, strategy: Strategy, calls: Calls) -> None:
         self._attachment, self._trainer, self._calls = attachment, attachment.trainer, calls
-        self.decision, self.watch = decision, GradientWatch()
+        self.strategy, self.watch = strategy, GradientWatch()
         self._ignores_padding = self._skips = False
         """What the probe has seen of the loss. It can tell the first only from a micro-batch that has padding."""
         self._calls.met_padding = True
@@ -60,7 +61,7 @@ class WithinCalls:
                 return original(*args, **kwargs)
 
         with self._installed(), ExitStack() as stack:
-            if hasattr(self._trainer, SCORE_ROWS) and self._attachment.loss().masks_padding:
+            if hasattr(self._trainer, SCORE_ROWS) and self._attachment.info.loss.masks_padding:
                 stack.enter_context(wrap_method(self._trainer, SCORE_ROWS, score))
             yield around_loss
 
@@ -84,7 +85,7 @@ class WithinCalls:
     def _active(self, inputs: Any) -> Iterator[None]:
         """`inputs` have been fetched to the CPU."""
         with ExitStack() as stack:
-            if self.decision.unpads:
+            if self.strategy.uses("call"):
                 if is_odd := labels_follow_padding(inputs):
                     self._attachment.run.log.info(
                         "some micro-batches keep their padding, since a label is on it or follows it"
@@ -105,7 +106,7 @@ class WithinCalls:
         """Collective."""
         calls, device, checks = self._calls, self._trainer.args.device, self._attachment.checks(True)
         wanted, odd = all_reduce_max(
-            device, [calls.met_padding and self.decision.unpads, labels_follow_padding(inputs)]
+            device, [calls.met_padding and self.strategy.uses("call"), labels_follow_padding(inputs)]
         )
         if odd or not wanted:
             return None
@@ -121,10 +122,10 @@ class WithinCalls:
                 return self._decline(f"the loss reads padding: {reason}" if is_finding else reason, "call")
             if not invariance.repeats:
                 self._attachment.run.log.from_any_rank(_HAS_STATE)
-            if self.decision.skips_unlabelled and not self._skips:
+            if self.strategy.uses("skip") and not self._skips:
                 self._decline(checks.agreed(partial(invariance.check_skipping, self._skipping(inputs))), "skip")
         self._ignores_padding = bool(all_reduce_max(device, [calls.met_padding])[0])
-        self._skips = self.decision.skips_unlabelled
+        self._skips = self.strategy.uses("skip")
         return None
 
     def _is_vouched_for(self) -> bool:
@@ -132,14 +133,14 @@ class WithinCalls:
         trainer = self._trainer
         unrecognised = any(overrides(trainer, name) for name in loss_methods(type(trainer)))
         return (
-            self.decision.settings.batching == "flatten" or unrecognised or is_unrecognised(trainer.compute_loss_func)
+            self.strategy.settings.batching == "flatten" or unrecognised or is_unrecognised(trainer.compute_loss_func)
         )
 
-    def _decline(self, reason: str | None, change: Change) -> None:
+    def _decline(self, reason: str | None, feature: Feature) -> None:
         if reason:
-            self._attachment.decision = self.decision = self.decision.without(reason, change).checked()
+            self._attachment.strategy = self.strategy = self.strategy.without(reason, feature).checked()
             self._attachment.tell_verdict()
-            for line in self.decision.explain():
+            for line in explain_strategy(self.strategy):
                 self._attachment.run.log.info(line)
 
 
@@ -147,7 +148,7 @@ def tell_saving(attachment: Attachment, batches: list[Any]) -> None:
     """What a loss that smartpad does not know would gain if the user vouched for it."""
     masks: list[Any] = [each.get("attention_mask") for each in batches if isinstance(each, Mapping)]
     masks = [each for each in masks if getattr(each, "ndim", 0) == 2]
-    if masks and attachment.decision.declined.get("call") == UNVOUCHED:
+    if masks and attachment.strategy.ruled_out.get("call") == UNVOUCHED:
         share = 1 - sum(int(each.count_nonzero()) for each in masks) / sum(each.numel() for each in masks)
         if share > LEAST_SAVING:
             attachment.run.log.info(

@@ -1,38 +1,45 @@
+from dataclasses import replace
+
 import pytest
 from packaging.version import Version
 
-from smartpad_plugin import ConfigError, RunFacts, Settings
+from smartpad_plugin import ConfigError, Loss, RunFacts, Settings
 from smartpad_plugin.config.facts import HostLayout
-from smartpad_plugin.config.trainer import TrainerFacts
+from smartpad_plugin.config.trainer import TrainerInfo
 from smartpad_plugin.planning import step_rules
-from smartpad_plugin.planning.decision import Decision
+from smartpad_plugin.planning.explain import explain_strategy
+from smartpad_plugin.planning.info import RunInfo
+from smartpad_plugin.planning.strategy import BATCHING, FLATTENING, Strategy
 
-AUTO = Decision(Settings())
+AUTO = Strategy(Settings())
 
 
 @pytest.mark.parametrize(
-    ("decision", "layout"),
+    ("strategy", "layout"),
     [
         (AUTO, "flatten"),
         (AUTO.without("why", "regroup"), "flatten"),
-        (AUTO.without("why", "flatten"), "regroup"),
-        (AUTO.without("why"), "host"),
-        (Decision(Settings(), left_alone="why"), "host"),
+        (AUTO.without("why", *FLATTENING), "regroup"),
+        (AUTO.without("why", *BATCHING), "host"),
+        (Strategy(Settings(), {"merge": "why"}, compiled=True), "host"),
     ],
 )
-def test_auto_takes_the_fastest_layout_and_says_why_not(decision, layout):
-    assert decision.checked().layout == layout
-    assert ("why" in decision.explain()[-1]) == (layout != "flatten")
+def test_auto_takes_the_fastest_layout_and_says_why_not(strategy, layout):
+    assert strategy.checked().layout == layout
+    assert ("why" in explain_strategy(strategy)[-1]) == (layout != "flatten")
 
 
 def test_a_forced_layout_stops_only_if_it_is_not_exact():
-    assert Decision(Settings(batching="flatten"), {"regroup": "no"}, "no").checked().layout == "flatten"
+    assert (
+        Strategy(Settings(batching="flatten"), {"regroup": "no", "merge": "no"}, compiled=True).checked().layout
+        == "flatten"
+    )
     with pytest.raises(ConfigError, match=r"batching: regroup.*the reason"):
-        Decision(Settings(batching="regroup")).without("the reason", "regroup").checked()
+        Strategy(Settings(batching="regroup")).without("the reason", "regroup").checked()
 
 
 def decide(facts=None, **settings):
-    return step_rules.decide(RunFacts(**facts or {}), Settings(**settings)).checked()
+    return step_rules.choose_strategy(RunInfo.certain(RunFacts(**facts or {}), Settings(**settings))).checked()
 
 
 @pytest.mark.parametrize(
@@ -62,9 +69,9 @@ def decide(facts=None, **settings):
     ],
 )
 def test_merging_and_skipping(facts, settings, merges, skips):
-    decision = decide(facts, **settings)
-    assert (decision.merges, decision.skips_unlabelled) == (merges, skips)
-    assert not any(line.endswith("None") for line in decision.explain())
+    strategy = decide(facts, **settings)
+    assert (strategy.uses("merge"), strategy.uses("skip")) == (merges, skips)
+    assert not any(line.endswith("None") for line in explain_strategy(strategy))
 
 
 @pytest.mark.parametrize(
@@ -80,9 +87,9 @@ def test_merging_and_skipping(facts, settings, merges, skips):
     ],
 )
 def test_sharing_needs_a_flat_row_of_any_length(facts, settings, line):
-    decision = decide(facts, **settings)
-    assert decision.shares == (not line.startswith("false"))
-    assert any(each.startswith(f"share_prefixes = {line}") for each in decision.explain())
+    strategy = decide(facts, **settings)
+    assert strategy.uses("share") == (not line.startswith("false"))
+    assert any(each.startswith(f"share_prefixes = {line}") for each in explain_strategy(strategy))
 
 
 @pytest.mark.parametrize(
@@ -97,6 +104,13 @@ def test_insisting_where_it_cannot_be_done_names_the_key_and_the_reason(key, val
     ("torch", "layout"), [("2.5.1+cu121", "host"), ("2.6.0a0+df5bbc0", "flatten"), ("2.10.0", "flatten")]
 )
 def test_an_old_torch_keeps_only_the_alignment(torch, layout):
-    decision = step_rules.decide(RunFacts(), Settings(), TrainerFacts(torch=Version(torch)))
-    assert (decision.layout, "pad" in decision.declined) == (layout, False)
-    assert ("needs torch 2.6 or later, and 2.5.1 is" in decision.explain()[-1]) == (layout == "host")
+    info = replace(RunInfo.certain(RunFacts(), Settings()), trainer=TrainerInfo(torch=Version(torch)))
+    strategy = step_rules.choose_strategy(info)
+    assert (strategy.layout, not strategy.uses("pad")) == (layout, False)
+    assert ("needs torch 2.6 or later, and 2.5.1 is" in explain_strategy(strategy)[-1]) == (layout == "host")
+
+
+def test_forced_flattening_of_packs_that_a_rule_keeps_in_place_names_the_reason():
+    info = replace(RunInfo.certain(RunFacts(), Settings(batching="flatten", packing=True)), loss=Loss(None, "my loss"))
+    with pytest.raises(ConfigError, match=r"batching: flatten.*my loss"):
+        step_rules.choose_strategy(info).checked()
