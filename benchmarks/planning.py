@@ -15,7 +15,7 @@ from transformers import Trainer, TrainerControl, TrainingArguments
 from harness.models import build_model
 from smartpad_plugin import ModelSupport, RunConfig, RunFacts, Settings, SmartPadCollator
 from smartpad_plugin.models.loads import load_of_pass
-from smartpad_plugin.models.runner import Models
+from smartpad_plugin.models.runner import ModelSetup
 from smartpad_plugin.passes.build import Pass, build_pass
 from smartpad_plugin.planning.rounding import Rounding
 from smartpad_plugin.plugins import create_manager
@@ -70,13 +70,13 @@ def laid_out(batches: list[dict[str, Any]], flatten: bool) -> list[Pass]:
 
 def planned_with_memory(batches: list[dict[str, Any]]) -> Callable[[], None]:
     """Lay a step out, count each pass's load, and foresee its memory three times from as many readings as are kept."""
-    models, model = Models([build_model()], lambda _: ModelSupport(), varlen=False), MemoryModel()
+    models, model = ModelSetup({build_model(): ModelSupport()}), MemoryModel()
     for each in np.resize(np.array(laid_out(batches, True)), MOST_READINGS):
-        model.add(Reading(load_of_pass(each, models), each.size, False, 0, np.arange(33.0)))
+        model.add(Reading(load_of_pass(each, models, False), each.size, False, 0, np.arange(33.0)))
 
     def step() -> None:
         for each in laid_out(batches, flatten=True):
-            load = load_of_pass(each, models)
+            load = load_of_pass(each, models, False)
             for first in (True, False, False):
                 model.predict(load, first)
             model.has_seen(load, False, 8)

@@ -41,11 +41,11 @@ def noting_plans(gpu: Peak | None = None) -> Iterator[list[Planned]]:
     found, training = [], MemoryPlan.training
 
     @contextmanager
-    def noting(plan: Any, each: Any) -> Iterator[Any]:
+    def noting(plan: Any, *args: Any) -> Iterator[Any]:
         if gpu:
             gpu.recent = 0
-        with training(plan, each) as around_loss:
-            yield around_loss
+        with training(plan, *args) as usage:
+            yield usage
         found.append(Planned(plan._trainer.state.global_step, plan._kept, plan._predicted, gpu.recent if gpu else 0))
 
     with mock.patch.object(MemoryPlan, "training", noting):

@@ -174,7 +174,7 @@ def blind(monkeypatch):
     def without(*checks):
         monkeypatch.setattr("smartpad_plugin.probe.rehearsal.Rehearsal.check", lambda *_: None)
         for check in checks:
-            monkeypatch.setattr(f"smartpad_plugin.probe.model_checks.Probe.{check}", lambda *_: None)
+            monkeypatch.setattr(f"smartpad_plugin.probe.model_checks.ModelChecks.{check}", lambda *_: None)
 
     return without
 

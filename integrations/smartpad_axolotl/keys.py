@@ -15,6 +15,7 @@ from smartpad_plugin.config.values import Keys, whole_number
 from smartpad_plugin.errors import bad_value
 from smartpad_plugin.hooktypes import Loss
 from smartpad_plugin.inspection.loss import ADDS_TOKEN_MEAN, OF_MICRO_BATCHES, pair_loss
+from smartpad_plugin.planning.reach import sliding_window
 from smartpad_plugin.planning.rounding import round_up
 
 HOST = "axolotl"
@@ -210,8 +211,7 @@ def _attends_by_mask(keys: Keys) -> bool:
 
 def _packs_by_kernel(keys: Keys, model: ModelShape) -> bool:
     """In 16 bits on a GPU, the host gives SDPA's packs to torch's variable-length kernel, if no layer slides."""
-    layers = model.text.get("layer_types") or ["sliding_attention"]
-    slides = model.text.get("sliding_window") and "sliding_attention" in layers
+    slides = sliding_window(model.text)
     return _attention(keys) == "sdpa" and keys.flag("sample_packing") and keys.flag("sdpa_varlen", True) and not slides
 
 

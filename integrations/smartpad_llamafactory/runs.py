@@ -103,5 +103,5 @@ def after_building(run: Run, trainer: Any) -> None:
 
 
 def _aligned(attachment: Attachment, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    with aligning(attachment, None):
+    with aligning(attachment):
         return original(*args, **kwargs)

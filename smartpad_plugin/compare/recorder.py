@@ -15,6 +15,7 @@ from ..data.collation.fields import pad_id_of, text_tokenizer
 from ..device.memory import DeviceMemory
 from ..errors import ConfigError
 from ..inspection.precision import fp8_layers
+from ..passes.build import HostPass
 from ..patching import around
 from ..probe.undisturbed import turn_dropout_off
 from ..report.counts import Counts
@@ -51,8 +52,10 @@ class _Recorder(TrainerCallback):
             turn_dropout_off(model)  # Two layouts would draw other masks.
 
     def _count(self, training_step: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        with self._counter.counting_batch(inputs):
-            return training_step(model, inputs, *args, **kwargs)
+        with self._counter.counting(HostPass(inputs)) as tally:
+            loss = training_step(model, inputs, *args, **kwargs)
+        self._counter.add(tally)
+        return loss
 
     def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
         self._start = time.perf_counter()

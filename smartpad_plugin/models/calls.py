@@ -2,23 +2,21 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 import torch
 
 from ..errors import SmartPadError
-from ..hooktypes import ModelSupport
 from ..passes.within_call import Call, flat_call, read_rows
 from ..patching import patch_attr, wrap_method
 from ..private.of_torch import after_backward
 from ..step.layout import StepLayout
-from .attention.interface import attending_by_span
-from .flatten import go_in, into_rows
+from .flatten import FlatRow, flattening
 from .hooks import has_unknown_hook
-from .mixers import find_mixers, in_rows
-from .parts import text_config, unwrap_model, uses_flash_attention
+from .parts import uses_flash_attention
+from .runner import ModelSetup
 
 Tap = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 """Gets an output in rows, and which of its positions are real. Returns what the caller is to get."""
@@ -31,12 +29,9 @@ _NEED_ROWS = ("use_cache", "output_attentions")
 
 @dataclass
 class Calls:
-    """Of the trained model and any reference model. `varlen` allows PyTorch's variable-length kernel."""
-
-    models: Sequence[Any]
-    support_of: Callable[[Any], ModelSupport]
+    setups: Sequence[ModelSetup]
+    """One for the trained model, and one for any reference model."""
     layout: StepLayout
-    varlen: bool
     takes_left: bool = True
     """Whether the models count a left-padded row's positions from its first column."""
     read_only_packages: Sequence[str] = ()
@@ -47,9 +42,10 @@ class Calls:
     met_padding: bool = False
     distinct: float = 1.0
     """The least share of its tokens that a call with a gradient has computed, in this step."""
+    is_probe: bool = False
+    """The probe's calls are flattened even where that saves nothing, and are not counted."""
     _tap: Tap | None = None
     _takes_padding: bool = True
-    _insists: bool = False
     _taken: dict[int, bool] = field(default_factory=dict)
     """For the length of each single row with a gradient, whether it was flat. Recomputed layers go by that length."""
     _in_backward: ExitStack = field(default_factory=ExitStack)
@@ -74,17 +70,13 @@ class Calls:
         return self._tap is not None
 
     @contextmanager
-    def active(self, tap: Tap, takes_padding: bool = True, insists: bool = False) -> Iterator[None]:
+    def active(self, tap: Tap, takes_padding: bool = True, is_probe: bool = False) -> Iterator[None]:
         """Flatten the calls within the block. Without `takes_padding`, one that has any keeps its rows."""
         with ExitStack() as stack:
-            stack.enter_context(patch_attr(self, _tap=tap, _takes_padding=takes_padding, _insists=insists))
-            for model in dict.fromkeys(map(unwrap_model, self.models)):
-                running: list[ExitStack] = []
-                stack.callback(_close_all, running)  # After Ctrl-C, torch calls no hook.
-                before, after = partial(self._go_in, model, running), partial(self._come_out, model, running)
-                backbone = model.base_model
-                stack.enter_context(backbone.register_forward_pre_hook(before, with_kwargs=True, prepend=True))
-                stack.enter_context(backbone.register_forward_hook(after, prepend=True, always_call=True))
+            stack.enter_context(patch_attr(self, _tap=tap, _takes_padding=takes_padding, is_probe=is_probe))
+            for setup in self.setups:
+                (model,) = setup.supports
+                stack.enter_context(flattening(model.base_model, partial(self._row_of_call, setup)))
                 if model.can_generate():
                     stack.enter_context(wrap_method(model, "generate", self._generate))
             yield
@@ -107,24 +99,34 @@ class Calls:
         with patch_attr(self, _tap=None):
             return generate(*args, **kwargs)
 
-    def _go_in(self, model: Any, running: list[ExitStack], backbone: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        ids: Any = args[0] if args else kwargs.get("input_ids")
-        single = ids.shape[1] if torch.is_grad_enabled() and getattr(ids, "shape", ())[:-1] == (1,) else 0
+    @contextmanager
+    def _row_of_call(
+        self, setup: ModelSetup, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Iterator[FlatRow | None]:
+        (model,), ids = setup.supports, args[0] if args else kwargs.get("input_ids")
         # A hook that the loss has just put on a layer expects rows.
-        hooked = has_unknown_hook(backbone, self.read_only_packages)
-        self.last = call = self._flat(model, ids, kwargs) if self._tap and len(args) < 2 and not hooked else None
+        is_plain = len(args) < 2 and not has_unknown_hook(model.base_model, self.read_only_packages)
+        self.last = call = self._flat(model, ids, kwargs) if self._tap and is_plain else None
         if call is None:
-            if self._taken.setdefault(single, False) and (
-                uses_flash_attention(text_config(model)) or self.support_of(model).mixers
-            ):
-                raise SmartPadError(
-                    "a call of the model is as long as an earlier, flat one. Set `smartpad.batching: host`."
-                )
-            return None
-        running.append(stack := ExitStack())
-        stack.enter_context(self._set_up(model, call, makes_masks=True))
-        given = {name: each for name, each in kwargs.items() if name not in _TOKEN_TYPES}
-        return go_in(call.inner, call.spans, backbone, args, given | {"use_cache": False})
+            self._reserve_length(setup, ids)
+            yield None
+            return
+        if torch.is_grad_enabled():
+            self._taken[call.spans.total] = True
+            self.distinct = min(self.distinct, 1 - call.shared / call.tokens)
+        dropped = {name: None for name in _TOKEN_TYPES if name in kwargs}
+        inner = replace(call.inner, inputs={**dropped, "use_cache": False, **call.inner.inputs})
+        with setup.keeping_apart(call.spans):
+            yield FlatRow(call.spans, inner, partial(self._tap_rows, setup, call))
+
+    def _reserve_length(self, setup: ModelSetup, ids: Any) -> None:
+        """For a call that keeps its rows. If it is recomputed, it must not be taken for a flat one."""
+        is_single = torch.is_grad_enabled() and getattr(ids, "shape", ())[:-1] == (1,)
+        is_taken = self._taken.setdefault(ids.shape[1] if is_single else 0, False)
+        if is_taken and (uses_flash_attention(setup.configs[0]) or setup.mixers):
+            raise SmartPadError(
+                "a call of the model is as long as an earlier, flat one. Set `smartpad.batching: host`."
+            )
 
     def _flat(self, model: Any, ids: Any, kwargs: Mapping[str, Any]) -> Call | None:
         if getattr(ids, "ndim", 0) != 2 or model.config.output_attentions or not all(map(_is_plain, kwargs.items())):
@@ -132,54 +134,29 @@ class Calls:
         if (rows := read_rows(ids, kwargs.get("attention_mask"), kwargs.get("position_ids"))) is None:
             return None
         is_taken = len(ids) == 1 and self._taken.get(ids.shape[1], False)
-        call = flat_call(rows, self.layout, self._taken, is_taken or (self._insists and rows.has_padding))
+        call = flat_call(rows, self.layout, self._taken, is_taken or (self.is_probe and rows.has_padding))
         if call is None or (rows.pads_left and not self.takes_left):
             return None
         self.met_padding |= rows.has_padding
         return call if self._takes_padding or not rows.has_padding else None
 
-    @contextmanager
-    def _set_up(self, model: Any, call: Call, makes_masks: bool) -> Iterator[None]:
-        mixers, multiple = find_mixers(model, self.support_of(model).mixers), self.layout.rounding.kernel_multiple
-        with (
-            attending_by_span([text_config(model)], call.spans, self.varlen, makes_masks),
-            in_rows(mixers, call.spans, multiple),
-        ):
-            yield
+    def _tap_rows(self, setup: ModelSetup, call: Call, rows: torch.Tensor) -> torch.Tensor:
+        assert self._tap is not None
+        if rows.requires_grad:
+            rows.register_hook(lambda _: self._open_again(setup, call))
+        return self._tap(rows, call.real.to(rows.device))
 
-    def _come_out(self, model: Any, running: list[ExitStack], backbone: Any, args: Any, output: Any) -> Any:
-        if not running:
-            return None
-        running.pop().close()
-        call, tap = self.last, self._tap
-        assert call and tap
-        if torch.is_grad_enabled():
-            self._taken[call.spans.total] = True
-            self.distinct = min(self.distinct, 1 - call.shared / call.tokens)
-
-        def then(rows: torch.Tensor) -> torch.Tensor:
-            if rows.requires_grad:
-                rows.register_hook(lambda _: self._open_again(model, call))
-            return tap(rows, call.real.to(rows.device))
-
-        return into_rows(output, call.inner, call.spans, then)
-
-    def _open_again(self, model: Any, call: Call) -> None:
+    def _open_again(self, setup: ModelSetup, call: Call) -> None:
         """Until this backward pass ends, since its checkpointed layers run again. Their masks are the first run's."""
         if not self._open:
             after_backward(self._close)
         if id(call) not in self._open:
             self._open.add(id(call))
-            self._in_backward.enter_context(self._set_up(model, call, makes_masks=False))
+            self._in_backward.enter_context(setup.keeping_apart(call.spans, makes_masks=False))
 
     def _close(self) -> None:
         self._in_backward.close()
         self._open.clear()
-
-
-def _close_all(stacks: list[ExitStack]) -> None:
-    while stacks:
-        stacks.pop().close()
 
 
 def _is_plain(argument: tuple[str, Any]) -> bool:

@@ -15,7 +15,7 @@ from .attention.bucketed import arrange
 from .loss.cross_entropy import bytes_of_sums
 from .mixers import arrange_rows
 from .parts import output_layer, text_config, uses_flash_attention
-from .runner import Models
+from .runner import ModelSetup
 
 
 def load_of_batch(inputs: Any, config: Any) -> Load:
@@ -40,8 +40,9 @@ def load_of_calls(inputs: Any, distinct: float = 1) -> Load:
     return load | {f"{name} squares": sum(each**2 for each in own) for name, own in counts.items()}
 
 
-def load_of_pass(each: Pass, models: Models) -> Load:
-    model, given = next(iter(models.supports)), _tensors(each.inputs)
+def load_of_pass(each: Pass, setup: ModelSetup, in_one_kernel: bool) -> Load:
+    """`in_one_kernel` says that attention takes memory in proportion to the tokens."""
+    model, given = next(iter(setup.supports)), _tensors(each.inputs)
     config = text_config(model)
     fields = each.inputs | {f"inner {name}": own for name, own in (each.inner.inputs if each.inner else {}).items()}
     parts = {
@@ -62,9 +63,9 @@ def load_of_pass(each: Pass, models: Models) -> Load:
             load[KNOWN_BYTES] = bytes_of_sums(layer, config.vocab_size, each.targets)
     if each.spans is None:
         return load | {"padded rows": 1, "scores": _scores(given["input_ids"], config)}
-    if models.mixers and not models.restarts:
-        load["mixed"] = sum(rows * width for rows, width in arrange_rows(each.spans, models.multiple)[1])
-    if uses_flash_attention(config) or models.linear:
+    if setup.mixers and not setup.state_kernels:
+        load["mixed"] = sum(rows * width for rows, width in arrange_rows(each.spans, setup.multiple)[1])
+    if uses_flash_attention(config) or in_one_kernel:
         return load | {"keys": sum(each.spans.key_lengths)}
     return load | _of_buckets(each.spans, config)
 

@@ -41,7 +41,7 @@ class Targets:
 class BackboneInputs:
     """What the model's layers get in place of the trainer's inputs."""
 
-    inputs: dict[str, torch.Tensor]
+    inputs: dict[str, Any]
     places: torch.Tensor
     """Shaped like the trainer's ids: which of the layers' outputs each position gets."""
 
@@ -71,8 +71,8 @@ class Pass:
     longest: int
     """The tokens of its longest row."""
     blanks: Blanks
-    share: float = 1.0
-    """What the loss is multiplied by, where several ranks compute the same one."""
+    scale: float = 1.0
+    """What the trainer's loss of it is multiplied by."""
     load: Load = field(default_factory=dict)
     """Empty unless memory is planned."""
     boundary_tokens: int = 0
@@ -82,6 +82,17 @@ class Pass:
     def group(self) -> Any:
         """The `SequenceGroup` that shares it, or None."""
         return self.spans and self.spans.group
+
+
+@dataclass(frozen=True)
+class HostPass:
+    """A micro-batch that the trainer gets as the host made it. Its calls of the model may still be flattened."""
+
+    inputs: Any
+    scale = 1.0
+
+
+AnyPass = Pass | HostPass
 
 
 def build_pass(samples: Samples, planned: PassPlan, pad_id: int, target_multiple: int | None = None) -> Pass:

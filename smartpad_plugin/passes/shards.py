@@ -47,7 +47,7 @@ class SequenceGroup:
         own = replace(whole, inner=replace(whole.inner, inputs=inputs))
         if splits_targets and whole.targets is not None:
             return replace(own, targets=self._own_targets(whole.targets, multiple))
-        return replace(own, share=1 / self.degree)
+        return replace(own, scale=whole.scale / self.degree)
 
     def _own_targets(self, targets: Targets, multiple: int) -> Targets:
         start, end = (targets.count * rank // self.degree for rank in (self.rank, self.rank + 1))

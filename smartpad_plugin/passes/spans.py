@@ -32,6 +32,8 @@ class Spans:
         self.device = device
         self.has_media = self.both_ways = False
         """Whether the row holds images or video, and whether their tokens attend to each other in both directions."""
+        self.in_buckets = False
+        """Whether any layer has attended in padded rows, for want of a kernel that takes the boundaries."""
         self.group: Any = None
         """The `SequenceGroup` whose ranks each hold a stretch of the row, under smartpad's Ulysses."""
         bounds = np.cumsum([0, *self.lengths])

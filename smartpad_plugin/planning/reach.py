@@ -46,6 +46,12 @@ def scales_with_rows(config: Mapping[str, Any], longest: int | None) -> str | No
     return None
 
 
+def sliding_window(config: Mapping[str, Any]) -> int | None:
+    """If any layer has one."""
+    slides = "sliding_attention" in (config.get("layer_types") or ["sliding_attention"])
+    return config.get("sliding_window") if slides else None
+
+
 def _passed(config: Any, longest: int | None) -> list[tuple[str, int]]:
     return [(name, size) for name, size in _thresholds(config) if longest is None or longest > size]
 

@@ -6,7 +6,7 @@ The rules narrow a strategy first, and then the probe.
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Literal
+from typing import Literal, get_args
 
 from ..config.settings import Settings
 from ..errors import ConfigError
@@ -21,6 +21,10 @@ Feature = Literal[
     "skip",  # Keep positions without a label from the output layer.
     "share",  # Compute a start that samples have in common once.
     "shard",  # Give each rank of a Ulysses group a stretch of every pass.
+    "weigh",  # Give each label a weight of its own, which the model's loss cannot.
+    "varlen",  # Attend in one call of PyTorch's variable-length kernel.
+    "state_kernels",  # Give the kernels of recurrent layers a flat row with its boundaries.
+    "left_rows",  # Within a call, flatten rows that are padded on the left too.
     "pad",  # Pad the host's batches for a soft rule.
     "isolate",  # Keep the samples of smartpad's packs apart.
     "probe",  # Try all this on the model.
@@ -54,6 +58,8 @@ class Strategy:
     """Whether the micro-batches are packs, which padded rows would only make larger."""
     isolates: bool = False
     """Whether they are smartpad's, and have to be flattened to keep their samples apart, whatever is ruled out."""
+    sums_labels: bool = False
+    """Whether the probe has found a next-token loss to be divided by the trainer's count of labels."""
 
     def uses(self, feature: Feature) -> bool:
         return self.why_not(feature) is None
@@ -71,6 +77,11 @@ class Strategy:
 
     def __or__(self, other: "Strategy") -> "Strategy":
         return replace(self, ruled_out={**other.ruled_out, **self.ruled_out})
+
+    @property
+    def features(self) -> frozenset[Feature]:
+        """Those that it uses."""
+        return frozenset(filter(self.uses, get_args(Feature)))
 
     @cached_property
     def _needs(self) -> dict[Feature, tuple[Feature, ...]]:

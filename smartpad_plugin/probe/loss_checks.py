@@ -14,10 +14,8 @@ from ..device.copies import to_cpu
 from ..errors import ConfigError
 from ..models.calls import Calls
 from ..private.of_torch import after_backward
+from .tolerances import GRADIENT_BY_PADDING, LOSS_BY_PADDING, LOSS_OF_LOGITS, Tolerance, loss_differs
 
-_TOLERANCES = (1e-3, 1e-6)
-"""In low precision and in float32. The layers' outputs are the same in each run, so only the loss itself rounds."""
-_SKIP_TOLERANCES = (1e-2, 1e-5)
 _SCALES = (0.05, 4.0)
 """Of the noise that fills the padding. A rank among all positions, such as a quantile, needs one on either side."""
 
@@ -83,9 +81,9 @@ class PaddingInvarianceCheck:
         return self.found
 
     def _change(self, loss: float, gradients: list[torch.Tensor]) -> str | None:
-        if isfinite(loss) and self._differs(loss, _TOLERANCES):  # A masked infinity makes NaN, and shows nothing.
+        if isfinite(loss) and self._differs(loss, LOSS_BY_PADDING):  # A masked infinity makes NaN, and shows nothing.
             return "in the probe, it changed with what the padding holds"
-        tolerance, pairs = 100 * _TOLERANCES[self.precise], zip(self._gradients, gradients, strict=True)
+        tolerance, pairs = GRADIENT_BY_PADDING.of(self.precise), zip(self._gradients, gradients, strict=True)
         changed = any((one - other).norm() > tolerance * one.norm() for one, other in pairs)
         return "in the probe, its gradient changed with what the padding holds" if changed else None
 
@@ -93,9 +91,7 @@ class PaddingInvarianceCheck:
         """After `check`."""
         with skipping:
             loss, _ = self._run(partial(self._again, None), False)
-        return (
-            "in the probe, reading fewer positions changed the loss" if self._differs(loss, _SKIP_TOLERANCES) else None
-        )
+        return "in the probe, reading fewer positions changed the loss" if self._differs(loss, LOSS_OF_LOGITS) else None
 
     def _keep(self, rows: torch.Tensor, real: torch.Tensor) -> torch.Tensor:
         self._outputs.append(rows.detach())
@@ -118,12 +114,11 @@ class PaddingInvarianceCheck:
                 leaves.append(filled.requires_grad_())
             return filled.clone()
 
-        with self.calls.stepping(), self.calls.active(tap, insists=True), same_random_state(self.device):
+        with self.calls.stepping(), self.calls.active(tap, is_probe=True), same_random_state(self.device):
             with torch.set_grad_enabled(backward):
                 loss = self.loss_of()
             found = torch.autograd.grad(loss, leaves, materialize_grads=True) if leaves and loss.requires_grad else ()
         return float(loss.detach()), [each.float() for each in found]
 
-    def _differs(self, loss: float, tolerances: tuple[float, float]) -> bool:
-        allowed = tolerances[self.precise] * max(abs(self._loss), 0.1)
-        return isfinite(self._loss) and not abs(loss - self._loss) <= allowed
+    def _differs(self, loss: float, tolerance: Tolerance) -> bool:
+        return isfinite(self._loss) and loss_differs(loss, self._loss, tolerance.of(self.precise), least=0.1)

@@ -22,19 +22,20 @@ from ..data.collation.fields import IGNORE_INDEX
 from ..data.collation.formats import BatchFormat
 from ..hooktypes import ModelSupport
 from ..models.calls import Calls
+from ..models.flatten import NOT_AS_THEY_ARE
 from ..models.loss.cross_entropy import finish_logits
 from ..models.loss.objective import Tokens
 from ..models.parts import has_experts, output_layer, pools, unwrap_model
-from ..models.runner import Models, run_pass
-from ..passes.build import Pass, build_pass
+from ..models.runner import ModelSetup, run_pass
+from ..passes.build import HostPass, Pass, build_pass
 from ..planning.rounding import Rounding, round_up
 from ..planning.side import Side
 from ..samples.samples import Samples
 from ..samples.trie import Trie
 from ..step.layout import PassPlan, StepLayout
 from .made_up import made_up
-from .rehearsal import Rehearsal, as_it_is
-from .tolerances import errors, leaks
+from .rehearsal import Rehearsal
+from .tolerances import COMPARED_FEATURES, LOGITS, LOSS_OF_LOGITS, OUTPUT, leaks, loss_differs, outputs_differ
 
 # Two short samples and a long one, and twice the long one with another second half.
 _SHORT, _LONG, _OTHER, _CONTINUED, _BRANCH = range(5)
@@ -42,16 +43,13 @@ _PLAIN = [_SHORT, _LONG]
 _NEIGHBOUR = 7
 _WITH_LOGITS = (4, _NEIGHBOUR)
 _EXTRA_PADDING = 24
-_COMPARED_FEATURES = 2048
 _UNEQUAL_DENOMINATORS = (11, 101, 1, 1, 1)
-_FLOAT32_TOLERANCE = 1e-4
-_LOW_PRECISION_TOLERANCE = 0.1
 NOT_CAUSAL = "the model's attention is not causal"
 LEAKS = "in the probe, one sample's tokens changed its neighbour's output"
 
 
 @dataclass
-class Probe:
+class ModelChecks:
     model: Any
     support: ModelSupport
     rounding: Rounding
@@ -73,6 +71,10 @@ class Probe:
     _losses: list[torch.Tensor] = field(default_factory=list)
     """Of each label, for each of the plain samples."""
 
+    @cached_property
+    def setup(self) -> ModelSetup:
+        return ModelSetup({unwrap_model(self.model): self.support})
+
     def check_padding(self, with_loss: bool, backward: bool) -> str | None:
         """Why a sample's output, the loss or, with `backward`, a gradient depends on the amount of padding, or None."""
         required, group = self.rounding.without_soft_rules(), [_LONG]
@@ -90,9 +92,9 @@ class Probe:
 
         ids = batches[0]["input_ids"][0, : self._length(group[0])]
         rehearsal = Rehearsal(self.model, loss_of, batches[0], ids, self.precise, False, backward)
-        changed = rehearsal.check([as_it_is(batches[1])])
+        changed = rehearsal.check([HostPass(batches[1])], self.setup)
         for (states, scores), (wider, other) in pairwise(seen):
-            scored = (other - scores).abs().max() > self._tolerance * scores.abs().max().clamp_min(1)
+            scored = (other - scores).abs().max() > OUTPUT.of(self.precise) * scores.abs().max().clamp_min(1)
             if scored or self._differ([wider], [states]):
                 return "in the probe, the amount of padding changed the model's output"
         return "in the probe, the amount of padding changed the loss or its gradient" if changed else None
@@ -111,10 +113,10 @@ class Probe:
         batch = self._pass(_PLAIN).inputs
         BatchFormat(side).move_padding(batch)
         expected = self._rows[: len(_PLAIN)] if side == "right" else self._run(batch, _PLAIN)[1]
-        with calls.stepping(), calls.active(lambda rows, _: rows, insists=True):
+        with calls.stepping(), calls.active(lambda rows, _: rows, is_probe=True):
             found = self._run(batch, _PLAIN)[1]
         if calls.last is None:
-            return "the model does not hand its rows of ids to its layers as they are"
+            return NOT_AS_THEY_ARE
         return "in the probe, flattening a call changed a sample's output" if self._differ(found, expected) else None
 
     def check_causal(self) -> str | None:
@@ -131,9 +133,9 @@ class Probe:
 
     def check_shared(self, varlen: bool) -> str | None:
         """Why a sample's output changes when it takes its first half from another, or None."""
-        models, half = Models([self.model], lambda _: self.support, varlen), self._length(_LONG) // 2
+        setup, half = replace(self.setup, varlen=varlen), self._length(_LONG) // 2
         trie = Trie(np.arange(3), np.array([0, 0, half]))
-        found, other = (self._outputs([_SHORT, first, _CONTINUED], models, trie)[-1] for first in (_LONG, _BRANCH))
+        found, other = (self._outputs([_SHORT, first, _CONTINUED], setup, trie)[-1] for first in (_LONG, _BRANCH))
         if self._moved(found, other):
             return "in the probe, one branch's tokens changed the other's output"
         differs = self._differ(found.split(half or 1), self._rows[_CONTINUED].split(half or 1))
@@ -150,14 +152,14 @@ class Probe:
         )
         return None if self.reduction else "in the probe, the model's loss was not the plain next-token loss"
 
-    def check_flat(self, varlen: bool, restarts: bool, runs: int = 1) -> str | None:
+    def check_flat(self, varlen: bool, state_kernels: bool, runs: int = 1) -> str | None:
         """Why flattening changes a sample's output, or None. Two `runs` of each input show the kernels' own noise."""
-        models = Models([self.model], lambda _: self.support, varlen, restarts)
+        setup = replace(self.setup, varlen=varlen, state_kernels=state_kernels)
         # Kernels round by each expert's load, which swapping the neighbours keeps. Some also round by the order
         # within a load.
         groups = [[_SHORT, _LONG, _OTHER], [_OTHER, _LONG, _SHORT]]
         groups += [[_OTHER, _LONG, _OTHER]] * (has_experts(self.model) and not self.precise)
-        outputs = [[self._outputs(group, models) for _ in range(runs)] for group in groups]
+        outputs = [[self._outputs(group, setup) for _ in range(runs)] for group in groups]
         plain, *others = ([middle for _, middle, _ in of_group] for of_group in outputs)
         tolerated = self.precise and not self._bits_are_stable and not self._differ(others[0], plain)
         if not tolerated and leaks(plain, others):
@@ -171,7 +173,7 @@ class Probe:
         own = int(self.count) if self.count is not None and self.reduction == "sum" else sum(map(len, losses))
         denominators = np.array(_UNEQUAL_DENOMINATORS if objective.weighs_labels else [own] * len(self.samples.lengths))
         each = self._labelled_pass(replace(self._labelled, denominators=denominators))
-        output = run_pass(each, Models([self.model], lambda _: self.support, False), objective, None, self._with_loss)
+        output = run_pass(each, replace(self.setup, objective=objective), self._with_loss)
         if objective.skips and objective.weighs_labels and not self._logits_are_as_described():
             return "the model changes its logits in a way that no plugin describes"
         expected = sum(float(part.sum()) / denominators[sample] for sample, part in zip(_PLAIN, losses, strict=True))
@@ -226,7 +228,7 @@ class Probe:
         if self._projected is None or self._projected.shape != self._logits.shape:
             return False
         described = finish_logits(self._projected[_SHORT], self.support).to(self._logits)
-        return bool(torch.allclose(described, self._logits[_SHORT], self._tolerance / 5, 1e-6))
+        return bool(torch.allclose(described, self._logits[_SHORT], LOGITS.of(self.precise), 1e-6))
 
     def _length(self, sample: int) -> int:
         return int(self.samples.lengths[sample, 0])
@@ -238,9 +240,11 @@ class Probe:
         planned = replace(planned, samples=group, width=width if self.pairs else planned.width)
         return build_pass(self.samples, planned, self.pad_id)
 
-    def _outputs(self, group: list[int], flat: Models | None = None, trie: Trie | None = None) -> list[torch.Tensor]:
+    def _outputs(
+        self, group: list[int], flat: ModelSetup | None = None, trie: Trie | None = None
+    ) -> list[torch.Tensor]:
         each, run = self._pass(group, flat is not None, trie), partial(self._run, group=group)
-        return list((run_pass(each, flat, Tokens(), None, run) if flat else run(each.inputs))[1])
+        return list((run_pass(each, flat or self.setup, run))[1])
 
     def _run(self, batch: dict[str, Any], group: list[int], with_loss: bool = False) -> tuple[Any, list[torch.Tensor]]:
         """Return the model's output, and each sample's part of it at its real positions."""
@@ -270,7 +274,7 @@ class Probe:
         if self.pairs or pools(self.model) or output.get("logits") is None:
             states = hidden[0]  # For pairs only the layers are flattened.
         else:
-            states = read[0] if read else output["logits"][..., :_COMPARED_FEATURES]
+            states = read[0] if read else output["logits"][..., :COMPARED_FEATURES]
         flat = len(batch["input_ids"]) < len(group) or "attention_mask" not in batch
         real = states[0, : sum(lengths)] if flat else states[batch["attention_mask"].bool().to(states.device)]
         return output, list(real.to(torch.float32, copy=True).split(lengths))
@@ -284,11 +288,7 @@ class Probe:
         return self.model(**batch, **{} if self.count is None else {"num_items_in_batch": self.count}, use_cache=False)
 
     def _close(self, loss: float, expected: float, precise: bool = False) -> bool:
-        return abs(loss - expected) <= (_FLOAT32_TOLERANCE if precise else self._tolerance) / 10 * abs(expected)
-
-    @property
-    def _tolerance(self) -> float:
-        return _FLOAT32_TOLERANCE if self.precise else _LOW_PRECISION_TOLERANCE
+        return not loss_differs(loss, expected, LOSS_OF_LOGITS.of(precise or self.precise))
 
     @property
     def _bits_are_stable(self) -> bool:
@@ -300,15 +300,7 @@ class Probe:
         return not torch.equal(found, expected) if self._bits_are_stable else self._differ([found], [expected])
 
     def _differ(self, found: Sequence[torch.Tensor], expected: Sequence[torch.Tensor]) -> bool:
-        for ours, theirs in zip(found, expected, strict=True):
-            ours, theirs = ours[:, :_COMPARED_FEATURES], theirs[:, :_COMPARED_FEATURES]
-            # An offset common to all logits means nothing, and would dwarf a real difference.
-            ours, theirs = ours - ours.mean(-1, keepdim=True), theirs - theirs.mean(-1, keepdim=True)
-            by_token = errors(ours, theirs)
-            # In low precision a token now and then gets another expert, so the typical token decides.
-            if not (by_token.max() if self.precise else by_token.median()) <= self._tolerance:
-                return True
-        return False
+        return outputs_differ(found, expected, self.precise)
 
 
 def probe_samples(longest: int, vocabulary: int, device: torch.device) -> Samples:

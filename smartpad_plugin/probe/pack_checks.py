@@ -12,13 +12,14 @@ from typing import Any
 import torch
 
 from ..models.parts import has_experts, text_config, unwrap_model, uses_flash_attention
+from ..models.runner import ModelSetup, run_pass
+from ..passes.build import Pass
 from ..planning.rounding import round_up
 from ..samples.packs import Form
 from .made_up import made_up
-from .tolerances import errors, leaks
+from .tolerances import NEIGHBOURS_IN_FLOAT32, errors, leaks
 
 _NEIGHBOUR, _PADDING, _LEAST_WIDTH = 7, 2, 32
-_FLOAT32_TOLERANCE = 1e-5
 IN_PART = "in the probe, the samples of a pack saw each other in only some layers"
 
 
@@ -41,14 +42,14 @@ class Neighbours:
         return self.form.made_up(ids, [_NEIGHBOUR, self._middle.stop - _NEIGHBOUR, _NEIGHBOUR])
 
     def are_apart(self, twice: bool) -> bool:
-        """As in `Probe.check_flat`, rounding cannot hide a leak. Running each pack `twice` shows the kernels' noise."""
+        """Rounding cannot hide a leak. Running each pack `twice` shows the kernels' noise."""
         plain, *others = zip(self._states, self._run_all() if twice else self._states, strict=True)
-        close = self.precise and errors(others[0][0], plain[0]).max() <= _FLOAT32_TOLERANCE
+        close = self.precise and errors(others[0][0], plain[0]).max() <= NEIGHBOURS_IN_FLOAT32
         return bool(close) or not leaks(plain, others)
 
-    def check_whole(self, run: Callable[[Callable[[dict[str, Any]], Any]], Any], has_state: bool) -> str | None:
-        """Why the pack's rows cannot be taken for samples, or None. `run` computes a pass in which they are."""
-        found, (plain, swapped, *_) = run(self._middle_states), self._states
+    def check_whole(self, whole: Pass, setup: ModelSetup, has_state: bool) -> str | None:
+        """Why the pack's rows cannot be taken for samples, as in the pass `whole`, or None."""
+        found, (plain, swapped, *_) = run_pass(whole, setup, self._middle_states), self._states
         # Recurrent layers may leak where attention does not, and 16 bits would hide which of the two it was.
         plain_mask = self.form.mask_type and not uses_flash_attention(text_config(self.model))
         unsure = self.form.dense or (has_state and not (plain_mask or self.precise))

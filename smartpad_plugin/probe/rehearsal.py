@@ -10,11 +10,10 @@ import torch
 
 from ..data.tokens import input_embedding
 from ..models.parts import unwrap_model
-from ..models.runner import Compute
+from ..models.runner import ModelSetup, run_pass
+from ..passes.build import AnyPass, HostPass
 from ..patching import patch_attr
-
-Part = tuple[Callable[[Compute], Any], float]
-"""What runs a pass, and what its loss is multiplied by."""
+from .tolerances import GRADIENT, PAIR_LOSS, TOKEN_LOSS, loss_differs
 
 # The smallest weights, such as norms and adapters. Gradients of all would take as much memory as the model.
 _COMPARED_WEIGHTS = 1 << 21
@@ -22,10 +21,6 @@ _COMPARED_WEIGHTS = 1 << 21
 _COMPARED_OF_EACH = 1024
 # Keeps float16's gradients clear of zero.
 _LOSS_SCALE = 64
-_LOSS_TOLERANCES = ((0.02, 1e-4), (0.15, 1e-3))
-"""For tokens and for pairs, each in low precision and in float32."""
-_FLOAT32_GRADIENT_TOLERANCE = 2e-3
-_LOW_PRECISION_GRADIENT_TOLERANCE = 0.5
 
 
 class _Outcome(NamedTuple):
@@ -54,9 +49,11 @@ class Rehearsal:
         self._embedding, self._weights = input_embedding(unwrap_model(self.model)), _smallest(self.model.parameters())
         self.ids, self.backward = self.ids.unique(), self.backward and self._embedding is not None
 
-    def check(self, parts: Sequence[Part], total: Callable[[torch.Tensor], torch.Tensor] | None = None) -> str | None:
+    def check(
+        self, passes: Sequence[AnyPass], setup: ModelSetup, total: Callable[[torch.Tensor], torch.Tensor] | None = None
+    ) -> str | None:
         """Why these passes do not train as the micro-batch does, or None. `total` adds up the ranks that share them."""
-        expected, found = self._as_micro_batch, self._run(parts)
+        expected, found = self._as_micro_batch, self._run(passes, setup)
         if total:
             gradients = (each if each is None else total(each) for each in (found.by_token, found.by_weight))
             found = _Outcome(float(total(torch.tensor(found.loss, device=self.ids.device))), *gradients)
@@ -69,16 +66,19 @@ class Rehearsal:
         if self.backward:
             # Reentrant checkpointing in a model's own code refuses to hand gradients out.
             with suppress(RuntimeError):
-                return self._run([as_it_is(self.batch)])
+                return self._run([HostPass(self.batch)], ModelSetup())
         self.backward = False
-        return self._run([as_it_is(self.batch)])
+        return self._run([HostPass(self.batch)], ModelSetup())
 
-    def _run(self, parts: Sequence[Part]) -> _Outcome:
+    def _run(self, passes: Sequence[AnyPass], setup: ModelSetup) -> _Outcome:
         if not self.backward:
-            return _Outcome(sum(float(run(self.loss_of)) * scale for run, scale in parts))
-        outcomes = [run(partial(self._with_gradients, scale=scale)) for run, scale in parts]
+            return _Outcome(sum(float(run_pass(each, setup, self._loss_of)) * each.scale for each in passes))
+        outcomes = [run_pass(each, setup, partial(self._with_gradients, scale=each.scale)) for each in passes]
         totals: list[Any] = [sum(values) for values in zip(*outcomes, strict=True)]
         return _Outcome(*totals)
+
+    def _loss_of(self, inputs: dict[str, Any]) -> torch.Tensor:
+        return self.loss_of(dict(inputs))  # Some trainers pop the labels.
 
     def _with_gradients(self, inputs: dict[str, Any], scale: float) -> _Outcome:
         ids: list[torch.Tensor] = []
@@ -92,7 +92,7 @@ class Rehearsal:
             return output + taps[-1]
 
         with torch.enable_grad(), self._embedding.register_forward_hook(tap), self._output_layer_frozen():
-            loss = self.loss_of(inputs) * scale
+            loss = self._loss_of(inputs) * scale
             found = torch.autograd.grad(loss * _LOSS_SCALE, [*taps, *self._weights], materialize_grads=True)
         spaced = (each.flatten()[:: each.numel() // _COMPARED_OF_EACH | 1] for each in found[len(taps) :])
         gradients = [each.to(self.ids.device, torch.float32) for each in (*found[: len(taps)], *spaced)]
@@ -110,15 +110,15 @@ class Rehearsal:
         return patch_attr(weight, requires_grad=False) if is_spare else nullcontext()
 
     def _loss_differs(self, found: float, expected: float) -> bool:
-        # A pair's loss is made of differences that are nearly as small as their rounding.
-        tolerance = _LOSS_TOLERANCES[self.pairs][self.precise] * max(abs(expected), 1 if self.pairs else 0.1)
-        return not abs(found - expected) <= tolerance
+        if self.pairs:
+            return loss_differs(found, expected, PAIR_LOSS.of(self.precise), least=1)
+        return loss_differs(found, expected, TOKEN_LOSS.of(self.precise), least=0.1)
 
     def _gradient_differs(self, found: _Outcome, expected: _Outcome) -> bool:
         compared = [(found.by_token, expected.by_token), (found.by_weight, expected.by_weight)]
         sound = [(a, b) for a, b in compared if a is not None and b is not None and b.isfinite().all()]
         if self.precise:
-            return not all((a - b).norm() <= _FLOAT32_GRADIENT_TOLERANCE * b.norm() + 1e-6 for a, b in sound)
+            return not all((a - b).norm() <= GRADIENT.float32 * b.norm() + 1e-6 for a, b in sound)
         return any(not a.isfinite().all() or (a.ndim == 2 and self._most_tokens_differ(a, b)) for a, b in sound)
 
     def _most_tokens_differ(self, found: torch.Tensor, expected: torch.Tensor) -> bool:
@@ -128,11 +128,7 @@ class Rehearsal:
         if self.pairs:  # Rounding also moves the slope of a pair's loss, which scales all of its gradient.
             found, expected = (torch.nn.functional.normalize(each, eps=1e-30) for each in (found, expected))
         errors = (found - expected).norm(dim=-1) / expected.norm(dim=-1)
-        return bool(len(errors) and errors.median() > _LOW_PRECISION_GRADIENT_TOLERANCE)
-
-
-def as_it_is(batch: dict[str, Any]) -> Part:
-    return lambda compute: compute(dict(batch)), 1.0
+        return bool(len(errors) and errors.median() > GRADIENT.low_precision)
 
 
 def _smallest(weights: Iterable[Any]) -> list[torch.nn.Parameter]:

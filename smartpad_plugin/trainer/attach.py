@@ -26,7 +26,7 @@ from .reporter import Reporter
 from .startup import StartupChecks
 from .steps.alignment import round_completions
 from .steps.evaluation import Evaluation
-from .steps.probe_cache import ProbeCache
+from .steps.prober import Prober
 from .steps.training import Steps
 
 _ATTACHED = "_smartpad"
@@ -75,8 +75,8 @@ def _connect(attachment: Attachment) -> None:
     """All that smartpad does to a trainer: for each method, the layers around it, outermost first."""
     trainer, facts, packing = attachment.trainer, attachment.facts, attachment.plan.packing
     order, packer, collators = Order(attachment), Packer(attachment), Collators(attachment)
-    startup, reporter, probes = StartupChecks(attachment), Reporter(attachment), ProbeCache(attachment)
-    steps, evaluation = Steps(attachment, probes), Evaluation(attachment, probes)
+    startup, reporter, prober = StartupChecks(attachment), Reporter(attachment), Prober(attachment)
+    steps, evaluation = Steps(attachment, prober), Evaluation(attachment, prober)
     check_labels = Supervision(attachment).check_labels if Supervision.applies(facts) else None
     pack_training = packer.for_training if packing and packing.training else None
     pack_evaluation = packer.for_evaluation if packing and packing.evaluation else None

@@ -12,13 +12,14 @@ from ..inspection.changes import Changes
 from ..inspection.confirm import confirmed_facts
 from ..inspection.info import identity_of, inspect_run
 from ..models.parts import pools, text_config, unwrap_model
+from ..planning.explain import explain_strategy
 from ..planning.info import RunInfo
 from ..planning.plan import Plan
 from ..planning.planner import make_plan
 from ..planning.step_rules import choose_strategy
 from ..planning.strategy import Strategy
 from ..planning.verdict import verdict
-from ..probe.probe import Checks
+from ..probe.probe import Probe
 from ..run import Run
 from ..step.exchange import exchange_group
 from .counter import TokenCounter
@@ -53,7 +54,7 @@ class Attachment:
         self.plan: Plan
         self._make_plan()
         self.memory = MemoryPlan(self)
-        self.counter = TokenCounter(trainer, self.pad_id, self.facts.compiled, self.memory)
+        self.counter = TokenCounter(trainer, self.pad_id, self.facts.compiled)
         self.budgeting = Budgeting(trainer, self.memory, run.settings.tokens_per_pass)
         self.count_packs: Callable[[], int | None] | None = None
 
@@ -83,8 +84,8 @@ class Attachment:
     def inspect(self, training: bool = False) -> RunInfo:
         return inspect_run(self.trainer, self.run, self.facts, self.configured.rounding, self.changes.hooks, training)
 
-    def checks(self, training: bool = False) -> Checks:
-        return Checks(self.trainer, self.run, self.info, self.configured.rounding, self.pad_id, training)
+    def probe(self, training: bool = False) -> Probe:
+        return Probe(self.trainer, self.run, self.info, self.configured.rounding, self.pad_id, training)
 
     def review(self, training: bool = False) -> None:
         """If the run has changed on any rank, apply the rules again, and take the most cautious result. Collective."""
@@ -109,8 +110,16 @@ class Attachment:
     def _leaving_padding(self, reason: str) -> Plan:
         return self.plan.leaving_padding(reason, self.strategy.lays_out or self.plan.packing is not None)
 
-    def tell_verdict(self) -> None:
-        """The log shows it again only if it has changed."""
+    def adopt(self, strategy: Strategy) -> None:
+        """The run goes on with what the probe has left. The log shows each line only once."""
+        self.strategy = strategy
+        self._tell_verdict()
+        for line in explain_strategy(strategy):
+            self.run.log.info(line)
+        for line in strategy.warnings():
+            self.run.log.warning(line)
+
+    def _tell_verdict(self) -> None:
         self.run.log.info(verdict(self.strategy, self.facts, self.plan))
 
     def confirm(self) -> None:
@@ -132,5 +141,5 @@ class Attachment:
         self.sees_padding = self.strategy.why_not("pad")
         if self.sees_padding and not self.facts.batch_effect:  # Which the planner has seen to.
             self.plan = self._leaving_padding(self.sees_padding)
-        self.tell_verdict()
+        self._tell_verdict()
         self.run.log.announce(self.plan)

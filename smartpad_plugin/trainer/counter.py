@@ -1,7 +1,7 @@
 """Counts the tokens that a trainer's model trains on. The sums stay on the device until they are asked for."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -13,17 +13,18 @@ from ..data.packing.collator import CUT_TOKENS
 from ..device.copies import to_device
 from ..models.calls import Calls
 from ..models.parts import unwrap_model
-from ..passes.build import Pass
+from ..passes.build import AnyPass, Pass
 from ..passes.within_call import Call
-from ..patching import patch_attr
 from ..planning.rounding import round_up
 from ..report.counts import Counts
 from ..samples.fetch import fetch
 from ..samples.packs import real_by_id
 from ..samples.sides import joined
-from .memory.planning import MemoryPlan
 
 _SUMS = ("real", "supervised", "positions", "cut", "shared", "passes", "stock_passes", "stock_positions", "recomputed")
+
+Tally = dict[str, Any]
+"""Numbers by those names, some of them as tensors."""
 
 
 class TokenCounter:
@@ -31,20 +32,12 @@ class TokenCounter:
     flattening or padding that the trainer does by itself.
     """
 
-    def __init__(self, trainer: Any, pad_id: int, compiled: bool, memory: MemoryPlan | None = None) -> None:
-        self._memory = memory
+    def __init__(self, trainer: Any, pad_id: int, compiled: bool) -> None:
         self._trainer = trainer
         self._pad_id = pad_id
         self._compiled = compiled
-        self._sums: dict[str, Any] = {}
+        self._sums: Tally = {}
         self._total = Counts()
-        self._is_paused = False
-        self.calls: Calls | None = None
-        """What may flatten the calls of a micro-batch."""
-
-    def paused(self) -> AbstractContextManager[None]:
-        """For the probe's calls within a micro-batch."""
-        return patch_attr(self, _is_paused=True)
 
     def total(self) -> Counts:
         """Return what all ranks have counted so far. Collective, and waits for the device."""
@@ -58,22 +51,8 @@ class TokenCounter:
         self._total += Counts(real, supervised, positions - real + shared, cut, shared, passes, positions, *stock)
         return self._total
 
-    def add_passes(self, passes: Sequence[Pass], recomputed: Sequence[float], boundary_tokens: int = 0) -> None:
-        """`recomputed` has the share of the layers that each computed twice. `boundary_tokens` count as padding."""
-        self._add(passes=len(passes), real=-boundary_tokens)
-        for each, share in zip(passes, recomputed, strict=True):
-            if not (each.group and each.group.rank):  # One rank counts for a group.
-                self._add(real=each.real_tokens, supervised=each.labels, shared=each.shared_tokens)
-                self._add(positions=each.positions, recomputed=share * each.positions)
-
-    @contextmanager
-    def unless_it_fails(self) -> Iterator[None]:
-        before = dict(self._sums)
-        try:
-            yield
-        except Exception:
-            self._sums = before
-            raise
+    def add(self, tally: Tally) -> None:
+        _add(self._sums, **tally)
 
     @contextmanager
     def counting_stock(self, facts: RunFacts, as_given: bool, inputs: Any) -> Iterator[None]:
@@ -92,42 +71,44 @@ class TokenCounter:
             positions = len(mask) * round_up(mask.count_nonzero(1).max(), facts.stock_multiple)
         else:
             positions = self._in_rows() - before
-        self._add(stock_passes=1, stock_positions=positions)
+        _add(self._sums, stock_passes=1, stock_positions=positions)
 
     def take_cuts(self, inputs: Any) -> None:
         """A pack says how many of its tokens were cut, in a field that is not for the model."""
         if isinstance(inputs, dict) and CUT_TOKENS in inputs:
-            self._add(cut=inputs.pop(CUT_TOKENS).sum())
+            _add(self._sums, cut=inputs.pop(CUT_TOKENS).sum())
 
     @contextmanager
-    def counting_batch(self, inputs: Any) -> Iterator[None]:
-        given = dict(inputs) if isinstance(inputs, Mapping) else {}  # Some trainers pop the labels.
-        passes: list[Mapping[str, Any] | Call] = []
+    def counting(self, step_pass: AnyPass, calls: Calls | None = None) -> Iterator[Tally]:
+        """Around a pass. What it yields is complete afterwards, and counts once it is added."""
+        if isinstance(step_pass, Pass):
+            yield _of_pass(step_pass)
+            return
+        given = dict(step_pass.inputs) if isinstance(step_pass.inputs, Mapping) else {}  # Some trainers pop the labels.
+        seen: list[Mapping[str, Any] | Call] = []
 
         def note(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
-            if torch.is_grad_enabled() and not self._is_paused:
-                call = self.calls and self.calls.last
-                passes.append(call or ({**kwargs, "input_ids": args[0]} if args else kwargs))
+            if torch.is_grad_enabled() and not (calls and calls.is_probe):
+                seen.append((calls and calls.last) or ({**kwargs, "input_ids": args[0]} if args else kwargs))
 
+        tally: Tally = {}
         with ExitStack() as stack:
             if not self._compiled and (own := unwrap_model(self._trainer.model)) and not own.config.is_encoder_decoder:
                 stack.enter_context(own.base_model.register_forward_hook(note, with_kwargs=True))
-            yield
-        for each in passes or [given]:
-            self._count(each, given)
-        self._add(supervised=_supervised(given), passes=1)
+            yield tally
+        for call in seen or [given]:
+            _add(tally, **self._of_call(call, given))
+        _add(tally, supervised=_supervised(given), passes=1)
 
-    def _count(self, seen: Mapping[str, Any] | Call, given: Mapping[str, Any]) -> None:
+    def _of_call(self, seen: Mapping[str, Any] | Call, given: Mapping[str, Any]) -> Tally:
         if isinstance(seen, Call):
-            positions = seen.spans.total
-            self._add(real=seen.tokens, shared=seen.shared, spared=seen.real.numel() - positions)
-        else:
-            tokens: Any = seen.get("input_ids") if seen.get("input_ids") is not None else seen.get("inputs_embeds")
-            if not (torch.is_tensor(tokens) and tokens.ndim >= 2):
-                return
-            positions = tokens.shape[0] * tokens.shape[1]
-            self._add(real=self._real(seen, given, positions))
-        self._add(positions=positions, recomputed=self._memory.recomputed * positions if self._memory else 0)
+            spared = seen.real.numel() - seen.spans.total
+            return {"real": seen.tokens, "shared": seen.shared, "positions": seen.spans.total, "spared": spared}
+        tokens: Any = seen.get("input_ids") if seen.get("input_ids") is not None else seen.get("inputs_embeds")
+        if not (torch.is_tensor(tokens) and tokens.ndim >= 2):
+            return {}
+        positions = tokens.shape[0] * tokens.shape[1]
+        return {"real": self._real(seen, given, positions), "positions": positions}
 
     def _in_rows(self) -> Any:
         """The positions so far, as they were before any call was flattened."""
@@ -146,9 +127,18 @@ class TokenCounter:
         ids: Any = batch.get("input_ids")
         return real_by_id(batch, self._pad_id).sum() if torch.is_tensor(ids) and ids.numel() == positions else positions
 
-    def _add(self, **amounts: Any) -> None:
-        for name, amount in amounts.items():
-            self._sums[name] = self._sums.get(name, 0) + amount
+
+def _add(tally: Tally, **amounts: Any) -> None:
+    for name, amount in amounts.items():
+        tally[name] = tally.get(name, 0) + amount
+
+
+def _of_pass(step_pass: Pass) -> Tally:
+    tally = {"passes": 1, "real": -step_pass.boundary_tokens}
+    if not (step_pass.group and step_pass.group.rank):  # One rank counts for a group.
+        _add(tally, real=step_pass.real_tokens, supervised=step_pass.labels)
+        _add(tally, shared=step_pass.shared_tokens, positions=step_pass.positions)
+    return tally
 
 
 def _supervised(batch: Mapping[str, Any]) -> Any:

@@ -15,6 +15,7 @@ from smartpad_plugin import attach
 from smartpad_plugin.models.attention import compiled, varlen
 from smartpad_plugin.passes.spans import Spans
 from smartpad_plugin.patching import around
+from smartpad_plugin.probe import kernel_checks
 
 GPU = torch.device("cuda", 0)
 SHAPE = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 4, "num_key_value_heads": 2}
@@ -92,15 +93,15 @@ def test_smartpads_own_packs_keep_their_samples_apart(trainer):
 @pytest.fixture
 def faulty(monkeypatch, ampere):
     """Puts a faulty kernel in place of torch's. It gets that one, and its arguments."""
-    varlen.kernel_is_right.cache_clear()
+    kernel_checks.kernel_is_right.cache_clear()
     yield lambda kernel: monkeypatch.setattr(varlen, "varlen_kernel", partial(kernel, varlen.varlen_kernel))
-    varlen.kernel_is_right.cache_clear()
+    kernel_checks.kernel_is_right.cache_clear()
 
 
 @pytest.mark.parametrize("ignored", [None, "window_size_left", "scale"])
 def test_a_kernel_that_ignores_an_argument_is_not_used(faulty, ignored):
     faulty(lambda real, *args, **options: real(*args, **{name: options[name] for name in options.keys() - {ignored}}))
-    assert varlen.has_varlen_kernel(GPU) == (ignored is None)
+    assert kernel_checks.has_varlen_kernel(GPU) == (ignored is None)
 
 
 def test_a_kernel_that_cannot_fork_flattens_without_sharing(both, prompted, varlen_calls, faulty, said):
@@ -118,13 +119,13 @@ def test_a_kernel_that_cannot_fork_flattens_without_sharing(both, prompted, varl
 
 
 def test_the_kernels_call_is_traced_whole_with_bounds_of_one_shape(ampere):
-    flattener = compiled.CompiledFlattener(build_model(**SHAPE), True, 6)
+    config = build_model(**SHAPE).config
     attend = torch.compile(compiled._attend_by_kernel, fullgraph=True, backend="aot_eager")
     states = [torch.randn(1, heads, 64, 8, dtype=torch.bfloat16, device=GPU) for heads in (12, 4, 4)]
     with counting_graphs(static=True) as counted:
         for lengths in ([30, 20], [5, 6, 7, 8, 9]):
             inputs, spans = {}, Spans(lengths, 64 - sum(lengths), GPU)
-            with flattener.flattened(inputs, spans, None):
+            with compiled.attending_within_bounds(inputs, spans, config, varlen=True, most_samples=6):
                 found = attend(None, *states, compiled._window(16), **inputs)[0]
             torch.testing.assert_close(found, varlen.attend_varlen(*states, spans, 16, None))
     assert counted == {"graphs": 1, "breaks": 0}

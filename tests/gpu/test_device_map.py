@@ -7,8 +7,9 @@ from accelerate.hooks import AlignDevicesHook, add_hook_to_module
 from transformers import AttentionInterface
 
 from harness.models import build_model
+from smartpad_plugin import ModelSupport
 from smartpad_plugin.models.attention import interface as attention
-from smartpad_plugin.models.flatten import Flattener
+from smartpad_plugin.models.runner import ModelSetup, run_pass
 from smartpad_plugin.passes.build import build_pass
 from smartpad_plugin.passes.spans import Spans
 from smartpad_plugin.planning.rounding import Rounding
@@ -25,9 +26,9 @@ def logits(model, kind="flat", kernel=False):
     samples = made_up(np.reshape(LENGTHS, (-1, 2 if kind == "pairs" else 1)), 384, CPU)
     trie = Trie(np.arange(4), np.array([0, 0, 0, 12])) if kind == "shared" else None
     each = build_pass(samples, StepLayout(Rounding(8), True, trie=trie).one_pass(samples.lengths, 96), 0)
-    inputs = {name: value for name, value in each.inputs.items() if name != "labels"}
-    with Flattener([model], kernel).flattened(inputs, each.spans, each.inner):
-        return model(**inputs, use_cache=False).logits.cpu().float()[each.inputs["attention_mask"] == 1]
+    setup = ModelSetup({model: ModelSupport()}, varlen=kernel)
+    output = run_pass(each, setup, lambda inputs: model(**inputs | {"labels": None}, use_cache=False))
+    return output.logits.cpu().float()[each.inputs["attention_mask"] == 1]
 
 
 def spread(model, first_layer=1):

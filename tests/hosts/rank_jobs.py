@@ -21,7 +21,7 @@ from smartpad_plugin import ConfigError, read_only
 from smartpad_plugin.device.ranks import from_every_rank
 from smartpad_plugin.models.loss.objective import Pairs
 from smartpad_plugin.models.parts import unwrap_model
-from smartpad_plugin.probe.model_checks import Probe
+from smartpad_plugin.probe.model_checks import ModelChecks
 from smartpad_plugin.probe.rehearsal import Rehearsal
 from smartpad_plugin.trainer.steps.pass_builder import PassBuilder
 
@@ -165,7 +165,7 @@ class FailsAtTheEnd:
     job: Fsdp2
 
     def run(self):
-        check_causal = Probe.check_causal
+        check_causal = ModelChecks.check_causal
 
         def fail(probe):
             reason = check_causal(probe)
@@ -173,7 +173,7 @@ class FailsAtTheEnd:
                 raise RuntimeError(CAUSE)
             return reason
 
-        with mock.patch.object(Probe, "check_causal", fail):
+        with mock.patch.object(ModelChecks, "check_causal", fail):
             return self.job.run()
 
 

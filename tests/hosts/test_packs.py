@@ -62,7 +62,7 @@ def test_a_resumed_run_is_the_stock_hosts(job, tmp_path, name):
 
 @pytest.mark.parametrize(("name", "on_inputs"), [("neat", True), PLAIN])
 def test_the_controls_that_join_a_neat_pack_or_split_a_plain_one_fail(job, stock, monkeypatch, name, on_inputs):
-    monkeypatch.setattr("smartpad_plugin.trainer.steps.probe_cache.reading_of", lambda *_: not FORMATS[name][1])
+    monkeypatch.setattr("smartpad_plugin.trainer.steps.prober.reading_of", lambda *_: not FORMATS[name][1])
     with pytest.raises(AssertionError, match="loss"):
         assert_same_training(Packing.of(job, name, on_inputs).run(), stock(name, on_inputs))
 

@@ -108,8 +108,8 @@ def test_what_a_rule_declines_would_have_been_wrong(both, monkeypatch, blind, mo
     assert_same_training(ours, stock)
 
     monkeypatch.setattr("smartpad_plugin.planning.step_rules._for_model", lambda *_: iter(()))
-    monkeypatch.setattr("smartpad_plugin.probe.model_checks.Probe._reduction", lambda *_: "sum")
-    monkeypatch.setattr("smartpad_plugin.probe.model_checks.Probe._differ", lambda *_: False)
+    monkeypatch.setattr("smartpad_plugin.probe.model_checks.ModelChecks._reduction", lambda *_: "sum")
+    monkeypatch.setattr("smartpad_plugin.probe.model_checks.ModelChecks._differ", lambda *_: False)
     blind("check_causal")
     stock, ours, _ = both(model, {"pad_to_multiple_of": 1, "batching": layout, "skip_unlabelled": False})
     with pytest.raises(AssertionError):

@@ -16,9 +16,9 @@ from harness.flash import FLASH, attend_between, standing_in_for_flash
 from harness.models import build_model
 from harness.watch import in_probe
 from smartpad_plugin import attach
-from smartpad_plugin.models.attention import varlen
 from smartpad_plugin.models.attention.bucketed import Buckets, takes_grouped_keys
 from smartpad_plugin.passes.spans import Spans
+from smartpad_plugin.probe import kernel_checks
 from smartpad_plugin.samples.trie import build_trie
 
 CPU = torch.device("cpu")
@@ -162,4 +162,4 @@ def test_a_flash_attention_that_is_causal_from_the_top_left_does_not_share(both,
 
 
 def test_a_build_without_the_kernel_keeps_the_buckets():
-    assert not varlen.kernel_is_right(CPU)
+    assert not kernel_checks.kernel_is_right(CPU)

@@ -17,6 +17,7 @@ from harness.small_gpu import SmallGpu
 from harness.watch import in_probe
 from smartpad_plugin import ConfigError, ModelSupport, attach, read_only
 from smartpad_plugin.models.calls import Calls
+from smartpad_plugin.models.runner import ModelSetup
 from smartpad_plugin.patching import around
 from smartpad_plugin.planning.rounding import Rounding
 from smartpad_plugin.step.layout import StepLayout
@@ -106,7 +107,7 @@ def test_every_output_is_the_stock_one_at_real_positions(tokenizer, prompted, si
     batch = tokenizer.pad(
         [{name: row[name] for name in ("input_ids", "attention_mask")} for row in rows], return_tensors="pt"
     )
-    calls = Calls([model], lambda _: ModelSupport(), StepLayout(Rounding(8, 8), True, shares="auto"), False)
+    calls = Calls([ModelSetup({model: ModelSupport()})], StepLayout(Rounding(8, 8), True, shares="auto"))
     run, real = partial(model, **batch, output_hidden_states=True, logits_to_keep=30), batch["attention_mask"] == 1
     with torch.no_grad():
         expected = run()
@@ -123,7 +124,7 @@ def test_every_output_is_the_stock_one_at_real_positions(tokenizer, prompted, si
 def test_generation_and_attention_weights_keep_their_rows(tokenizer, samples):
     tokenizer.padding_side, model, seen = "left", build_model(attention="eager").eval(), []
     batch = tokenizer.pad([{"input_ids": row["input_ids"]} for row in samples(4)], return_tensors="pt")
-    calls = Calls([model], lambda _: ModelSupport(), StepLayout(Rounding(8, 8), True), False)
+    calls = Calls([ModelSetup({model: ModelSupport()})], StepLayout(Rounding(8, 8), True))
     model.model.layers[0].register_forward_pre_hook(read_only(lambda _, args: seen.append(len(args[0]))))
     with torch.no_grad(), calls.stepping(), calls.active(lambda rows, _: rows):
         for use_cache in (True, False):
@@ -166,8 +167,7 @@ def test_a_loss_that_reads_padding_stops_before_the_optimizer_steps(trainer, cls
 @pytest.mark.parametrize("cls", [ReadsAllLater, ReadsDetached])
 def test_the_controls_without_the_checks_train_otherwise(both, monkeypatch, cls):
     monkeypatch.setattr("smartpad_plugin.probe.loss_checks.GradientWatch.check", lambda *_: None)
-    monkeypatch.setattr("smartpad_plugin.probe.loss_checks.PaddingInvarianceCheck._differs", lambda *_: False)
-    monkeypatch.setattr("smartpad_plugin.probe.loss_checks._TOLERANCES", (1e9, 1e9))
+    monkeypatch.setattr("smartpad_plugin.probe.loss_checks.PaddingInvarianceCheck._change", lambda *_: None)
     stock, ours, _ = both(settings=FLATTEN, cls=cls, max_steps=6)
     with pytest.raises(AssertionError, match="loss"):
         assert_same_training(ours, stock)

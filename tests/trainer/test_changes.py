@@ -14,8 +14,8 @@ from harness.compare import assert_same_training
 from harness.models import build_model, changing
 from smartpad_plugin import attach
 from smartpad_plugin.inspection.changes import Changes
-from smartpad_plugin.probe.probe import Checks
 from smartpad_plugin.trainer.attachment import Attachment
+from smartpad_plugin.trainer.steps import prober
 
 
 def centre(output):
@@ -132,8 +132,8 @@ def test_a_layer_that_is_changed_between_two_calls_is_probed_again(pair):
 
 
 def test_the_gain_comes_back_without_another_probe(pair, monkeypatch):
-    probes, by_probe = [], Checks.by_probe
-    monkeypatch.setattr(Checks, "by_probe", lambda *args: (probes.append(1), by_probe(*args))[1])
+    probes, probe_passes = [], prober.probe_passes
+    monkeypatch.setattr(prober, "probe_passes", lambda *args: (probes.append(1), probe_passes(*args))[1])
     handles = []
     actions = {1: lambda trainer: handles.append(add_hook(trainer)), 2: lambda _: handles.pop().remove()}
     stock, ours = pair(lambda trainer: at_step(trainer, actions))

@@ -108,7 +108,7 @@ def delta_net(monkeypatch):
     """Makes Qwen3-Next. fla and causal-conv1d need a GPU: functions with their arguments stand in for them."""
     code, rows = import_module("transformers.models.qwen3_next.modeling_qwen3_next"), []
     rule = code.torch_chunk_gated_delta_rule
-    monkeypatch.setattr("smartpad_plugin.probe.probe.has_state_kernels", lambda _: True)
+    monkeypatch.setattr("smartpad_plugin.probe.features.has_state_kernels", lambda _: True)
 
     def build(heeds):
         def convolve(x, weight, bias=None, activation=None, seq_idx=None, **_):

@@ -17,7 +17,6 @@ from harness.compare import assert_same_training, samples_in
 from harness.models import TINY, as_class, build_model, changing
 from smartpad_plugin import ConfigError, Loss, attach
 from smartpad_plugin.probe import model_checks as probe
-from smartpad_plugin.trainer.attachment import Attachment
 
 
 def first_step(record, **settings):
@@ -86,7 +85,7 @@ def test_the_probe_leaves_a_running_mean_of_the_trainers_alone(trainer, said, mo
         return compute_loss(trainer, *args, **kwargs)
 
     monkeypatch.setattr(Trainer, "compute_loss", counting)
-    monkeypatch.setattr(Attachment, "loss", lambda _: Loss("token"))
+    monkeypatch.setattr("smartpad_plugin.inspection.loss.describe", lambda _: Loss("token"))
     record.trainer.baseline = Baseline()
     attach(record.trainer)
     record.trainer.train()
@@ -124,7 +123,7 @@ def test_under_a_mean_for_each_micro_batch_samples_move_with_their_weight(
     assert samples_in(ours.batches) != samples_in(stock.batches)
     assert_same_training(ours, stock)
 
-    monkeypatch.setattr("smartpad_plugin.probe.model_checks.Probe._reduction", lambda *_: "sum")
+    monkeypatch.setattr("smartpad_plugin.probe.model_checks.ModelChecks._reduction", lambda *_: "sum")
     blind()
     stock, ours, _ = both(partial(as_class, IgnoresTheCount), settings)
     with pytest.raises(AssertionError):

@@ -64,7 +64,7 @@ def test_it_rehearses_on_the_runs_own_tokens(both, samples, blind):
         assert_same_training(both(model, **options)[1], stock)
 
 
-@pytest.mark.parametrize("target", ["models.flatten._add_boundaries", "models.output.linear_loss"])
+@pytest.mark.parametrize("target", ["models.runner.add_boundaries", "models.loss.output_layer.linear_loss"])
 def test_an_error_of_smartpads_own_is_logged_as_that(both, monkeypatch, own_errors, said, target):
     monkeypatch.setattr(f"smartpad_plugin.{target}", None)
     stock, ours, _ = both(max_steps=2)

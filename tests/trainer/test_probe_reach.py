@@ -11,7 +11,6 @@ from harness.compare import assert_same_training
 from harness.models import as_class, build_model, changing
 from harness.shrink import tiny_model
 from smartpad_plugin import ConfigError, Loss, attach, read_only
-from smartpad_plugin.trainer.attachment import Attachment
 
 SHORT = {"max_steps": 2}
 
@@ -73,7 +72,7 @@ class DividesByTheWidth(Trainer):
 
 
 def test_a_loss_that_a_plugin_wrongly_vouches_for(both, blind, monkeypatch):
-    monkeypatch.setattr(Attachment, "loss", lambda _: Loss("token"))
+    monkeypatch.setattr("smartpad_plugin.inspection.loss.describe", lambda _: Loss("token"))
     settings = {"pad_to_multiple_of": 1}
     stock, ours, line = both(settings=settings, cls=DividesByTheWidth, **SHORT)
     assert "host: in the probe, the trainer's loss changed" in line

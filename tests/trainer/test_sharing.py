@@ -17,7 +17,7 @@ from harness.models import build_model
 from smartpad_plugin import ConfigError, attach
 from smartpad_plugin.hooktypes import ModelSupport
 from smartpad_plugin.models.loss.objective import Tokens
-from smartpad_plugin.models.runner import Models, run_pass
+from smartpad_plugin.models.runner import ModelSetup, run_pass
 from smartpad_plugin.passes.build import build_pass
 from smartpad_plugin.passes.spans import pick
 from smartpad_plugin.planning.rounding import Rounding
@@ -53,8 +53,8 @@ def test_every_label_has_its_own_context_and_weight(model, drawn, skips):
         return torch.nn.functional.cross_entropy(logits, batch["labels"][0, 1:], reduction="sum")
 
     expected = sum(alone(batch) / denominator for batch, (_, denominator) in zip(batches, drawn, strict=True))
-    models = Models([model], lambda _: ModelSupport(), False)
-    found = run_pass(each, models, Tokens("smartpad", skips), None, lambda given: model(**given, use_cache=False)).loss
+    setup = ModelSetup({model: ModelSupport()}, Tokens("smartpad", skips))
+    found = run_pass(each, setup, lambda given: model(**given, use_cache=False)).loss
     gradients = [torch.autograd.grad(loss, list(model.parameters())) for loss in (found, expected)]
     torch.testing.assert_close(found.double(), expected, rtol=1e-5, atol=1e-6)
     torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-5)

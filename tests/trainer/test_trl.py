@@ -15,6 +15,7 @@ from harness.metrics import changed_metrics, listed_in_docs
 from harness.watch import Record, in_probe
 from smartpad_plugin import attach, read_only
 from smartpad_plugin.models.loss.objective import Pairs
+from smartpad_plugin.trainer.attach import attachment_of
 from tests.trainer.trl_jobs import OLD_TRL, PACKS, TrlPacks, build_trainer
 
 KINDS = pytest.mark.parametrize("kind", ["sft", "dpo"])
@@ -144,15 +145,15 @@ def test_in_bf16_the_probe_compares_the_loss_of_pairs(build, monkeypatch, blind,
     scale = Pairs.scale
     monkeypatch.setattr(Pairs, "scale", lambda *args: factor * scale(*args))
 
-    def flattens():
+    def regroups():
         ours = build(PAIRS, bf16=True, max_steps=1)
         attach(ours.trainer)
         ours.trainer.train()
-        return ours.flattened
+        return attachment_of(ours.trainer).strategy.uses("regroup")
 
-    assert not flattens()
+    assert not regroups()
     blind()
-    assert flattens()
+    assert regroups()
 
 
 @pytest.mark.parametrize("kind", ["KTO", "GRPO", "RLOO"])

@@ -18,29 +18,23 @@ from transformers.modeling_utils import AttentionInterface
 from ...passes.spans import Spans
 from ...planning.rounding import round_up
 from ...private.of_models import attending_with
-from ..parts import compute_dtype, text_config, uses_flash_attention
+from ..parts import compute_dtype, uses_flash_attention
 from .bucketed import Buckets, for_each_head, takes_grouped_keys
 from .varlen import attend_within, suits_kernel
 
 
-class CompiledFlattener:
-    """`most_samples` is how many a step has. `varlen` allows PyTorch's variable-length kernel."""
-
-    def __init__(self, model: Any, varlen: bool, most_samples: int) -> None:
-        self._config = text_config(model)
-        self._varlen = varlen
-        self._slots = most_samples + 2
-
-    @contextmanager
-    def flattened(self, inputs: dict[str, Any], spans: Spans, inner: None) -> Iterator[Any]:
-        """The bounds end in empty sequences, and the longest sample is given as the whole row."""
-        own = spans.cu_seq_lens(spans.device)[0]
-        bounds = torch.nn.functional.pad(own, (0, round_up(len(own), self._slots) - len(own)), value=spans.total)
-        inputs.update(cu_seq_lens_q=bounds, cu_seq_lens_k=bounds, max_length_q=spans.total, max_length_k=spans.total)
-        if flash := uses_flash_attention(self._config):
-            del inputs["attention_mask"]
-        with nullcontext() if flash else attending_with(self._config, _registered(self._varlen)):
-            yield lambda: self._varlen
+@contextmanager
+def attending_within_bounds(
+    inputs: dict[str, Any], spans: Spans, config: Any, varlen: bool, most_samples: int
+) -> Iterator[None]:
+    """Adds the bounds to `inputs`. They end in empty sequences, and the longest sample is given as the whole row."""
+    own = spans.cu_seq_lens(spans.device)[0]
+    bounds = torch.nn.functional.pad(own, (0, round_up(len(own), most_samples + 2) - len(own)), value=spans.total)
+    inputs.update(cu_seq_lens_q=bounds, cu_seq_lens_k=bounds, max_length_q=spans.total, max_length_k=spans.total)
+    if flash := uses_flash_attention(config):
+        del inputs["attention_mask"]
+    with nullcontext() if flash else attending_with(config, _registered(varlen)):
+        yield
 
 
 @cache

@@ -22,7 +22,7 @@ from .bucketed import Buckets, for_each_head, takes_grouped_keys
 from .ulysses import Attend, attend_across
 from .varlen import attend_varlen, suits_kernel
 
-_current: ContextVar[tuple[Spans, bool, list[Any]] | None] = ContextVar("smartpad_spans", default=None)
+_current: ContextVar[tuple[Spans, bool] | None] = ContextVar("smartpad_spans", default=None)
 
 
 class SpanMask:
@@ -37,21 +37,18 @@ class SpanMask:
 
 
 @contextmanager
-def attending_by_span(
-    configs: Sequence[Any], spans: Spans, varlen: bool, makes_masks: bool = True
-) -> Iterator[Callable[[], bool]]:
-    """Switch these models' attention over, for a pass. Yields what tells whether it ran in one kernel for the row."""
-    masks: list[SpanMask] = []
+def attending_by_span(configs: Sequence[Any], spans: Spans, varlen: bool, makes_masks: bool = True) -> Iterator[None]:
+    """Switch these models' attention over, for a pass."""
     with ExitStack() as stack:
         if makes_masks:  # A backward pass makes none, and may end in another thread.
-            stack.callback(_current.reset, _current.set((spans, varlen, masks)))
+            stack.callback(_current.reset, _current.set((spans, varlen)))
         flash = {str(attention_of(config)) for config in configs if uses_flash_attention(config)}
         for name in flash if spans.forks or spans.has_media or spans.group else ():
             stack.enter_context(_flash_by_span(name, configs, spans))
         for config in configs:
             if (stock := str(attention_of(config))) in ("sdpa", "eager"):
                 stack.enter_context(attending_with(config, _registered(stock)))
-        yield lambda: all(mask.varlen for mask in masks)
+        yield
 
 
 @contextmanager
@@ -91,14 +88,11 @@ def _mask(stock: str, **arguments: Any) -> Any:
     current = _current.get()
     if current is None or not current[0].is_row(arguments["batch_size"], arguments["kv_length"]):
         return ALL_MASK_ATTENTION_FUNCTIONS[stock](**arguments)
-    spans, varlen, masks = current
+    spans, varlen = current
     patterned = arguments.get("use_vmap") or spans.both_ways
     if patterned and (spans.forks or spans.group):
         raise NotImplementedError("the model lays a pattern of its own over the causal mask")
-    masks.append(
-        SpanMask(spans, arguments.get("local_size"), varlen, arguments["mask_function"] if patterned else None)
-    )
-    return masks[-1]
+    return SpanMask(spans, arguments.get("local_size"), varlen, arguments["mask_function"] if patterned else None)
 
 
 def _attend(
@@ -124,7 +118,8 @@ def _attend(
     def on_row(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         if mask.varlen and not eager and suits_kernel(query, value, options):
             return attend_varlen(query, key, value, mask.spans, mask.window, options.get("scaling"))
-        mask.varlen, buckets = False, mask.buckets(eager, query.shape[1] * query.shape[3])
+        mask.spans.in_buckets = True
+        buckets = mask.buckets(eager, query.shape[1] * query.shape[3])
         dtype = compute_dtype(query)  # Autocast would cast in each call, and after the copies into rows.
         return buckets.attend(in_rows, query.to(dtype), key.to(dtype), value.to(dtype), query.dtype if eager else dtype)
 

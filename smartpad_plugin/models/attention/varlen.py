@@ -4,25 +4,14 @@ The operator is called directly because it is the same from torch 2.6 on, with g
 pass. Its public wrapper `varlen_attn` has all three only from 2.12, and may choose cuDNN, which plans for each shape.
 """
 
-from functools import cache
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from ...passes.spans import Spans
 from ...private.of_torch import varlen_kernel
-from ...samples.trie import Trie
 from ..parts import compute_dtype
-
-_TRIAL_LENGTHS = [37, 25, 150]
-_TRIAL_SHARED = [0, 24, 20]
-_TRIAL_TOLERANCE = 0.03
-
-
-def has_varlen_kernel(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0) and kernel_is_right(device)
 
 
 def suits_kernel(query: Tensor, value: Tensor, options: dict[str, Any]) -> bool:
@@ -59,34 +48,3 @@ def attend_within(
     states = (each.to(compute_dtype(query))[0].transpose(0, 1).contiguous() for each in (query, key, value))
     reach = {} if window is None else {"window_size_left": window - 1, "window_size_right": 0}
     return varlen_kernel(*states, *bounds, *longest, 0.0, True, False, scale=scale, **reach)[0][None]
-
-
-@cache
-def kernel_is_right(device: torch.device, forks: bool = False) -> bool:
-    """Tries the kernel on this build and GPU, with what the probe does not reach: a window, and gradients."""
-    trie = Trie(np.arange(len(_TRIAL_LENGTHS)), np.array(_TRIAL_SHARED)) if forks else None
-    spans, generator = Spans(_TRIAL_LENGTHS, 0, device, trie), torch.Generator().manual_seed(0)
-    shapes = [(1, heads, spans.total, 64) for heads in (4, 2, 2)]
-    given = [torch.randn(shape, generator=generator, device="cpu").to(device, torch.bfloat16) for shape in shapes]
-    together = np.zeros((spans.total, spans.total), dtype=bool)
-    for places in spans.places:
-        together[np.ix_(places, places)] = True
-    distance = spans.position_ids.T - spans.position_ids
-    visible = torch.from_numpy(together).to(device) & (distance >= 0)
-
-    def with_gradients(output: Tensor) -> list[Tensor]:
-        return [output.float(), *(each.float() for each in torch.autograd.grad(output.square().sum(), given))]
-
-    with torch.enable_grad(), torch.autocast(device.type, enabled=False):
-        query, key, value = (each.requires_grad_() for each in given)
-        for window in (None, 16):
-            keys, values = (each.float().repeat_interleave(2, dim=1) for each in (key, value))
-            scores = (query.float() @ keys.mT * 0.1).where(visible & (distance < (window or spans.total)), -torch.inf)
-            expected = with_gradients((scores.softmax(-1) @ values).transpose(1, 2))
-            try:
-                found = with_gradients(attend_varlen(query, key, value, spans, window, 0.1))
-            except RuntimeError:  # A build without the kernel, or without one of its features.
-                return False
-            if not all((a - b).norm() <= _TRIAL_TOLERANCE * b.norm() for a, b in zip(found, expected, strict=True)):
-                return False
-    return True

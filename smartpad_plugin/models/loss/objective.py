@@ -7,10 +7,12 @@ from functools import partial
 from typing import Any, Literal
 
 from ...arrays import Ints
-from ...hooktypes import ModelSupport
+from ...hooktypes import Loss, ModelSupport
 from ...passes.build import Pass, Targets
-from ...patching import patch_attr
+from ...patching import comes_from, patch_attr
+from ...planning.strategy import Strategy
 from ...samples.samples import Samples
+from ..parts import output_layer
 from .output_layer import fused_on_labelled, logits_of_answers, logits_of_labelled, loss_from_logits, loss_in_chunks
 from .token_loss import weighted
 
@@ -50,7 +52,7 @@ class Tokens:
         return None
 
     def scale(self, each: Pass) -> float:
-        return each.share
+        return 1
 
     def changes(self, trainer: Any, supports: Mapping[Any, ModelSupport], targets: Targets) -> Changes:
         """Yield what makes the first of these models, or the trainer, compute this loss."""
@@ -92,10 +94,23 @@ class Pairs:
 
     def scale(self, each: Pass) -> float:
         """The trainer takes the mean over a pass's pairs, which may be more or fewer than a micro-batch's."""
-        return each.share * each.weight
+        return each.weight
 
     def changes(self, trainer: Any, supports: Mapping[Any, ModelSupport], targets: Targets) -> Changes:
         yield from (logits_of_answers(model, targets) for model in supports)
 
 
 Objective = Tokens | Pairs
+
+
+def objective_of(strategy: Strategy, loss: Loss, model: Any, sided: bool = False) -> Objective:
+    skips = strategy.uses("skip")
+    if strategy.only_isolates:
+        return Tokens()
+    if strategy.pairs:
+        return Pairs(loss.reads if skips else "row", sided)
+    # accelerate has Transformer Engine's FP8 on only within the model's `forward`.
+    once = skips and any(comes_from(type(part), ["transformer_engine"]) for part in output_layer(model).modules())
+    if not strategy.uses("weigh"):
+        return Tokens("model", skips, strategy.sums_labels, once)
+    return Tokens("trainer" if loss.by_function else "smartpad", skips, strategy.sums_labels, once)

@@ -11,7 +11,8 @@ from ...data.randomness import same_random_state
 from ...errors import ConfigError
 from ...patching import patch_attr
 from ...planning.step_rules import choose_strategy
-from ...probe.probe import Checks
+from ...probe.features import probe_left_padding, probe_padding
+from ...probe.probe import Probe
 from ..attachment import Attachment
 from ..first_samples import first_samples, unknown_collator
 
@@ -68,23 +69,23 @@ class Collators:
         attachment, model = self._attachment, self._trainer.model_wrapped
         if not self._probed:
             attachment.review(training)
-            checks = attachment.checks(training)
+            probe = attachment.probe(training)
             if attachment.allowed.uses("probe"):
-                pads = not attachment.sees_padding and (checks.rounding.multiple > 1 or checks.rounding.buckets)
-                if pads and (reason := checks.padding_by_probe(model)):
+                pads = not attachment.sees_padding and (probe.rounding.multiple > 1 or probe.rounding.buckets)
+                if pads and (reason := probe_padding(probe, model)):
                     attachment.leave_padding(reason)
                 if attachment.plan.padding_side == "left":
-                    self._choose_left_positions(checks, model)
+                    self._choose_left_positions(probe, model)
         if not self._probed or self._formatted_for != attachment.sees_padding:
             self._probed, self._formatted_for = True, attachment.sees_padding
             for ours, host, for_training in self._in_loaders:
                 ours.batch_format = self._format(host, for_training)
 
-    def _choose_left_positions(self, checks: Checks, model: Any) -> None:
+    def _choose_left_positions(self, probe: Probe, model: Any) -> None:
         """Most models count positions from 0 and need to be given them. Some count from elsewhere, by themselves."""
-        if checks.left_padding_by_probe(model, BatchFormat("left", positions=True)):
+        if probe_left_padding(probe, model, BatchFormat("left", positions=True)):
             self._left_positions = False
-            if reason := checks.left_padding_by_probe(model, BatchFormat("left")):
+            if reason := probe_left_padding(probe, model, BatchFormat("left")):
                 raise ConfigError(
                     f"`smartpad.padding_side: left` would corrupt the results: {reason}. Use auto or right."
                 )

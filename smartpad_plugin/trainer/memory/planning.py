@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass, replace
 from math import inf
 from typing import Any, Protocol
 
@@ -12,9 +13,10 @@ from ...device.memory import DeviceMemory, is_out_of_memory
 from ...device.ranks import all_reduce_max
 from ...models.calls import Calls
 from ...models.checkpoints import Layers
-from ...models.loads import load_of_batch, load_of_calls
+from ...models.loads import load_of_batch, load_of_calls, load_of_pass
 from ...models.parts import text_config, unwrap_model
-from ...passes.build import Pass
+from ...models.runner import ModelSetup
+from ...passes.build import AnyPass, Pass
 from ...planning.strategy import Strategy
 from ...run import Run
 from ...step.budget import FILLS_A_GPU
@@ -39,17 +41,25 @@ class _Attached(Protocol):
     allowed: Strategy
 
 
+@dataclass
+class Usage:
+    """Of one pass. It is complete when that has ended."""
+
+    recomputed: float = 0
+    """The share of the layers that are computed twice."""
+    peak: int = 0
+    """In bytes, or 0 if it was not seen."""
+    around_loss: bridge.AroundLoss | None = None
+    """What the pass's `compute_loss` has to run within."""
+
+
 class MemoryPlan:
     """It acts on an accelerator, under `memory_limit`, and on any device once a step has run out of memory."""
 
     def __init__(self, attachment: _Attached) -> None:
         self._attachment, self._trainer = attachment, attachment.trainer
         self.device = DeviceMemory.of(self._trainer.args.device)
-        self.recomputed = 0.0
-        """The share of the layers that the last pass computed twice."""
         self.has_grown = False
-        self.calls: Calls | None = None
-        """What may flatten the calls of a micro-batch."""
         self.start()
 
     def start(self) -> None:
@@ -68,6 +78,8 @@ class MemoryPlan:
         self._training = self._is_first = self._together = False
         self._has_run_out = self._redoing = self._has_told = False
         self._kept, self._predicted, self._surplus_lapses = 0, inf, 0
+        self._in_one_kernel = False
+        """Whether the last flat pass attended in one kernel for its row."""
 
     @property
     def acts(self) -> bool:
@@ -123,6 +135,9 @@ class MemoryPlan:
             size = min(size, max(model.size_within(room - resting, most), FILLS_A_GPU if self.device else _FILLS_A_CPU))
         return max(int(size), 1)
 
+    def with_load(self, step_pass: Pass, setup: ModelSetup) -> Pass:
+        return replace(step_pass, load=load_of_pass(step_pass, setup, self._in_one_kernel)) if self.acts else step_pass
+
     def fits(self, each: Pass, granted: int) -> bool:
         """Whether it fits at any place in its step, with as few layers kept as may be."""
         found = (self._model.predict(self._with_calls(each.load), first) for first in (True, False))
@@ -134,8 +149,10 @@ class MemoryPlan:
             self._room.resting + max(peaks) <= (self._room.hard_limit if each.size <= granted else self._growth_limit)
         )
 
-    def is_routine(self, each: Pass) -> bool:
+    def is_routine(self, each: AnyPass) -> bool:
         """Whether a pass like this one has been seen to fit."""
+        if not isinstance(each, Pass):
+            return False
         load = self._with_calls(each.load)
         if not self.acts or (peaks := self._model.predict(load, self._is_first)) is None:
             return False
@@ -149,31 +166,40 @@ class MemoryPlan:
         self._redoing = True
 
     @contextmanager
-    def training(self, each: Pass | None) -> Iterator[bridge.AroundLoss | None]:
+    def training(self, step_pass: AnyPass, calls: Calls | None = None) -> Iterator[Usage]:
         """Around a `training_step`. The pass begins at its loss, since GRPO only then has its rows."""
-        layers, has_begun, self._training = self._layers, False, True
+        layers, has_begun, self._training, self._predicted = self._layers, False, True, inf
         assert layers is not None
-        self.recomputed, self._predicted = 1 - layers.kept_by_host() / len(layers) if layers else 0, inf
+        built = step_pass if isinstance(step_pass, Pass) else None
 
         def around_loss(call: bridge.LossCall) -> AbstractContextManager[None]:
             nonlocal has_begun
             if has_begun:
                 return nullcontext()
             has_begun = True
-            timeline = until_after_backward.enter_context(self._planned(each, call.inputs))
-            self.recomputed = 1 - self._kept / len(layers) if layers else 0
+            timeline = until_after_backward.enter_context(self._planned(built, call.inputs, calls, usage))
+            usage.recomputed = 1 - self._kept / len(layers) if layers else 0
             return layers.keeping(self._kept, timeline.watch if timeline and self._has_a_choice else None)
 
+        usage = replace(self.as_the_host(), around_loss=around_loss if self.acts else None)
         with ExitStack() as until_after_backward:
-            yield around_loss if self.acts else None
+            yield usage
+        self._note_attention(built)
+
+    def as_the_host(self) -> Usage:
+        """Of a pass that is not planned."""
+        return Usage(1 - self._layers.kept_by_host() / len(self._layers) if self._layers else 0)
 
     @contextmanager
-    def evaluating(self, each: Pass) -> Iterator[None]:
+    def evaluating(self, step_pass: Pass) -> Iterator[None]:
         self._predicted, self._training = inf, False
-        with ExitStack() as stack:
-            if self.acts:
-                stack.enter_context(self._planned(each, None))
+        with self._planned(step_pass, None, None, Usage()) if self.acts else nullcontext():
             yield
+        self._note_attention(step_pass)
+
+    def _note_attention(self, step_pass: Pass | None) -> None:
+        if step_pass and step_pass.spans:
+            self._in_one_kernel = not step_pass.spans.in_buckets
 
     def _held(self) -> int:
         return self.device.held() if self.device else held_by(self._trainer, self._batches)
@@ -216,12 +242,11 @@ class MemoryPlan:
         return kept
 
     @contextmanager
-    def _planned(self, each: Pass | None, inputs: Any) -> Iterator[Timeline | None]:
+    def _planned(self, each: Pass | None, inputs: Any, calls: Calls | None, usage: Usage) -> Iterator[Timeline | None]:
         """Yields a timeline if the pass is measured."""
         model, room, first = self._model, self._room, self._is_first or not self._training
         own = unwrap_model(self._trainer.model)
         load = self._with_calls(each.load if each else load_of_batch(inputs, own and text_config(own)))
-        calls = None if each else self.calls
         given = calls and calls.micro_batch
         if calls:
             load = {**load, **load_of_calls(given), **({} if calls.will_flatten(given) else {"rows as given": 1})}
@@ -252,7 +277,7 @@ class MemoryPlan:
             peak = held + max(timeline.stretches)
         elif (peak := self._device_peak()) <= before:
             peak = 0  # The device's peak is this pass's only if it has risen.
-        load = self._with_calls(load, last=True)
+        usage.peak, load = peak, self._with_calls(load, last=True)
         if calls and calls.distinct < 1:
             load = {**load, **load_of_calls(given, calls.distinct)}
         self._learn(held, peak, timeline, Reading(load, each.size if each else 0, first, kept, np.zeros(0)))

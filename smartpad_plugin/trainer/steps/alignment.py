@@ -14,7 +14,7 @@ import torch
 from ...data.collation.align import align_batch
 from ...data.collation.formats import per_token, plain_mask
 from ...models.parts import unwrap_model
-from ...passes.build import Pass
+from ...passes.build import AnyPass, HostPass, Pass
 from ...planning.rounding import Rounding
 from ..attachment import Attachment
 
@@ -31,14 +31,15 @@ def round_completions(attachment: Attachment) -> None:
 
 
 @contextmanager
-def aligning(attachment: Attachment, each: Pass | None) -> Iterator[None]:
-    """Around the trainer's step on the pass `each`, or else on a batch of the host's."""
-    rounding, sharded = attachment.plan.rounding, attachment.facts.sharding.in_effect or (each and each.group)
+def aligning(attachment: Attachment, step_pass: AnyPass | None = None) -> Iterator[None]:
+    """Around the trainer's step on a pass, or around any other code of the host's that calls its models."""
+    built = step_pass if isinstance(step_pass, Pass) else None
+    rounding, sharded = attachment.plan.rounding, attachment.facts.sharding.in_effect or (built and built.group)
     # A token loss gets the collator's batch as it is, and a shard is aligned before it is cut.
     if attachment.info.loss.unit == "token" or attachment.plan.packing or sharded:
         yield
         return
-    if each:  # A pass has met the soft rules as far as they were worth it.
+    if built:  # A pass has met the soft rules as far as they were worth it.
         rounding = replace(rounding, multiple=rounding.kernel_multiple)
     elif attachment.sees_padding:
         rounding = rounding.without_soft_rules()
@@ -50,18 +51,18 @@ def aligning(attachment: Attachment, each: Pass | None) -> Iterator[None]:
         yield
 
 
-def as_the_host(attachment: Attachment, batch: Any) -> Any:
+def as_the_host(attachment: Attachment, batch: Any) -> HostPass:
     """Take back the soft rules' padding from a batch that was collated before padding could be seen."""
     plain = isinstance(batch, Mapping) and not (attachment.facts.host_layout or attachment.plan.packing)
     if not (attachment.padded_too_far and plain) or (mask := plain_mask(batch)) is None:
-        return batch
+        return HostPass(batch)
     rounding, longest = attachment.configured.rounding, int(mask.any(0).cumsum(0).argmax()) + 1
     if (required := rounding.without_soft_rules()) is rounding or rounding.length(longest) != mask.shape[1]:
-        return batch
+        return HostPass(batch)
     cut = {**batch, **{name: each[..., :longest] for name, each in per_token(batch)}}
     multiple = lcm(required.multiple, attachment.facts.host_multiple)
     align_batch(cut, replace(required, multiple=multiple, kernel_multiple=multiple), attachment.pad_id, 0, left=None)
-    return cut
+    return HostPass(cut)
 
 
 def _hooked_modules(trainer: Any, compiled: bool) -> dict[Any, bool]:

@@ -5,6 +5,7 @@ then reports the window's mean. Packs differ too much in their labels for that m
 """
 
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -18,23 +19,25 @@ from ...data.packing.datasets import gives_packs
 from ...device.memory import is_out_of_memory
 from ...device.ranks import all_reduce_max
 from ...inspection.loss import step_methods
+from ...models.runner import run_pass
 from ...origins import methods_of, overrides
-from ...passes.build import Pass
+from ...passes.build import AnyPass, Pass
 from ...patching import patch_attr
 from ...private.of_trainers import COUNT_LABELS
 from ...samples.samples import Samples
 from ...step.plan import Limits
 from .. import bridge
 from ..attachment import Attachment
-from .alignment import aligning, as_the_host
+from .alignment import aligning
 from .loss_wrapper import wrap_loss
-from .pass_builder import PassBuilder
-from .probe_cache import ProbeCache
+from .pass_builder import Builder, HostBatches, PassBuilder
+from .prober import Prober
+from .within import WithinCalls
 
 WINDOW = 32
 
-Evaluate = Callable[[Pass | None, Any], Any]
-"""The trainer's own `prediction_step`. It gets the inputs of a pass, or None and a batch of the host's."""
+Evaluate = Callable[[AnyPass], Any]
+"""Runs a pass through the trainer's own `prediction_step`."""
 Cut = Callable[[PassBuilder, Samples | None], list[Pass] | None]
 
 
@@ -50,8 +53,8 @@ class _Loop:
 
 
 class Evaluation:
-    def __init__(self, attachment: Attachment, probes: ProbeCache) -> None:
-        self._attachment, self._trainer, self._probes = attachment, attachment.trainer, probes
+    def __init__(self, attachment: Attachment, prober: Prober) -> None:
+        self._attachment, self._trainer, self._prober = attachment, attachment.trainer, prober
         self._loop = _Loop(known=False)
 
     def loop(self, original: Callable[..., Any], dataloader: Any, *args: Any, **kwargs: Any) -> Any:
@@ -69,18 +72,16 @@ class Evaluation:
     def step(
         self, original: Callable[..., Any], model: Any, inputs: Any, prediction_loss_only: bool, *args: Any, **kw: Any
     ) -> Any:
-        def evaluate(each: Pass | None, given: Any) -> Any:
-            given = given if each else as_the_host(self._attachment, given)
-            with aligning(self._attachment, each):
-                return original(model, given, prediction_loss_only, *args, **kw)
+        def evaluate(step_pass: AnyPass) -> Any:
+            with aligning(self._attachment, step_pass):
+                return run_pass(step_pass, builder.setup, predict)
+
+        def predict(given: Any) -> Any:
+            return original(model, given, prediction_loss_only, *args, **kw)
 
         if self._loop.known is None:
             self._start()
-        self._probes.within = None
         builder = self._builder(model, inputs, prediction_loss_only)
-        if within := self._probes.within:
-            with within.evaluating(inputs):
-                return evaluate(None, inputs)
         if (sums := self._loop.pack_sums) is None:
             return self._run(evaluate, builder, inputs)
         labels = (inputs["labels"][:, 1:] != IGNORE_INDEX).sum(1)  # Some trainers pop them.
@@ -115,9 +116,10 @@ class Evaluation:
             output.metrics[f"{kwargs.get('metric_key_prefix', 'eval')}_loss"] = float(loss / labels)
         return output
 
-    def _run(self, evaluate: Evaluate, builder: PassBuilder | None, inputs: Any) -> Any:
-        if builder is None:
-            return evaluate(None, inputs)
+    def _run(self, evaluate: Evaluate, builder: Builder, inputs: Any) -> Any:
+        if isinstance(builder, HostBatches):
+            with builder.evaluating(inputs) if isinstance(builder, WithinCalls) else nullcontext():
+                return evaluate(builder.in_place(inputs))
         windows, objective = self._loop.windows, builder.objective
         # Each batch has a denominator of its own, so a next-token loss needs a weight for each label.
         if not (windows and builder.strategy.uses("merge") and (objective.rows == 2 or objective.weighs_labels)):
@@ -149,7 +151,7 @@ class Evaluation:
 
     def _is_too_large(self, builder: PassBuilder, batch: Any) -> bool:
         """Collective."""
-        limits = self._limits(builder, builder.take([batch]))
+        limits = self._limits(builder, builder.read([batch]))
         return limits is not None and limits.budget < limits.largest_micro_batch
 
     def _fitted(self, builder: PassBuilder, samples: Samples | None) -> list[Pass] | None:
@@ -159,50 +161,51 @@ class Evaluation:
 
     def _in_place(self, evaluate: Evaluate, builder: PassBuilder, inputs: Any) -> Any:
         count = bridge.count_labels(self._trainer, [inputs]) if builder.objective.summed else None
-        if (only := builder.in_place(inputs, count)) is None:
-            return evaluate(None, inputs)
+        only = builder.in_place(inputs, count)
         # Some versions of the trainer count a label on a sample's first token, which a flat row has to drop.
-        with wrap_loss(self._trainer, count=count):
-            return builder.run(only, partial(evaluate, only))
+        with wrap_loss(self._trainer, count=count if isinstance(only, Pass) else None):
+            return evaluate(only)
 
-    def _builder(self, model: Any, batch: Any, loss_only: bool) -> PassBuilder | None:
-        packing = self._attachment.plan.packing
+    def _builder(self, model: Any, batch: Any, loss_only: bool) -> Builder:
+        attachment, packing = self._attachment, self._attachment.plan.packing
         if packing and packing.isolated and gives_packs(self._trainer.callback_handler.eval_dataloader):
-            return self._probes.builder(model, [batch], training=False, own_packs=True)
-        if self._attachment.strategy.fixes_sizes:  # Single batches would be mostly padding in those sizes.
-            return None
-        builder = self._probes.builder(model, [batch], training=False) if loss_only and self._loop.known else None
-        weighs_by_labels = self._loop.pack_sums is not None
-        return builder and replace(builder, needs_labels=builder.objective.rows == 1 and not weighs_by_labels)
+            return self._prober.builder(model, [batch], training=False, own_packs=True)
+        # In the few sizes of a compiled model, single batches would be mostly padding.
+        if attachment.strategy.fixes_sizes or not (loss_only and self._loop.known):
+            return HostBatches(attachment, attachment.strategy)
+        builder = self._prober.builder(model, [batch], training=False)
+        if isinstance(builder, PassBuilder) and builder.objective.rows == 1 and self._loop.pack_sums is None:
+            return replace(builder, needs_labels=True)
+        return builder
 
     def _mean_loss(self, evaluate: Evaluate, builder: PassBuilder, batches: list[Any], cut: Cut) -> torch.Tensor | None:
         """None if each batch is to run by itself. Collective."""
         trainer = self._trainer
         counts = [bridge.count_labels(trainer, [batch]) if builder.objective.summed else None for batch in batches]
-        samples = builder.take(batches, own_counts=counts)
+        samples = builder.read(batches, own_counts=counts)
         if (pooled := builder.pool(samples)) is None or (group := builder.group) is None:
-            loss = self._summed_loss(evaluate, builder, cut(builder, samples), len(batches))
+            loss = self._summed_loss(evaluate, cut(builder, samples), len(batches))
             return None if loss is None else loss / len(batches)
         # Rank by rank, because the trainer weighs each rank's last batch by the samples that are not repeats.
         sizes = np.reshape(pooled.sizes, (group.degree, -1))
         owned = np.split(np.arange(len(pooled.lengths)), sizes.sum(axis=1).cumsum()[:-1])
         parts = [pooled.chosen(each, own) for each, own in zip(owned, sizes.tolist(), strict=True)]
-        losses = [self._summed_loss(evaluate, builder, cut(builder, part), len(batches)) for part in parts]
+        losses = [self._summed_loss(evaluate, cut(builder, part), len(batches)) for part in parts]
         return None if losses[0] is None else group.total(torch.stack(losses))[group.rank] / len(batches)
 
-    def _summed_loss(self, evaluate: Evaluate, builder: PassBuilder, passes: list[Pass] | None, batches: int) -> Any:
+    def _summed_loss(self, evaluate: Evaluate, passes: list[Pass] | None, batches: int) -> Any:
         if passes is None:
             return None
         losses = []
         with bridge.averaging_metrics(self._trainer, "eval", [each.weight for each in passes], batches):
             for each in passes:
                 with self._attachment.memory.evaluating(each):
-                    losses.append(builder.run(each, partial(evaluate, each))[0].float() * builder.objective.scale(each))
+                    losses.append(evaluate(each)[0].float() * each.scale)
         return torch.stack(losses).sum()
 
 
 def _one_by_one(builder: PassBuilder, samples: Samples | None) -> list[Pass] | None:
-    return builder.one_by_one(samples) if samples else None
+    return builder.one_by_one(samples).passes if samples else None
 
 
 class _Windows:

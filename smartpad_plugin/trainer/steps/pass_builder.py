@@ -8,10 +8,9 @@ from typing import Any, NamedTuple
 from ...data.packing.collator import PACK_FIELDS
 from ...device.ranks import all_reduce_max
 from ...errors import ConfigError
-from ...models.loads import load_of_pass
 from ...models.loss.objective import Objective, Reader
-from ...models.runner import Compute, Models, run_pass
-from ...passes.build import Pass, build_pass
+from ...models.runner import ModelSetup
+from ...passes.build import AnyPass, HostPass, Pass, build_pass
 from ...passes.shards import SequenceGroup
 from ...planning.strategy import Strategy
 from ...samples.fetch import fetch
@@ -20,14 +19,29 @@ from ...samples.samples import Samples, Unsuitable
 from ...step.layout import PassPlan, StepLayout
 from ...step.plan import Limits, Pool, StepPlan, plan_step
 from ..attachment import Attachment
+from .alignment import as_the_host
 
 _SHRINKAGE = 0.75
 
 
-class Fitted(NamedTuple):
+class Step(NamedTuple):
+    """One rank's part of a step, as planned and as built."""
+
     samples: Samples
     planned: list[PassPlan]
     passes: list[Pass]
+
+
+class HostBatches:
+    """For a strategy that makes no passes of its own."""
+
+    setup = ModelSetup()
+
+    def __init__(self, attachment: Attachment, strategy: Strategy) -> None:
+        self.attachment, self.strategy = attachment, strategy
+
+    def in_place(self, batch: Any, count: Any = None) -> HostPass:
+        return as_the_host(self.attachment, batch)
 
 
 @dataclass(frozen=True)
@@ -35,15 +49,18 @@ class PassBuilder:
     attachment: Attachment
     strategy: Strategy
     layout: StepLayout
-    models: Models
-    objective: Objective
+    setup: ModelSetup
     reader: Reader
     packs: PackReader | None = None
     group: SequenceGroup | None = None
     needs_labels: bool = False
     """In an evaluation, a micro-batch without labels is left to the host. As a pass it would count as a loss of 0."""
 
-    def take(self, batches: Sequence[Any], count: Any = None, own_counts: Sequence[Any] = ()) -> Samples | None:
+    @property
+    def objective(self) -> Objective:
+        return self.setup.objective
+
+    def read(self, batches: Sequence[Any], count: Any = None, own_counts: Sequence[Any] = ()) -> Samples | None:
         """Waits for the device once. The trainer has one `count` of labels for all batches, `own_counts`, or none."""
         read = self.reader
         if self.packs:
@@ -107,13 +124,13 @@ class PassBuilder:
             pool.padded_sizes,
         )
 
-    def fitted(self, pool: Samples, limits: Limits | None, rank: int) -> Fitted:
+    def fitted(self, pool: Samples, limits: Limits | None, rank: int) -> Step:
         """This rank's passes, with a smaller budget while one that can be split would not fit. Collective as `plan`."""
         attachment = self.attachment
         while True:
             own, planned = self.plan(pool, limits, rank)
             samples = pool.rank_samples(own) if pool.ranks > 1 else pool
-            found = Fitted(samples, planned, self.build(samples, planned))
+            found = Step(samples, planned, self.build(samples, planned))
             if limits is None:
                 return found
             several = [each for each in found.passes if each.samples > 1 and attachment.memory.acts]
@@ -123,10 +140,10 @@ class PassBuilder:
                 return found
             limits = limits._replace(budget=max(int(_SHRINKAGE * min(too_large, limits.budget)), 1))
 
-    def one_by_one(self, samples: Samples) -> list[Pass]:
+    def one_by_one(self, samples: Samples) -> Step:
         """The passes that take the least memory. No other rank has a part in planning them."""
         (plan,) = plan_step([self._outline(samples)], self.layout, Limits(1, self._largest(samples)))
-        return self.build(samples, plan.passes)
+        return Step(samples, plan.passes, self.build(samples, plan.passes))
 
     def build(self, samples: Samples, planned: Sequence[PassPlan], weighed: bool = True) -> list[Pass]:
         """A pass that holds exactly one micro-batch need not be `weighed`."""
@@ -134,15 +151,16 @@ class PassBuilder:
         model_can = objective.summed and bool((samples.denominators == samples.count).all())
         targets = objective.skips or (objective.weighs_labels and weighed and not model_can)
         passes = [build_pass(samples, each, self.attachment.pad_id, multiple if targets else None) for each in planned]
-        if self.attachment.memory.acts:
-            passes = [replace(each, load=load_of_pass(each, self.models)) for each in passes]
+        if weighed:
+            passes = [replace(built, scale=objective.scale(built)) for built in passes]
+        passes = [self.attachment.memory.with_load(built, self.setup) for built in passes]
         group = self.group if samples.pooled else None
         return [group.shard(each, objective.rows == 1, multiple) for each in passes] if group else passes
 
-    def in_place(self, batch: Any, count: Any, insist: bool = False) -> Pass | None:
-        """One micro-batch as one pass, or None if it is to run as it is. `insist` makes one that gains nothing too."""
+    def in_place(self, batch: Any, count: Any, insist: bool = False) -> AnyPass:
+        """One micro-batch as one pass. Unless told to `insist`, it stays the host's where nothing would be gained."""
         isolates, objective = self.strategy.isolates, self.objective
-        samples = self.take(
+        samples = self.read(
             [{name: batch[name] for name in PACK_FIELDS if name in batch} if isolates else batch], count
         )
         if samples is None and isolates:
@@ -150,7 +168,7 @@ class PassBuilder:
                 "something after the collator has changed a pack. Fix that, or remove `smartpad.packing`."
             )
         if samples is None:
-            return None
+            return as_the_host(self.attachment, batch)
         if self.packs and not self.layout.flatten:
             (built,) = self.build(
                 samples,
@@ -162,7 +180,7 @@ class PassBuilder:
         planned = self.plan(samples, padded_size=padded_size).passes
         if not insist and (not self.layout.flatten or self.gains_nothing(samples, planned)):
             if not objective.skips:
-                return None
+                return as_the_host(self.attachment, batch)
             planned = (
                 replace(self, layout=replace(self.layout, flatten=False)).plan(samples, padded_size=padded_size).passes
             )
@@ -179,5 +197,5 @@ class PassBuilder:
         free = self.strategy.settings.batching == "auto" and not self.attachment.memory.acts  # Which plans passes.
         return bool(free and unpadded and as_drawn and whole)
 
-    def run(self, each: Pass, compute: Compute) -> Any:
-        return run_pass(each, self.models, self.objective, self.attachment.trainer, compute)
+
+Builder = PassBuilder | HostBatches

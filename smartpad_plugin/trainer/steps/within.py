@@ -16,8 +16,7 @@ from ...models.parts import unwrap_model
 from ...origins import is_unrecognised, overrides
 from ...passes.build import targets_of
 from ...passes.within_call import LEAST_SAVING, labels_follow_padding
-from ...patching import patch_attr, wrap_method
-from ...planning.explain import explain_strategy
+from ...patching import wrap_method
 from ...planning.step_rules import UNVOUCHED
 from ...planning.strategy import Feature, Strategy
 from ...private.of_trainers import SCORE_ROWS
@@ -25,6 +24,7 @@ from ...probe.loss_checks import GradientWatch, PaddingInvarianceCheck, reads_pa
 from ...samples.fetch import fetch
 from .. import bridge
 from ..attachment import Attachment
+from .pass_builder import HostBatches
 
 _HAS_STATE = (
     "the loss gave two results for one micro-batch, so it has a state, which the probe's calls have moved on. Only its "
@@ -32,13 +32,15 @@ _HAS_STATE = (
 )
 
 
-class WithinCalls:
+class WithinCalls(HostBatches):
+    """Its strategy may still narrow, since the loss can be tried only on a real micro-batch."""
+
     def __init__(self, attachment: Attachment, strategy: Strategy, calls: Calls) -> None:
-        self._attachment, self._trainer, self._calls = attachment, attachment.trainer, calls
-        self.strategy, self.watch = strategy, GradientWatch()
+        super().__init__(attachment, strategy)
+        self._trainer, self.calls, self.watch = attachment.trainer, calls, GradientWatch()
         self._ignores_padding = self._skips = False
         """What the probe has seen of the loss. It can tell the first only from a micro-batch that has padding."""
-        self._calls.met_padding = True
+        self.calls.met_padding = True
 
     @contextmanager
     def training(self, is_first: bool) -> Iterator[bridge.AroundLoss]:
@@ -52,33 +54,23 @@ class WithinCalls:
             if needs_check:
                 needs_check = False
                 self._check(call.model, partial(bridge.prepared_loss_of, self._trainer, call), fetched)
-            self._calls.micro_batch = fetched
+            self.calls.micro_batch = fetched
             returns_outputs = call.kwargs.get("return_outputs") or (call.args and call.args[0] is True)
             return nullcontext() if returns_outputs else self._active(fetched)
 
         def score(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            with nullcontext() if self._calls.is_active else self._active(None):
+            with nullcontext() if self.calls.is_active else self._active(None):
                 return original(*args, **kwargs)
 
-        with self._installed(), ExitStack() as stack:
-            if hasattr(self._trainer, SCORE_ROWS) and self._attachment.info.loss.masks_padding:
+        with self.calls.stepping(), ExitStack() as stack:
+            if hasattr(self._trainer, SCORE_ROWS) and self.attachment.info.loss.masks_padding:
                 stack.enter_context(wrap_method(self._trainer, SCORE_ROWS, score))
             yield around_loss
 
     @contextmanager
     def evaluating(self, inputs: Any) -> Iterator[None]:
         """Around a `prediction_step` that takes only the loss."""
-        with self._installed(), self._active(fetch([inputs])[0][0]):
-            yield
-
-    @contextmanager
-    def _installed(self) -> Iterator[None]:
-        attachment = self._attachment
-        with (
-            self._calls.stepping(),
-            patch_attr(attachment.counter, calls=self._calls),
-            patch_attr(attachment.memory, calls=self._calls),
-        ):
+        with self.calls.stepping(), self._active(fetch([inputs])[0][0]):
             yield
 
     @contextmanager
@@ -87,11 +79,11 @@ class WithinCalls:
         with ExitStack() as stack:
             if self.strategy.uses("call"):
                 if is_odd := labels_follow_padding(inputs):
-                    self._attachment.run.log.info(
+                    self.attachment.run.log.info(
                         "some micro-batches keep their padding, since a label is on it or follows it"
                     )
                 tap = partial(self.watch.tap, self._trainer.accelerator.sync_gradients)
-                stack.enter_context(self._calls.active(tap, self._ignores_padding and not is_odd))
+                stack.enter_context(self.calls.active(tap, self._ignores_padding and not is_odd))
                 stack.enter_context(self._skipping(inputs) if self._skips else nullcontext())
             yield
 
@@ -99,31 +91,31 @@ class WithinCalls:
         labels = inputs.get("labels") if isinstance(inputs, Mapping) and "shift_labels" not in inputs else None
         if labels is None or labels.shape != getattr(inputs.get("input_ids"), "shape", None):
             return nullcontext()
-        targets = targets_of(labels, self._calls.layout.rounding.kernel_multiple).to(self._trainer.args.device)
+        targets = targets_of(labels, self.calls.layout.rounding.kernel_multiple).to(self._trainer.args.device)
         return fused_on_labelled(unwrap_model(self._trainer.model), targets)
 
     def _check(self, model: Any, loss_of: Callable[[Any], torch.Tensor], inputs: Any) -> None:
         """Collective."""
-        calls, device, checks = self._calls, self._trainer.args.device, self._attachment.checks(True)
+        calls, device, probe = self.calls, self._trainer.args.device, self.attachment.probe(training=True)
         wanted, odd = all_reduce_max(
             device, [calls.met_padding and self.strategy.uses("call"), labels_follow_padding(inputs)]
         )
         if odd or not wanted:
             return None
-        calls.met_padding, backward = False, checks.compares_gradients and not offloads(self._trainer)
-        with checks.running(model) as runnable, self._attachment.counter.paused():
+        calls.met_padding, backward = False, probe.compares_gradients and not offloads(self._trainer)
+        with probe.running(model) as runnable:
             invariance = PaddingInvarianceCheck(
-                calls, partial(loss_of, runnable), device, checks.is_precise(model), backward
+                calls, partial(loss_of, runnable), device, probe.is_precise(model), backward
             )
-            if reason := checks.agreed(invariance.check):
+            if reason := probe.agreed(invariance.check):
                 (is_finding,) = all_reduce_max(device, [invariance.found is not None])
                 if is_finding and self._is_vouched_for():
                     raise reads_padding(reason)
                 return self._decline(f"the loss reads padding: {reason}" if is_finding else reason, "call")
             if not invariance.repeats:
-                self._attachment.run.log.from_any_rank(_HAS_STATE)
+                self.attachment.run.log.from_any_rank(_HAS_STATE)
             if self.strategy.uses("skip") and not self._skips:
-                self._decline(checks.agreed(partial(invariance.check_skipping, self._skipping(inputs))), "skip")
+                self._decline(probe.agreed(invariance.check_skipping, self._skipping(inputs)), "skip")
         self._ignores_padding = bool(all_reduce_max(device, [calls.met_padding])[0])
         self._skips = self.strategy.uses("skip")
         return None
@@ -138,10 +130,8 @@ class WithinCalls:
 
     def _decline(self, reason: str | None, feature: Feature) -> None:
         if reason:
-            self._attachment.strategy = self.strategy = self.strategy.without(reason, feature).checked()
-            self._attachment.tell_verdict()
-            for line in explain_strategy(self.strategy):
-                self._attachment.run.log.info(line)
+            self.strategy = self.strategy.without(reason, feature).checked()
+            self.attachment.adopt(self.strategy)
 
 
 def tell_saving(attachment: Attachment, batches: list[Any]) -> None:
