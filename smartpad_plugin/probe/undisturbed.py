@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from ..data.randomness import same_random_state
 from ..models.parts import unwrap_model
 from ..private.of_models import CHECKPOINT_FUNCTION
-from ..private.of_torch import put_buffer
+from ..private.of_torch import hooks_of_weight, put_buffer
 from ..private.of_trainers import forget_zero_trace
 
 _TORCHAO_LAYERS = ("Float8Linear", "MXLinear", "MXFP8Linear", "Float8BlockwiseLinear", "NVFP4Linear")
@@ -23,7 +23,7 @@ _LARGEST_KEPT_BUFFER = 1 << 20
 
 @contextmanager
 def undisturbed(model: Any, device: torch.device, training: bool) -> Iterator[None]:
-    """No dropout, no FP8, and no gradients unless they are asked for.
+    """No dropout, no FP8, no hook on a weight, and no gradients unless they are asked for.
 
     Afterwards every mode, counter, buffer, gradient and random state is as it was.
     """
@@ -33,6 +33,9 @@ def undisturbed(model: Any, device: torch.device, training: bool) -> Iterator[No
         stack.enter_context(torch.no_grad())
         stack.callback(_restore_modes, {module: module.training for module in modules})
         stack.enter_context(_same_tensors(model, modules))
+        for hooks in (table for weight in model.parameters() for table in hooks_of_weight(weight) if table):
+            stack.callback(hooks.update, dict(hooks))  # One that keeps a running mean would take in the probe's.
+            hooks.clear()
         for owner, numbers in _numbers_in(model):
             stack.callback(vars(owner).update, numbers)
         turn_dropout_off(model)

@@ -111,3 +111,25 @@ def test_the_mark_holds_for_every_kind_of_callable_and_spreads_to_no_other():
     assert not any(map(is_read_only, [Watcher().plain, print, wraps(function)(lambda: None)]))
     with pytest.raises(TypeError, match="takes a hook, not SimpleNamespace"):
         read_only(SimpleNamespace())
+
+
+def with_momentum():
+    """As Grokfast: each gradient gains the running mean of those before it."""
+    model, mean = build_model(), [0]
+
+    def add_mean(gradient):
+        mean[0] = 0.9 * mean[0] + 0.1 * gradient
+        return gradient + 2 * mean[0]
+
+    model.model.norm.weight.register_hook(add_mean)
+    return model
+
+
+@pytest.mark.parametrize("settings", [{}, {"batching": "host"}], ids=str)
+def test_one_on_a_weight_never_gets_a_gradient_of_the_probes(both, monkeypatch, settings):
+    stock, ours, _ = both(with_momentum, settings)
+    assert ours.flattened == (not settings)
+    assert_same_training(ours, stock)
+    monkeypatch.setattr("smartpad_plugin.probe.undisturbed.hooks_of_weight", lambda _: ())
+    with pytest.raises(AssertionError):
+        assert_same_training(both(with_momentum, settings)[1], stock)
