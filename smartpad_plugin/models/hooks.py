@@ -7,7 +7,7 @@ from itertools import islice
 from typing import Any, Literal, NamedTuple
 
 from ..origins import is_read_only, is_unrecognised
-from ..private.of_torch import hooks_of, hooks_of_weight
+from ..private.of_torch import below_multi_grad_hook, hooks_of, hooks_of_weight
 from .parts import output_layer, unwrap_model, wrappers_of
 
 Place = Literal["module", "logits", "weight"]
@@ -31,8 +31,8 @@ def find_hooks(models: Sequence[Any], read_only_packages: Collection[str]) -> li
     return [
         Hook(table, key, place, _name_of(hook), _only_watches(hook, read_only_packages))
         for table, place in _tables(models)
-        for key, hook in (table or {}).items()
-        if _is_the_users(hook)
+        for key, registered in (table or {}).items()
+        if _is_the_users(hook := below_multi_grad_hook(registered))
     ]
 
 

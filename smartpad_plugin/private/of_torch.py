@@ -1,5 +1,6 @@
 """What torch has no public way to."""
 
+import inspect
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
@@ -29,6 +30,12 @@ def hooks_of(module: nn.Module | None, kind: str) -> HookTable:
 
 def hooks_of_weight(weight: Tensor) -> tuple[HookTable | None, HookTable | None]:
     return weight._backward_hooks, weight._post_accumulate_grad_hooks
+
+
+def below_multi_grad_hook(hook: Any) -> Any:
+    """The function that was given to `register_multi_grad_hook`, or else the hook itself."""
+    is_torchs = inspect.isfunction(hook) and hook.__qualname__.startswith("register_multi_grad_hook.")
+    return inspect.getclosurevars(hook).nonlocals.get("fn", hook) if is_torchs else hook
 
 
 def children_of(module: nn.Module) -> dict[str, nn.Module | None]:

@@ -133,3 +133,17 @@ def test_one_on_a_weight_never_gets_a_gradient_of_the_probes(both, monkeypatch, 
     monkeypatch.setattr("smartpad_plugin.probe.undisturbed.hooks_of_weight", lambda _: ())
     with pytest.raises(AssertionError):
         assert_same_training(both(with_momentum, settings)[1], stock)
+
+
+@pytest.mark.parametrize("mode", ["all", "any"])
+def test_one_on_several_weights_gets_each_micro_batch(train, mode):
+    def register(model, _):
+        return torch.autograd.graph.register_multi_grad_hook(list(mlp(model).parameters()), note, mode=mode)
+
+    def note(gradients):
+        calls.append(1)
+
+    calls = []
+    stock, _ = train(register=register)
+    ours, _ = train({}, register)
+    assert len(calls) == 2 * len(stock.batches) == 2 * len(ours.batches)
