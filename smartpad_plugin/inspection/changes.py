@@ -18,7 +18,7 @@ from .loss import step_methods
 _OF_TRAINERS: tuple[str, ...] = ("state", "model", "ref_model", "optimizer", "compute_loss_func", "label_smoother")
 _OF_TRAINERS += ("neftune_noise_alpha", "aux_loss_enabled", "loss_type", "cpo_alpha", "model_accepts_loss_kwargs")
 _METHODS, _OF_PEFT = ("forward", "loss_function"), ("active_adapter", *ADAPTER_STATE)
-_OF_MODULES = (*_METHODS, *_OF_PEFT, LOSS_FUNCTION, "router_aux_loss_coef")
+_OF_MODULES = (*_METHODS, *_OF_PEFT, LOSS_FUNCTION, "router_aux_loss_coef", "gradient_checkpointing")
 
 _Source = tuple[Mapping[str, Any], Sequence[str] | None]
 """Where to look, and at which names. None stands for all."""

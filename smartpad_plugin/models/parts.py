@@ -72,6 +72,12 @@ def pools(model: Any) -> bool:
     return own is not None and not own.can_generate()
 
 
+def uses_cache(model: Any, training: bool) -> bool:
+    """Unless the caller says otherwise. Checkpointing turns it off."""
+    is_checkpointed = training and unwrap_model(model).is_gradient_checkpointing
+    return bool(getattr(text_config(model), "use_cache", False)) and not is_checkpointed
+
+
 def has_experts(model: Any) -> bool:
     return any("expert" in name for name, _ in model.named_modules())
 

@@ -226,3 +226,29 @@ def test_an_added_checkpoint_leaves_the_cache_on_and_so_a_packs_samples_together
             record.trainer.train()
     assert plans[0].kept == 0
     assert_same_training(ours, stock)
+
+
+CACHE_CHANGES = {
+    "checkpointing begins": (False, lambda model: model.gradient_checkpointing_enable()),
+    "checkpointing ends": (True, lambda model: model.gradient_checkpointing_disable()),
+    "the cache is turned off": (False, lambda model: setattr(model.config, "use_cache", False)),
+}
+
+
+@pytest.mark.parametrize("name", CACHE_CHANGES)
+def test_packs_are_read_anew_when_the_cache_changes_within_a_run(both, monkeypatch, name):
+    checkpointing, change = CACHE_CHANGES[name]
+
+    class Changes(TrainerCallback):
+        def on_step_end(self, args, state, control, model, **_):
+            if state.global_step == 2:
+                change(model)
+
+    options = {"options": FLATTENING | {"callbacks": [Changes]}, "gradient_checkpointing": checkpointing}
+    stock, ours, _ = both(use_cache=True, **options)
+    assert ours.flattened
+    assert_same_training(ours, stock)
+    monkeypatch.setattr("smartpad_plugin.trainer.steps.prober.uses_cache", lambda *_: None)
+    monkeypatch.setattr("smartpad_plugin.inspection.changes._OF_MODULES", ())
+    with pytest.raises(AssertionError):
+        assert_same_training(both(use_cache=True, **options)[1], stock)

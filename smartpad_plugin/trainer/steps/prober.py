@@ -11,7 +11,7 @@ from ...hooktypes import ModelSupport
 from ...models.attention.ulysses import start_deepspeed
 from ...models.calls import Calls
 from ...models.loss.objective import Reader, objective_of
-from ...models.parts import is_sharded, models_of, text_config, unwrap_model
+from ...models.parts import is_sharded, models_of, text_config, unwrap_model, uses_cache
 from ...models.runner import ModelSetup
 from ...passes.shards import SequenceGroup
 from ...planning.packing import attend_to_each_other
@@ -68,8 +68,8 @@ class Prober:
         if isinstance(builder, WithinCalls) and not builder.strategy.uses("call"):
             builder = HostBatches(attachment, builder.strategy)
         elif isinstance(builder, PassBuilder) and builder.packs and not own_packs:
-            # A model that uses its cache, as in an evaluation, finds no bounds in a pack.
-            apart = self._apart.setdefault((key, training), {})
+            # A model that uses its cache finds no bounds in a pack.
+            apart = self._apart.setdefault((key, training, uses_cache(model, training)), {})
             builder = replace(builder, packs=replace(builder.packs, apart=apart))
             builder = self._builders[key] = self._probe_packs(builder, apart, model, batches, training)
         elif isinstance(builder, PassBuilder) and getattr(builder.reader, "refusal", None) == _NO_IMAGE_YET:
