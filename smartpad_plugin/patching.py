@@ -41,17 +41,36 @@ def wrap_method(owner: Any, name: str, wrapper: Callable[..., Any]) -> Iterator[
 
     attributes[name] = patch = update_wrapper(_Wrapper(call, method), method, updated=())
     try:
-        yield
+        with _unless_replaced(owner, name, lambda: is_wrapped or attributes.get(name) is patch):
+            yield
     finally:
         is_open = False
-        if is_intact := attributes.get(name) is patch:
+        if attributes.get(name) is patch:
             del attributes[name]
             attributes.update(before)
-    if not (is_intact or is_wrapped):
-        raise SmartPadError(
-            f"other code replaced `{type(owner).__name__}.{name}` while smartpad had patched it, so this pass may be "
-            "wrong. Have that code run before or between steps, or set `smartpad.batching: host`."
-        )
+
+
+@contextmanager
+def hold_attr(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """Like `patch_attr`, for a value that other code must not change within the block."""
+    with patch_attr(owner, **{name: value}), _unless_replaced(owner, name, lambda: getattr(owner, name) == value):
+        yield
+
+
+@contextmanager
+def _unless_replaced(owner: Any, name: str, has_held: Callable[[], bool]) -> Iterator[None]:
+    message = (
+        f"other code replaced `{type(owner).__name__}.{name}` while smartpad had patched it, so this pass may be "
+        "wrong. Have that code run before or between steps, or set `smartpad.batching: host`."
+    )
+    try:
+        yield
+    except Exception as error:
+        if has_held():
+            raise
+        raise SmartPadError(message) from error
+    if not has_held():
+        raise SmartPadError(message)
 
 
 def _is_over(method: Any, patch: Any) -> bool:

@@ -3,7 +3,7 @@
 from contextlib import AbstractContextManager
 from typing import Any
 
-from ..patching import patch_attr
+from ..patching import hold_attr
 
 # Attributes of a module.
 CHECKPOINT_FUNCTION = "_gradient_checkpointing_func"
@@ -18,7 +18,7 @@ def attention_of(config: Any) -> str | None:
 
 
 def attending_with(config: Any, name: str) -> AbstractContextManager[None]:
-    return patch_attr(config, _attn_implementation=name)
+    return hold_attr(config, "_attn_implementation", name)
 
 
 def declares_attention_interface(model: Any) -> bool:

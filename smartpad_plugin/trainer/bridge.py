@@ -20,9 +20,9 @@ from ..device.copies import to_device
 from ..device.ranks import from_every_rank
 from ..inspection.info import offloads
 from ..inspection.loss import step_methods
-from ..models.parts import is_sharded, unwrap_model
+from ..models.parts import is_sharded
 from ..origins import overrides
-from ..patching import around, patch_attr, remove_wrappers, shadow_attr
+from ..patching import around, patch_attr, remove_wrappers, shadow_attr, wrap_method
 from ..private.of_trainers import (
     COUNT_LABELS,
     GET_EVAL_SAMPLER,
@@ -71,9 +71,17 @@ def sampling_evaluation_by(trainer: Any, sampler_of: Callable[[Any], Any]) -> Ab
     return patch_attr(trainer, **{GET_EVAL_SAMPLER: sampler_of})
 
 
-def set_training_mode(model: Any) -> None:
-    if not (unwrap_model(model) or model).training:
-        model.train()
+@contextmanager
+def in_training_mode(model: Any) -> Iterator[None]:
+    """The trainer calls `train()` within a pass, where a model's own may replace a patch. So it is called before."""
+    model.train()
+    modes = [module.training for module in model.modules()]
+
+    def train(original: Callable[..., Any], mode: bool = True) -> Any:
+        return model if mode and modes == [module.training for module in model.modules()] else original(mode)
+
+    with wrap_method(model, "train", train):
+        yield
 
 
 def count_labels(trainer: Any, batches: Sequence[Any]) -> Any:

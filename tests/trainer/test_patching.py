@@ -1,5 +1,6 @@
 """No patch of smartpad's vanishes unnoticed, and none outlives its pass."""
 
+from contextlib import nullcontext
 from functools import partial
 from itertools import count
 
@@ -36,9 +37,31 @@ def test_a_change_of_mode_comes_before_the_patches(both, samples, monkeypatch, s
     stock, ours, _ = both(as_under_hub_kernels, settings, **options)
     assert ours.flattened
     assert_same_training(ours, stock)
-    monkeypatch.setattr("smartpad_plugin.trainer.bridge.set_training_mode", lambda _: None)
+    monkeypatch.setattr("smartpad_plugin.trainer.bridge.in_training_mode", nullcontext)
     with pytest.raises(SmartPadError, match=r"replaced `Lfm2ShortConv.forward`"):
         both(as_under_hub_kernels, settings, **options)
+
+
+RESETS = {
+    "attn_implementation": lambda model: model.set_attn_implementation("sdpa"),
+    "Linear.forward": lambda model: reset_forward(model.lm_head),
+}
+
+
+@pytest.mark.parametrize("name", RESETS)
+def test_so_does_what_a_model_sets_anew_at_each_train(both, monkeypatch, name):
+    def model():
+        built = build_model()
+        train = built.model.train
+        built.model.train = lambda mode=True: (RESETS[name](built), train(mode))[1]
+        return built
+
+    stock, ours, _ = both(model)
+    assert ours.flattened
+    assert_same_training(ours, stock)
+    monkeypatch.setattr("smartpad_plugin.trainer.bridge.in_training_mode", nullcontext)
+    with pytest.raises(SmartPadError, match=f"replaced `.*{name}`"):
+        both(model)
 
 
 def test_a_patch_that_is_replaced_within_a_pass_stops_the_run_before_the_optimizer_steps(trainer):

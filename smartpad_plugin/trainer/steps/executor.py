@@ -147,6 +147,8 @@ class Executor:
             stack.enter_context(wrap_loss(trainer, [flatten_calls, usage.around_loss], step_pass.scale))
             counts = stack.enter_context(attachment.counter.counting(step_pass, calls))
             stack.enter_context(aligning(attachment, step_pass))
+            if isinstance(step_pass, Pass):
+                stack.enter_context(bridge.in_training_mode(self.model))
             loss = run_pass(step_pass, self.builder.setup, self.training_step)
         return PassResult(loss, {**counts, "recomputed": usage.recomputed * counts.get("positions", 0)}, usage.peak)
 

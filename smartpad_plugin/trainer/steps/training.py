@@ -54,9 +54,6 @@ class Steps(TrainerCallback):
                 attachment.counter.take_cuts(inputs)
             is_drawn = step.turn < len(step.batches) and inputs is step.batches[step.turn]
             builder = self._begin_turn(model) if is_drawn else self._begin_extra_batch(model, inputs)
-            if isinstance(builder, PassBuilder) or isinstance(step.builder, PassBuilder):
-                # The trainer would do so within the pass, where hub kernels replace a patch.
-                bridge.set_training_mode(model)
             is_whole = is_drawn and step.defers
             if not (batches := self._due(inputs, is_drawn)):
                 return torch.zeros((), device=self._trainer.args.device)
