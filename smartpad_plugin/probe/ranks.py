@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from traceback import clear_frames, walk_tb
+from traceback import walk_tb
 
 import torch.distributed as dist
 from accelerate.utils.memory import clear_device_cache
@@ -35,8 +35,9 @@ class Ranks:
             if _is_ours(error):
                 self.log.own_error(error)
             said = str(error).strip().partition("\n")[0][:160]
-            reason, failure = f"the probe failed ({type(error).__name__}: {said})", _without_locals(error)
+            reason, failure = f"the probe failed ({type(error).__name__}: {said})", error
         if is_out_of_memory(failure):
+            _drop_tracebacks(failure)
             clear_device_cache(garbage_collection=True)  # A checkpoint's graph refers to itself.
         if not has_peers():
             return reason
@@ -53,13 +54,10 @@ class Ranks:
         return next((reason for reason, _ in answers if reason), None)
 
 
-def _without_locals(error: Exception) -> Exception:
-    """Its traceback would keep every tensor of the failed pass."""
-    cause: BaseException | None = error
-    while cause:
-        clear_frames(cause.__traceback__)
-        cause = cause.__context__
-    return error
+def _drop_tracebacks(error: BaseException | None) -> None:
+    """They hold every tensor of the failed pass."""
+    while error:
+        error.__traceback__, error = None, error.__context__
 
 
 def _is_ours(error: Exception) -> bool:

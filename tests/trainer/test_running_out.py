@@ -293,3 +293,30 @@ def test_a_probe_that_runs_out_of_memory_lets_go_of_it(trainer, failing, checkpo
         gc.enable()
     assert alive == [False] * len(ours.batches)
     assert_same_training(ours, stock)
+
+
+def test_so_does_one_that_runs_out_while_it_computes_a_layer_again(trainer):
+    ours, probed, alive = trainer(max_steps=1, gradient_checkpointing=True), [], []
+
+    def follow(output):
+        if not in_probe():
+            alive.append(any(tensor() is not None for tensor in probed))
+        elif output.requires_grad:
+            probed.append(weakref.ref(output))
+        return output
+
+    def fail(output):
+        if in_probe() and torch._C._current_graph_task_id() >= 0:
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+        return output
+
+    changing(ours.trainer.model.model.layers[0], follow)
+    changing(ours.trainer.model.model.layers[1].mlp.up_proj, fail)
+    attach(ours.trainer)
+    gc.disable()
+    try:
+        ours.trainer.train()
+    finally:
+        gc.enable()
+    assert probed
+    assert alive == [False] * len(alive)
