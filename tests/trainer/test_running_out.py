@@ -320,3 +320,14 @@ def test_so_does_one_that_runs_out_while_it_computes_a_layer_again(trainer):
         gc.enable()
     assert probed
     assert alive == [False] * len(alive)
+
+
+def test_gradients_that_are_views_of_one_buffer_stay_so():
+    layer, buffer = torch.nn.Linear(3, 1), torch.arange(4.0)
+    layer.weight.grad, layer.bias.grad = buffer[:3].view(1, 3), buffer[3:]
+    earlier = EarlierGradients(layer)
+    assert earlier.keep()
+    layer(torch.ones(3)).backward()
+    earlier.restore()
+    layer(torch.ones(3)).backward()
+    assert buffer.tolist() == [1, 2, 3, 4]

@@ -18,10 +18,11 @@ class EarlierGradients:
         weights = [weight for weight in self._model.parameters() if weight.grad is not None]
         if sum(weight.grad.numel() * weight.grad.itemsize for weight in weights) > _MOST_BYTES:
             return False
-        self._copies = {weight: weight.grad.to("cpu", copy=True) for weight in weights}
+        self._copies = {weight: (weight.grad, weight.grad.to("cpu", copy=True)) for weight in weights}
         return True
 
     def restore(self) -> None:
+        """Into the same tensors, which may be views of a buffer that other code reads."""
         self._model.zero_grad()
-        for weight, gradient in self._copies.items():
-            weight.grad = gradient.to(weight.device)
+        for weight, (gradient, values) in self._copies.items():
+            weight.grad = gradient.copy_(values)
