@@ -7,12 +7,15 @@ from typing import Any
 
 from .errors import SmartPadError
 
+Method = Callable[..., Any]
+"""Of another library, with whatever arguments its version takes."""
+
 
 class _Wrapper(partial[Any]):
     pass
 
 
-def around(owner: Any, name: str, *wrappers: Callable[..., Any]) -> None:
+def around(owner: Any, name: str, *wrappers: Method) -> None:
     """Route `owner.name(...)` through each `wrapper(inner, ...)`, outermost first. The class may be patched later."""
     method = vars(owner).get(name) or partial(_call_class, owner, name)
     for wrapper in reversed(wrappers):
@@ -25,7 +28,7 @@ def _call_class(owner: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
 
 
 @contextmanager
-def wrap_method(owner: Any, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
+def wrap_method(owner: Any, name: str, wrapper: Method) -> Iterator[None]:
     """Route `owner.name(...)` through `wrapper(inner, ...)` for the length of the block.
 
     A method that other code sets meanwhile stays. Unless it calls this one, that is an error.
@@ -34,7 +37,7 @@ def wrap_method(owner: Any, name: str, wrapper: Callable[..., Any]) -> Iterator[
     before = {name: attributes[name]} if name in attributes else {}
     is_open, is_wrapped = True, False
 
-    def call(inner: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def call(inner: Method, /, *args: Any, **kwargs: Any) -> Any:
         nonlocal is_wrapped
         is_wrapped = is_wrapped or not _is_over(attributes.get(name), patch)
         return wrapper(inner, *args, **kwargs) if is_open else inner(*args, **kwargs)

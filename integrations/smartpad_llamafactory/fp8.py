@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-import torch
+from torch import nn
 
 from smartpad_plugin.errors import ConfigError
 from smartpad_plugin.inspection.precision import engine_faults
@@ -70,7 +70,7 @@ def _obstacles(trainer: Any, backend: str, fsdp: Any) -> Iterator[str]:
         yield from (f"{fault}, by `fp8_backend: torchao`" for fault in engine_faults(trainer))
 
 
-def _converting(model: Any) -> Callable[[Any, str], bool]:
+def _converting(model: nn.Module) -> Callable[[Any, str], bool]:
     """Chooses the linear layers that get the aligned tokens of a pass.
 
     The host's own choice goes by the shapes of weights, which ZeRO-3 hides, and takes in towers and experts.
@@ -78,11 +78,11 @@ def _converting(model: Any) -> Callable[[Any, str], bool]:
     layers = {
         layer
         for name, layer in unwrap_model(model).get_decoder().named_modules()
-        if type(layer) is torch.nn.Linear and not (layer.in_features % _MULTIPLE or layer.out_features % _MULTIPLE)
+        if type(layer) is nn.Linear and not (layer.in_features % _MULTIPLE or layer.out_features % _MULTIPLE)
         if not any(word in name for word in _LEFT_OUT) and "gate" not in name.split(".")
     }
     return partial(_is_among, set(map(id, layers - {unwrap_model(model).get_output_embeddings()})))
 
 
-def _is_among(chosen: set[int], layer: Any, name: str) -> bool:
+def _is_among(chosen: set[int], layer: nn.Module, name: str) -> bool:
     return id(layer) in chosen

@@ -9,14 +9,15 @@ from dataclasses import asdict
 from typing import Any
 
 import torch
-from transformers import Trainer, TrainerCallback, set_seed
+from torch import nn
+from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments, set_seed
 
 from ..data.collation.fields import pad_id_of, text_tokenizer
 from ..device.memory import DeviceMemory
 from ..errors import ConfigError
 from ..inspection.precision import fp8_layers
 from ..passes.build import HostPass
-from ..patching import around
+from ..patching import Method, around
 from ..probe.undisturbed import turn_dropout_off
 from ..report.counts import Counts
 from ..trainer.attach import attachment_of
@@ -51,7 +52,7 @@ class _Recorder(TrainerCallback):
         for model in filter(None, (trainer.model, getattr(trainer, "ref_model", None))):
             turn_dropout_off(model)  # Two layouts would draw other masks.
 
-    def _count(self, training_step: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+    def _count(self, training_step: Method, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         with self._counter.counting(HostPass(inputs)) as tally:
             loss = training_step(model, inputs, *args, **kwargs)
         self._counter.add(tally)
@@ -60,7 +61,7 @@ class _Recorder(TrainerCallback):
     def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
         self._start = time.perf_counter()
 
-    def on_step_end(self, args: Any, *rest: Any, **kwargs: Any) -> None:
+    def on_step_end(self, args: TrainingArguments, *rest: Any, **kwargs: Any) -> None:
         before, self._counted = self._counted, self._counter.total()
         counts, end = self._counted - before, time.perf_counter()
         step = {"seconds": end - self._start, "loss": None, "grad_norm": None, **asdict(counts), **_pace(args.device)}
@@ -69,13 +70,13 @@ class _Recorder(TrainerCallback):
             self._peaks.append(memory.peak())
         self._start += time.perf_counter() - end
 
-    def on_log(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_log(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
         logs = kwargs["logs"]
         if "loss" in logs and self.steps:  # JSON has no NaN.
             given = {key: float(logs[key]) for key in ("loss", "grad_norm") if logs.get(key) is not None}
             self.steps[-1] |= {key: value for key, value in given.items() if math.isfinite(value)}
 
-    def on_train_end(self, args: Any, *rest: Any, **kwargs: Any) -> None:
+    def on_train_end(self, args: TrainingArguments, *rest: Any, **kwargs: Any) -> None:
         attachment, memory = attachment_of(self._trainer), DeviceMemory.of(args.device)
         resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
         self.setup = {

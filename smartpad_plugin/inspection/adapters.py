@@ -5,6 +5,8 @@ Others do not: VeLoRA takes a projection from the mean of a call's tokens, and A
 
 from typing import Any
 
+from torch import nn
+
 from ..private.of_models import PROMPT_LEARNING_CONFIGS
 
 METHODS = frozenset({"LORA", "OFT", "IA3", "LOHA", "LOKR", "VERA", "LN_TUNING", "TRAINABLE_TOKENS"})
@@ -12,13 +14,13 @@ METHODS = frozenset({"LORA", "OFT", "IA3", "LOHA", "LOKR", "VERA", "LN_TUNING", 
 _LORA_VARIANTS = ("Dora", "QALora", "MiCA", "BdLora", "ALora")
 
 
-def adapter_configs(model: Any) -> list[Any]:
+def adapter_configs(model: nn.Module) -> list[Any]:
     names = "peft_config", PROMPT_LEARNING_CONFIGS
     held = (vars(module).get(name) or {} for module in model.modules() for name in names)
     return [config for configs in held for config in configs.values()]
 
 
-def unread_adapter(model: Any) -> str | None:
+def unread_adapter(model: nn.Module) -> str | None:
     """The name of a method or a variant of LoRA that the model has, and that is not among these."""
     methods = (str(getattr(config.peft_type, "value", config.peft_type)) for config in adapter_configs(model))
     variants = (type(each) for module in model.modules() for each in vars(module).get("lora_variant", {}).values())

@@ -10,9 +10,10 @@ from torch.utils.hooks import RemovableHandle
 from transformers.loss import loss_utils
 
 from ..models.hooks import Hook, find_hooks
-from ..models.parts import models_of, text_config, unwrap_model, wrappers_of
+from ..models.parts import find_model, models_of, text_config, unwrap_model, wrappers_of
 from ..private.of_models import ADAPTER_STATE, LOSS_FUNCTION
 from ..private.of_torch import children_of
+from ..protocols import Trainer
 from .loss import step_methods
 
 _OF_TRAINERS: tuple[str, ...] = ("state", "model", "ref_model", "optimizer", "compute_loss_func", "label_smoother")
@@ -41,7 +42,7 @@ class Changes:
         """Those of the last scan that have not been removed."""
         return [hook for hook in self._found if hook.key in hook.table]
 
-    def noticed(self, trainer: Any, training: bool) -> bool:
+    def noticed(self, trainer: Trainer, training: bool) -> bool:
         """Return whether anything differs from the last call."""
         if RemovableHandle.next_id != self._next_hook:
             self.scan(trainer)
@@ -53,7 +54,7 @@ class Changes:
         self._seen = self._fingerprint(trainer, training)
         return True
 
-    def scan(self, trainer: Any) -> None:
+    def scan(self, trainer: Trainer) -> None:
         self._found = find_hooks(models_of(trainer, trainer.model), self._read_only_packages)
         self._next_hook = RemovableHandle.next_id
 
@@ -64,7 +65,7 @@ class Changes:
         yield
         self._next_hook = RemovableHandle.next_id if scanned else self._next_hook
 
-    def _fingerprint(self, trainer: Any, training: bool) -> list[Any]:
+    def _fingerprint(self, trainer: Trainer, training: bool) -> list[Any]:
         found = [training, type(trainer), *getattr(trainer, "loss_types", ())]
         found += [each for own in trainer.callback_handler.callbacks for each in (own, vars(own).get("on_substep_end"))]
         found += [each for hook in self.hooks for each in (sys.intern(hook.name), hook.place, hook.only_watches)]
@@ -73,12 +74,12 @@ class Changes:
         return found
 
 
-def _sources(trainer: Any) -> Iterator[_Source]:
+def _sources(trainer: Trainer) -> Iterator[_Source]:
     methods = step_methods(type(trainer))
     yield from ((vars(trainer), (*_OF_TRAINERS, *methods)), (vars(trainer.args), None))
     yield vars(trainer.accelerator), ("backward",)
     yield from ((vars(cls), methods) for cls in type(trainer).__mro__[:-1])
-    for model in filter(unwrap_model, models_of(trainer, trainer.model)):
+    for model in filter(find_model, models_of(trainer, trainer.model)):
         own = unwrap_model(model)
         for module in filter(None, (*wrappers_of(model), own, own.base_model, own.get_output_embeddings())):
             yield from ((vars(module), _OF_MODULES), (vars(type(module)), _METHODS), (children_of(module), None))

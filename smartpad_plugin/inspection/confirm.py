@@ -3,11 +3,14 @@
 from dataclasses import replace
 from typing import Any
 
+from torch import nn
+
 from ..config.facts import HostLayout, RunFacts, Sharding, grouping_key
 from ..config.model import ModelShape, shape_from_config
 from ..models.parts import position_table
 from ..private.of_models import attention_of
 from ..private.of_torch import is_compiled
+from ..protocols import Trainer
 from .precision import fp8_in_use
 
 _TRL_STAGES = {
@@ -20,7 +23,7 @@ _TRL_STAGES = {
 }
 
 
-def confirmed_facts(trainer: Any, facts: RunFacts) -> RunFacts:
+def confirmed_facts(trainer: Trainer, facts: RunFacts) -> RunFacts:
     args, sharding = trainer.args, _sharding(trainer)
     # Axolotl runs Ulysses on accelerate's ring axis, so for an equal size the config knows the kind better.
     if sharding is None or sharding.shards == facts.sharding.shards:
@@ -44,12 +47,12 @@ def confirmed_facts(trainer: Any, facts: RunFacts) -> RunFacts:
     )
 
 
-def _stage(trainer: Any) -> str:
+def _stage(trainer: Trainer) -> str:
     names = [cls.__name__ for cls in type(trainer).__mro__ if cls.__module__.startswith("trl.")]
     return next((_TRL_STAGES[name] for name in names if name in _TRL_STAGES), "sft")
 
 
-def _host_layout(trainer: Any) -> HostLayout | None:
+def _host_layout(trainer: Trainer) -> HostLayout | None:
     if getattr(trainer.data_collator, "padding", None) == "max_length":
         return HostLayout.FIXED_LENGTH_COLLATOR
     if any(cls.__name__ == "DataCollatorWithFlattening" for cls in type(trainer.data_collator).__mro__):
@@ -57,13 +60,13 @@ def _host_layout(trainer: Any) -> HostLayout | None:
     return next((HostLayout.of(key) for key in ("packing", "padding_free") if getattr(trainer.args, key, False)), None)
 
 
-def _is_compiled(trainer: Any) -> bool:
+def _is_compiled(trainer: Trainer) -> bool:
     backend = getattr(getattr(trainer.accelerator.state, "dynamo_plugin", None), "backend", "NO")
     by_hand = map(is_compiled, trainer.model.modules())
     return bool(trainer.args.torch_compile) or getattr(backend, "value", backend) != "NO" or any(by_hand)
 
 
-def _model_shape(model: Any, known: ModelShape) -> ModelShape:
+def _model_shape(model: nn.Module, known: ModelShape) -> ModelShape:
     config: Any = getattr(model, "config", None)
     if not hasattr(config, "to_dict"):
         return known if known.heads else ModelShape(source="the model has no transformers config")
@@ -73,7 +76,7 @@ def _model_shape(model: Any, known: ModelShape) -> ModelShape:
     return known if same and known.heads else loaded
 
 
-def _sharding(trainer: Any) -> Sharding | None:
+def _sharding(trainer: Trainer) -> Sharding | None:
     parallelism = getattr(trainer.accelerator, "parallelism_config", None)
     ulysses = getattr(parallelism, "sp_size", None) or 1
     ring = getattr(parallelism, "cp_size", None) or 1

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from accelerate.utils import compare_versions
+from torch import nn
 from transformers.loss import loss_utils
 
 from ..config.facts import RunFacts
@@ -20,12 +21,13 @@ from ..planning.info import RunInfo
 from ..planning.rounding import Rounding, round_up
 from ..private.of_models import LOSS_FUNCTION, attention_of, declares_attention_interface
 from ..private.of_trainers import COUNT_LABELS
+from ..protocols import Trainer
 from ..run import Run
 from .adapters import adapter_configs, unread_adapter
 
 
 def inspect_run(
-    trainer: Any, run: Run, facts: RunFacts, rounding: Rounding, hooks: Sequence[Hook], training: bool
+    trainer: Trainer, run: Run, facts: RunFacts, rounding: Rounding, hooks: Sequence[Hook], training: bool
 ) -> RunInfo:
     """`facts` have been confirmed on this trainer, and `hooks` are the user's on its models."""
     unprobed_backward = training and not allows_trial_backward(trainer, facts)
@@ -41,18 +43,18 @@ def inspect_run(
     )
 
 
-def support_of(run: Run, model: Any) -> ModelSupport:
-    own = parts.unwrap_model(model)
+def support_of(run: Run, model: nn.Module) -> ModelSupport:
+    own = parts.find_model(model)
     return ModelSupport() if own is None else run.manager.hook.smartpad_model_support(model=own)
 
 
-def allows_trial_backward(trainer: Any, facts: RunFacts) -> bool:
+def allows_trial_backward(trainer: Trainer, facts: RunFacts) -> bool:
     """DeepSpeed and FSDP keep account of every backward pass, and some optimizers step within it."""
     engine = trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled or parts.is_sharded(trainer.model)
     return not (engine or facts.uses_transformer_engine or updates_in_backward(trainer))
 
 
-def _longest_row(trainer: Any, facts: RunFacts, rounding: Rounding) -> int | None:
+def _longest_row(trainer: Trainer, facts: RunFacts, rounding: Rounding) -> int | None:
     """The `max_length` of `attach` cuts nothing."""
     limit = getattr(trainer.args, "max_length", None) if facts.host == "trainer" else facts.max_length
     if not limit or (facts.model.learned_positions or limit) < limit:
@@ -60,7 +62,7 @@ def _longest_row(trainer: Any, facts: RunFacts, rounding: Rounding) -> int | Non
     return max(rounding.length(limit), round_up(limit, facts.host_multiple))
 
 
-def _trainer_info(trainer: Any, hooks: Sequence[Hook]) -> TrainerInfo:
+def _trainer_info(trainer: Trainer, hooks: Sequence[Hook]) -> TrainerInfo:
     args, accelerator = trainer.args, trainer.accelerator
     callbacks = [each for each in trainer.callback_handler.callbacks if overrides(each, "on_substep_end")]
     observers = [f"`{type(each).__name__}.on_substep_end`" for each in callbacks]
@@ -89,8 +91,8 @@ def _trainer_info(trainer: Any, hooks: Sequence[Hook]) -> TrainerInfo:
     )
 
 
-def _model_info(model: Any, support: ModelSupport, unprobed_backward: bool) -> ModelInfo:
-    if (own := parts.unwrap_model(model)) is None:
+def _model_info(model: nn.Module, support: ModelSupport, unprobed_backward: bool) -> ModelInfo:
+    if (own := parts.find_model(model)) is None:
         return ModelInfo(kind="not transformers")
     adapters = adapter_configs(model)
     if any(adapter.is_prompt_learning for adapter in adapters):
@@ -102,7 +104,7 @@ def _model_info(model: Any, support: ModelSupport, unprobed_backward: bool) -> M
         parts.output_layer(model),
         set(map(type, own.get_decoder().modules())),
     )
-    linear = getattr(getattr(layer, "forward", None), "__func__", None) is torch.nn.Linear.forward
+    linear = getattr(getattr(layer, "forward", None), "__func__", None) is nn.Linear.forward
     head: Any = "unrecognised" if layer and overrides(layer, "forward") else "linear" if linear else "other"
     kinds = getattr(config, "layer_types", None) or getattr(config, "layers_block_type", None)  # Some are not stored.
     copied = {name: value for name, value in vars(own).items() if name == "router_aux_loss_coef"}
@@ -116,7 +118,7 @@ def _model_info(model: Any, support: ModelSupport, unprobed_backward: bool) -> M
         or any(hasattr(inspect.getmodule(cls), "ALL_ATTENTION_FUNCTIONS") for cls in classes),
         takes_positions="position_ids" in inspect.signature(type(own.base_model).forward).parameters,
         recurrent=parts.is_recurrent(model),
-        batch_norm=any(issubclass(cls, torch.nn.BatchNorm1d | torch.nn.SyncBatchNorm) for cls in classes),
+        batch_norm=any(issubclass(cls, nn.BatchNorm1d | nn.SyncBatchNorm) for cls in classes),
         row_adapter=any(getattr(adapter, "alora_invocation_tokens", None) for adapter in adapters),
         unread_adapter=unread_adapter(model),
         zero_3=any(hasattr(weight, "ds_id") for weight in model.parameters()),
@@ -128,21 +130,21 @@ def _model_info(model: Any, support: ModelSupport, unprobed_backward: bool) -> M
     )
 
 
-def identity_of(trainer: Any, info: RunInfo) -> str:
+def identity_of(trainer: Trainer, info: RunInfo) -> str:
     """What the probe's findings depend on, besides the rules."""
     models = zip(parts.models_of(trainer, trainer.model), info.models, strict=True)
     described = [_model_identity(model, known.support) for model, known in models]
     return repr([info.loss, counts_labels(trainer, info.loss), described])
 
 
-def counts_labels(trainer: Any, loss: Loss) -> bool:
+def counts_labels(trainer: Trainer, loss: Loss) -> bool:
     """Whether the trainer hands its loss a count of the step's labels."""
     return loss.unit != "pair" and bool(trainer.model_accepts_loss_kwargs or trainer.compute_loss_func)
 
 
-def _model_identity(model: Any, support: ModelSupport) -> list[Any]:
+def _model_identity(model: nn.Module, support: ModelSupport) -> list[Any]:
     """Of the config only the flags: a callback may change a number often."""
-    if parts.unwrap_model(model) is None:
+    if parts.find_model(model) is None:
         return []
     config, adapters = parts.text_config(model), [vars(each).get("active_adapter") for each in parts.wrappers_of(model)]
     flags = {name: value for name, value in vars(config).items() if type(value) is bool and name != "use_cache"}
@@ -150,25 +152,25 @@ def _model_identity(model: Any, support: ModelSupport) -> list[Any]:
     return [id(model), adapters, flags, attention_of(config), layer]
 
 
-def updates_in_backward(trainer: Any) -> bool:
+def updates_in_backward(trainer: Trainer) -> bool:
     """LOMO, and the layer-wise forms of GaLore and APOLLO, which leave a dummy in the optimizer's place."""
     optimizer = type(getattr(trainer.optimizer, "optimizer", trainer.optimizer)).__name__
     named = str(getattr(trainer.args.optim, "value", trainer.args.optim))  # An evaluation may come before it exists.
     return optimizer.endswith(("Lomo", "DummyOptimizer")) or named.endswith(("lomo", "layerwise"))
 
 
-def offloads(trainer: Any) -> bool:
+def offloads(trainer: Trainer) -> bool:
     return any(getattr(trainer.args, name, False) for name in ("activation_offloading", "layer_offloading"))
 
 
-def _zero_2_offloads(trainer: Any) -> bool:
+def _zero_2_offloads(trainer: Trainer) -> bool:
     if not trainer.is_deepspeed_enabled or (zero := trainer.accelerator.state.deepspeed_plugin).zero_stage == 3:
         return False
     offloads = zero.get_value("zero_optimization.offload_optimizer.device", "none") != "none"
     return bool(offloads or zero.get_value("zero_optimization.cpu_offload"))
 
 
-def _unrecognised_code(model: Any) -> str | None:
+def _unrecognised_code(model: nn.Module) -> str | None:
     """Of all that lies between the trainer and the layers. The layers themselves are left to the probe."""
     own = parts.unwrap_model(model)
     for module in (*parts.wrappers_of(model), own, own.base_model):
@@ -180,7 +182,7 @@ def _unrecognised_code(model: Any) -> str | None:
     return f"`{type(own).__name__}.loss_function`" if changed else None
 
 
-def _own_backward(model: Any) -> str | None:
+def _own_backward(model: nn.Module) -> str | None:
     files = {inspect.getmodule(cls) for cls in set(map(type, model.modules())) if is_unrecognised(cls)}
     for name, value in (item for file in files if file for item in vars(file).items()):
         if isinstance(value, type) and issubclass(value, torch.autograd.Function) and is_unrecognised(value):

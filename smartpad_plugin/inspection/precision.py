@@ -3,10 +3,14 @@
 from collections.abc import Iterator
 from typing import Any
 
+from torch import nn
+from transformers import PreTrainedModel
+
 from ..config.facts import Fp8
-from ..models.parts import engine_recipe, unwrap_model
+from ..models.parts import engine_recipe, find_model
 from ..planning.rules.fp8 import tokens_multiple
 from ..private.of_torch import own_weight
+from ..protocols import Trainer
 
 _TORCHAO_RECIPES = {
     "MXLinear": "mxfp8",
@@ -18,17 +22,17 @@ _TORCHAO_RECIPES = {
 }
 
 
-def fp8_in_use(trainer: Any) -> Fp8 | None:
+def fp8_in_use(trainer: Trainer) -> Fp8 | None:
     """The strictest of what the accelerator will do and what the model already holds."""
     found = [_accelerator_fp8(trainer.accelerator), *(fp8 for _, fp8 in fp8_layers(trainer.model))]
     return max(filter(None, found), key=tokens_multiple, default=None)
 
 
-def fp8_layers(model: Any) -> Iterator[tuple[str, Fp8]]:
+def fp8_layers(model: nn.Module) -> Iterator[tuple[str, Fp8]]:
     return ((name, fp8) for name, module in model.named_modules() if (fp8 := layer_fp8(module)))
 
 
-def layer_fp8(module: Any) -> Fp8 | None:
+def layer_fp8(module: nn.Module) -> Fp8 | None:
     weight = own_weight(module)
     for cls in (*type(module).__mro__, type(weight)):
         if cls.__name__ == "Float8Linear" and hasattr(module, "config"):
@@ -40,9 +44,9 @@ def layer_fp8(module: Any) -> Fp8 | None:
     return None
 
 
-def engine_faults(trainer: Any) -> Iterator[str]:
+def engine_faults(trainer: Trainer) -> Iterator[str]:
     """What goes wrong when accelerate puts this model into Transformer Engine, each with its remedy."""
-    model = unwrap_model(trainer.model) or trainer.model
+    model = find_model(trainer.model) or trainer.model
     if getattr(getattr(model, "config", None), "tie_word_embeddings", False):
         yield (
             "accelerate's conversion for Transformer Engine unties the output layer from the embedding, and leaves it "
@@ -55,11 +59,11 @@ def engine_faults(trainer: Any) -> Iterator[str]:
         )
 
 
-def fp8_warnings(trainer: Any, wanted: Fp8 | None, compiled: bool) -> Iterator[str]:
+def fp8_warnings(trainer: Trainer, wanted: Fp8 | None, compiled: bool) -> Iterator[str]:
     """Call this once accelerate has prepared the model, which is when it converts the layers."""
     if wanted is None or wanted.backend == "msamp":
         return
-    model = unwrap_model(trainer.model) or trainer.model
+    model = find_model(trainer.model) or trainer.model
     names = [name for name, _ in fp8_layers(model)]
     if names and wanted.backend == "te":
         yield from (f"{fault}." for fault in engine_faults(trainer))
@@ -73,7 +77,7 @@ def fp8_warnings(trainer: Any, wanted: Fp8 | None, compiled: bool) -> Iterator[s
         )
     elif not names and trainer.is_in_train:
         yield "FP8 was asked for but is not in effect: none of the model's layers was converted."
-    elif hasattr(model, "get_decoder") and tokens_multiple(wanted) > 1:
+    elif isinstance(model, PreTrainedModel) and tokens_multiple(wanted) > 1:
         aligned = {*model.get_decoder().modules(), model.get_output_embeddings()}
         if others := [name for name in names if "experts" in name or model.get_submodule(name) not in aligned]:
             yield (

@@ -7,10 +7,11 @@ from functools import partial
 from typing import Any
 
 import torch
+from transformers import PreTrainedModel
 
 from ..errors import SmartPadError
 from ..passes.within_call import Call, flat_call, read_rows
-from ..patching import patch_attr, wrap_method
+from ..patching import Method, patch_attr, wrap_method
 from ..private.of_torch import after_backward
 from ..step.layout import StepLayout
 from .flatten import FlatRow, flattening
@@ -95,7 +96,7 @@ class Calls:
             and all(own and (self.takes_left or not own.pads_left) for own in found)
         )
 
-    def _generate(self, generate: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _generate(self, generate: Method, *args: Any, **kwargs: Any) -> Any:
         with patch_attr(self, _tap=None):
             return generate(*args, **kwargs)
 
@@ -128,7 +129,7 @@ class Calls:
                 "a call of the model is as long as an earlier, flat one. Set `smartpad.batching: host`."
             )
 
-    def _flat(self, model: Any, ids: Any, kwargs: Mapping[str, Any]) -> Call | None:
+    def _flat(self, model: PreTrainedModel, ids: Any, kwargs: Mapping[str, Any]) -> Call | None:
         if getattr(ids, "ndim", 0) != 2 or model.config.output_attentions or not all(map(_is_plain, kwargs.items())):
             return None
         if (rows := read_rows(ids, kwargs.get("attention_mask"), kwargs.get("position_ids"))) is None:

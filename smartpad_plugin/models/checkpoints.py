@@ -8,13 +8,14 @@ from types import MethodType
 from typing import Any
 
 import torch
+from torch import nn
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from ..config.trainer import Checkpointing
 from ..patching import shadow_attr, wrap_method
 from ..private.of_models import CHECKPOINT_FUNCTION
-from .parts import unwrap_model
+from .parts import find_model
 
 Watch = Callable[[int, Callable[..., Any], Callable[..., Any]], Any]
 """Gets a checkpointed layer's number, its function, and what checkpoints a function with the call's arguments."""
@@ -25,9 +26,9 @@ _FLAG, _OF_WRAPPER = "gradient_checkpointing", "checkpoint_fn"
 class Layers:
     """All that can be checkpointed: transformers' layers, and the wrappers of FSDP's activation checkpointing."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: nn.Module) -> None:
         self._parents = dict(_find(model, model))
-        own = unwrap_model(model)
+        own = find_model(model)
         text = set(own.get_decoder().modules()) if own else ()
         self._layers = sorted(self._parents, key=lambda layer: layer in text)  # Towers run first.
         self._offloads = any(type(each).__name__ == "OffloadWrapper" for each in model.modules())
@@ -72,7 +73,7 @@ class Layers:
 
     def _run(
         self,
-        parent: Any,
+        parent: nn.Module,
         layers: list[tuple[int, Any]],
         count: int,
         watch: Watch | None,
@@ -98,7 +99,7 @@ class Layers:
             return forward(*args, **kwargs)
 
 
-def _find(module: Any, parent: Any) -> Iterator[tuple[Any, Any]]:
+def _find(module: nn.Module, parent: nn.Module) -> Iterator[tuple[Any, Any]]:
     """Each with the nearest module above it that is called."""
     wraps = _OF_WRAPPER in vars(module)
     if isinstance(module, GradientCheckpointingLayer):
@@ -107,15 +108,15 @@ def _find(module: Any, parent: Any) -> Iterator[tuple[Any, Any]]:
         yield module, parent
         return
     for child in module.children():
-        yield from _find(child, parent if isinstance(module, torch.nn.ModuleList | torch.nn.ModuleDict) else module)
+        yield from _find(child, parent if isinstance(module, nn.ModuleList | nn.ModuleDict) else module)
 
 
-def _function_of(layer: Any) -> Any:
+def _function_of(layer: nn.Module) -> Any:
     own = vars(layer)
     return own.get(_OF_WRAPPER) or (own.get(CHECKPOINT_FUNCTION) if own.get(_FLAG) else None)
 
 
-def _kind(layer: Any) -> Checkpointing:
+def _kind(layer: nn.Module) -> Checkpointing:
     if (function := _function_of(layer)) is None:
         return "off"
     function = _below_the_host(function)
@@ -153,7 +154,9 @@ def _keep(stock: Any, function: Callable[..., Any], /, *args: Any, **kwargs: Any
     return function(*args, **kwargs)
 
 
-def _watched(watch: Watch, number: int, layer: Any, stock: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _watched(
+    watch: Watch, number: int, layer: nn.Module, stock: Any, function: Any, /, *args: Any, **kwargs: Any
+) -> Any:
     if stock is None:
         stock, (function, args) = partial(checkpoint, use_reentrant=False), _without_cache(function, args)
 

@@ -4,13 +4,14 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any, NamedTuple
 
-from torch import Tensor
+from torch import Tensor, nn
+from transformers import PretrainedConfig
 
 from ..passes.build import BackboneInputs
 from ..passes.spans import Spans, pick
 from ..private.of_torch import tree_map_only
 from .attention.ulysses import whole_row
-from .parts import uses_flash_attention, with_hidden_states
+from .parts import text_config, unwrap_model, uses_flash_attention, with_hidden_states
 
 NOT_AS_THEY_ARE = "the model does not hand its rows of ids to its layers as they are"
 
@@ -28,7 +29,7 @@ RowOfCall = Callable[[tuple[Any, ...], dict[str, Any]], AbstractContextManager[F
 
 
 @contextmanager
-def flattening(backbone: Any, row_of_call: RowOfCall) -> Iterator[None]:
+def flattening(backbone: nn.Module, row_of_call: RowOfCall) -> Iterator[None]:
     running: list[tuple[FlatRow | None, ExitStack]] = []
 
     def go_in(_: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
@@ -55,7 +56,7 @@ def flattening(backbone: Any, row_of_call: RowOfCall) -> Iterator[None]:
             running.pop()[1].close()
 
 
-def add_boundaries(inputs: dict[str, Any], spans: Spans, config: Any) -> None:
+def add_boundaries(inputs: dict[str, Any], spans: Spans, config: PretrainedConfig) -> None:
     """FlashAttention takes them as arguments."""
     if uses_flash_attention(config):
         del inputs["attention_mask"]  # Given a mask, it would take the whole row for one sample.
@@ -64,18 +65,18 @@ def add_boundaries(inputs: dict[str, Any], spans: Spans, config: Any) -> None:
 
 
 def _flat_arguments(
-    row: FlatRow, backbone: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    row: FlatRow, backbone: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
     ids = args[0] if args else kwargs.get("input_ids")
     if row.inner is None:
         if ids is not None and ids.shape[-1] < row.spans.total:
             raise NotImplementedError("your code cuts smartpad's flat row. Remove the cut, or `smartpad.packing`")
         return args, kwargs
-    makes_logits = hasattr(backbone, "lm_head") or backbone.can_generate()
+    makes_logits = hasattr(backbone, "lm_head") or unwrap_model(backbone).can_generate()
     if len(args) > 1 or ids is None or ids.shape != row.inner.places.shape or makes_logits:
         raise NotImplementedError(NOT_AS_THEY_ARE)
     inputs = {**kwargs, **row.inner.inputs}
-    add_boundaries(inputs, row.spans, backbone.config.get_text_config())
+    add_boundaries(inputs, row.spans, text_config(backbone))
     return (), inputs
 
 

@@ -6,9 +6,11 @@ from functools import partial
 from itertools import islice
 from typing import Any, Literal, NamedTuple
 
+from torch import nn
+
 from ..origins import is_read_only, is_unrecognised
 from ..private.of_torch import below_multi_grad_hook, hooks_of, hooks_of_weight
-from .parts import output_layer, unwrap_model, wrappers_of
+from .parts import find_model, output_layer, wrappers_of
 
 Place = Literal["module", "logits", "weight"]
 """`logits` is after the model or its output layer."""
@@ -26,7 +28,7 @@ class Hook(NamedTuple):
     """Whether the user says so."""
 
 
-def find_hooks(models: Sequence[Any], read_only_packages: Collection[str]) -> list[Hook]:
+def find_hooks(models: Sequence[nn.Module], read_only_packages: Collection[str]) -> list[Hook]:
     """All but those of known packages."""
     return [
         Hook(table, key, place, _name_of(hook), _only_watches(hook, read_only_packages))
@@ -36,17 +38,17 @@ def find_hooks(models: Sequence[Any], read_only_packages: Collection[str]) -> li
     ]
 
 
-def has_unknown_hook(backbone: Any, read_only_packages: Collection[str]) -> bool:
+def has_unknown_hook(backbone: nn.Module, read_only_packages: Collection[str]) -> bool:
     """Whether a forward hook below it may do more than watch."""
     tables = (hooks_of(module, kind) for module in backbone.modules() for kind in ("forward_pre", "forward"))
     hooks = (hook for table in islice(tables, 2, None) for hook in table.values())
     return any(_is_the_users(hook) and not _only_watches(hook, read_only_packages) for hook in hooks)
 
 
-def _tables(models: Sequence[Any]) -> Iterator[tuple[Any, Place]]:
+def _tables(models: Sequence[nn.Module]) -> Iterator[tuple[Any, Place]]:
     owners: list[tuple[Any, bool]] = [(None, True)]
     for model in models:
-        own = unwrap_model(model)
+        own = find_model(model)
         ends = (*wrappers_of(model), own, own.get_output_embeddings(), output_layer(model)) if own else ()
         owners += [(module, module in ends) for module in model.modules()]
         for weight in model.parameters():

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
+from transformers import PretrainedConfig
 
 from ..data.collation.fields import IGNORE_INDEX
 from ..passes.build import Pass
@@ -18,7 +19,7 @@ from .parts import output_layer, text_config, uses_flash_attention
 from .runner import ModelSetup
 
 
-def load_of_batch(inputs: Any, config: Any) -> Load:
+def load_of_batch(inputs: Any, config: PretrainedConfig | None) -> Load:
     """Of a micro-batch of the host's, whatever its fields mean."""
     tensors = _tensors(inputs)
     rows = {name: each for name, each in tensors.items() if name.endswith(("ids", "mask")) and each.ndim == 2}
@@ -70,7 +71,7 @@ def load_of_pass(each: Pass, setup: ModelSetup, in_one_kernel: bool) -> Load:
     return load | _of_buckets(each.spans, config)
 
 
-def _of_buckets(spans: Spans, config: Any) -> dict[str, int]:
+def _of_buckets(spans: Spans, config: PretrainedConfig) -> dict[str, int]:
     """Scores count where they are made, or have a mask."""
     eager, width = attention_of(config) == "eager", getattr(config, "hidden_size", 0)
     everywhere = eager or spans.has_media or spans.longest > (getattr(config, "sliding_window", None) or spans.longest)
@@ -84,11 +85,11 @@ def _of_buckets(spans: Spans, config: Any) -> dict[str, int]:
     return load
 
 
-def _scores(rows: torch.Tensor, config: Any) -> int:
+def _scores(rows: torch.Tensor, config: PretrainedConfig | None) -> int:
     return int(rows.numel() * (rows.shape[1] + _scores_in_a_position(config)))
 
 
-def _scores_in_a_position(config: Any) -> int:
+def _scores_in_a_position(config: PretrainedConfig | None) -> int:
     """A position takes at least the memory of so many. Counting it among them tightens the bound for long samples."""
     heads = getattr(config, "num_attention_heads", None)
     heads = heads if isinstance(heads, int) and heads else 64

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import nn
 
 from ..passes.buckets import Lookup, into_buckets, padded
 from ..passes.spans import Spans
@@ -23,13 +24,13 @@ MOST_CALLS = 4
 _CALL_COST_ON_CPU, _CALL_COST = 128, 1024
 
 
-def find_mixers(model: Any, names: Sequence[str]) -> list[Any]:
+def find_mixers(model: nn.Module, names: Sequence[str]) -> list[nn.Module]:
     """The modules whose class has a name that ends in one of `names`."""
     return [module for module in model.modules() if type(module).__name__.endswith(tuple(names))]
 
 
 @contextmanager
-def in_rows(mixers: Sequence[Any], spans: Spans, multiple: int) -> Iterator[None]:
+def in_rows(mixers: Sequence[nn.Module], spans: Spans, multiple: int) -> Iterator[None]:
     with ExitStack() as stack:
         for mixer, rows in product(mixers, [_Rows(spans, multiple)] if mixers else []):
             stack.enter_context(wrap_method(mixer, "forward", rows.mix))

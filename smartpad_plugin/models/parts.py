@@ -6,35 +6,44 @@ from itertools import takewhile
 from typing import Any
 
 import torch
-from transformers import PreTrainedModel
+from torch import nn
+from transformers import PretrainedConfig, PreTrainedModel
 
 from ..patching import patch_attr
 from ..private.of_models import attention_of
 from ..private.of_torch import FSDP_MARKS
+from ..protocols import Trainer
 
 _POSITION_TABLES = ("wpe", "position_embeddings", "embed_positions", "positions_embed")
 
 
-def unwrap_model(model: Any) -> Any:
-    """The transformers model, or None if there is none."""
+def find_model(model: nn.Module) -> PreTrainedModel | None:
+    """The transformers model, if there is one."""
     return next((module for module in model.modules() if isinstance(module, PreTrainedModel)), None)
 
 
-def wrappers_of(model: Any) -> list[Any]:
+def unwrap_model(model: nn.Module) -> PreTrainedModel:
+    """Where the rules have shown that there is one."""
+    own = find_model(model)
+    assert own is not None
+    return own
+
+
+def wrappers_of(model: nn.Module) -> list[nn.Module]:
     """The modules around the transformers model, outermost first."""
     return list(takewhile(lambda module: not isinstance(module, PreTrainedModel), model.modules()))
 
 
-def models_of(trainer: Any, model: Any) -> list[Any]:
+def models_of(trainer: Trainer, model: nn.Module) -> list[nn.Module]:
     reference = getattr(trainer, "ref_model", None)
     return [model] if reference is None else [model, reference]
 
 
-def text_config(model: Any) -> Any:
+def text_config(model: nn.Module) -> PretrainedConfig:
     return unwrap_model(model).config.get_text_config()
 
 
-def output_layer(model: Any) -> Any:
+def output_layer(model: nn.Module) -> Any:
     """The module that makes the logits, or None. PEFT has a copy of it for each adapter that trains it."""
     layer = unwrap_model(model).get_output_embeddings()
     if (copies := getattr(layer, "modules_to_save", None)) is None:
@@ -43,16 +52,16 @@ def output_layer(model: Any) -> Any:
     return active[0] if active else layer.original_module
 
 
-def position_table(model: Any) -> int | None:
+def position_table(model: nn.Module) -> int | None:
     """How many tokens of a row the text model's table of positions holds, if it has one."""
-    if (own := unwrap_model(model)) is None:
+    if (own := find_model(model)) is None:
         return None
     text = own if own.config.get_text_config() is own.config else own.get_decoder()
     sizes = [
         # RoBERTa counts on from its pad id, and BART from an offset.
         table.num_embeddings - getattr(table, "offset", 0 if table.padding_idx is None else table.padding_idx + 1)
         for name, table in text.named_modules()
-        if isinstance(table, torch.nn.Embedding) and name.rpartition(".")[2] in _POSITION_TABLES
+        if isinstance(table, nn.Embedding) and name.rpartition(".")[2] in _POSITION_TABLES
     ]
     return min(sizes, default=None)
 
@@ -66,36 +75,34 @@ def with_hidden_states(output: Any, states: torch.Tensor) -> Any:
     return type(output)(**{**output, "last_hidden_state": states, **changed})
 
 
-def pools(model: Any) -> bool:
+def pools(model: nn.Module) -> bool:
     """Whether it is a transformers model that predicts no next token, such as a classifier."""
-    own = unwrap_model(model)
+    own = find_model(model)
     return own is not None and not own.can_generate()
 
 
-def uses_cache(model: Any, training: bool) -> bool:
+def uses_cache(model: nn.Module, training: bool) -> bool:
     """Unless the caller says otherwise. Checkpointing turns it off."""
     is_checkpointed = training and unwrap_model(model).is_gradient_checkpointing
     return bool(getattr(text_config(model), "use_cache", False)) and not is_checkpointed
 
 
-def has_experts(model: Any) -> bool:
+def has_experts(model: nn.Module) -> bool:
     return any("expert" in name for name, _ in model.named_modules())
 
 
-def is_sharded(model: Any) -> bool:
+def is_sharded(model: nn.Module) -> bool:
     """Whether the ranks run it together, under ZeRO-3, FSDP or tensor parallelism."""
     marks = ("ds_id", "placements", *FSDP_MARKS)
     return any(hasattr(weight, mark) for weight in model.parameters() for mark in marks)
 
 
-def is_recurrent(model: Any) -> bool:
+def is_recurrent(model: nn.Module) -> bool:
     """Whether its language model has convolutional or recurrent layers."""
-    return any(
-        isinstance(each, torch.nn.Conv1d | torch.nn.RNNBase) for each in unwrap_model(model).get_decoder().modules()
-    )
+    return any(isinstance(each, nn.Conv1d | nn.RNNBase) for each in unwrap_model(model).get_decoder().modules())
 
 
-def is_float32(model: Any, device: torch.device) -> bool:
+def is_float32(model: nn.Module, device: torch.device) -> bool:
     tf32 = device.type == "cuda" and _allows_tf32()
     return not tf32 and all(weight.dtype in (torch.float32, torch.float64) for weight in model.parameters())
 
@@ -106,11 +113,11 @@ def _allows_tf32() -> bool:
     return bool(matmul.fp32_precision == "tf32" if hasattr(matmul, "fp32_precision") else matmul.allow_tf32)
 
 
-def uses_flash_attention(config: Any) -> bool:
+def uses_flash_attention(config: PretrainedConfig | None) -> bool:
     return "flash" in str(attention_of(config))
 
 
-def in_groups_of(attention: Any, size: int) -> AbstractContextManager[None]:
+def in_groups_of(attention: nn.Module, size: int) -> AbstractContextManager[None]:
     """Tell transformers' attention functions how many heads now share each key and value."""
     return patch_attr(attention, **{name: size for name in ["num_key_value_groups"] if hasattr(attention, name)})
 

@@ -6,9 +6,13 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, TypeVar
 
+from torch import nn
+from transformers import PretrainedConfig, PreTrainedModel
+
 from ..hooktypes import ModelSupport
 from ..passes.build import AnyPass, BackboneInputs, HostPass
 from ..passes.spans import Spans
+from ..protocols import Trainer
 from ..samples.media import with_parts_joined
 from ..samples.sides import by_side
 from .attention.compiled import attending_within_bounds
@@ -27,10 +31,10 @@ T = TypeVar("T")
 class ModelSetup:
     """How passes run on a trainer's models."""
 
-    supports: Mapping[Any, ModelSupport] = field(default_factory=dict)
+    supports: Mapping[PreTrainedModel, ModelSupport] = field(default_factory=dict)
     """For the trained model and then any reference model, without their wrappers."""
     objective: Objective = field(default_factory=Tokens)
-    trainer: Any = None
+    trainer: Trainer | None = None
     """Needed where it computes the loss by a function of its own."""
     varlen: bool = False
     state_kernels: bool = False
@@ -40,11 +44,11 @@ class ModelSetup:
     """A step's number of samples, for a compiled model."""
 
     @cached_property
-    def configs(self) -> list[Any]:
+    def configs(self) -> list[PretrainedConfig]:
         return [text_config(model) for model in self.supports]
 
     @cached_property
-    def mixers(self) -> list[Any]:
+    def mixers(self) -> list[nn.Module]:
         return [mixer for model, support in self.supports.items() for mixer in find_mixers(model, support.mixers)]
 
     @cached_property

@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import nn
 
 from ..device.copies import to_device
 from ..passes.spans import Spans
@@ -27,7 +28,7 @@ def has_state_kernels(device: torch.device) -> bool:
 
 
 @contextmanager
-def with_boundaries(mixers: Sequence[Any], spans: Spans) -> Iterator[None]:
+def with_boundaries(mixers: Sequence[nn.Module], spans: Spans) -> Iterator[None]:
     @cache
     def on(device: torch.device) -> dict[str, torch.Tensor]:
         numbers = np.arange(len(spans.lengths), dtype=np.int32).repeat(spans.lengths)
@@ -47,7 +48,7 @@ def with_boundaries(mixers: Sequence[Any], spans: Spans) -> Iterator[None]:
         yield
 
 
-def _taken_by(mixer: Any) -> list[str]:
+def _taken_by(mixer: type[nn.Module]) -> list[str]:
     signature = inspect.signature(mixer.forward)
     takes_any = any(each.kind is each.VAR_KEYWORD for each in signature.parameters.values())
     return [name for name in ("seq_idx", "cu_seq_lens_q") if takes_any or name in signature.parameters]

@@ -9,6 +9,8 @@ from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
+from torch import nn
+from transformers import PreTrainedModel
 
 from ..private.of_torch import tree_leaves
 from ..samples.media import Blanks
@@ -21,7 +23,7 @@ _FEATURES = ("pooler_output", "deepstack_features")
 class Tower:
     """All of a model's backbone that is not its language model."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: PreTrainedModel) -> None:
         self._backbone, self._decoder = model.base_model, model.get_decoder()
         of_text = set(self._decoder.parameters())
         self._weights = [weight for weight in self._backbone.parameters() if weight not in of_text]
@@ -31,7 +33,7 @@ class Tower:
     def without_types(self) -> Iterator[None]:
         """For a pass of plain text. Axolotl's trainer adds token types for Gemma 4, which then builds dense masks."""
 
-        def drop(backbone: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        def drop(backbone: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
             return args, {name: each for name, each in kwargs.items() if name != "mm_token_type_ids"}
 
         with self._backbone.register_forward_pre_hook(drop, with_kwargs=True, prepend=True):
@@ -41,7 +43,7 @@ class Tower:
     def idling(self, blanks: Blanks) -> Iterator[None]:
         """It runs right before the language model, as on a rank that has a real image."""
 
-        def add_nothing(decoder: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        def add_nothing(decoder: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
             states = kwargs["inputs_embeds"]
             for medium, inputs in blanks.items():
                 output = getattr(self._backbone, f"get_{medium.name}_features")(**inputs, return_dict=True)

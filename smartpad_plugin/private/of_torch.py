@@ -24,7 +24,7 @@ FSDP_MARKS = ("_fsdp_flattened", "_is_flat_param")
 
 def hooks_of(module: nn.Module | None, kind: str) -> HookTable:
     """`kind` is `forward`, `forward_pre`, `backward` or `backward_pre`. None gives the hooks on all modules."""
-    owner, prefix = (torch.nn.modules.module, "_global") if module is None else (module, "")
+    owner, prefix = (nn.modules.module, "_global") if module is None else (module, "")
     return getattr(owner, f"{prefix}_{kind}_hooks")
 
 
@@ -58,7 +58,7 @@ def is_compiled(module: nn.Module) -> bool:
     return "_orig_mod" in module._modules or module._compiled_call_impl is not None
 
 
-def below_compiler(model: Any) -> Any:
+def below_compiler(model: nn.Module) -> Any:
     return getattr(model, "_modules", {}).get("_orig_mod", model)
 
 

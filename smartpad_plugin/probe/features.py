@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import reduce
 from operator import or_
-from typing import Any
+
+from torch import nn
 
 from ..data.collation.formats import BatchFormat
 from ..device.ranks import from_every_rank
@@ -26,19 +27,19 @@ _READS_PADDING = "the model is not causal, and no mask keeps padding from its re
 _TAKES_NO_WEIGHTS = "the model averages its loss within each micro-batch, in a way that takes no weights"
 
 
-def probe_padding(probe: Probe, model: Any) -> str | None:
+def probe_padding(probe: Probe, model: nn.Module) -> str | None:
     """Why more padding would change the training."""
     with probe.running(model) as trained:
         with_loss = probe.info.loss.unit == "token"
         return probe.agreed(probe.checks_of(trained).check_padding, with_loss, probe.compares_gradients)
 
 
-def probe_left_padding(probe: Probe, model: Any, batch_format: BatchFormat) -> str | None:
+def probe_left_padding(probe: Probe, model: nn.Module, batch_format: BatchFormat) -> str | None:
     with probe.running(model) as trained:
         return probe.agreed(probe.checks_of(trained).check_left, batch_format)
 
 
-def probe_passes(probe: Probe, strategy: Strategy, model: Any) -> Strategy:
+def probe_passes(probe: Probe, strategy: Strategy, model: nn.Module) -> Strategy:
     """Tries the models alone, on made-up samples. `rehearse` then tries the trainer on real ones."""
     if not (probe.support_of(model).mixers and has_state_kernels(probe.trainer.args.device)):
         strategy = strategy.without("the model uses no such kernel", "state_kernels")
@@ -78,7 +79,7 @@ def rehearse(strategy: Strategy, check: Check) -> Strategy:
     return first_that_passes(strategy, check, filter(lays_out, fallbacks), BATCHING).checked()
 
 
-def probe_calls(probe: Probe, strategy: Strategy, model: Any, layout: StepLayout) -> Strategy:
+def probe_calls(probe: Probe, strategy: Strategy, model: nn.Module, layout: StepLayout) -> Strategy:
     """Tries the models alone. The loss is tried on a real micro-batch, when there is one."""
     strategy = _with_varlen_kernel(probe, strategy.without("a call gives them padded rows", "state_kernels"))
     layout = replace(layout, rounding=probe.small_rounding)
@@ -168,6 +169,7 @@ def _try_token_loss(probe: Probe, checks: ModelChecks, strategy: Strategy) -> St
     loss, trainer = probe.info.loss, probe.trainer
     if loss.by_function:  # The rehearsal checks this, since it passes through the trainer.
         function = trainer.compute_loss_func or trainer.label_smoother
+        assert function is not None
         return replace(strategy, sums_labels="num_items_in_batch" in inspect.signature(function).parameters)
 
     def check(candidate: Strategy) -> str | None:

@@ -17,6 +17,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import nn
 
 from ..data.collation.fields import IGNORE_INDEX
 from ..data.collation.formats import BatchFormat
@@ -50,7 +51,7 @@ LEAKS = "in the probe, one sample's tokens changed its neighbour's output"
 
 @dataclass
 class ModelChecks:
-    model: Any
+    model: nn.Module
     support: ModelSupport
     rounding: Rounding
     pad_id: int
@@ -184,7 +185,7 @@ class ModelChecks:
     def _rows(self) -> list[torch.Tensor]:
         """The output of the first four samples, in padded rows."""
 
-        def keep(layer: Any, args: Any, output: torch.Tensor) -> None:
+        def keep(layer: nn.Module, args: Any, output: torch.Tensor) -> None:
             self._projected = output[:, : self._with_logits[_LONG]].clone()
 
         layer = None if self.pairs else output_layer(self.model)
@@ -255,7 +256,7 @@ class ModelChecks:
             inputs["labels"] = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, IGNORE_INDEX)
             columns = slice(max(max(lengths) - _WITH_LOGITS[0], 0) // multiple * multiple, None)
 
-        def narrow(layer: Any, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
+        def narrow(layer: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
             if not args or args[0].shape[:-1] != batch["input_ids"].shape:
                 return None
             read.append(args[0])

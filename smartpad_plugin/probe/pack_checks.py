@@ -10,6 +10,7 @@ from functools import cached_property
 from typing import Any
 
 import torch
+from torch import nn
 
 from ..models.parts import has_experts, text_config, unwrap_model, uses_flash_attention
 from ..models.runner import ModelSetup, run_pass
@@ -27,7 +28,7 @@ IN_PART = "in the probe, the samples of a pack saw each other in only some layer
 class Neighbours:
     """`loss_of` is the trainer's loss, and a row's width is a multiple of `multiple`."""
 
-    model: Any
+    model: nn.Module
     loss_of: Callable[[dict[str, Any]], Any]
     form: Form
     multiple: int

@@ -8,6 +8,7 @@ from math import lcm
 from typing import Any
 
 import torch
+from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from ..hooktypes import ModelSupport
@@ -20,6 +21,7 @@ from ..planning.rounding import Rounding
 from ..planning.step_rules import choose_strategy
 from ..planning.strategy import Feature, Strategy
 from ..private.of_torch import below_compiler
+from ..protocols import Trainer
 from ..run import Run
 from .model_checks import ModelChecks, probe_samples
 from .ranks import Ranks
@@ -51,7 +53,7 @@ def first_that_passes(
 
 @dataclass(frozen=True)
 class Probe:
-    trainer: Any
+    trainer: Trainer
     run: Run
     info: RunInfo
     rounding: Rounding
@@ -60,7 +62,7 @@ class Probe:
     training: bool
 
     @contextmanager
-    def running(self, model: Any) -> Iterator[Any]:
+    def running(self, model: nn.Module) -> Iterator[Any]:
         """Sets the trained model and any reference model up for the probe, and yields the first."""
         self.run.log.info("the probe is running: it checks with a few short samples that this keeps the loss")
         trained = _below_ddp(model)
@@ -81,7 +83,7 @@ class Probe:
         in_step = in_step or self.trainer.is_fsdp_enabled or is_sharded(self.trainer.model)
         return Ranks(self.run.log, in_step).agreed(lambda: check(*args))
 
-    def checks_of(self, model: Any) -> ModelChecks:
+    def checks_of(self, model: nn.Module) -> ModelChecks:
         samples = probe_samples(self.longest_sample(model), text_config(model).vocab_size, self.trainer.args.device)
         support = self.support_of(model)
         return ModelChecks(
@@ -96,7 +98,7 @@ class Probe:
             narrows=not (support.known_forward or self.info.trainer.logit_hook),
         )
 
-    def support_of(self, model: Any) -> ModelSupport:
+    def support_of(self, model: nn.Module) -> ModelSupport:
         return support_of(self.run, model)
 
     @property
@@ -124,18 +126,18 @@ class Probe:
         """Whether the probe has to fit wherever one checkpointed sample does."""
         return self.run.settings.memory_limit != "auto"
 
-    def longest_sample(self, model: Any) -> int:
+    def longest_sample(self, model: nn.Module) -> int:
         table = self.rounding.learned_positions
         limits = filter(None, (self.info.longest, table and table - table % self.small_rounding.least_multiple))
         return probe_length(text_config(model), min(limits, default=None))
 
-    def is_precise(self, model: Any) -> bool:
+    def is_precise(self, model: nn.Module) -> bool:
         args = self.trainer.args
         mixed = self.trainer.accelerator.mixed_precision != "no" or args.bf16 or args.fp16
         return not mixed and all(is_float32(own, args.device) for own in models_of(self.trainer, model))
 
 
-def _below_ddp(model: Any) -> Any:
+def _below_ddp(model: nn.Module) -> Any:
     """DDP would broadcast buffers, and has nothing to gather. A compiler's wrapper may be around it."""
     model = below_compiler(model)
     return model.module if isinstance(model, DistributedDataParallel) else model

@@ -7,6 +7,7 @@ from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import torch
+from torch import nn
 
 from ..data.tokens import input_embedding
 from ..models.parts import unwrap_model
@@ -37,7 +38,7 @@ class Rehearsal:
     Gradients are compared if `backward` allows, and never reach a weight's `grad`.
     """
 
-    model: Any
+    model: nn.Module
     loss_of: Callable[[dict[str, Any]], torch.Tensor]
     batch: dict[str, Any]
     ids: torch.Tensor
@@ -84,7 +85,7 @@ class Rehearsal:
         ids: list[torch.Tensor] = []
         taps: list[torch.Tensor] = []
 
-        def tap(module: Any, args: tuple[Any, ...], output: torch.Tensor) -> torch.Tensor:
+        def tap(module: nn.Module, args: tuple[Any, ...], output: torch.Tensor) -> torch.Tensor:
             if not (torch.is_grad_enabled() and args and output.shape[:-1] == args[0].shape):
                 return output
             ids.append(args[0].flatten().to(self.ids.device))
@@ -106,7 +107,7 @@ class Rehearsal:
     def _output_layer_frozen(self) -> AbstractContextManager[None]:
         """A fused loss makes that weight's gradient even where it is not asked for."""
         weight = getattr(unwrap_model(self.model).get_output_embeddings(), "weight", None)
-        is_spare = type(weight) is torch.nn.Parameter and all(each is not weight for each in self._weights)
+        is_spare = type(weight) is nn.Parameter and all(each is not weight for each in self._weights)
         return patch_attr(weight, requires_grad=False) if is_spare else nullcontext()
 
     def _loss_differs(self, found: float, expected: float) -> bool:
@@ -126,14 +127,14 @@ class Rehearsal:
         reached = (expected != 0).any(-1)
         found, expected = found[reached], expected[reached]
         if self.pairs:  # Rounding also moves the slope of a pair's loss, which scales all of its gradient.
-            found, expected = (torch.nn.functional.normalize(each, eps=1e-30) for each in (found, expected))
+            found, expected = (nn.functional.normalize(each, eps=1e-30) for each in (found, expected))
         errors = (found - expected).norm(dim=-1) / expected.norm(dim=-1)
         return bool(len(errors) and errors.median() > GRADIENT.low_precision)
 
 
-def _smallest(weights: Iterable[Any]) -> list[torch.nn.Parameter]:
+def _smallest(weights: Iterable[Any]) -> list[nn.Parameter]:
     chosen, size = [], 0
-    trained = (each for each in weights if each.requires_grad and type(each) is torch.nn.Parameter)
+    trained = (each for each in weights if each.requires_grad and type(each) is nn.Parameter)
     for weight in sorted(trained, key=torch.numel):
         size += weight.numel()
         if size <= _COMPARED_WEIGHTS:

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from ..data.randomness import same_random_state
@@ -22,7 +23,7 @@ _LARGEST_KEPT_BUFFER = 1 << 20
 
 
 @contextmanager
-def undisturbed(model: Any, device: torch.device, training: bool) -> Iterator[None]:
+def undisturbed(model: nn.Module, device: torch.device, training: bool) -> Iterator[None]:
     """No dropout, no FP8, no hook on a weight, and no gradients unless they are asked for.
 
     Afterwards every mode, counter, buffer, gradient and random state is as it was.
@@ -55,7 +56,7 @@ def undisturbed(model: Any, device: torch.device, training: bool) -> Iterator[No
         yield
 
 
-def turn_dropout_off(model: Any) -> None:
+def turn_dropout_off(model: nn.Module) -> None:
     """Many layers keep a rate as a plain number, as routers do their jitter."""
     for owner, numbers in _numbers_in(model):
         is_dropout = "Dropout" in type(owner).__name__
@@ -63,7 +64,7 @@ def turn_dropout_off(model: Any) -> None:
         vars(owner).update({name: 0.0 for name in noise if 0 < numbers[name] < 1})
 
 
-def _numbers_in(model: Any) -> Iterator[tuple[Any, dict[str, float]]]:
+def _numbers_in(model: nn.Module) -> Iterator[tuple[Any, dict[str, float]]]:
     """Each module and config, with its attributes that are plain numbers."""
     modules = list(model.modules())
     configs = {id(config): config for module in modules if hasattr(config := vars(module).get("config"), "to_dict")}
@@ -79,7 +80,7 @@ def _restore_modes(modes: dict[Any, bool]) -> None:
 
 
 @contextmanager
-def _same_tensors(model: Any, modules: list[Any]) -> Iterator[None]:
+def _same_tensors(model: nn.Module, modules: list[nn.Module]) -> Iterator[None]:
     """Training mode updates some buffers, and a tiled layer runs a backward pass that reaches its weights."""
     buffers = [
         (module, name, buffer, buffer.clone())
@@ -109,9 +110,9 @@ def _not_reentrant(layers: list[dict[str, Any]], *_: Any) -> None:
 def _without_fp8(layer: Any, states: torch.Tensor) -> torch.Tensor:
     """FSDP2's float8 all-gather hands over a weight that is already in FP8."""
     weight = layer.weight.to_original_precision() if hasattr(layer.weight, "to_original_precision") else layer.weight
-    return torch.nn.functional.linear(states, weight, layer.bias)
+    return nn.functional.linear(states, weight, layer.bias)
 
 
-def _is_torchao_training_layer(module: Any) -> bool:
+def _is_torchao_training_layer(module: nn.Module) -> bool:
     named = any(cls.__name__ in _TORCHAO_LAYERS for cls in type(module).__mro__)
-    return named and isinstance(module, torch.nn.Linear) and "forward" not in vars(module)
+    return named and isinstance(module, nn.Linear) and "forward" not in vars(module)

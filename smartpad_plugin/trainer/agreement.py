@@ -5,7 +5,6 @@ The ranks talk through torch's key-value store. A collective would hang if one o
 
 import json
 from dataclasses import asdict
-from typing import Any
 
 import torch.distributed as dist
 
@@ -14,6 +13,7 @@ from ..device.ranks import appear, has_peers
 from ..errors import ConfigError
 from ..planning.plan import Plan
 from ..private.of_torch import store
+from ..protocols import Trainer
 
 # Wrapping the model in one of these is collective, and every rank has published its plan before that.
 _SYNCHRONISED = ("DistributedDataParallel", "DeepSpeedEngine")
@@ -35,7 +35,7 @@ class Agreement:
         self._own = json.dumps({**chosen, **rounding, **given})
         store().set(_key(_turn(advance=0), dist.get_rank()), self._own)
 
-    def check(self, trainer: Any) -> None:
+    def check(self, trainer: Trainer) -> None:
         """Rank 0 compares and tells the others, so the store's traffic grows only with the number of ranks."""
         if not has_peers():
             return

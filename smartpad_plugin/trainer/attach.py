@@ -13,6 +13,7 @@ from ..planning.plan import Plan
 from ..planning.planner import make_plan
 from ..plugins import create_manager
 from ..private.of_trainers import COUNT_LABELS, GET_EVAL_SAMPLER, GET_TRAIN_SAMPLER, SAVE_CHECKPOINT
+from ..protocols import Trainer
 from ..report.versions import untested, versions
 from ..run import RankZeroLog, Run, supported
 from . import bridge
@@ -48,11 +49,11 @@ def attach(trainer: Any, *, max_length: int | None = None, **settings: Any) -> P
     return attach_run(trainer, Run(run_config, create_manager(), RankZeroLog(_transformers_logger())))
 
 
-def attachment_of(trainer: Any) -> Attachment | None:
+def attachment_of(trainer: Trainer) -> Attachment | None:
     return getattr(trainer, _ATTACHED, None)
 
 
-def attach_run(trainer: Any, run: Run) -> Plan:
+def attach_run(trainer: Trainer, run: Run) -> Plan:
     if earlier := attachment_of(trainer):
         if earlier.run.settings != run.settings:
             raise ConfigError("this trainer is already attached with other settings. Build a new trainer.")

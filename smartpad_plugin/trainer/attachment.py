@@ -11,7 +11,7 @@ from ..device.ranks import all_reduce_max, from_every_rank
 from ..inspection.changes import Changes
 from ..inspection.confirm import confirmed_facts
 from ..inspection.info import identity_of, inspect_run
-from ..models.parts import pools, text_config, unwrap_model
+from ..models.parts import find_model, pools, text_config
 from ..planning.explain import explain_strategy
 from ..planning.info import RunInfo
 from ..planning.plan import Plan
@@ -20,6 +20,7 @@ from ..planning.step_rules import choose_strategy
 from ..planning.strategy import Strategy
 from ..planning.verdict import verdict
 from ..probe.probe import Probe
+from ..protocols import Trainer
 from ..run import Run
 from ..step.exchange import exchange_group
 from .counter import TokenCounter
@@ -30,7 +31,7 @@ from .pad_token import settle_pad_token
 
 
 class Attachment:
-    def __init__(self, trainer: Any, run: Run) -> None:
+    def __init__(self, trainer: Trainer, run: Run) -> None:
         self.trainer = trainer
         self.run = run
         self.started = False
@@ -67,7 +68,7 @@ class Attachment:
         """A model that pools finds the end of a row by the id in its own config."""
         collator, model = self.trainer.data_collator, self.trainer.model
         owners = collator, text_tokenizer(getattr(collator, "tokenizer", None)), text_tokenizer(self.tokenizer)
-        config = text_config(model) if unwrap_model(model) else None
+        config = text_config(model) if find_model(model) else None
         return pad_id_of(*((config, *owners) if pools(model) else (*owners, config)))
 
     @property

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from accelerate import Accelerator
+from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from ..config.facts import RunFacts
@@ -22,7 +23,7 @@ from ..inspection.info import offloads
 from ..inspection.loss import step_methods
 from ..models.parts import is_sharded
 from ..origins import overrides
-from ..patching import around, patch_attr, remove_wrappers, shadow_attr, wrap_method
+from ..patching import Method, around, patch_attr, remove_wrappers, shadow_attr, wrap_method
 from ..private.of_trainers import (
     COUNT_LABELS,
     GET_EVAL_SAMPLER,
@@ -33,6 +34,7 @@ from ..private.of_trainers import (
     prepare_inputs,
     set_sync_gradients,
 )
+from ..protocols import Trainer
 
 Layer = Callable[..., Any]
 """Gets the method below it, and then that method's arguments."""
@@ -43,7 +45,7 @@ _LARGEST_STATE = 1 << 16
 class LossCall(NamedTuple):
     """The arguments of a call of `compute_loss`."""
 
-    model: Any
+    model: nn.Module
     inputs: Any
     args: Sequence[Any]
     kwargs: Mapping[str, Any]
@@ -53,7 +55,7 @@ AroundLoss = Callable[[LossCall], AbstractContextManager[Any]]
 """Gives the block within which that call is to run."""
 
 
-def connect(trainer: Any, routes: Mapping[str, Sequence[Layer | None]]) -> None:
+def connect(trainer: Trainer, routes: Mapping[str, Sequence[Layer | None]]) -> None:
     """Wrap each method in its layers, outermost first. A layer that is None is left out."""
     for name, layers in routes.items():
         # Before transformers 4.57, labels are counted inside `get_batch_samples`.
@@ -67,30 +69,30 @@ def is_called_by_the_loop() -> bool:
     return next((frame.f_code.co_name for frame in frames), None) in LOOPS
 
 
-def sampling_evaluation_by(trainer: Any, sampler_of: Callable[[Any], Any]) -> AbstractContextManager[None]:
+def sampling_evaluation_by(trainer: Trainer, sampler_of: Callable[[Any], Any]) -> AbstractContextManager[None]:
     return patch_attr(trainer, **{GET_EVAL_SAMPLER: sampler_of})
 
 
 @contextmanager
-def in_training_mode(model: Any) -> Iterator[None]:
+def in_training_mode(model: nn.Module) -> Iterator[None]:
     """The trainer calls `train()` within a pass, where a model's own may replace a patch. So it is called before."""
     model.train()
     modes = [module.training for module in model.modules()]
 
-    def train(original: Callable[..., Any], mode: bool = True) -> Any:
+    def train(original: Method, mode: bool = True) -> Any:
         return model if mode and modes == [module.training for module in model.modules()] else original(mode)
 
     with wrap_method(model, "train", train):
         yield
 
 
-def count_labels(trainer: Any, batches: Sequence[Any]) -> Any:
+def count_labels(trainer: Trainer, batches: Sequence[Any]) -> Any:
     """What the trainer divides these evaluation batches' summed loss by, or None. Collective."""
     count = getattr(trainer, COUNT_LABELS, None)
     return count and count(batches, trainer.args.device)
 
 
-def count_withheld(trainer: Any, tokens: int) -> None:
+def count_withheld(trainer: Trainer, tokens: int) -> None:
     """TRL logs how many tokens it has trained on, and counts only those in the rows that it gets. Collective."""
     if hasattr(trainer, TOKEN_COUNT):
         if trainer.args.world_size > 1:
@@ -99,20 +101,20 @@ def count_withheld(trainer: Any, tokens: int) -> None:
         setattr(trainer, TOKEN_COUNT, getattr(trainer, TOKEN_COUNT) + tokens)
 
 
-def loss_of(trainer: Any, model: Any, inputs: dict[str, Any], count: Any) -> Any:
+def loss_of(trainer: Trainer, model: nn.Module, inputs: dict[str, Any], count: Any) -> Any:
     """The loss of `training_step`, from a copy of the trainer, since trainers count tokens and list metrics there."""
     twin = _twin(trainer)
     with twin.compute_loss_context_manager():
         return twin.compute_loss(model, prepare_inputs(twin, inputs), num_items_in_batch=count)
 
 
-def prepared_loss_of(trainer: Any, call: LossCall, model: Any) -> Any:
+def prepared_loss_of(trainer: Trainer, call: LossCall, model: nn.Module) -> Any:
     """The same for a call of `compute_loss` that the trainer is about to make."""
     loss = _twin(trainer).compute_loss(model, copy.copy(call.inputs), *call.args, **call.kwargs)
     return loss[0] if isinstance(loss, tuple) else loss
 
 
-def _twin(trainer: Any) -> Any:
+def _twin(trainer: Trainer) -> Any:
     twin = copy.copy(trainer)
     remove_wrappers(twin)
     vars(twin).update(_copied(vars(twin)))
@@ -140,7 +142,7 @@ def _copied(value: Any) -> Any:
 
 
 @contextmanager
-def accumulating(trainer: Any, model: Any, last: bool) -> Iterator[None]:
+def accumulating(trainer: Trainer, model: nn.Module, last: bool) -> Iterator[None]:
     """Run a pass as the trainer's loop runs a micro-batch: only the last one syncs gradients and steps DeepSpeed."""
     accelerator = trainer.accelerator
     state, ends_step = accelerator.gradient_state, accelerator.sync_gradients
@@ -154,7 +156,7 @@ def accumulating(trainer: Any, model: Any, last: bool) -> Iterator[None]:
         set_sync_gradients(accelerator, ends_step)
 
 
-def is_data_parallel(trainer: Any) -> bool:
+def is_data_parallel(trainer: Trainer) -> bool:
     """Whether there are other ranks, and each has batches of its own."""
     if trainer.args.world_size == 1 or not dist.is_initialized():
         return False
@@ -162,7 +164,7 @@ def is_data_parallel(trainer: Any) -> bool:
     return getattr(parallelism, "non_data_parallel_size", 1) == 1 and trainer.get_tp_size() == 1
 
 
-def runs_layers_together(trainer: Any, facts: RunFacts) -> bool:
+def runs_layers_together(trainer: Trainer, facts: RunFacts) -> bool:
     """Whether a layer holds a collective, so that ranks have to recompute the same ones."""
     if trainer.args.world_size == 1:
         return False
@@ -170,7 +172,7 @@ def runs_layers_together(trainer: Any, facts: RunFacts) -> bool:
     return bool(engine or facts.sharding.shards > 1 or facts.tiling or not is_data_parallel(trainer))
 
 
-def can_redo_step(trainer: Any, facts: RunFacts) -> bool:
+def can_redo_step(trainer: Trainer, facts: RunFacts) -> bool:
     """Only where no other rank waits within a pass. An error in mid-pass leaves offloading broken."""
     if offloads(trainer) or trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled:
         return False
@@ -180,7 +182,7 @@ def can_redo_step(trainer: Any, facts: RunFacts) -> bool:
     return not (vouched or facts.compiled or model.static_graph or runs_layers_together(trainer, facts))
 
 
-def _metric_lists(trainer: Any, mode: str) -> dict[tuple[str, str], list[float]]:
+def _metric_lists(trainer: Trainer, mode: str) -> dict[tuple[str, str], list[float]]:
     stores = {name: getattr(trainer, name, {}).get(mode, {}) for name in METRIC_STORES}
     found = {(name, key): values for name, store in stores.items() for key, values in store.items()}
     # `num_tokens` is a running total.
@@ -188,7 +190,7 @@ def _metric_lists(trainer: Any, mode: str) -> dict[tuple[str, str], list[float]]
 
 
 @contextmanager
-def gathering_afterwards(trainer: Any) -> Iterator[None]:
+def gathering_afterwards(trainer: Trainer) -> Iterator[None]:
     """TRL gathers within its losses, but only for its logs. Here the ranks average those once, after the block."""
     before = {key: len(values) for key, values in _metric_lists(trainer, "train").items()}
     tokens = vars(trainer).get(TOKEN_COUNT, 0)
@@ -212,7 +214,7 @@ def _own(value: Any, *_: Any, **__: Any) -> Any:
 
 
 @contextmanager
-def averaging_metrics(trainer: Any, mode: str, weights: Sequence[float], batches: int) -> Iterator[None]:
+def averaging_metrics(trainer: Trainer, mode: str, weights: Sequence[float], batches: int) -> Iterator[None]:
     """TRL's trainers list each metric once for a micro-batch, and log the mean.
 
     Passes of these `weights` leave the entries that `batches` micro-batches would have left, or none after an error.

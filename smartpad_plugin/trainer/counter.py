@@ -6,16 +6,18 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import nn
 
 from ..config.facts import RunFacts
 from ..data.collation.fields import IGNORE_INDEX
 from ..data.packing.collator import CUT_TOKENS
 from ..device.copies import to_device
 from ..models.calls import Calls
-from ..models.parts import unwrap_model
+from ..models.parts import find_model
 from ..passes.build import AnyPass, Pass
 from ..passes.within_call import Call
 from ..planning.rounding import round_up
+from ..protocols import Trainer
 from ..report.counts import Counts
 from ..samples.fetch import fetch
 from ..samples.packs import real_by_id
@@ -32,7 +34,7 @@ class TokenCounter:
     flattening or padding that the trainer does by itself.
     """
 
-    def __init__(self, trainer: Any, pad_id: int, compiled: bool) -> None:
+    def __init__(self, trainer: Trainer, pad_id: int, compiled: bool) -> None:
         self._trainer = trainer
         self._pad_id = pad_id
         self._compiled = compiled
@@ -87,13 +89,13 @@ class TokenCounter:
         given = dict(step_pass.inputs) if isinstance(step_pass.inputs, Mapping) else {}  # Some trainers pop the labels.
         seen: list[Mapping[str, Any] | Call] = []
 
-        def note(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
+        def note(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
             if torch.is_grad_enabled() and not (calls and calls.is_probe):
                 seen.append((calls and calls.last) or ({**kwargs, "input_ids": args[0]} if args else kwargs))
 
         tally: Tally = {}
         with ExitStack() as stack:
-            if not self._compiled and (own := unwrap_model(self._trainer.model)) and not own.config.is_encoder_decoder:
+            if not self._compiled and (own := find_model(self._trainer.model)) and not own.config.is_encoder_decoder:
                 stack.enter_context(own.base_model.register_forward_hook(note, with_kwargs=True))
             yield tally
         for call in seen or [given]:

@@ -6,6 +6,7 @@ from ..data.lengths import is_indexed
 from ..data.randomness import same_random_state
 from ..patching import comes_from
 from ..private.of_trainers import dropping_unused_columns
+from ..protocols import Trainer
 
 _TRIED_SAMPLES = 16
 
@@ -17,7 +18,7 @@ def unknown_collator(collator: Any, host: str) -> str | None:
     return f"the collator {getattr(collator, '__name__', type(collator).__name__)} is not one that smartpad knows"
 
 
-def first_samples(trainer: Any) -> list[Any]:
+def first_samples(trainer: Trainer) -> list[Any]:
     """As the collator would get them. A stream has none, since it may not start again."""
     data = getattr(trainer, "train_dataset", None)
     if data is None or not is_indexed(data):

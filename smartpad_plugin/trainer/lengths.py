@@ -13,12 +13,13 @@ from ..planning.buckets import batch_widths, choose_buckets
 from ..planning.plan import Plan
 from ..planning.rounding import Rounding
 from ..planning.strategy import Strategy
+from ..protocols import Trainer
 from ..step.sizes import with_sizes
 
 _MOST_READ = 20_000
 
 
-def fit_to_data(plan: Plan, trainer: Any, facts: RunFacts, settings: Settings) -> Plan:
+def fit_to_data(plan: Plan, trainer: Trainer, facts: RunFacts, settings: Settings) -> Plan:
     """Choose `length_buckets`, and stop now if a sample would be padded past the model's learned positions."""
     rounding = plan.rounding
     wants_buckets = settings.length_buckets and not (rounding.fixed or settings.packing)
@@ -45,7 +46,7 @@ def fit_to_data(plan: Plan, trainer: Any, facts: RunFacts, settings: Settings) -
     return replace(plan, rounding=replace(rounding, buckets=buckets), reasons=(*plan.reasons, reason))
 
 
-def sizes_for_compiler(trainer: Any, rounding: Rounding, strategy: Strategy) -> tuple[Strategy, list[int]]:
+def sizes_for_compiler(trainer: Trainer, rounding: Rounding, strategy: Strategy) -> tuple[Strategy, list[int]]:
     data, args = trainer.train_dataset, trainer.args
     reads = strategy.fixes_sizes and is_indexed(data)
     lengths = row_lengths(data, trainer.data_collator, _MOST_READ)[0] if reads else np.zeros((0, 1), int)
@@ -53,7 +54,7 @@ def sizes_for_compiler(trainer: Any, rounding: Rounding, strategy: Strategy) -> 
     return with_sizes(strategy, lengths[:, 0], *step, rounding.kernel_multiple)
 
 
-def _data_sets(trainer: Any) -> list[Any]:
+def _data_sets(trainer: Trainer) -> list[Any]:
     given = getattr(trainer, "eval_dataset", None)
     others = given.values() if isinstance(given, dict) else [given]
     return [data for data in (trainer.train_dataset, *others) if data is not None]

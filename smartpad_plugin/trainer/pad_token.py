@@ -1,6 +1,6 @@
 """Settles the pad token on a live trainer."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -9,19 +9,21 @@ from ..data.collation.fields import text_tokenizer
 from ..data.randomness import same_random_state
 from ..data.tokens import embedding_rows, input_embedding, set_pad_token, share_pad_id
 from ..errors import ConfigError
-from ..models.parts import models_of, pools, unwrap_model
+from ..models.parts import find_model, models_of, pools
+from ..patching import Method
+from ..protocols import Trainer
 from ..run import Run
 from .first_samples import first_samples, unknown_collator
 
 
-def settle_pad_token(trainer: Any, tokenizer: Any, run: Run) -> tuple[str | None, list[str]]:
+def settle_pad_token(trainer: Trainer, tokenizer: Any, run: Run) -> tuple[str | None, list[str]]:
     """Returns the token and the lines that explain it. A trainer without a tokenizer has none."""
     collator = trainer.data_collator
     given = (text_tokenizer(each) for each in (tokenizer, getattr(collator, "tokenizer", None)))
     tokenizers = [each for each in given if hasattr(each, "convert_tokens_to_ids")]
     if not tokenizers:
         return None, []
-    models = [unwrap_model(model) or model for model in models_of(trainer, trainer.model)]
+    models = [find_model(model) or model for model in models_of(trainer, trainer.model)]
     wanted, rows, own = run.settings.pad_token, embedding_rows(models[0]), tokenizers[0].pad_token
     if wanted == "auto" and own is None and _needs_none(trainer, run):
         return None, ["pad token: none, since the collator works without one"]
@@ -44,7 +46,7 @@ def settle_pad_token(trainer: Any, tokenizer: Any, run: Run) -> tuple[str | None
     return str(tokenizers[0].pad_token), lines
 
 
-def _needs_none(trainer: Any, run: Run) -> bool:
+def _needs_none(trainer: Trainer, run: Run) -> bool:
     """A collator or a model that masks by the pad id would mask EOS, once that is the pad token."""
     collator = trainer.data_collator
     known = not unknown_collator(collator, run.facts.host)
@@ -63,13 +65,13 @@ def _needs_none(trainer: Any, run: Run) -> bool:
 class PadIdCheck:
     """Stops at the first step if the data came padded with an id that the model cannot embed."""
 
-    def __init__(self, trainer: Any) -> None:
+    def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
         self._done = False
 
-    def check_once(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def check_once(self, original: Method, *args: Any, **kwargs: Any) -> Any:
         batches, count = original(*args, **kwargs)
-        model = unwrap_model(self._trainer.model)
+        model = find_model(self._trainer.model)
         # A model for images or audio may take ids past its embedding as placeholders.
         if not self._done and model and model.config.get_text_config() is model.config:
             for batch in batches:

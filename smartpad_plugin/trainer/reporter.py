@@ -1,13 +1,13 @@
 """Adds padding and speed to the host's logs during training, and hands out the report at its end."""
 
 import time
-from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
-from transformers import TrainerCallback
+from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
+from ..patching import Method
 from ..planning.strategy import Feature
 from ..plugins import each_plugin
 from ..report.advice import padding_advice, savings
@@ -32,23 +32,29 @@ class Reporter(TrainerCallback):
         self._first_step = 0
         self._warned = False
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        saved = state.stateful_callbacks.get(_STATE_KEY, {}) if state.global_step else {}
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        saved = _saved_callbacks(state).get(_STATE_KEY, {}) if state.global_step else {}
         self._total, self._unlogged = Counts(**saved.get("counts", {})), Counts()
         self._seconds = self._logged_seconds = saved.get("seconds", 0.0)
         self._first_step = saved.get("first_step", state.global_step)
         self._attachment.budgeting.start(saved.get("budget", {}))
 
-    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
         if control.should_log:
             self._collect(state)
         self._seconds += self._clock() - self._step_start
 
-    def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_epoch_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
         if control.should_log:
             self._collect(state)
 
-    def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_train_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
         self._collect(state, last=True)
         run = self._attachment.run
         if self._total.stock_passes and not run.settings.packing:  # Its steps are not the stock host's.
@@ -57,11 +63,11 @@ class Reporter(TrainerCallback):
             return
         for name, hook in each_plugin(run.manager, "smartpad_report"):
             try:
-                hook(report=self._report(args, state), output_dir=Path(args.output_dir))
+                hook(report=self._report(args, state), output_dir=Path(str(args.output_dir)))
             except Exception as error:  # The weights are yet to be saved.
                 run.log.warning(f"the report did not reach {name}: {error}. The training itself is not affected.")
 
-    def _collect(self, state: Any, last: bool = False) -> None:
+    def _collect(self, state: TrainerState, last: bool = False) -> None:
         before, self._counted = self._counted, self._counter.total()
         counts = self._counted - before
         self._total += counts
@@ -76,11 +82,11 @@ class Reporter(TrainerCallback):
     def _clock(self) -> float:
         return time.perf_counter() - self._attachment.run.probe_seconds
 
-    def start_clock(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def start_clock(self, original: Method, *args: Any, **kwargs: Any) -> Any:
         self._step_start = self._clock()
         return original(*args, **kwargs)
 
-    def add_to_log(self, original: Callable[..., Any], logs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+    def add_to_log(self, original: Method, logs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
         """`on_log` would come too late for the callbacks before this one."""
         seconds = self._seconds - self._logged_seconds
         if "loss" in logs and self._unlogged.real_tokens and seconds > 0:
@@ -91,10 +97,10 @@ class Reporter(TrainerCallback):
             self._unlogged, self._logged_seconds = Counts(), self._seconds
         return original(logs, *args, **kwargs)
 
-    def add_to_checkpoint(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def add_to_checkpoint(self, original: Method, *args: Any, **kwargs: Any) -> Any:
         state = self._attachment.trainer.state
         self._collect(state)
-        state.stateful_callbacks[_STATE_KEY] = {
+        _saved_callbacks(state)[_STATE_KEY] = {
             "schema_version": SCHEMA_VERSION,
             "counts": asdict(self._total),
             "seconds": self._seconds,
@@ -106,7 +112,7 @@ class Reporter(TrainerCallback):
     def _declined(self) -> dict[Feature, str]:
         return {name: why for name, why in self._attachment.strategy.declined().items() if why}
 
-    def _report(self, args: Any, state: Any) -> dict[str, Any]:
+    def _report(self, args: TrainingArguments, state: TrainerState) -> dict[str, Any]:
         attachment = self._attachment
         return {
             "schema_version": SCHEMA_VERSION,
@@ -127,3 +133,8 @@ class Reporter(TrainerCallback):
             "plan": attachment.plan.to_dict(),
             "versions": versions(),
         }
+
+
+def _saved_callbacks(state: TrainerState) -> dict[str, Any]:
+    """transformers declares a list, and makes a dict of it."""
+    return cast(dict[str, Any], state.stateful_callbacks)

@@ -1,9 +1,9 @@
 """What is checked once, when the model is ready to run and before its first batch."""
 
-from collections.abc import Callable
 from typing import Any
 
 from ..inspection.precision import fp8_layers, fp8_warnings
+from ..patching import Method
 from .agreement import Agreement
 from .attachment import Attachment
 
@@ -13,7 +13,7 @@ class StartupChecks:
         self._attachment = attachment
         self._agreement = Agreement()
 
-    def publish_plan(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def publish_plan(self, original: Method, *args: Any, **kwargs: Any) -> Any:
         loader = original(*args, **kwargs)
         if not self._attachment.started:
             self._publish()
@@ -22,7 +22,7 @@ class StartupChecks:
     def _publish(self) -> None:
         self._agreement.publish(self._attachment.configured, self._attachment.run.settings)
 
-    def check_once(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def check_once(self, original: Method, *args: Any, **kwargs: Any) -> Any:
         attachment = self._attachment
         if not attachment.started:
             attachment.started = True

@@ -11,7 +11,8 @@ from itertools import pairwise
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from transformers import PretrainedConfig
 from transformers.masking_utils import AttentionMaskInterface
 from transformers.modeling_utils import AttentionInterface
 
@@ -25,11 +26,11 @@ from .varlen import attend_within, suits_kernel
 
 @contextmanager
 def attending_within_bounds(
-    inputs: dict[str, Any], spans: Spans, config: Any, varlen: bool, most_samples: int
+    inputs: dict[str, Any], spans: Spans, config: PretrainedConfig, varlen: bool, most_samples: int
 ) -> Iterator[None]:
     """Adds the bounds to `inputs`. They end in empty sequences, and the longest sample is given as the whole row."""
     own = spans.cu_seq_lens(spans.device)[0]
-    bounds = torch.nn.functional.pad(own, (0, round_up(len(own), most_samples + 2) - len(own)), value=spans.total)
+    bounds = nn.functional.pad(own, (0, round_up(len(own), most_samples + 2) - len(own)), value=spans.total)
     inputs.update(cu_seq_lens_q=bounds, cu_seq_lens_k=bounds, max_length_q=spans.total, max_length_k=spans.total)
     if flash := uses_flash_attention(config):
         del inputs["attention_mask"]
@@ -53,7 +54,7 @@ def _window(local_size: int | None = None, use_vmap: bool = False, **_: Any) -> 
 
 
 def _attend_by_kernel(
-    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor, **kw: Any
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor, **kw: Any
 ) -> tuple[Tensor, None]:
     if not suits_kernel(query, value, kw):
         return _attend_in_buckets(module, query, key, value, attention_mask, **kw)
@@ -62,7 +63,7 @@ def _attend_by_kernel(
 
 
 def _attend_in_buckets(
-    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor, **kw: Any
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor, **kw: Any
 ) -> tuple[Tensor, None]:
     states = (each.to(compute_dtype(query)) for each in (query, key, value))
     return _in_buckets(*states, kw["cu_seq_lens_q"], attention_mask.shape[0], kw.get("scaling")), None
@@ -79,7 +80,7 @@ def _buckets(lengths: tuple[int, ...], window: int, device: torch.device) -> Buc
 
 def _attend(bounds: Tensor, window: int, scale: float | None, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     def in_rows(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
-        attend = torch.nn.functional.scaled_dot_product_attention
+        attend = nn.functional.scaled_dot_product_attention
         if not takes_grouped_keys(query.device):
             key, value = (for_each_head(each, query.shape[1]) for each in (key, value))
         return attend(query, key, value, mask, is_causal=mask is None, scale=scale, enable_gqa=True).transpose(1, 2)

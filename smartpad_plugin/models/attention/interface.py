@@ -11,7 +11,8 @@ from contextvars import ContextVar
 from functools import cache, partial
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
+from transformers import PretrainedConfig
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS, AttentionMaskInterface
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS, AttentionInterface
 
@@ -37,7 +38,9 @@ class SpanMask:
 
 
 @contextmanager
-def attending_by_span(configs: Sequence[Any], spans: Spans, varlen: bool, makes_masks: bool = True) -> Iterator[None]:
+def attending_by_span(
+    configs: Sequence[PretrainedConfig], spans: Spans, varlen: bool, makes_masks: bool = True
+) -> Iterator[None]:
     """Switch these models' attention over, for a pass."""
     with ExitStack() as stack:
         if makes_masks:  # A backward pass makes none, and may end in another thread.
@@ -52,11 +55,11 @@ def attending_by_span(configs: Sequence[Any], spans: Spans, varlen: bool, makes_
 
 
 @contextmanager
-def _flash_by_span(name: str, configs: Sequence[Any], spans: Spans) -> Iterator[None]:
+def _flash_by_span(name: str, configs: Sequence[PretrainedConfig], spans: Spans) -> Iterator[None]:
     """transformers finds FlashAttention's kernel by the name in the config, so that name has to stay."""
     stock = ALL_ATTENTION_FUNCTIONS[name]
 
-    def attend(module: Any, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kw: Any) -> Any:
+    def attend(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kw: Any) -> Any:
         of_text = type(module.config) in map(type, configs)  # A vision tower may have as many patches.
         if not of_text or not spans.is_row(len(key), key.shape[2]):
             return stock(module, query, key, value, *args, **kw)
@@ -96,7 +99,7 @@ def _mask(stock: str, **arguments: Any) -> Any:
 
 
 def _attend(
-    stock: str, module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any
+    stock: str, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any
 ) -> tuple[Tensor, Any]:
     # The model's own function still attends, so soft-capping and attention sinks behave as they do without smartpad.
     attend: Callable[..., tuple[Tensor, Any]] = (
@@ -126,11 +129,11 @@ def _attend(
     return _across_ranks(mask.spans, module, on_row, query, key, value), None
 
 
-def _across_ranks(spans: Spans, module: Any, on_row: Attend, *states: Tensor) -> Tensor:
+def _across_ranks(spans: Spans, module: nn.Module, on_row: Attend, *states: Tensor) -> Tensor:
     return attend_across(spans.group, module, on_row, *states) if spans.group else on_row(*states)
 
 
-def _eager_function(module: Any) -> Any:
+def _eager_function(module: nn.Module) -> Any:
     """transformers keeps no registry of eager attention: each model's file has its own."""
     for cls in type(module).__mro__:
         if function := getattr(sys.modules[cls.__module__], "eager_attention_forward", None):

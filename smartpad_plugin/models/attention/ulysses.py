@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
 from ...passes.shards import SequenceGroup
 from ..parts import in_groups_of
@@ -24,7 +24,7 @@ def start_deepspeed() -> None:
 
 
 def attend_across(
-    group: SequenceGroup, module: Any, attend: Attend, query: Tensor, key: Tensor, value: Tensor
+    group: SequenceGroup, module: nn.Module, attend: Attend, query: Tensor, key: Tensor, value: Tensor
 ) -> Tensor:
     """`attend` gets the whole row, for this rank's share of the heads. Collective."""
     from deepspeed.sequence.layer import DistributedAttention

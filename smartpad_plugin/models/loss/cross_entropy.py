@@ -5,12 +5,12 @@ from contextlib import ExitStack
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from ...hooktypes import ModelSupport
 from ...passes.build import Targets
-from ...patching import shadow_attr
+from ...patching import Method, shadow_attr
 from ...planning.rounding import round_up
 from ..parts import compute_dtype
 
@@ -28,19 +28,19 @@ _CHUNK_MULTIPLE = 128
 _SLOPE_SCALE, _SUM_SCALE = 256, 128
 
 
-def is_plain_linear(layer: Any, forward: Callable[..., Any]) -> bool:
+def is_plain_linear(layer: nn.Module, forward: Method) -> bool:
     """Whether the layer's `forward` does nothing but multiply by an ordinary tensor, and add a bias."""
-    multiplies = getattr(forward, "__func__", None) is torch.nn.Linear.forward
-    return multiplies and type(layer.weight) in (torch.nn.Parameter, Tensor)
+    multiplies = getattr(forward, "__func__", None) is nn.Linear.forward
+    return multiplies and type(layer.weight) in (nn.Parameter, Tensor)
 
 
-def linear_loss(layer: Any, hidden: Tensor, targets: Targets, support: ModelSupport) -> Tensor:
+def linear_loss(layer: nn.Module, hidden: Tensor, targets: Targets, support: ModelSupport) -> Tensor:
     """For a plain linear layer. `hidden` has a line for each target. It costs no more products than full logits."""
     return _LinearLoss.apply(hidden, layer.weight, layer.bias, targets, support, torch.is_grad_enabled())
 
 
 def loss_through_layer(
-    layer: Any,
+    layer: nn.Module,
     forward: Callable[..., Tensor],
     vocabulary: int | None,
     hidden: Tensor,
@@ -56,7 +56,7 @@ def loss_through_layer(
         (module, name, weight, _Float32Sum.apply(weight))
         for module in (layer.modules() if len(hidden) > size else ())
         for name, weight in module.named_parameters(recurse=False)
-        if weight.requires_grad and type(weight) is torch.nn.Parameter
+        if weight.requires_grad and type(weight) is nn.Parameter
     ]
 
     def of_chunk(states: Tensor, labels: Tensor, weights: Tensor) -> Tensor:
@@ -64,7 +64,7 @@ def loss_through_layer(
             for module, name, weight, total in trained:
                 stack.enter_context(shadow_attr(module, **{name: _AddsTo.apply(weight.detach(), total)}))
             logits = finish_logits(forward(states[None])[0], support).float()
-        return (torch.nn.functional.cross_entropy(logits, labels, reduction="none") * weights).sum()
+        return (nn.functional.cross_entropy(logits, labels, reduction="none") * weights).sum()
 
     *earlier, last = zip(*(each.split(size) for each in (hidden, targets.labels, targets.weights)), strict=True)
     return torch.stack([*(checkpoint(of_chunk, *each, use_reentrant=False) for each in earlier), of_chunk(*last)]).sum()
@@ -94,7 +94,7 @@ class _AddsTo(torch.autograd.Function):
         return None, gradient
 
 
-def bytes_of_sums(layer: Any, vocabulary: int, targets: Targets) -> int:
+def bytes_of_sums(layer: nn.Module, vocabulary: int, targets: Targets) -> int:
     """What the float32 sums over several chunks take, beyond the gradients of weights that are in 16 bits."""
     halves = [weight for weight in layer.parameters() if weight.requires_grad and weight.itemsize == 2]
     dtype = halves[0].dtype if halves and is_plain_linear(layer, layer.forward) else torch.float32
@@ -144,9 +144,7 @@ class _LinearLoss(torch.autograd.Function):
         with torch.autocast(hidden.device.type, enabled=False):
             for start in range(0, len(hidden), size):
                 part, is_first = slice(start, start + size), start == 0
-                logits = torch.nn.functional.linear(
-                    hidden[part].to(dtype), matrix, bias if bias is None else bias.to(dtype)
-                )
+                logits = nn.functional.linear(hidden[part].to(dtype), matrix, bias if bias is None else bias.to(dtype))
                 losses += _losses(logits, targets.labels[part, None].clamp_min(0), support, any(needed))
                 slope, shares = logits, weights[part] / unit
                 if to_hidden is not None:

@@ -6,11 +6,15 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
 
+from torch import nn
+from transformers import PreTrainedModel
+
 from ...arrays import Ints
 from ...hooktypes import Loss, ModelSupport
 from ...passes.build import Pass, Targets
 from ...patching import comes_from, patch_attr
 from ...planning.strategy import Strategy
+from ...protocols import Trainer
 from ...samples.samples import Samples
 from ..parts import output_layer
 from .output_layer import fused_on_labelled, logits_of_answers, logits_of_labelled, loss_from_logits, loss_in_chunks
@@ -54,7 +58,9 @@ class Tokens:
     def scale(self, each: Pass) -> float:
         return 1
 
-    def changes(self, trainer: Any, supports: Mapping[Any, ModelSupport], targets: Targets) -> Changes:
+    def changes(
+        self, trainer: Trainer | None, supports: Mapping[PreTrainedModel, ModelSupport], targets: Targets
+    ) -> Changes:
         """Yield what makes the first of these models, or the trainer, compute this loss."""
         model, support = next(iter(supports.items()))
         if self.by == "smartpad":
@@ -62,6 +68,7 @@ class Tokens:
         elif self.skips:
             yield fused_on_labelled(model, targets) if self.by == "model" else logits_of_labelled(model, targets)
         if self.by == "trainer":
+            assert trainer is not None
             name = "compute_loss_func" if trainer.compute_loss_func else "label_smoother"
             yield patch_attr(trainer, **{name: partial(weighted, getattr(trainer, name), targets, self.skips)})
 
@@ -96,14 +103,16 @@ class Pairs:
         """The trainer takes the mean over a pass's pairs, which may be more or fewer than a micro-batch's."""
         return each.weight
 
-    def changes(self, trainer: Any, supports: Mapping[Any, ModelSupport], targets: Targets) -> Changes:
+    def changes(
+        self, trainer: Trainer | None, supports: Mapping[PreTrainedModel, ModelSupport], targets: Targets
+    ) -> Changes:
         yield from (logits_of_answers(model, targets) for model in supports)
 
 
 Objective = Tokens | Pairs
 
 
-def objective_of(strategy: Strategy, loss: Loss, model: Any, sided: bool = False) -> Objective:
+def objective_of(strategy: Strategy, loss: Loss, model: nn.Module, sided: bool = False) -> Objective:
     skips = strategy.uses("skip")
     if strategy.only_isolates:
         return Tokens()

@@ -4,57 +4,59 @@ Each function changes the model only inside its block. The model's own `forward`
 called once, as a module, so that ZeRO-3 and FSDP gather its weights as they always do.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
+from torch import nn
+from transformers import PreTrainedModel
 
 from ...data.collation.fields import IGNORE_INDEX
 from ...hooktypes import ModelSupport
 from ...passes.build import Targets
-from ...patching import wrap_method
+from ...patching import Method, wrap_method
 from ..parts import output_layer, text_config, with_hidden_states
 from .cross_entropy import is_plain_linear, linear_loss, loss_through_layer
 
 
 @contextmanager
-def fused_on_labelled(model: Any, targets: Targets) -> Iterator[None]:
-    def relabel(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def fused_on_labelled(model: PreTrainedModel, targets: Targets) -> Iterator[None]:
+    def relabel(forward: Method, *args: Any, **kwargs: Any) -> Any:
         # The model shifts its labels by one position. The last target is always padding.
         return forward(*args, **{**kwargs, "labels": targets.labels.roll(1)[None]})
 
-    def select(backbone: Any, args: Any, output: Any) -> Any:
+    def select(backbone: nn.Module, args: Any, output: Any) -> Any:
         return with_hidden_states(output, _at_targets(output[0], targets))
 
     with wrap_method(model, "forward", relabel), model.base_model.register_forward_hook(select):
         yield
 
 
-def loss_from_logits(model: Any, targets: Targets) -> AbstractContextManager[None]:
-    def weigh(forward: Callable[..., Any], *args: Any, labels: torch.Tensor, **kwargs: Any) -> Any:
+def loss_from_logits(model: nn.Module, targets: Targets) -> AbstractContextManager[None]:
+    def weigh(forward: Method, *args: Any, labels: torch.Tensor, **kwargs: Any) -> Any:
         output = forward(*args, **kwargs)
         logits = output["logits"].flatten(0, 1).float()
-        shifted = torch.nn.functional.pad(labels[:, 1:], (0, 1), value=IGNORE_INDEX).flatten().to(logits.device)
-        losses = torch.nn.functional.cross_entropy(logits, shifted, reduction="none").to(labels.device)
+        shifted = nn.functional.pad(labels[:, 1:], (0, 1), value=IGNORE_INDEX).flatten().to(logits.device)
+        losses = nn.functional.cross_entropy(logits, shifted, reduction="none").to(labels.device)
         return type(output)(**{**output, "loss": (losses[targets.positions] * targets.weights).sum()})
 
     return wrap_method(model, "forward", weigh)
 
 
 @contextmanager
-def logits_of_labelled(model: Any, targets: Targets) -> Iterator[None]:
+def logits_of_labelled(model: nn.Module, targets: Targets) -> Iterator[None]:
     with output_layer(model).register_forward_pre_hook(lambda _, args: (_at_targets(args[0], targets),), prepend=True):
         yield
 
 
 @contextmanager
-def loss_in_chunks(model: Any, targets: Targets, support: ModelSupport, once: bool = False) -> Iterator[None]:
+def loss_in_chunks(model: nn.Module, targets: Targets, support: ModelSupport, once: bool = False) -> Iterator[None]:
     """With `once`, a layer that is more than a product gets all targets in one call."""
     layer = output_layer(model)
     losses: list[torch.Tensor] = []
 
-    def in_chunks(forward: Callable[..., Any], hidden: torch.Tensor) -> torch.Tensor:
+    def in_chunks(forward: Method, hidden: torch.Tensor) -> torch.Tensor:
         own = targets.to(hidden.device)
         if is_plain_linear(layer, forward):
             loss = linear_loss(layer, hidden[0], own, support)
@@ -64,7 +66,7 @@ def loss_in_chunks(model: Any, targets: Targets, support: ModelSupport, once: bo
         # It leaves in place of the logits, because ZeRO-3 and FSDP hang their backward hooks on a layer's result.
         return loss.reshape(1, 1, 1)
 
-    def without_labels(forward: Callable[..., Any], *args: Any, labels: torch.Tensor, **kwargs: Any) -> Any:
+    def without_labels(forward: Method, *args: Any, labels: torch.Tensor, **kwargs: Any) -> Any:
         output = forward(*args, **kwargs)
         (loss,) = losses
         losses.clear()
@@ -81,16 +83,16 @@ def loss_in_chunks(model: Any, targets: Targets, support: ModelSupport, once: bo
 
 
 @contextmanager
-def logits_of_answers(model: Any, targets: Targets) -> Iterator[None]:
+def logits_of_answers(model: nn.Module, targets: Targets) -> Iterator[None]:
     """The other positions get logits of 0, which the loss masks."""
     layer = output_layer(model)
     shapes: list[torch.Size] = []
 
-    def select(layer: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    def select(layer: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
         shapes.append(args[0].shape[:-1])
         return (_at_targets(args[0], targets),)
 
-    def spread(layer: Any, args: Any, logits: torch.Tensor) -> torch.Tensor:
+    def spread(layer: nn.Module, args: Any, logits: torch.Tensor) -> torch.Tensor:
         shape, places = shapes.pop(), targets.positions[: targets.count].to(logits.device)
         rows = logits.new_zeros(shape.numel(), logits.shape[-1])
         # `index_copy_` would keep its source for the backward pass.

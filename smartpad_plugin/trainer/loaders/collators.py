@@ -1,15 +1,16 @@
 """Puts smartpad's collators on a trainer, keeps them there, and tells them how much they may change."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
+
+from torch import nn
 
 from ...data.collation.collator import SmartPadCollator
 from ...data.collation.fields import IGNORE_INDEX, text_tokenizer
 from ...data.collation.formats import BatchFormat
 from ...data.randomness import same_random_state
 from ...errors import ConfigError
-from ...patching import patch_attr
+from ...patching import Method, patch_attr
 from ...planning.step_rules import choose_strategy
 from ...probe.features import probe_left_padding, probe_padding
 from ...probe.probe import Probe
@@ -40,24 +41,24 @@ class Collators:
         if attachment.facts.sharding.engine != "ringmaster":
             self._refresh()
 
-    def for_training(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def for_training(self, original: Method, *args: Any, **kwargs: Any) -> Any:
         self._attachment.confirm()
         self._refresh()
         self._probed = False  # Each `train()` makes a loader, and may have another model.
         return original(*args, **kwargs)
 
-    def for_evaluation(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def for_evaluation(self, original: Method, *args: Any, **kwargs: Any) -> Any:
         self._attachment.confirm()
         self._refresh()
         formatted = {name: self._formatted(ours, host, training=False) for name, (host, ours) in self._pairs.items()}
         with patch_attr(self._trainer, **formatted):
             return original(*args, **kwargs)
 
-    def before_training(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def before_training(self, original: Method, *args: Any, **kwargs: Any) -> Any:
         self._probe(training=True)
         return original(*args, **kwargs)
 
-    def before_evaluating(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def before_evaluating(self, original: Method, *args: Any, **kwargs: Any) -> Any:
         trainer = self._trainer
         # Without training, it is the evaluation loop that makes a sharded model runnable, and compares the plans.
         if trainer.args.world_size == 1 and not (trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled):
@@ -81,7 +82,7 @@ class Collators:
             for ours, host, for_training in self._in_loaders:
                 ours.batch_format = self._format(host, for_training)
 
-    def _choose_left_positions(self, probe: Probe, model: Any) -> None:
+    def _choose_left_positions(self, probe: Probe, model: nn.Module) -> None:
         """Most models count positions from 0 and need to be given them. Some count from elsewhere, by themselves."""
         if probe_left_padding(probe, model, BatchFormat("left", positions=True)):
             self._left_positions = False

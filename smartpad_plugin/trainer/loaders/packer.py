@@ -1,7 +1,7 @@
 """Packing on a live trainer: its loaders get packs."""
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from ...data.collation.collator import SmartPadCollator
@@ -12,7 +12,7 @@ from ...data.packing.datasets import BUFFER_SAMPLES, KEPT_WHOLE, PackedDataset, 
 from ...data.packing.padding import Padding
 from ...data.packing.pieces import Pieces, lay_out
 from ...errors import ConfigError
-from ...patching import patch_attr
+from ...patching import Method, patch_attr
 from ...planning.packing import Packing
 from ...planning.rounding import Rounding
 from ...private.of_trainers import dropping_unused_columns
@@ -37,7 +37,7 @@ class Packer:
         packed = self._packed(self._trainer.train_dataset, training=True)
         return len(packed) if is_indexed(packed) else None
 
-    def for_training(self, original: Callable[..., Any]) -> Any:
+    def for_training(self, original: Method) -> Any:
         trainer = self._trainer
         if trainer.train_dataset is None:
             return original()
@@ -46,7 +46,7 @@ class Packer:
         with patch_attr(trainer, train_dataset=packed, data_collator=self._collator(packed, training=True)):
             return original()
 
-    def for_evaluation(self, original: Callable[..., Any], eval_dataset: Any = None) -> Any:
+    def for_evaluation(self, original: Method, eval_dataset: Any = None) -> Any:
         trainer, named = self._trainer, isinstance(eval_dataset, str)
         data = trainer.eval_dataset[eval_dataset] if named else eval_dataset
         data = trainer.eval_dataset if data is None else data
@@ -112,7 +112,7 @@ class Packer:
             self._log.warning(f"{too_long:,} samples are longer than a pack of {capacity} tokens. {KEPT_WHOLE}")
 
 
-def at_least_one(count_labels: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def at_least_one(count_labels: Method, *args: Any, **kwargs: Any) -> Any:
     """A pack can hold nothing but a piece of a long prompt. Its loss is then 0, and not 0/0."""
     count = count_labels(*args, **kwargs)
     return count if count is None else count + (count == 0)

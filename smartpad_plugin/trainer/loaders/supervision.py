@@ -1,12 +1,14 @@
 """Warns when the first batches would teach the model nothing, or not to stop."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 
 from ...config.facts import RunFacts
 from ...data.collation.fields import IGNORE_INDEX, text_tokenizer
+from ...models.parts import pools
+from ...patching import Method
 from ...samples.fetch import fetch
 from ..attachment import Attachment
 
@@ -25,7 +27,7 @@ class Supervision:
         """A shard sees only part of each sample, and a reward model's labels are not trained on."""
         return not facts.sharding.in_effect and facts.stage != "rm"
 
-    def check_labels(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def check_labels(self, original: Method, *args: Any, **kwargs: Any) -> Any:
         batches, denominator = original(*args, **kwargs)
         if not self._done and batches:
             self._look_at([_supervised(batch) for batch in fetch(batches)[0]])
@@ -53,7 +55,7 @@ class Supervision:
 
     def _stop_ids(self) -> set[int]:
         model = self._attachment.trainer.model
-        if hasattr(model, "can_generate") and not model.can_generate():
+        if pools(model):
             return set()
         owners = text_tokenizer(self._attachment.tokenizer), getattr(model, "generation_config", None)
         given = [getattr(owner, "eos_token_id", None) for owner in owners]

@@ -1,18 +1,20 @@
 """Keeps one trainer's budget: times its steps on a GPU, and says how large the next passes may be."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
 from ...passes.build import Pass
+from ...patching import Method
+from ...protocols import Trainer
 from ...step.budget import Budget, Speed, after_step, can_grow
 from .planning import MemoryPlan
 
 
 class Budgeting:
-    def __init__(self, trainer: Any, memory: MemoryPlan, setting: int | str | None) -> None:
+    def __init__(self, trainer: Trainer, memory: MemoryPlan, setting: int | str | None) -> None:
         self._memory, self._device = memory, None if trainer.args.full_determinism else memory.device
         self._fixed = setting if isinstance(setting, int) else None
         self.granted = 0
@@ -60,7 +62,7 @@ class Budgeting:
         seconds = (self._device.now() - start) / sum(each.real_tokens for each in passes)
         self.budget = after_step(self.budget, len(passes), Speed(sum(sizes) / len(sizes), seconds, max(sizes)))
 
-    def make_room(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def make_room(self, original: Method, *args: Any, **kwargs: Any) -> Any:
         """Evaluation, generation and saving may need memory that torch has kept from large passes."""
         if self._memory.device and self._memory.has_grown:
             self._memory.device.release()

@@ -15,13 +15,14 @@ from torch.nn.parallel import DistributedDataParallel
 from ...device.memory import DeviceMemory
 from ...models.parts import models_of
 from ...private.of_torch import TorchDispatchMode, local_shard, tree_leaves
+from ...protocols import Trainer
 from ...step.memory import Recomputation
 
 # A step's inputs are held as batches, as samples, and as passes with their positions and targets.
 _COPIES_OF_INPUTS = 4
 
 
-def held_by(trainer: Any, batches: Sequence[Any]) -> int:
+def held_by(trainer: Trainer, batches: Sequence[Any]) -> int:
     """The bytes that a trainer holds between passes, for a device that does not tell."""
     models, kind = models_of(trainer, trainer.model), trainer.args.device.type
     weights = [each for model in models for each in model.parameters()]

@@ -14,10 +14,11 @@ from ...device.ranks import all_reduce_max
 from ...models.calls import Calls
 from ...models.checkpoints import Layers
 from ...models.loads import load_of_batch, load_of_calls, load_of_pass
-from ...models.parts import text_config, unwrap_model
+from ...models.parts import find_model, text_config
 from ...models.runner import ModelSetup
 from ...passes.build import AnyPass, Pass
 from ...planning.strategy import Strategy
+from ...protocols import Trainer
 from ...run import Run
 from ...step.budget import FILLS_A_GPU
 from ...step.memory import MOST_READINGS, Bytes, Load, MemoryModel, Reading, most_kept, peaks_by_kept
@@ -35,7 +36,7 @@ STEPS_BETWEEN_READINGS = 50
 class _Attached(Protocol):
     """The last two change while a run goes on."""
 
-    trainer: Any
+    trainer: Trainer
     run: Run
     facts: RunFacts
     allowed: Strategy
@@ -245,8 +246,8 @@ class MemoryPlan:
     def _planned(self, each: Pass | None, inputs: Any, calls: Calls | None, usage: Usage) -> Iterator[Timeline | None]:
         """Yields a timeline if the pass is measured."""
         model, room, first = self._model, self._room, self._is_first or not self._training
-        own = unwrap_model(self._trainer.model)
-        load = self._with_calls(each.load if each else load_of_batch(inputs, own and text_config(own)))
+        own = find_model(self._trainer.model)
+        load = self._with_calls(each.load if each else load_of_batch(inputs, text_config(own) if own else None))
         given = calls and calls.micro_batch
         if calls:
             load = {**load, **load_of_calls(given), **({} if calls.will_flatten(given) else {"rows as given": 1})}

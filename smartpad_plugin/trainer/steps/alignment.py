@@ -10,12 +10,14 @@ from math import lcm
 from typing import Any
 
 import torch
+from torch import nn
 
 from ...data.collation.align import align_batch
 from ...data.collation.formats import per_token, plain_mask
-from ...models.parts import unwrap_model
+from ...models.parts import find_model, unwrap_model
 from ...passes.build import AnyPass, HostPass, Pass
 from ...planning.rounding import Rounding
+from ...protocols import Trainer
 from ..attachment import Attachment
 
 _MODELS = ("model_wrapped", "model", "ref_model", "reward_model")
@@ -23,11 +25,11 @@ _MODELS = ("model_wrapped", "model", "ref_model", "reward_model")
 
 def round_completions(attachment: Attachment) -> None:
     """TRL's trainers that generate join a prompt to a completion, and round each of them by an attribute."""
-    trainer, rounding = attachment.trainer, attachment.plan.rounding
+    options, rounding = vars(attachment.trainer), attachment.plan.rounding
     rounding = rounding.without_soft_rules() if attachment.sees_padding else rounding
-    if "pad_to_multiple_of" in vars(trainer) and not rounding.learned_positions:
-        own = attachment.sees_padding and rounding.hard_multiple and trainer.pad_to_multiple_of
-        trainer.pad_to_multiple_of = lcm(own or 1, rounding.multiple)
+    if "pad_to_multiple_of" in options and not rounding.learned_positions:
+        own = attachment.sees_padding and rounding.hard_multiple and options["pad_to_multiple_of"]
+        options["pad_to_multiple_of"] = lcm(own or 1, rounding.multiple)
 
 
 @contextmanager
@@ -65,11 +67,11 @@ def as_the_host(attachment: Attachment, batch: Any) -> HostPass:
     return HostPass(cut)
 
 
-def _hooked_modules(trainer: Any, compiled: bool) -> dict[Any, bool]:
+def _hooked_modules(trainer: Trainer, compiled: bool) -> dict[Any, bool]:
     """Each model, and also its backbone, which fused losses call directly. A compiler would trace a hook there."""
     modules = {}
     for model in (getattr(trainer, name, None) for name in _MODELS):
-        if isinstance(model, torch.nn.Module) and (own := unwrap_model(model)) and not own.config.is_encoder_decoder:
+        if isinstance(model, nn.Module) and (own := find_model(model)) and not own.config.is_encoder_decoder:
             if not compiled:
                 modules[own.base_model] = True
             if not (compiled and model is trainer.model and model is not getattr(trainer, "model_wrapped", model)):
@@ -84,7 +86,7 @@ class AlignmentHook:
     _inner: bool
     _padded: tuple[int, int, int] | None = None
 
-    def pad(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def pad(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self._padded = None
         ids: Any = args[0] if args else kwargs.get("input_ids")
         if len(args) > 1 or not torch.is_tensor(ids) or ids.ndim != 2 or _uses_cache(module, kwargs):
@@ -101,11 +103,11 @@ class AlignmentHook:
         self._padded = rows, length, padded
         return (), {**kwargs, **batch}
 
-    def trim(self, module: Any, args: Any, output: Any) -> Any:
+    def trim(self, module: nn.Module, args: Any, output: Any) -> Any:
         return None if self._padded is None else _trim("", output, *self._padded)
 
 
-def _uses_cache(module: Any, kwargs: dict[str, Any]) -> bool:
+def _uses_cache(module: nn.Module, kwargs: dict[str, Any]) -> bool:
     """Generation keeps keys and values by position, and never runs a backward pass."""
     wanted = kwargs.get("use_cache")
     if wanted is None:

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 from accelerate.utils.memory import clear_device_cache
+from torch import nn
 
 from ...data.collation.fields import IGNORE_INDEX
 from ...data.packing.datasets import gives_packs
@@ -22,7 +23,7 @@ from ...inspection.loss import step_methods
 from ...models.runner import run_pass
 from ...origins import methods_of, overrides
 from ...passes.build import AnyPass, Pass
-from ...patching import patch_attr
+from ...patching import Method, patch_attr
 from ...private.of_trainers import COUNT_LABELS
 from ...samples.samples import Samples
 from ...step.plan import Limits
@@ -57,7 +58,7 @@ class Evaluation:
         self._attachment, self._trainer, self._prober = attachment, attachment.trainer, prober
         self._loop = _Loop(known=False)
 
-    def loop(self, original: Callable[..., Any], dataloader: Any, *args: Any, **kwargs: Any) -> Any:
+    def loop(self, original: Method, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
         if gives_packs(dataloader):
             return self._over_packs(original, dataloader, *args, **kwargs)
         # A loop of the user's may stop early, or weigh the batches, so each has to report a loss of its own.
@@ -70,7 +71,7 @@ class Evaluation:
                 self._trainer.callback_handler.eval_dataloader = dataloader
 
     def step(
-        self, original: Callable[..., Any], model: Any, inputs: Any, prediction_loss_only: bool, *args: Any, **kw: Any
+        self, original: Method, model: nn.Module, inputs: Any, prediction_loss_only: bool, *args: Any, **kw: Any
     ) -> Any:
         def evaluate(step_pass: AnyPass) -> Any:
             with aligning(self._attachment, step_pass):
@@ -102,7 +103,7 @@ class Evaluation:
         unrecognised, unmerged = all_reduce_max(self._trainer.args.device, found)
         self._loop.known, self._loop.windows = not unrecognised, None if unmerged else self._loop.windows
 
-    def _over_packs(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _over_packs(self, original: Method, *args: Any, **kwargs: Any) -> Any:
         """A batch that holds only pieces of prompts has no loss, and must not count as one of 0."""
         sums: list[torch.Tensor] = []
         # Each rank's loss is then a mean over its own labels, whichever way the trainer divides.
@@ -166,7 +167,7 @@ class Evaluation:
         with wrap_loss(self._trainer, count=count if isinstance(only, Pass) else None):
             return evaluate(only)
 
-    def _builder(self, model: Any, batch: Any, loss_only: bool) -> Builder:
+    def _builder(self, model: nn.Module, batch: Any, loss_only: bool) -> Builder:
         attachment, packing = self._attachment, self._attachment.plan.packing
         if packing and packing.isolated and gives_packs(self._trainer.callback_handler.eval_dataloader):
             return self._prober.builder(model, [batch], training=False, own_packs=True)

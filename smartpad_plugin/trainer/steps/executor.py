@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from accelerate.utils.memory import clear_device_cache
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
 from ...device.memory import is_out_of_memory
 from ...device.ranks import all_reduce_max
@@ -170,6 +171,7 @@ class Executor:
         if not (self._is_independent and self._has_peers):
             yield None
             return
+        assert isinstance(self.model, DistributedDataParallel)
         sync = LateSync(self.model)
         with bridge.gathering_afterwards(self.attachment.trainer), sync.deferring():
             yield sync

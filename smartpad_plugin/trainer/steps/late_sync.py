@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, cast
 
 import torch
+from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from ...patching import patch_attr, shadow_attr
@@ -14,7 +15,7 @@ from ...private.of_torch import replacing_ddp_forward
 WORTH_OVERLAPPING = 1 << 28
 
 
-def without_collectives(model: Any) -> AbstractContextManager[None]:
+def without_collectives(model: nn.Module) -> AbstractContextManager[None]:
     """For a `training_step` under `no_sync` that other ranks may not make.
 
     DDP sends its buffers and rebuilds its buckets in whichever forward call comes next. The other ranks would meet
@@ -25,7 +26,7 @@ def without_collectives(model: Any) -> AbstractContextManager[None]:
 
 
 class LateSync:
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: DistributedDataParallel) -> None:
         self._model, self._syncs = model, model.require_backward_grad_sync
         self._weights = [each for each in model.parameters() if each.requires_grad]
         self.has_begun = False

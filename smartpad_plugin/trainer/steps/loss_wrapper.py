@@ -1,12 +1,13 @@
 """The one wrapper around a trainer's `compute_loss`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any
 
-from transformers import Trainer
+from torch import nn
 
-from ...patching import wrap_method
+from ...patching import Method, wrap_method
+from ...protocols import Trainer
 from ..bridge import AroundLoss, LossCall
 
 
@@ -18,7 +19,7 @@ def wrap_loss(
     `count` takes the place of any count of labels that the loss is divided by.
     """
 
-    def compute(original: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+    def compute(original: Method, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         if count is not None and kwargs.get("num_items_in_batch") is not None:
             kwargs["num_items_in_batch"] = count
         with ExitStack() as stack:

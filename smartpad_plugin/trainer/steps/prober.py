@@ -6,6 +6,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from torch import nn
+
 from ...device.ranks import all_reduce_max, from_every_rank
 from ...hooktypes import ModelSupport
 from ...models.attention.ulysses import start_deepspeed
@@ -18,7 +20,7 @@ from ...planning.packing import attend_to_each_other
 from ...planning.reach import scales_with_rows, sliding_window, unprobed
 from ...planning.strategy import BATCHING, FLATTENING, OWN_PASSES, Strategy
 from ...probe.features import probe_calls, probe_passes, rehearse
-from ...probe.probe import Probe
+from ...probe.probe import Check, Probe
 from ...samples.fetch import fetch
 from ...samples.media import Blanks
 from ...samples.media_reader import MultimodalReader
@@ -55,7 +57,7 @@ class Prober:
         self._for_calls: dict[Hashable, Builder] = {}
         self._apart: dict[Hashable, dict[Form, bool | str]] = {}
 
-    def builder(self, model: Any, batches: Sequence[Any], training: bool, own_packs: bool = False) -> Builder:
+    def builder(self, model: nn.Module, batches: Sequence[Any], training: bool, own_packs: bool = False) -> Builder:
         """Collective until it has met an image, and for a host's packs."""
         attachment = self._attachment
         if self._state is not self._trainer.state:
@@ -78,7 +80,7 @@ class Prober:
             self._announce(builder.strategy)
         return builder
 
-    def _probe(self, key: Hashable, probe: Probe, model: Any, batches: Sequence[Any], own_packs: bool) -> Builder:
+    def _probe(self, key: Hashable, probe: Probe, model: nn.Module, batches: Sequence[Any], own_packs: bool) -> Builder:
         """The result is kept under `key`, unless it is only for these batches."""
         strategy = replace(self._attachment.allowed.checked(), isolates=own_packs)
         if not strategy.makes_passes:
@@ -123,7 +125,7 @@ class Prober:
     def _pass_builder(
         self,
         probe: Probe,
-        model: Any,
+        model: nn.Module,
         reader: Reader,
         packs: PackReader | None,
         sided: bool,
@@ -144,7 +146,7 @@ class Prober:
         group = self._group if strategy.uses("shard") else None
         return PassBuilder(self._attachment, strategy, layout, setup, reader, packs, group)
 
-    def _probe_ulysses(self, probe: Probe, strategy: Strategy, check: Any) -> Strategy:
+    def _probe_ulysses(self, probe: Probe, strategy: Strategy, check: Check) -> Strategy:
         if strategy.uses("shard"):
             strategy = strategy.without(probe.agreed(start_deepspeed, in_step=True), "shard").checked()
         if strategy.uses("shard"):
@@ -152,7 +154,7 @@ class Prober:
             strategy = strategy.without(probe.agreed(check, strategy, in_step=True), "shard").checked()
         return strategy
 
-    def _probe_calls(self, probe: Probe, strategy: Strategy, model: Any) -> Builder:
+    def _probe_calls(self, probe: Probe, strategy: Strategy, model: nn.Module) -> Builder:
         """Its result is kept by itself, since each batch that cannot be read as samples comes here."""
         strategy = strategy.without(_BY_PLUGIN if probe.support_of(model).boundaries else None, "call")
         if not strategy.uses("call"):
@@ -175,7 +177,7 @@ class Prober:
             self._for_calls[key] = WithinCalls(self._attachment, strategy, calls)
         return self._for_calls[key]
 
-    def _probe_media(self, builder: PassBuilder, model: Any, batches: Sequence[Any], trains: bool) -> PassBuilder:
+    def _probe_media(self, builder: PassBuilder, model: nn.Module, batches: Sequence[Any], trains: bool) -> PassBuilder:
         """The probe's samples have no images, so the first real ones are tried. Until then only text is taken."""
         reader = builder.reader
         assert isinstance(reader, MultimodalReader)
@@ -190,7 +192,12 @@ class Prober:
         return builder
 
     def _probe_packs(
-        self, builder: PassBuilder, apart: dict[Form, bool | str], model: Any, batches: Sequence[Any], training: bool
+        self,
+        builder: PassBuilder,
+        apart: dict[Form, bool | str],
+        model: nn.Module,
+        batches: Sequence[Any],
+        training: bool,
     ) -> Builder:
         """Each form of a host's packs is tried when any rank first draws one, and is added to `apart`."""
         attachment = self._attachment
@@ -227,7 +234,7 @@ def _reader(rows: int, support: ModelSupport, sharded: bool) -> Reader:
     return MultimodalReader(take, media, support.positions, support.both_ways, sharded) if media else take
 
 
-def _pack_reader(probe: Probe, model: Any, own: bool) -> PackReader:
+def _pack_reader(probe: Probe, model: nn.Module, own: bool) -> PackReader:
     if own:
         return PackReader(probe.pad_id)
     config = text_config(model).to_dict()

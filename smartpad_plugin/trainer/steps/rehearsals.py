@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import nn
 
 from ...device.ranks import from_every_rank
 from ...models.parts import text_config, unwrap_model
@@ -28,7 +29,7 @@ from .pass_builder import PassBuilder
 
 @contextmanager
 def rehearsing(
-    probe: Probe, model: Any, real: Samples, sided: bool, builder_of: Callable[[Strategy], PassBuilder]
+    probe: Probe, model: nn.Module, real: Samples, sided: bool, builder_of: Callable[[Strategy], PassBuilder]
 ) -> Iterator[Callable[..., str | None]]:
     """Yields what tells why the passes of a strategy would not train as the host's micro-batch does."""
     rounding = probe.small_rounding
@@ -59,14 +60,14 @@ def rehearsing(
         yield partial(check, _rehearsal(probe, runnable, by_side(batch) if sided else batch, ids))
 
 
-def rehearse_batch(probe: Probe, model: Any, builder: PassBuilder, batch: Any) -> str | None:
+def rehearse_batch(probe: Probe, model: nn.Module, builder: PassBuilder, batch: Any) -> str | None:
     """Why one of the host's own micro-batches would train otherwise as a pass, or None. Collective."""
     with probe.running(model) as runnable:
         ids = batch["input_ids"][batch["attention_mask"] != 0]
         return probe.agreed(_check_batch, probe, runnable, builder, batch, ids)
 
 
-def reading_of(probe: Probe, model: Any, builder: PassBuilder, form: Form) -> bool | str:
+def reading_of(probe: Probe, model: nn.Module, builder: PassBuilder, form: Form) -> bool | str:
     """Whether the stock run keeps the samples of such a pack apart, or why passes could do neither. Collective."""
     rounding, device = probe.small_rounding, probe.trainer.args.device
     layout = replace(builder.layout, rounding=rounding, shares=False)
@@ -94,12 +95,12 @@ def reading_of(probe: Probe, model: Any, builder: PassBuilder, form: Form) -> bo
         return probe.agreed(check) or apart
 
 
-def _check_batch(probe: Probe, model: Any, builder: PassBuilder, batch: Any, ids: torch.Tensor) -> str | None:
+def _check_batch(probe: Probe, model: nn.Module, builder: PassBuilder, batch: Any, ids: torch.Tensor) -> str | None:
     only = builder.in_place(batch, probe.count, insist=True)
     return _rehearsal(probe, model, batch, ids).check([only], builder.setup)
 
 
-def _rehearsal(probe: Probe, model: Any, batch: Any, ids: torch.Tensor) -> Rehearsal:
+def _rehearsal(probe: Probe, model: nn.Module, batch: Any, ids: torch.Tensor) -> Rehearsal:
     loss_of = partial(bridge.loss_of, probe.trainer, model, count=probe.count)
     pairs, precise = probe.info.loss.unit == "pair", probe.is_precise(model)
     return Rehearsal(model, loss_of, batch, ids, precise, pairs, probe.compares_gradients)

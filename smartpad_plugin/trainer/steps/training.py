@@ -5,15 +5,16 @@ counts and resuming stay as they are. It then calls `training_step` for each: ev
 and the last plans and runs all passes of the step.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import TrainerCallback
 
+from ...patching import Method
 from .. import bridge
 from ..attachment import Attachment
 from .executor import Executor
@@ -39,14 +40,14 @@ class Steps(TrainerCallback):
         self._attachment, self._trainer = attachment, attachment.trainer
         self._prober, self._step, self._has_stepped = prober, _Step([]), False
 
-    def draw(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def draw(self, original: Method, *args: Any, **kwargs: Any) -> Any:
         batches, count = original(*args, **kwargs)
         if batches and not self._step.batches:  # The first probe then comes before the step's callbacks.
             self._builder(self._trainer.model_wrapped, batches)
         self._step = _Step(list(batches)) if bridge.is_called_by_the_loop() else self._step
         return batches, count
 
-    def train(self, original: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Tensor:
+    def train(self, original: Method, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> Tensor:
         attachment, step, packing = self._attachment, self._step, self._attachment.plan.packing
         as_given = attachment.facts.keeps_layout or bool(packing and packing.training)
         with attachment.counter.counting_stock(attachment.facts, as_given, inputs):
@@ -82,7 +83,7 @@ class Steps(TrainerCallback):
         # If an extra batch ends the step, what was put off runs before it.
         return step.batches if is_drawn else [*step.batches[: step.turn], inputs]
 
-    def _begin_turn(self, model: Any) -> Builder:
+    def _begin_turn(self, model: nn.Module) -> Builder:
         """For the micro-batch that the loop has drawn next."""
         attachment, step, is_first = self._attachment, self._step, self._step.turn == 0
         if step.builder is None or (isinstance(step.builder, PassBuilder) and not step.defers):
@@ -97,7 +98,7 @@ class Steps(TrainerCallback):
         step.turn += 1
         return step.builder
 
-    def _begin_extra_batch(self, model: Any, inputs: Any) -> Builder:
+    def _begin_extra_batch(self, model: nn.Module, inputs: Any) -> Builder:
         """For one that the loop has not drawn, such as a callback's own. It runs as it is, unless it is a pack."""
         if self._trainer.accelerator.sync_gradients:  # DeepSpeed steps within this call.
             self.on_pre_optimizer_step()
@@ -114,5 +115,5 @@ class Steps(TrainerCallback):
         if isinstance(self._step.builder, WithinCalls):
             self._step.builder.watch.wait_and_check()
 
-    def _builder(self, model: Any, batches: Sequence[Any]) -> Builder:
+    def _builder(self, model: nn.Module, batches: Sequence[Any]) -> Builder:
         return self._prober.builder(model, batches, training=True, own_packs=self._attachment.isolates_packs)

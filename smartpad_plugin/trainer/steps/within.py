@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch import nn
 
 from ...device.ranks import all_reduce_max
 from ...inspection.info import offloads
@@ -16,7 +17,7 @@ from ...models.parts import unwrap_model
 from ...origins import is_unrecognised, overrides
 from ...passes.build import targets_of
 from ...passes.within_call import LEAST_SAVING, labels_follow_padding
-from ...patching import wrap_method
+from ...patching import Method, wrap_method
 from ...planning.step_rules import UNVOUCHED
 from ...planning.strategy import Feature, Strategy
 from ...private.of_trainers import SCORE_ROWS
@@ -58,7 +59,7 @@ class WithinCalls(HostBatches):
             returns_outputs = call.kwargs.get("return_outputs") or (call.args and call.args[0] is True)
             return nullcontext() if returns_outputs else self._active(fetched)
 
-        def score(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        def score(original: Method, *args: Any, **kwargs: Any) -> Any:
             with nullcontext() if self.calls.is_active else self._active(None):
                 return original(*args, **kwargs)
 
@@ -94,7 +95,7 @@ class WithinCalls(HostBatches):
         targets = targets_of(labels, self.calls.layout.rounding.kernel_multiple).to(self._trainer.args.device)
         return fused_on_labelled(unwrap_model(self._trainer.model), targets)
 
-    def _check(self, model: Any, loss_of: Callable[[Any], torch.Tensor], inputs: Any) -> None:
+    def _check(self, model: nn.Module, loss_of: Callable[[Any], torch.Tensor], inputs: Any) -> None:
         """Collective."""
         calls, device, probe = self.calls, self._trainer.args.device, self.attachment.probe(training=True)
         wanted, odd = all_reduce_max(
