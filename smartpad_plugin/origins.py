@@ -62,14 +62,14 @@ def methods_of(cls: type, entry: str) -> tuple[str, ...]:
     found = [entry]
     for name in found:
         versions = [inspect.unwrap(vars(base)[name]) for base in cls.__mro__ if name in vars(base)]
-        called = (each for version in versions for each in _read_from_self(getattr(version, "__code__", None)))
-        found += sorted(each for each in set(called) - set(found) if inspect.isfunction(getattr(cls, each, None)))
+        called = (method for version in versions for method in _read_from_self(getattr(version, "__code__", None)))
+        found += sorted(method for method in set(called) - set(found) if inspect.isfunction(getattr(cls, method, None)))
     return tuple(found)
 
 
 def overrides(owner: Any, name: str) -> bool:
     """Whether unrecognised code has a part in this method, on the instance or in any of its classes."""
-    return any(is_unrecognised(vars(each).get(name)) for each in (owner, *type(owner).__mro__))
+    return any(is_unrecognised(vars(holder).get(name)) for holder in (owner, *type(owner).__mro__))
 
 
 def _read_from_self(code: Any) -> Iterator[str]:

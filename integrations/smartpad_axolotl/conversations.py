@@ -20,8 +20,10 @@ def collated(cfg: Any, data: Any, tokenizer: Any) -> Tokenised:
     collator, rows, contents = _collator(cfg, tokenizer), [], []
     for sample in islice(data, _MOST_COLLATED):
         batch = collator([sample])
-        pixels = [each.float().numpy() for name, each in batch.items() if name.startswith(("pixel", "input_features"))]
-        contents.append(tuple(sha256(each.tobytes()).digest() for each in pixels))
+        pixels = [
+            values.float().numpy() for name, values in batch.items() if name.startswith(("pixel", "input_features"))
+        ]
+        contents.append(tuple(sha256(image.tobytes()).digest() for image in pixels))
         rows.append({name: np.asarray(batch[name][0]) for name in ("input_ids", "labels")})
     ids, labels = row_ids(rows, len(rows)), label_counts(rows, len(rows))
     media = MediaInfo(load_model_config(cfg), contents)

@@ -81,11 +81,11 @@ class Axolotl:
         if not batches:
             raise ConfigError("the data does not fill one micro-batch of the host's packs. Lower `sequence_len`.")
         filled = [[int(lengths[row].sum()) for row in batch] for batch in batches]
-        tokens, counts, widths = (np.array(list(map(each, filled))) for each in (sum, len, max))
+        tokens, counts, widths = (np.array(list(map(measure, filled))) for measure in (sum, len, max))
         if isolation_hint(keys):
             return Packed(tokens, counts, widths, counts, Tokenised(np.concatenate(filled)[:, None]))
-        held, ids = [each for batch in batches for row in batch for each in row], list(samples.ids)
-        taken = Tokenised(samples.lengths[held], ids=(ids[each] for each in held if ids))
+        held, ids = [sample for batch in batches for row in batch for sample in row], list(samples.ids)
+        taken = Tokenised(samples.lengths[held], ids=(ids[sample] for sample in held if ids))
         return Packed(tokens, counts, widths, np.array([sum(map(len, batch)) for batch in batches]), taken)
 
     def trial_config(self, config: Mapping[str, Any], steps: int, folder: Path) -> dict[str, Any]:

@@ -55,14 +55,14 @@ class LlamaFactory:
         rows = [_pack_of(row, tokenizer.pad_token_id, apart) for row in islice(data, MOST_STREAMED)]
         if not rows:
             raise ConfigError("the data does not fill one of the host's packs. Lower `cutoff_len`.")
-        rows = [rows[each] for each in shuffled(len(rows), samples.seed)]
+        rows = [rows[index] for index in shuffled(len(rows), samples.seed)]
         starts = np.arange(0, len(rows), keys.count("per_device_train_batch_size") or DEFAULT_MICRO_BATCH)
         ids, widths = (
-            [each for own, _ in rows for each in own],
+            [sample for own, _ in rows for sample in own],
             np.maximum.reduceat([width for _, width in rows], starts),
         )
         tokens, sizes = np.add.reduceat([(sum(map(len, own)), len(own)) for own, _ in rows], starts).T
-        taken = Tokenised(np.array([[len(each)] for each in ids]), ids=ids)
+        taken = Tokenised(np.array([[len(sample)] for sample in ids]), ids=ids)
         return Packed(tokens, np.diff(starts, append=len(rows)), widths, sizes, taken)
 
     def trial_config(self, config: Mapping[str, Any], steps: int, folder: Path) -> dict[str, Any]:
@@ -120,7 +120,7 @@ def _media_info(loaded: _Loaded, samples: int) -> MediaInfo:
 
     collator = MultiModalDataCollatorForSeq2Seq(loaded.tokenizer, template=loaded.template, processor=loaded.processor)
     of_samples = map(media, islice(loaded.data, samples))
-    contents = [sha256(pickle.dumps(each)).digest() if each else b"" for each in of_samples]
+    contents = [sha256(pickle.dumps(given)).digest() if given else b"" for given in of_samples]
     first = next(filter(None, map(media, islice(loaded.data, samples))), {})
     return MediaInfo(load_config(loaded.model_args), contents, (blank({}), blank(first)))
 

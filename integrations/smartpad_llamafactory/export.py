@@ -18,7 +18,7 @@ _wanted: dict[int, str] = {}
 
 
 def after_parsing(config: dict[str, Any], parsed: Sequence[Any], missing_internal: Callable[[], str | None]) -> None:
-    model_args = next((each for each in parsed if getattr(each, "export_dir", None)), None)
+    model_args = next((arguments for arguments in parsed if getattr(arguments, "export_dir", None)), None)
     if model_args is None or not (settings := read_settings(config)).enabled:
         return
     if internal := missing_internal():

@@ -42,7 +42,7 @@ def after_parsing(
     config: dict[str, Any], host_keys: set[str], parsed: Sequence[Any], missing_internal: Callable[[str], str | None]
 ) -> None:
     """`missing_internal` names what the host lacks for a stage, if anything."""
-    training_args = next((each for each in parsed if hasattr(each, "per_device_train_batch_size")), None)
+    training_args = next((arguments for arguments in parsed if hasattr(arguments, "per_device_train_batch_size")), None)
     if training_args is None:
         return
 
@@ -60,7 +60,7 @@ def after_parsing(
     _runs[id(training_args)] = run
     finalize(training_args, _runs.pop, id(training_args), None)
     if run.settings.packing:
-        _take_over_packing(run, next(each for each in parsed if hasattr(each, "cutoff_len")))
+        _take_over_packing(run, next(arguments for arguments in parsed if hasattr(arguments, "cutoff_len")))
 
 
 def _take_over_packing(run: Run, data_args: Any) -> None:

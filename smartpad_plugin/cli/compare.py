@@ -85,7 +85,7 @@ def compare(
 def _check_writable(folder: Path, output_dir: str | None) -> None:
     try:
         whole, kept = folder.resolve(), expand_home(output_dir).resolve() if output_dir else None
-        existing = next(each for each in (whole, *whole.parents) if each.exists())
+        existing = next(path for path in (whole, *whole.parents) if path.exists())
     except (OSError, RuntimeError, ValueError) as error:
         raise ConfigError(f"--out or the run's `output_dir` is no usable path: {error}. Change it.") from None
     if kept and whole.is_relative_to(kept):

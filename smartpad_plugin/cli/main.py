@@ -19,7 +19,7 @@ CRASHED, INTERRUPTED = 3, 130
 
 class _Commands(click.Group):
     def main(self, *args: Any, **kwargs: Any) -> Any:
-        output, errors = (each and Unbreakable(each) for each in (sys.stdout, sys.stderr))
+        output, errors = (stream and Unbreakable(stream) for stream in (sys.stdout, sys.stderr))
         with redirect_stdout(output), redirect_stderr(errors):
             return super().main(*args, **kwargs)
 

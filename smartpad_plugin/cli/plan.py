@@ -75,15 +75,15 @@ def plan(
         if not as_json:
             print_line(results[-1])
     click.echo(json.dumps(results, indent=2)) if as_json else print_tally(results)
-    if any("error" in each for each in results):
+    if any("error" in outcome for outcome in results):
         raise SystemExit(BAD_INPUT)
 
 
 def _files(paths: Sequence[Path]) -> list[Path]:
-    within = [[each for each in sorted(path.rglob("*")) if each.suffix.lower() in SUFFIXES] for path in paths]
+    within = [[file for file in sorted(path.rglob("*")) if file.suffix.lower() in SUFFIXES] for path in paths]
     if empty := next((path for path, found in zip(paths, within, strict=True) if path.is_dir() and not found), None):
         raise ConfigError(f"{empty} holds no YAML file. Pass a config, or a folder of them.")
-    return [each for path, found in zip(paths, within, strict=True) for each in found or [path]]
+    return [file for path, found in zip(paths, within, strict=True) for file in found or [path]]
 
 
 def planned(

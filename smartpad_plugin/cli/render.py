@@ -64,12 +64,12 @@ def print_line(result: Result) -> None:
 
 
 def print_tally(results: Sequence[Result]) -> None:
-    training = [each for each in results if each.get("stage")]
-    counts = Counter(gain for each in training for gain in each["gains"])
+    training = [result for result in results if result.get("stage")]
+    counts = Counter(gain for result in training for gain in result["gains"])
     parts = ", ".join(f"{count} by {_GAINS[gain]}" for gain, count in counts.most_common())
-    gaining = sum(bool(each["gains"]) for each in training)
+    gaining = sum(bool(result["gains"]) for result in training)
     tally = f"{gaining} of the {len(training)} runs that smartpad supports gain"
-    unread = sum(bool(each["gains"]) and not each["model_is_known"] for each in training)
+    unread = sum(bool(result["gains"]) and not result["model_is_known"] for result in training)
     detail = f": {parts}" * bool(parts) + f". That is unsure for {unread}, whose model's config is unread" * bool(
         unread
     )
@@ -88,16 +88,16 @@ def _print_list(console: Console, title: str, lines: Sequence[str], style: str) 
 def _print_layouts(console: Console, data: Result) -> None:
     rows = [
         [
-            _NAMES.get(each["layout"], each["layout"]) + (" *" if each["layout"] == data["expected"] else ""),
-            f"{each['passes_per_step']:,.1f}",
-            f"{each['positions_per_step']:,.0f}",
-            f"{each['padding_share']:.1%}",
-            f"{each['shared_token_share']:.0%}",
-            f"{each['logits_per_step']:,.0f}",
-            f"{each['estimated_speedup']:.2f}×",
-            "yes" if each["same_loss_curve"] else "no",
+            _NAMES.get(layout["layout"], layout["layout"]) + (" *" if layout["layout"] == data["expected"] else ""),
+            f"{layout['passes_per_step']:,.1f}",
+            f"{layout['positions_per_step']:,.0f}",
+            f"{layout['padding_share']:.1%}",
+            f"{layout['shared_token_share']:.0%}",
+            f"{layout['logits_per_step']:,.0f}",
+            f"{layout['estimated_speedup']:.2f}×",
+            "yes" if layout["same_loss_curve"] else "no",
         ]
-        for each in data["layouts"]
+        for layout in data["layouts"]
     ]
     console.print("", columns(_HEADER, rows))
     notes = [
@@ -121,12 +121,12 @@ def _print_lengths(console: Console, data: Result) -> None:
     samples, tokens = data["samples"], data["real_tokens"]
     labelled = data["labelled_tokens"] / tokens
     console.print(f"\n[bold]lengths[/] of {samples:,} samples, with {tokens:,} tokens, {labelled:.0%} labelled")
-    most = max(each["samples"] for each in data["histogram"])
+    most = max(bucket["samples"] for bucket in data["histogram"])
     bars = Table.grid(Column(justify="right", no_wrap=True), Column(justify="right", no_wrap=True), padding=(0, 1))
     block = "█" if console.encoding.startswith("utf") else "#"
-    for each in data["histogram"]:
-        bar = Text(block * -(-_BAR * each["samples"] // most), style="cyan")
-        bars.add_row(f"{each['from']:,}-{each['to']:,}", f"{each['samples']:,}", bar)
+    for bucket in data["histogram"]:
+        bar = Text(block * -(-_BAR * bucket["samples"] // most), style="cyan")
+        bars.add_row(f"{bucket['from']:,}-{bucket['to']:,}", f"{bucket['samples']:,}", bar)
     console.print(bars)
 
 

@@ -18,11 +18,13 @@ from ..trial.driver import Driver, driver_for, shuffled
 
 
 def tokenise(driver: Driver, folder: Path, config: dict[str, Any], limit: int, packs: bool) -> dict[str, Any]:
-    cut, whole = (driver.tokenise(driver.without_packing(config), each, folder) for each in (limit, UNCUT))
+    cut, whole = (
+        driver.tokenise(driver.without_packing(config), length_limit, folder) for length_limit in (limit, UNCUT)
+    )
     save_data(folder, cut, shuffled(len(cut.lengths), cut.seed), whole)
     if packs and (pack := getattr(driver, "packed", None)):
         save_packs(folder, pack(config, with_saved_ids(folder, cut), folder))
-    before, after = (int(each.lengths.sum()) + each.held_out_tokens for each in (whole, cut))
+    before, after = (int(samples.lengths.sum()) + samples.held_out_tokens for samples in (whole, cut))
     return {"cut_tokens": max(before - after, 0)}
 
 

@@ -28,7 +28,7 @@ def compare_runs(
     losses = zip(*([step["loss"] for step in run["steps"]] for run in runs), strict=False)
     differing = differing_keys(*sides)
     other_samples = _other_samples(runs, differing)
-    fixes = " ".join(each for each in runs[1]["mends"] if each not in runs[0]["mends"])
+    fixes = " ".join(fix for fix in runs[1]["mends"] if fix not in runs[0]["mends"])
     excuse = other_samples
     if fixes:
         excuse = Excuse(f"smartpad fixes a wrong result of the host's: {fixes}")
@@ -62,7 +62,7 @@ def _train(side: Side, host: str, steps: int, world_size: int | None, progress: 
 
 def _summed_up(side: Side, run: dict[str, Any]) -> dict[str, Any]:
     steps = run["steps"]
-    total = Counts(**{each.name: sum(step[each.name] for step in steps) for each in fields(Counts)})
+    total = Counts(**{field.name: sum(step[field.name] for step in steps) for field in fields(Counts)})
     return {
         "name": side.name,
         "config": str(side.path),

@@ -44,9 +44,11 @@ def judge(runs: Sequence[Run], by_token: bool, excuse: Excuse | None) -> Verdict
     precision = max((run["precision"] for run in runs), key=ROUNDING.__getitem__)
     first, second = (run["steps"] for run in runs)
     found = list(_differences(first, second, precision, by_token))
-    for each in found:
-        if not (excuse and each.excusable and each.step >= excuse.step):
-            return Verdict("different", each.step, f"The training DIFFERS at step {each.step}: {each.what}.")
+    for difference in found:
+        if not (excuse and difference.excusable and difference.step >= excuse.step):
+            return Verdict(
+                "different", difference.step, f"The training DIFFERS at step {difference.step}: {difference.what}."
+            )
     if found and excuse:
         return Verdict("not judged", None, f"The curves are not meant to match: {excuse.reason}")
     if all(step["loss"] is None for step in first):

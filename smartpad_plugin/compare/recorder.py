@@ -93,7 +93,9 @@ class _Recorder(TrainerCallback):
 def _precision(trainer: Any) -> str:
     """The coarsest that the model computes in."""
     args, modules = trainer.args, list(trainer.model.modules())
-    kinds = {each.dtype for each in trainer.model.parameters()} | {vars(each).get("compute_dtype") for each in modules}
+    kinds = {weight.dtype for weight in trainer.model.parameters()} | {
+        vars(module).get("compute_dtype") for module in modules
+    }
     mixed = trainer.accelerator.mixed_precision
     found = {
         "fp8": any(fp8_layers(trainer.model)),

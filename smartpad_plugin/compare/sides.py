@@ -34,7 +34,7 @@ def read_sides(config: Path, words: Sequence[str], packing: bool) -> tuple[Side,
         raise ConfigError(f"compare takes one config or two, not {len(files) + 1}.")
     own: dict[str, list[str]] = {name: [] for name in (("off", "on") if packing else ("stock", "smartpad"))}
     shared: list[str] = []
-    for word in (each for each in words if each not in files):
+    for word in (override for override in words if override not in files):
         side, colon, _ = word.partition("=")[0].partition(":") if "=" in word else ("", "", "")
         if colon and side not in own:
             first, second = own
@@ -49,7 +49,7 @@ def read_sides(config: Path, words: Sequence[str], packing: bool) -> tuple[Side,
         keys = with_overrides(load_config(path), given := [*shared, *own[name]])
         settings = {**block(BLOCK_KEY, keys.get(BLOCK_KEY)), "enabled": True}
         keys[BLOCK_KEY] = {"enabled": False} if name == "stock" else settings | _FORCED.get(name, {})
-        shown = [f"{each.partition('=')[0]}=..." if _SECRET.search(each) else each for each in given]
+        shown = [f"{override.partition('=')[0]}=..." if _SECRET.search(override) else override for override in given]
         return Side(f"packing {name}" if packing else name, path, shown, keys)
 
     first, second = own

@@ -46,7 +46,7 @@ def sources(comparison: Comparison) -> list[str]:
 
 def setting(comparison: Comparison) -> str:
     run = comparison["runs"][1]
-    precisions = " and ".join(dict.fromkeys(each["precision"] for each in comparison["runs"]))
+    precisions = " and ".join(dict.fromkeys(side["precision"] for side in comparison["runs"]))
     where = f"in {comparison['host']}, on {run['device']} in {precisions}"
     return f"{len(run['steps'])} steps {where}, with dropout off."
 

@@ -16,7 +16,7 @@ Checkpointing = Literal["off", "plain", "reentrant", "other"]
 
 @cache
 def _installed_torch() -> Version | None:
-    return next((Version(each.version) for each in distributions(name="torch")), None)
+    return next((Version(package.version) for package in distributions(name="torch")), None)
 
 
 @dataclass(frozen=True)

@@ -70,5 +70,5 @@ def label_counts(data: Any, samples: int) -> Ints | None:
     """How many tokens of each of the first samples are predicted, or None if the data has no labels."""
     names = [name for name in next(iter(data), ()) if name in ("labels", "chosen_labels", "rejected_labels")]
     rows = ([sample[name][1:] for name in names] for sample in islice(data, samples))
-    counts = (sum(int(np.count_nonzero(np.asarray(each) != IGNORE_INDEX)) for each in row) for row in rows)
+    counts = (sum(int(np.count_nonzero(np.asarray(labels) != IGNORE_INDEX)) for labels in row) for row in rows)
     return np.fromiter(counts, np.int64) if names else None

@@ -67,7 +67,7 @@ def with_saved_ids(folder: Path, samples: Tokenised) -> Tokenised:
 
 def save_packs(folder: Path, packed: Packed) -> None:
     (folder / _PACKS).mkdir()
-    tables = {name: each for name, each in vars(packed).items() if isinstance(each, np.ndarray)}
+    tables = {name: table for name, table in vars(packed).items() if isinstance(table, np.ndarray)}
     np.savez(folder / f"{_PACKS}.npz", **tables)  # type: ignore[arg-type]
     if samples := packed.samples:
         save_data(folder / _PACKS, samples, np.arange(len(samples.lengths)), samples)
@@ -80,7 +80,7 @@ def load_data(folder: Path, cut_tokens: int) -> Data:
         ids = np.asarray(np.memmap(path, np.int32, "r")) if has_ids else None
         packed = Packed(**np.load(folder / f"{_PACKS}.npz")) if (folder / _PACKS).exists() else None
         in_packs = load_data(folder / _PACKS, 0) if (folder / _PACKS / _TABLES).exists() else None
-        names = [each.name for each in fields(Towers)]
+        names = [field.name for field in fields(Towers)]
         towers = Towers(*(tables[name][()] for name in names)) if names[0] in tables else None
         labels = int(tables["labels"].sum()), tables["whole_labels"]
         return Data(lengths, tables["whole"], cut_tokens, ids, tables["starts"], *labels, packed, towers, in_packs)

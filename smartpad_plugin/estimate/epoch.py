@@ -89,12 +89,12 @@ def laid_out(
             groups = [ranks[at : at + together] for at in range(0, len(ranks), together)]
             pools = [pool(_Drawn.joined(group), max(len(group) // degree, 1)) for group in groups]
             plans = plan_step(pools, layout, Limits(budget or floor, largest) if strategy.uses("merge") else None)
-        planned = [each for plan in plans for each in plan.passes]
+        planned = [pass_plan for plan in plans for pass_plan in plan.passes]
         steps, real = steps + 1, real + int(data.lengths[drawn.samples].sum())
-        shared += sum(each.shared for each in planned)
-        passes += [each.positions(rows) // degree for each in planned for _ in range(degree)]
+        shared += sum(pass_plan.shared for pass_plan in planned)
+        passes += [pass_plan.positions(rows) // degree for pass_plan in planned for _ in range(degree)]
         scores += _scores(planned, data.lengths[drawn.samples], facts)
-        outputs += sum(_outputs(each, rows) for each in planned)
+        outputs += sum(_outputs(pass_plan, rows) for pass_plan in planned)
     samples = None if packs else step_size(len(data.lengths), facts)
     return Epoch(steps, np.array(passes), real, scores, outputs, shared, samples)
 
@@ -104,9 +104,11 @@ def causal_scores(lengths: Ints) -> float:
 
 
 def _scores(planned: list[PassPlan], lengths: Ints, facts: RunFacts) -> float:
-    if facts.tuning.skips_masked or any(each.flat_length for each in planned):
-        return causal_scores(lengths) - sum(causal_scores(each.trie.shared) for each in planned if each.trie)
-    return sum(each.positions(lengths.shape[1]) * (each.width or 0) for each in planned) / 2
+    if facts.tuning.skips_masked or any(pass_plan.flat_length for pass_plan in planned):
+        return causal_scores(lengths) - sum(
+            causal_scores(pass_plan.trie.shared) for pass_plan in planned if pass_plan.trie
+        )
+    return sum(pass_plan.positions(lengths.shape[1]) * (pass_plan.width or 0) for pass_plan in planned) / 2
 
 
 def _outputs(planned: PassPlan, rows: int) -> int:
@@ -123,9 +125,9 @@ class _Drawn(NamedTuple):
     @classmethod
     def joined(cls, parts: list["_Drawn"]) -> "_Drawn":
         sizes, padded_sizes = (
-            [*chain.from_iterable(getattr(each, name) for each in parts)] for name in ("sizes", "padded_sizes")
+            [*chain.from_iterable(getattr(part, name) for part in parts)] for name in ("sizes", "padded_sizes")
         )
-        return cls(np.concatenate([each.samples for each in parts]), sizes, padded_sizes)
+        return cls(np.concatenate([part.samples for part in parts]), sizes, padded_sizes)
 
     def each(self) -> list["_Drawn"]:
         groups = enumerate(partition.as_drawn(self.sizes))
@@ -141,7 +143,7 @@ def _steps(data: Data, facts: RunFacts, packs: HostPacks | None) -> Iterator[lis
         sizes = np.diff(starts, append=len(order))
     else:
         order, turns = np.arange(count), drawn_order(len(packs.sizes), replace(facts, micro_batch=1))
-        starts, sizes, padded_sizes = (each[turns] for each in (packs.sizes.cumsum() - packs.sizes, *packs))
+        starts, sizes, padded_sizes = (table[turns] for table in (packs.sizes.cumsum() - packs.sizes, *packs))
     per_step = facts.accumulation * ranks
     steps = -(-len(sizes) // per_step)
     chosen = np.random.default_rng(0).permutation(steps)[: max(_MOST_SAMPLES * steps // count, 1)]

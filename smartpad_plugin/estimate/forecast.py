@@ -33,7 +33,7 @@ def forecast(data: Data, facts: RunFacts, strategy: Strategy, plan: Plan) -> For
     if not data.lengths.any():
         raise ConfigError("no sample is left after tokenising. Check the data set's format and the length limit.")
     settings, unpacked = strategy.settings, without_packs(data, facts)
-    outcomes = {each.layout: each for each in simulate(data, facts, settings, plan)}
+    outcomes = {outcome.layout: outcome for outcome in simulate(data, facts, settings, plan)}
     expected: str = "packing" if settings.packing else strategy.layout
     expected = "calls" if "calls" in outcomes else expected
     if facts.host_packs and not settings.packing:
@@ -42,15 +42,17 @@ def forecast(data: Data, facts: RunFacts, strategy: Strategy, plan: Plan) -> For
     stock, ours, longest = outcomes["stock"], outcomes[expected], int(samples.lengths.sum(axis=1).max())
     by_host = float(facts.expected.model.checkpointing != "off")
 
-    def memory(each: Outcome) -> dict[str, Any] | None:
-        return memory_forecast(facts, strategy, each, longest if strategy.uses("merge") else each.largest_micro_batch)
+    def memory(outcome: Outcome) -> dict[str, Any] | None:
+        return memory_forecast(
+            facts, strategy, outcome, longest if strategy.uses("merge") else outcome.largest_micro_batch
+        )
 
-    def recomputed(each: Outcome) -> float:
-        found = None if each is stock or (each.layout == "host" and each is not ours) else memory(each)
+    def recomputed(outcome: Outcome) -> float:
+        found = None if outcome is stock or (outcome.layout == "host" and outcome is not ours) else memory(outcome)
         return found["recomputed_share"] if found else by_host
 
-    def speedup(each: Outcome, share: float) -> float:
-        return work_per_token(facts, stock, by_host) / work_per_token(facts, each, share)
+    def speedup(outcome: Outcome, share: float) -> float:
+        return work_per_token(facts, stock, by_host) / work_per_token(facts, outcome, share)
 
     has_no_limit = strategy.uses("keep") and settings.memory_limit == "auto"
     estimate, with_room = speedup(ours, recomputed(ours)), speedup(ours, 0) if has_no_limit else None
@@ -69,7 +71,8 @@ def forecast(data: Data, facts: RunFacts, strategy: Strategy, plan: Plan) -> For
         "saving": _saving(estimate, with_room, ours, stock, strategy),
         "memory": memory(ours),
         "layouts": [
-            asdict(each) | {"estimated_speedup": speedup(each, recomputed(each))} for each in outcomes.values()
+            asdict(outcome) | {"estimated_speedup": speedup(outcome, recomputed(outcome))}
+            for outcome in outcomes.values()
         ],
     }
     if data.packed is not None and not settings.packing:
@@ -113,7 +116,7 @@ def _saving(estimate: float, with_room: float | None, ours: Outcome, stock: Outc
         said += (
             f" It is slower, because {'its settings pad more' if pads_more else '`memory_limit` makes it recompute'}."
         )
-    passes = [f"{each.passes_per_step:.1f}" for each in (ours, stock)]
+    passes = [f"{outcome.passes_per_step:.1f}" for outcome in (ours, stock)]
     if strategy.uses("merge") and ours.passes_per_step < stock.passes_per_step and passes[0] != passes[1]:
         said += " A step also takes {} passes in place of {}. What that gains on a GPU comes on top.".format(*passes)
     return said

@@ -57,7 +57,7 @@ def memory_forecast(facts: RunFacts, strategy: Strategy, outcome: Outcome, longe
         return found | {"summary": f"{summary}{whole} Set `smartpad.memory_limit` to plan for a GPU."}
     while strategy.uses("merge") and size > 1 and needs(size, most if size > FILLS_A_GPU else fewest) > limit:
         size *= 0.9
-    kept = max((each for each in range(fewest, most + 1) if needs(size, each) <= limit), default=fewest)
+    kept = max((count for count in range(fewest, most + 1) if needs(size, count) <= limit), default=fewest)
     share, fits = 1 - kept / sizes.layers, needed <= limit
     verdict = f"That fits, and about {share:.0%} of the layers' work is recomputed."
     verdict = verdict if fits else f"That does not fit `memory_limit`: lower {facts.length_key}."

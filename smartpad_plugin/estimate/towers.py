@@ -43,7 +43,7 @@ class Towers:
 def towers_for(ids: NDArray[np.int32], lengths: Ints, media: MediaInfo) -> Towers:
     """`ids` holds all rows, end to end."""
     support, numbers = _support(media.model), {content: number for number, content in enumerate(media.contents, 1)}
-    contents: Ints = np.fromiter((numbers[each] if each else 0 for each in media.contents), np.int64)
+    contents: Ints = np.fromiter((numbers[content] if content else 0 for content in media.contents), np.int64)
     ends, patches, stays = lengths.sum(axis=1).cumsum(), np.zeros_like(contents), np.zeros_like(contents, bool)
     for medium in support.media:
         owners = ends.searchsorted(np.flatnonzero(ids == medium.token), "right")

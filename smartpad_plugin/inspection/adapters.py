@@ -23,7 +23,9 @@ def adapter_configs(model: nn.Module) -> list[Any]:
 def unread_adapter(model: nn.Module) -> str | None:
     """The name of a method or a variant of LoRA that the model has, and that is not among these."""
     methods = (str(getattr(config.peft_type, "value", config.peft_type)) for config in adapter_configs(model))
-    variants = (type(each) for module in model.modules() for each in vars(module).get("lora_variant", {}).values())
+    variants = (
+        type(variant) for module in model.modules() for variant in vars(module).get("lora_variant", {}).values()
+    )
     unread = [method for method in methods if method not in METHODS]
     unread += [
         cls.__name__

@@ -67,8 +67,8 @@ class Changes:
 
     def _fingerprint(self, trainer: Trainer, training: bool) -> list[Any]:
         found = [training, type(trainer), *getattr(trainer, "loss_types", ())]
-        found += [each for own in trainer.callback_handler.callbacks for each in (own, vars(own).get("on_substep_end"))]
-        found += [each for hook in self.hooks for each in (sys.intern(hook.name), hook.place, hook.only_watches)]
+        found += [part for own in trainer.callback_handler.callbacks for part in (own, vars(own).get("on_substep_end"))]
+        found += [part for hook in self.hooks for part in (sys.intern(hook.name), hook.place, hook.only_watches)]
         for source, names in self._sources:
             found += source.values() if names is None else map(source.get, names)
         return found

@@ -64,8 +64,8 @@ def _longest_row(trainer: Trainer, facts: RunFacts, rounding: Rounding) -> int |
 
 def _trainer_info(trainer: Trainer, hooks: Sequence[Hook]) -> TrainerInfo:
     args, accelerator = trainer.args, trainer.accelerator
-    callbacks = [each for each in trainer.callback_handler.callbacks if overrides(each, "on_substep_end")]
-    observers = [f"`{type(each).__name__}.on_substep_end`" for each in callbacks]
+    callbacks = [callback for callback in trainer.callback_handler.callbacks if overrides(callback, "on_substep_end")]
+    observers = [f"`{type(callback).__name__}.on_substep_end`" for callback in callbacks]
     observers += ["a replaced `accelerator.backward`"] * overrides(accelerator, "backward")
     unknown = [hook for hook in hooks if not hook.only_watches]
     observers += [f"the hook `{hook.name}` on a weight" for hook in unknown if hook.place == "weight"]
@@ -146,7 +146,10 @@ def _model_identity(model: nn.Module, support: ModelSupport) -> list[Any]:
     """Of the config only the flags: a callback may change a number often."""
     if parts.find_model(model) is None:
         return []
-    config, adapters = parts.text_config(model), [vars(each).get("active_adapter") for each in parts.wrappers_of(model)]
+    config, adapters = (
+        parts.text_config(model),
+        [vars(wrapper).get("active_adapter") for wrapper in parts.wrappers_of(model)],
+    )
     flags = {name: value for name, value in vars(config).items() if type(value) is bool and name != "use_cache"}
     layer = id(parts.output_layer(model)), support.logit_scale, support.logit_cap
     return [id(model), adapters, flags, attention_of(config), layer]

@@ -85,10 +85,10 @@ class Calls:
     def will_flatten(self, batch: Any) -> bool:
         """As far as a micro-batch's masks tell."""
         fields = batch.items() if isinstance(batch, Mapping) else ()
-        masks = [(name, each) for name, each in fields if name.endswith("attention_mask") and each is not None]
+        masks = [(name, mask) for name, mask in fields if name.endswith("attention_mask") and mask is not None]
         found = (
-            read_rows(each, each, batch.get(name.replace("attention_mask", "position_ids"))) if each.ndim == 2 else None
-            for name, each in masks
+            read_rows(mask, mask, batch.get(name.replace("attention_mask", "position_ids"))) if mask.ndim == 2 else None
+            for name, mask in masks
         )
         return (
             self.is_active

@@ -31,7 +31,7 @@ class Layers:
         own = find_model(model)
         text = set(own.get_decoder().modules()) if own else ()
         self._layers = sorted(self._parents, key=lambda layer: layer in text)  # Towers run first.
-        self._offloads = any(type(each).__name__ == "OffloadWrapper" for each in model.modules())
+        self._offloads = any(type(module).__name__ == "OffloadWrapper" for module in model.modules())
         self._kinds = set(map(_kind, self._layers))
         self._calls: Counter[Any] = Counter()
         self.most_calls = 1
@@ -44,7 +44,7 @@ class Layers:
     def kind(self) -> Checkpointing:
         """The most restrictive of the layers'."""
         order: tuple[Checkpointing, ...] = ("other", "reentrant", "plain")
-        return "other" if self._offloads else next((each for each in order if each in self._kinds), "off")
+        return "other" if self._offloads else next((kind for kind in order if kind in self._kinds), "off")
 
     @property
     def calls(self) -> int:
@@ -103,7 +103,7 @@ def _find(module: nn.Module, parent: nn.Module) -> Iterator[tuple[Any, Any]]:
     """Each with the nearest module above it that is called."""
     wraps = _OF_WRAPPER in vars(module)
     if isinstance(module, GradientCheckpointingLayer):
-        wraps = getattr(module, _FLAG) or not any(_OF_WRAPPER in vars(each) for each in module.modules())
+        wraps = getattr(module, _FLAG) or not any(_OF_WRAPPER in vars(inner) for inner in module.modules())
     if wraps:
         yield module, parent
         return
@@ -149,7 +149,7 @@ def _is_cache(value: Any) -> bool:
 def _keep(stock: Any, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Unless an input asks for a gradient, reentrant checkpointing gives a layer none. It then stays."""
     reentrant = isinstance(stock, partial) and stock.keywords.get("use_reentrant") is not False
-    if reentrant and not any(getattr(each, "requires_grad", False) for each in args):
+    if reentrant and not any(getattr(argument, "requires_grad", False) for argument in args):
         return stock(function, *args, **kwargs)
     return function(*args, **kwargs)
 

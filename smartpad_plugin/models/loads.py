@@ -22,53 +22,59 @@ from .runner import ModelSetup
 def load_of_batch(inputs: Any, config: PretrainedConfig | None) -> Load:
     """Of a micro-batch of the host's, whatever its fields mean."""
     tensors = _tensors(inputs)
-    rows = {name: each for name, each in tensors.items() if name.endswith(("ids", "mask")) and each.ndim == 2}
+    rows = {name: tensor for name, tensor in tensors.items() if name.endswith(("ids", "mask")) and tensor.ndim == 2}
     squares = (
         {}
         if uses_flash_attention(config)
-        else {f"{name} squared": _scores(each, config) for name, each in rows.items()}
+        else {f"{name} squared": _scores(tensor, config) for name, tensor in rows.items()}
     )
-    return {"the host's batch": 1, **{name: each.numel() for name, each in tensors.items()}, **squares}
+    return {"the host's batch": 1, **{name: tensor.numel() for name, tensor in tensors.items()}, **squares}
 
 
 def load_of_calls(inputs: Any, distinct: float = 1) -> Load:
     """Further counts of a micro-batch whose calls lose their padding, and compute a `distinct` share of the rest."""
     rows = {
-        name: each for name, each in _tensors(inputs).items() if name.endswith(("mask", "labels")) and each.ndim == 2
+        name: tensor
+        for name, tensor in _tensors(inputs).items()
+        if name.endswith(("mask", "labels")) and tensor.ndim == 2
     }
-    counts = {name: (each != (IGNORE_INDEX if "labels" in name else 0)).sum(1).tolist() for name, each in rows.items()}
+    counts = {
+        name: (tensor != (IGNORE_INDEX if "labels" in name else 0)).sum(1).tolist() for name, tensor in rows.items()
+    }
     load = {f"{name} tokens": int(sum(own) * (1 if "labels" in name else distinct)) for name, own in counts.items()}
-    return load | {f"{name} squares": sum(each**2 for each in own) for name, own in counts.items()}
+    return load | {f"{name} squares": sum(length**2 for length in own) for name, own in counts.items()}
 
 
-def load_of_pass(each: Pass, setup: ModelSetup, in_one_kernel: bool) -> Load:
+def load_of_pass(step_pass: Pass, setup: ModelSetup, in_one_kernel: bool) -> Load:
     """`in_one_kernel` says that attention takes memory in proportion to the tokens."""
-    model, given = next(iter(setup.supports)), _tensors(each.inputs)
+    model, given = next(iter(setup.supports)), _tensors(step_pass.inputs)
     config = text_config(model)
-    fields = each.inputs | {f"inner {name}": own for name, own in (each.inner.inputs if each.inner else {}).items()}
+    fields = step_pass.inputs | {
+        f"inner {name}": own for name, own in (step_pass.inner.inputs if step_pass.inner else {}).items()
+    }
     parts = {
         name: own if isinstance(own, Parts) else [own]
         for name, own in fields.items()
         if isinstance(own, Parts | torch.Tensor)
     }
-    load = {"positions": each.positions, "rows of ids": given["input_ids"].numel()}
+    load = {"positions": step_pass.positions, "rows of ids": given["input_ids"].numel()}
     load |= {
         name: sum(map(torch.numel, own))
         for name, own in parts.items()
         if own[0].is_floating_point() and own[0].ndim > 1
     }
-    if each.targets:
-        logits = len(each.targets.labels)
-        load |= {"logits": logits, "logits of a chunk": min(logits, each.targets.host_positions)}
+    if step_pass.targets:
+        logits = len(step_pass.targets.labels)
+        load |= {"logits": logits, "logits of a chunk": min(logits, step_pass.targets.host_positions)}
         if (layer := output_layer(model)) is not None:
-            load[KNOWN_BYTES] = bytes_of_sums(layer, config.vocab_size, each.targets)
-    if each.spans is None:
+            load[KNOWN_BYTES] = bytes_of_sums(layer, config.vocab_size, step_pass.targets)
+    if step_pass.spans is None:
         return load | {"padded rows": 1, "scores": _scores(given["input_ids"], config)}
     if setup.mixers and not setup.state_kernels:
-        load["mixed"] = sum(rows * width for rows, width in arrange_rows(each.spans, setup.multiple)[1])
+        load["mixed"] = sum(rows * width for rows, width in arrange_rows(step_pass.spans, setup.multiple)[1])
     if uses_flash_attention(config) or in_one_kernel:
-        return load | {"keys": sum(each.spans.key_lengths)}
-    return load | _of_buckets(each.spans, config)
+        return load | {"keys": sum(step_pass.spans.key_lengths)}
+    return load | _of_buckets(step_pass.spans, config)
 
 
 def _of_buckets(spans: Spans, config: PretrainedConfig) -> dict[str, int]:
@@ -97,4 +103,6 @@ def _scores_in_a_position(config: PretrainedConfig | None) -> int:
 
 
 def _tensors(inputs: Any) -> dict[str, torch.Tensor]:
-    return {name: each for name, each in inputs.items() if torch.is_tensor(each)} if isinstance(inputs, Mapping) else {}
+    return (
+        {name: value for name, value in inputs.items() if torch.is_tensor(value)} if isinstance(inputs, Mapping) else {}
+    )

@@ -40,7 +40,7 @@ def in_rows(mixers: Sequence[nn.Module], spans: Spans, multiple: int) -> Iterato
 def arrange_rows(spans: Spans, multiple: int) -> tuple[Groups, list[tuple[int, int]]]:
     """The sequences of each call, and its rows and width. Rows are a power of two: fla compiles for each number."""
     lengths, cost = spans.lengths, _CALL_COST_ON_CPU if spans.device.type == "cpu" else _CALL_COST
-    widths = np.array([[round_up(each, multiple)] for each in lengths])
+    widths = np.array([[round_up(length, multiple)] for length in lengths])
     rows_for = np.array([1 << fewer.bit_length() for fewer in range(len(lengths))])
     while len(groups := into_buckets(widths, cost, rows_for)) > MOST_CALLS:
         cost *= 2
@@ -53,7 +53,7 @@ class _Rows:
         self._length = spans.total
         sequences = np.split(np.arange(spans.total), np.cumsum(spans.lengths)[:-1])
         tables = (
-            padded([sequences[each] for each in np.resize(group, rows)], width)
+            padded([sequences[sequence] for sequence in np.resize(group, rows)], width)
             for group, (rows, width) in zip(groups, self._shapes, strict=True)
         )
         source = np.concatenate([table.ravel() for table in tables])
@@ -67,4 +67,4 @@ class _Rows:
         flat = states.squeeze(0)
         parts = self._into_rows(flat).split([rows * width for rows, width in self._shapes])
         outputs = [forward(part.reshape(*shape, -1)) for part, shape in zip(parts, self._shapes, strict=True)]
-        return self._back(torch.cat([each.flatten(0, 1) for each in outputs]))[None]
+        return self._back(torch.cat([output.flatten(0, 1) for output in outputs]))[None]

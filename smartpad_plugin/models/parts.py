@@ -99,7 +99,7 @@ def is_sharded(model: nn.Module) -> bool:
 
 def is_recurrent(model: nn.Module) -> bool:
     """Whether its language model has convolutional or recurrent layers."""
-    return any(isinstance(each, nn.Conv1d | nn.RNNBase) for each in unwrap_model(model).get_decoder().modules())
+    return any(isinstance(module, nn.Conv1d | nn.RNNBase) for module in unwrap_model(model).get_decoder().modules())
 
 
 def is_float32(model: nn.Module, device: torch.device) -> bool:

@@ -36,7 +36,7 @@ def with_boundaries(mixers: Sequence[nn.Module], spans: Spans) -> Iterator[None]
         return {"seq_idx": to_device(numbers[None], device), "cu_seq_lens_q": bounds, "cu_seqlens": bounds}
 
     def give(names: Sequence[str], function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        device = next(each for each in (*args, *kwargs.values()) if torch.is_tensor(each)).device
+        device = next(argument for argument in (*args, *kwargs.values()) if torch.is_tensor(argument)).device
         return function(*args, **{**kwargs, **{name: on(device)[name] for name in names}})
 
     with ExitStack() as stack:
@@ -50,5 +50,5 @@ def with_boundaries(mixers: Sequence[nn.Module], spans: Spans) -> Iterator[None]
 
 def _taken_by(mixer: type[nn.Module]) -> list[str]:
     signature = inspect.signature(mixer.forward)
-    takes_any = any(each.kind is each.VAR_KEYWORD for each in signature.parameters.values())
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in signature.parameters.values())
     return [name for name in ("seq_idx", "cu_seq_lens_q") if takes_any or name in signature.parameters]

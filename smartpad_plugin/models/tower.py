@@ -34,7 +34,7 @@ class Tower:
         """For a pass of plain text. Axolotl's trainer adds token types for Gemma 4, which then builds dense masks."""
 
         def drop(backbone: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-            return args, {name: each for name, each in kwargs.items() if name != "mm_token_type_ids"}
+            return args, {name: value for name, value in kwargs.items() if name != "mm_token_type_ids"}
 
         with self._backbone.register_forward_pre_hook(drop, with_kwargs=True, prepend=True):
             yield
@@ -48,12 +48,12 @@ class Tower:
             for medium, inputs in blanks.items():
                 output = getattr(self._backbone, f"get_{medium.name}_features")(**inputs, return_dict=True)
                 features = tree_leaves([getattr(output, name, None) for name in _FEATURES])
-                nothing = [each.flatten()[:0].to(states) for each in features if each is not None]
+                nothing = [feature.flatten()[:0].to(states) for feature in features if feature is not None]
                 if not nothing:
                     raise NotImplementedError(f"the tower's {medium.name} features have no name that smartpad knows")
                 states = states + torch.cat(nothing).sum()
             return args, {**kwargs, "inputs_embeds": states}
 
-        needed, hook = self._sharded or any(each.requires_grad for each in self._weights), self._decoder
+        needed, hook = self._sharded or any(weight.requires_grad for weight in self._weights), self._decoder
         with hook.register_forward_pre_hook(add_nothing, with_kwargs=True, prepend=True) if needed else nullcontext():
             yield

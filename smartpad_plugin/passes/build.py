@@ -33,7 +33,7 @@ class Targets:
     """About those of the host's largest micro-batch, for all of which it would make logits."""
 
     def to(self, device: torch.device) -> "Targets":
-        positions, labels, weights = (to_device(each, device) for each in (self.positions, self.labels, self.weights))
+        positions, labels, weights = (to_device(table, device) for table in (self.positions, self.labels, self.weights))
         return replace(self, positions=positions, labels=labels, weights=weights)
 
 
@@ -102,7 +102,7 @@ def build_pass(samples: Samples, planned: PassPlan, pad_id: int, target_multiple
         return replace(build_pass(firsts, planned, pad_id, target_multiple), real_tokens=0)
     device, rows = samples.device, samples.lengths.shape[1]
     # All chosen rows of pairs come first, then all rejected ones.
-    starts, lengths = (each[planned.samples].T.ravel() for each in (samples.starts, samples.lengths))
+    starts, lengths = (table[planned.samples].T.ravel() for table in (samples.starts, samples.lengths))
     tokens, whole = int(lengths.sum()), ranges(starts, lengths)
     given = lengths if planned.ends is None else planned.ends
     if planned.width is not None:
@@ -137,7 +137,7 @@ def build_pass(samples: Samples, planned: PassPlan, pad_id: int, target_multiple
     by_label = np.tile(weights, rows)[np.searchsorted(ends, read, side="right")]
     labels = inputs.get("labels", inputs["input_ids"])
     targets = _targets(labels, read, by_label, target_multiple, samples.host_positions) if target_multiple else None
-    blanks = {medium: each for medium, each in samples.blanks.items() if not (media and medium.moves)}
+    blanks = {medium: blank for medium, blank in samples.blanks.items() if not (media and medium.moves)}
     return Pass(
         _placed(inputs, device),
         spans,
@@ -152,7 +152,7 @@ def build_pass(samples: Samples, planned: PassPlan, pad_id: int, target_multiple
         size=planned.size(rows),
         samples=len(planned.samples),
         longest=int(lengths.max()),
-        blanks={medium: _placed(each, device) for medium, each in blanks.items()},
+        blanks={medium: _placed(blank, device) for medium, blank in blanks.items()},
     )
 
 
@@ -199,7 +199,9 @@ def _targets(
     labels: torch.Tensor, read: Ints, weights: NDArray[np.float64], multiple: int, host_positions: int
 ) -> Targets:
     padding = (0, round_up(len(read) + 1, multiple) - len(read))
-    positions, padded_weights = (torch.from_numpy(np.pad(each, padding)) for each in (read, weights.astype(np.float32)))
+    positions, padded_weights = (
+        torch.from_numpy(np.pad(table, padding)) for table in (read, weights.astype(np.float32))
+    )
     following = torch.nn.functional.pad(labels.flatten()[positions[: len(read)] + 1], padding, value=IGNORE_INDEX)
     return Targets(positions, following, padded_weights, len(read), host_positions)
 
@@ -208,5 +210,5 @@ def _gather(tokens: dict[str, torch.Tensor], source: Ints, pad_id: int) -> dict[
     """`source` says which token goes to each position, or -1 for padding."""
     index = torch.from_numpy(source)
     padding = index < 0
-    fields = {name: each[index].masked_fill_(padding, fill_value(name, pad_id)) for name, each in tokens.items()}
+    fields = {name: values[index].masked_fill_(padding, fill_value(name, pad_id)) for name, values in tokens.items()}
     return {"attention_mask": (~padding).long(), **fields}

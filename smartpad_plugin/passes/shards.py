@@ -43,7 +43,7 @@ class SequenceGroup:
         """This rank's part. The group's losses add up to the whole pass's, by their targets or else by a factor."""
         assert whole.spans is not None and whole.inner is not None
         whole.spans.group = self
-        inputs = {name: each.chunk(self.degree, dim=-1)[self.rank] for name, each in whole.inner.inputs.items()}
+        inputs = {name: values.chunk(self.degree, dim=-1)[self.rank] for name, values in whole.inner.inputs.items()}
         own = replace(whole, inner=replace(whole.inner, inputs=inputs))
         if splits_targets and whole.targets is not None:
             return replace(own, targets=self._own_targets(whole.targets, multiple))
@@ -53,5 +53,7 @@ class SequenceGroup:
         start, end = (targets.count * rank // self.degree for rank in (self.rank, self.rank + 1))
         padding = (0, round_up(end - start + 1, multiple) - (end - start))
         fields = (targets.positions, 0), (targets.labels, IGNORE_INDEX), (targets.weights, 0)
-        positions, labels, weights = (torch.nn.functional.pad(each[start:end], padding, value=v) for each, v in fields)
+        positions, labels, weights = (
+            torch.nn.functional.pad(table[start:end], padding, value=v) for table, v in fields
+        )
         return Targets(positions, labels, weights, end - start, targets.host_positions)

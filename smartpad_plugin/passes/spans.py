@@ -42,7 +42,7 @@ class Spans:
         """The padding's stay below the longest sample's, lest they pass the model's table or switch RoPE's scaling."""
         self.keys = [self.places[sample] for sample in trie.order[has_span[:-1]]]
         """For each span but the padding's, where its keys are in the row."""
-        self._bounds = [Lookup(each.astype(np.int32)) for each in (bounds, np.cumsum([0, *self.key_lengths]))]
+        self._bounds = [Lookup(table.astype(np.int32)) for table in (bounds, np.cumsum([0, *self.key_lengths]))]
         self._gather = Lookup(np.concatenate([*self.keys, np.arange(self.total - padding, self.total)]))
 
     def is_row(self, rows: int, length: int) -> bool:

@@ -44,7 +44,7 @@ def read_rows(ids: torch.Tensor, mask: torch.Tensor | None, positions: torch.Ten
     ):
         return None
     fields = {"ids": ids, "mask": mask, "positions": positions}
-    given = {name: each for name, each in fields.items() if each is not None}
+    given = {name: tensor for name, tensor in fields.items() if tensor is not None}
     fetched = dict(zip(given, to_cpu(list(given.values())), strict=True))
     own = fetched.get("positions", torch.arange(width)).expand(count, width)
     shown, counted = fetched.get("mask", torch.ones(count, width)).long().numpy(), own.long().numpy()

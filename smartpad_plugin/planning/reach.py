@@ -37,7 +37,7 @@ def scales_with_rows(config: Mapping[str, Any], longest: int | None) -> str | No
     for name in (name for name, _ in _passed(config, longest) if _CHOOSES_KEYS.search(name)):
         return f"attention keeps the best keys by `{name}`, which depends on the padding"
     given = config.get("rope_parameters") or config.get("rope_scaling")
-    for rope in (each for each in (given, *getattr(given, "values", tuple)()) if isinstance(each, Mapping)):
+    for rope in (entry for entry in (given, *getattr(given, "values", tuple)()) if isinstance(entry, Mapping)):
         if (kind := rope.get("rope_type", rope.get("type"))) in ("dynamic", "longrope", "su"):
             original = rope.get("original_max_position_embeddings") or config.get("original_max_position_embeddings")
             threshold = config.get("max_position_embeddings") if kind == "dynamic" else original

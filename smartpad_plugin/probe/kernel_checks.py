@@ -33,12 +33,12 @@ def kernel_is_right(device: torch.device, forks: bool = False) -> bool:
     visible = torch.from_numpy(together).to(device) & (distance >= 0)
 
     def with_gradients(output: Tensor) -> list[Tensor]:
-        return [output.float(), *(each.float() for each in torch.autograd.grad(output.square().sum(), given))]
+        return [output.float(), *(gradient.float() for gradient in torch.autograd.grad(output.square().sum(), given))]
 
     with torch.enable_grad(), torch.autocast(device.type, enabled=False):
-        query, key, value = (each.requires_grad_() for each in given)
+        query, key, value = (state.requires_grad_() for state in given)
         for window in (None, 16):
-            keys, values = (each.float().repeat_interleave(2, dim=1) for each in (key, value))
+            keys, values = (state.float().repeat_interleave(2, dim=1) for state in (key, value))
             scores = (query.float() @ keys.mT * 0.1).where(visible & (distance < (window or spans.total)), -torch.inf)
             expected = with_gradients((scores.softmax(-1) @ values).transpose(1, 2))
             try:

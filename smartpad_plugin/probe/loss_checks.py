@@ -77,7 +77,7 @@ class PaddingInvarianceCheck:
         self._loss, self._gradients = self._run(self._keep, self.backward)
         again, *others = (self._run(partial(self._again, scale), self.backward) for scale in (None, *_SCALES))
         self.repeats = not self._change(*again)
-        self.found = next(filter(None, (self._change(*each) for each in others)), None) if self.repeats else None
+        self.found = next(filter(None, (self._change(*outcome) for outcome in others)), None) if self.repeats else None
         return self.found
 
     def _change(self, loss: float, gradients: list[torch.Tensor]) -> str | None:
@@ -118,7 +118,7 @@ class PaddingInvarianceCheck:
             with torch.set_grad_enabled(backward):
                 loss = self.loss_of()
             found = torch.autograd.grad(loss, leaves, materialize_grads=True) if leaves and loss.requires_grad else ()
-        return float(loss.detach()), [each.float() for each in found]
+        return float(loss.detach()), [gradient.float() for gradient in found]
 
     def _differs(self, loss: float, tolerance: Tolerance) -> bool:
         return isfinite(self._loss) and loss_differs(loss, self._loss, tolerance.of(self.precise), least=0.1)

@@ -43,12 +43,12 @@ def cut_from(real: Samples, longest: int, room: int, media_tokens: Sequence[int]
     sizes, begins = lengths.ravel(), lengths.cumsum().reshape(lengths.shape) - lengths
     source, common = ranges((ends - lengths).ravel(), sizes), np.arange(min(_COMMON_START, sizes.min() - 1))
     source[begins.reshape(-1, 1) + common] = starts[0, 0] + common
-    tokens = {name: each[torch.from_numpy(source)] for name, each in real.tokens.items()}
+    tokens = {name: values[torch.from_numpy(source)] for name, values in real.tokens.items()}
     ids, is_media = tokens["input_ids"], torch.isin(tokens["input_ids"], torch.tensor(media_tokens, dtype=torch.long))
     ids[is_media] = ids[~is_media][0]
     prompts = np.maximum(sizes - _ANSWER if pairs else sizes // 3, 1)
     answered = torch.from_numpy(np.arange(len(ids)) >= np.repeat(begins.ravel() + prompts, sizes))
     known = {"labels": ids.where(answered, IGNORE_INDEX), "completion_mask": answered}
-    tokens = {name: known.get(name, each).to(each.dtype) for name, each in tokens.items()}
-    extras = {name: torch.zeros(len(lengths), dtype=each.dtype) for name, each in real.extras.items()}
+    tokens = {name: known.get(name, values).to(values.dtype) for name, values in tokens.items()}
+    extras = {name: torch.zeros(len(lengths), dtype=values.dtype) for name, values in real.extras.items()}
     return Samples(tokens, begins, lengths, extras, [len(lengths)], np.ones(len(lengths)))

@@ -83,7 +83,9 @@ class ModelChecks:
         wide = round_up(tight + _EXTRA_PADDING, required.least_multiple)
         if wide > (required.learned_positions or wide):
             group, tight, wide = [_SHORT], required.length(self._length(_SHORT)), tight
-        batches = [build_pass(self.samples, PassPlan(group, each, None), self.pad_id).inputs for each in (tight, wide)]
+        batches = [
+            build_pass(self.samples, PassPlan(group, width, None), self.pad_id).inputs for width in (tight, wide)
+        ]
         seen = []
 
         def loss_of(batch: dict[str, Any]) -> torch.Tensor:
@@ -173,8 +175,8 @@ class ModelChecks:
         losses = self._losses
         own = int(self.count) if self.count is not None and self.reduction == "sum" else sum(map(len, losses))
         denominators = np.array(_UNEQUAL_DENOMINATORS if objective.weighs_labels else [own] * len(self.samples.lengths))
-        each = self._labelled_pass(replace(self._labelled, denominators=denominators))
-        output = run_pass(each, replace(self.setup, objective=objective), self._with_loss)
+        labelled = self._labelled_pass(replace(self._labelled, denominators=denominators))
+        output = run_pass(labelled, replace(self.setup, objective=objective), self._with_loss)
         if objective.skips and objective.weighs_labels and not self._logits_are_as_described():
             return "the model changes its logits in a way that no plugin describes"
         expected = sum(float(part.sum()) / denominators[sample] for sample, part in zip(_PLAIN, losses, strict=True))
@@ -244,8 +246,8 @@ class ModelChecks:
     def _outputs(
         self, group: list[int], flat: ModelSetup | None = None, trie: Trie | None = None
     ) -> list[torch.Tensor]:
-        each, run = self._pass(group, flat is not None, trie), partial(self._run, group=group)
-        return list((run_pass(each, flat or self.setup, run))[1])
+        step_pass, run = self._pass(group, flat is not None, trie), partial(self._run, group=group)
+        return list((run_pass(step_pass, flat or self.setup, run))[1])
 
     def _run(self, batch: dict[str, Any], group: list[int], with_loss: bool = False) -> tuple[Any, list[torch.Tensor]]:
         """Return the model's output, and each sample's part of it at its real positions."""
@@ -283,7 +285,7 @@ class ModelChecks:
     def _reduction(self, loss: float, precise: bool) -> str | None:
         losses = torch.cat(self._losses)
         expected = {"mean": losses.mean()} | ({} if self.count is None else {"sum": losses.sum() / int(self.count)})
-        return next((name for name, each in expected.items() if self._close(loss, float(each), precise)), None)
+        return next((name for name, value in expected.items() if self._close(loss, float(value), precise)), None)
 
     def _with_loss(self, batch: dict[str, Any]) -> Any:
         return self.model(**batch, **{} if self.count is None else {"num_items_in_batch": self.count}, use_cache=False)

@@ -56,7 +56,9 @@ class Rehearsal:
         """Why these passes do not train as the micro-batch does, or None. `total` adds up the ranks that share them."""
         expected, found = self._as_micro_batch, self._run(passes, setup)
         if total:
-            gradients = (each if each is None else total(each) for each in (found.by_token, found.by_weight))
+            gradients = (
+                gradient if gradient is None else total(gradient) for gradient in (found.by_token, found.by_weight)
+            )
             found = _Outcome(float(total(torch.tensor(found.loss, device=self.ids.device))), *gradients)
         if self._loss_differs(found.loss, expected.loss):
             return "in the probe, the trainer's loss changed with the layout"
@@ -73,8 +75,12 @@ class Rehearsal:
 
     def _run(self, passes: Sequence[AnyPass], setup: ModelSetup) -> _Outcome:
         if not self.backward:
-            return _Outcome(sum(float(run_pass(each, setup, self._loss_of)) * each.scale for each in passes))
-        outcomes = [run_pass(each, setup, partial(self._with_gradients, scale=each.scale)) for each in passes]
+            return _Outcome(
+                sum(float(run_pass(step_pass, setup, self._loss_of)) * step_pass.scale for step_pass in passes)
+            )
+        outcomes = [
+            run_pass(step_pass, setup, partial(self._with_gradients, scale=step_pass.scale)) for step_pass in passes
+        ]
         totals: list[Any] = [sum(values) for values in zip(*outcomes, strict=True)]
         return _Outcome(*totals)
 
@@ -95,8 +101,8 @@ class Rehearsal:
         with torch.enable_grad(), self._embedding.register_forward_hook(tap), self._output_layer_frozen():
             loss = self._loss_of(inputs) * scale
             found = torch.autograd.grad(loss * _LOSS_SCALE, [*taps, *self._weights], materialize_grads=True)
-        spaced = (each.flatten()[:: each.numel() // _COMPARED_OF_EACH | 1] for each in found[len(taps) :])
-        gradients = [each.to(self.ids.device, torch.float32) for each in (*found[: len(taps)], *spaced)]
+        spaced = (gradient.flatten()[:: gradient.numel() // _COMPARED_OF_EACH | 1] for gradient in found[len(taps) :])
+        gradients = [gradient.to(self.ids.device, torch.float32) for gradient in (*found[: len(taps)], *spaced)]
         by_token = torch.zeros(len(self.ids), taps[0].shape[-1] if taps else 1, device=self.ids.device)
         for drawn, gradient in zip(ids, gradients, strict=False):
             own = torch.isin(drawn, self.ids)
@@ -107,7 +113,7 @@ class Rehearsal:
     def _output_layer_frozen(self) -> AbstractContextManager[None]:
         """A fused loss makes that weight's gradient even where it is not asked for."""
         weight = getattr(unwrap_model(self.model).get_output_embeddings(), "weight", None)
-        is_spare = type(weight) is nn.Parameter and all(each is not weight for each in self._weights)
+        is_spare = type(weight) is nn.Parameter and all(compared is not weight for compared in self._weights)
         return patch_attr(weight, requires_grad=False) if is_spare else nullcontext()
 
     def _loss_differs(self, found: float, expected: float) -> bool:
@@ -127,14 +133,14 @@ class Rehearsal:
         reached = (expected != 0).any(-1)
         found, expected = found[reached], expected[reached]
         if self.pairs:  # Rounding also moves the slope of a pair's loss, which scales all of its gradient.
-            found, expected = (nn.functional.normalize(each, eps=1e-30) for each in (found, expected))
+            found, expected = (nn.functional.normalize(gradient, eps=1e-30) for gradient in (found, expected))
         errors = (found - expected).norm(dim=-1) / expected.norm(dim=-1)
         return bool(len(errors) and errors.median() > GRADIENT.low_precision)
 
 
 def _smallest(weights: Iterable[Any]) -> list[nn.Parameter]:
     chosen, size = [], 0
-    trained = (each for each in weights if each.requires_grad and type(each) is nn.Parameter)
+    trained = (weight for weight in weights if weight.requires_grad and type(weight) is nn.Parameter)
     for weight in sorted(trained, key=torch.numel):
         size += weight.numel()
         if size <= _COMPARED_WEIGHTS:

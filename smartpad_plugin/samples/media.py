@@ -23,7 +23,7 @@ class Parts(tuple[torch.Tensor, ...]):
 
 def with_parts_joined(inputs: Mapping[str, Any]) -> dict[str, Any]:
     joined = {
-        name: torch.cat(each) if each[1:] else each[0] for name, each in inputs.items() if isinstance(each, Parts)
+        name: torch.cat(parts) if parts[1:] else parts[0] for name, parts in inputs.items() if isinstance(parts, Parts)
     }
     return {**inputs, **joined}
 
@@ -77,7 +77,7 @@ class Media:
         if not (items := self.held_by(source)):
             return {}
         index = torch.from_numpy(source)
-        found: dict[str, Any] = {name: each[index].masked_fill_(index < 0, 0) for name, each in self.types.items()}
+        found: dict[str, Any] = {name: values[index].masked_fill_(index < 0, 0) for name, values in self.types.items()}
         for name in dict.fromkeys(name for item in items for name in item.inputs):
             found[name] = Parts(item.inputs[name] for item in items if name in item.inputs)
         if self.positions is not None:
@@ -89,10 +89,10 @@ class Media:
     def _glimpses(self) -> np.ndarray:
         """A few pixels of each item, which tell most of them apart. Waits for the device once."""
         pixels = [next(iter(item.inputs.values())).flatten() for item in self.items]
-        places = (np.linspace(0, len(each) - 1, _COMPARED_AT_FIRST, dtype=np.int64) for each in pixels)
-        spread = [each[to_device(own, each.device)].float() for each, own in zip(pixels, places, strict=True)]
+        places = (np.linspace(0, len(image) - 1, _COMPARED_AT_FIRST, dtype=np.int64) for image in pixels)
+        spread = [image[to_device(own, image.device)].float() for image, own in zip(pixels, places, strict=True)]
         return torch.stack(spread).cpu().numpy()
 
 
 def _are_equal(first: Item, second: Item) -> bool:
-    return all(torch.equal(each, second.inputs[name]) for name, each in first.inputs.items())
+    return all(torch.equal(values, second.inputs[name]) for name, values in first.inputs.items())

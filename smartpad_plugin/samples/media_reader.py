@@ -50,14 +50,16 @@ class MultimodalReader:
             smallest = min(media.items, key=lambda item: len(item.places))
             blanks[smallest.medium] = smallest.inputs
         blanks |= {medium: given for medium in self.media if not medium.moves and (given := _given(batches[0], medium))}
-        return replace(samples, media=media, blanks={each: blanks[each] for each in self.media if each in blanks})
+        return replace(
+            samples, media=media, blanks={medium: blanks[medium] for medium in self.media if medium in blanks}
+        )
 
     def as_text(self, batches: Sequence[Any]) -> Samples:
         """Without all that is about media. Raises Unsuitable."""
         if not all(map(_has_rows, batches)):
             return self.take(batches)
         others = {*_ABOUT_MEDIA, *(name for medium in self.media for name in medium.fields)}
-        return self.take([{name: each for name, each in batch.items() if name not in others} for batch in batches])
+        return self.take([{name: value for name, value in batch.items() if name not in others} for batch in batches])
 
     def holding_media(self, batches: Sequence[Any]) -> list[bool]:
         """Whether a real token stands for media, has a type, or has a position of its own."""
@@ -70,7 +72,7 @@ class MultimodalReader:
         offsets = np.cumsum([0, *(batch["input_ids"].numel() for batch in batches)])
         drawn = [(batch, offset) for batch, offset, has in zip(batches, offsets, holds, strict=False) if has]
         items = [item for batch, offset in drawn for item in self._items(batch, offset)]
-        forms = {(item.medium, *((name, each.shape[1:]) for name, each in item.inputs.items())) for item in items}
+        forms = {(item.medium, *((name, values.shape[1:]) for name, values in item.inputs.items())) for item in items}
         kinds = {item.medium for item in items}
         if not items or len(forms) > len(kinds):
             raise Unsuitable("the media of the batches do not have one form")
@@ -95,16 +97,16 @@ class MultimodalReader:
                 raise Unsuitable(f"the batches hold {medium.name}")
             given = _given(batch, medium)
             counts = _token_counts(medium, given, len(places))
-            parts = {name: _split(name, each, counts * medium.patches_per_token) for name, each in given.items()}
+            parts = {name: _split(name, values, counts * medium.patches_per_token) for name, values in given.items()}
             for index, own in enumerate(np.split(places, counts.cumsum()[:-1])):
                 if own[0] // ids.shape[1] != own[-1] // ids.shape[1] or (ids == medium.token).sum() > len(places):
                     raise Unsuitable(f"the {medium.name} tokens do not match the {medium.name}s of their rows")
-                yield Item(medium, {name: each[index] for name, each in parts.items()}, own + offset)
+                yield Item(medium, {name: split[index] for name, split in parts.items()}, own + offset)
 
     def _positions(self, batches: Sequence[Batch], holds: list[bool]) -> torch.Tensor | None:
         """Those that the host gives, or that the model would work out from the host's rows."""
         found = [self._own_positions(batch) if has else None for batch, has in zip(batches, holds, strict=True)]
-        if (axes := next((len(each) for each in found if each is not None), None)) is None:
+        if (axes := next((len(positions) for positions in found if positions is not None), None)) is None:
             return None
         plain = (_counting(batch["input_ids"]).expand(axes, *batch["input_ids"].shape) for batch in batches)
         return torch.cat(

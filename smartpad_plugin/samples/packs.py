@@ -136,19 +136,19 @@ class PackReader:
         if None in forms:  # Such as the blocks of pretraining, in which a row is one sample.
             return self._within_reach(reader([_without_counts(batch) for batch in batches]))
         packs = [self._open(batch, form) for batch, form in zip(batches, forms, strict=True) if form]
-        rows, padded_sizes = reader([each.rows for each in packs]), [each.rows["input_ids"].numel() for each in packs]
+        rows, padded_sizes = reader([pack.rows for pack in packs]), [pack.rows["input_ids"].numel() for pack in packs]
         if rows.media:
             raise Unsuitable("the packs hold images or video")
         starts = np.concatenate(
-            [each.starts + at for each, at in zip(packs, np.cumsum([0, *padded_sizes]), strict=False)]
+            [pack.starts + at for pack, at in zip(packs, np.cumsum([0, *padded_sizes]), strict=False)]
         )
-        lengths, sizes = np.concatenate([each.lengths for each in packs]), [len(each.starts) for each in packs]
+        lengths, sizes = np.concatenate([pack.lengths for pack in packs]), [len(pack.starts) for pack in packs]
         source = ranges(starts, lengths)
-        tokens = {name: each[torch.from_numpy(source)] for name, each in rows.tokens.items()}
-        if any(each.is_whole for each in packs):
-            positions = np.concatenate([each.positions for each in packs])[source]
+        tokens = {name: values[torch.from_numpy(source)] for name, values in rows.tokens.items()}
+        if any(pack.is_whole for pack in packs):
+            positions = np.concatenate([pack.positions for pack in packs])[source]
             tokens["position_ids"] = torch.from_numpy(positions)
-        begins, boundary_tokens = lengths.cumsum() - lengths, sum(each.boundary_tokens for each in packs)
+        begins, boundary_tokens = lengths.cumsum() - lengths, sum(pack.boundary_tokens for pack in packs)
         samples = Samples(tokens, begins[:, None], lengths[:, None], {}, sizes, np.repeat(sizes, sizes))
         return self._within_reach(
             replace(samples, blanks=rows.blanks, padded_sizes=padded_sizes, boundary_tokens=boundary_tokens)
@@ -219,12 +219,12 @@ def real_by_id(batch: Batch, pad_id: int) -> torch.Tensor:
 
 def _as_rows(batch: Batch, mask: torch.Tensor) -> dict[str, Any]:
     dropped = (*_LAYOUT, _SEES_ITSELF, _SEES_OTHERS, CUT_TOKENS)
-    return {name: each for name, each in batch.items() if name not in dropped} | {"attention_mask": mask}
+    return {name: value for name, value in batch.items() if name not in dropped} | {"attention_mask": mask}
 
 
 def _without_counts(batch: Any) -> Any:
     is_counted = isinstance(batch, Mapping) and CUT_TOKENS in batch
-    return {name: each for name, each in batch.items() if name != CUT_TOKENS} if is_counted else batch
+    return {name: value for name, value in batch.items() if name != CUT_TOKENS} if is_counted else batch
 
 
 def _check_bounds(

@@ -122,4 +122,4 @@ class Samples:
 
     @property
     def for_layers(self) -> dict[str, torch.Tensor]:
-        return {name: each for name, each in self.tokens.items() if name not in FOR_THE_LOSS}
+        return {name: values for name, values in self.tokens.items() if name not in FOR_THE_LOSS}

@@ -198,7 +198,7 @@ class StepLayout:
         reach = np.minimum(line.reach(self._capacity(budget)), kinds.searchsorted(kinds, "right"))
         own = np.concatenate([longest[line.samples], line.between, -reach])
         longest, between, back = np.array(all_reduce_max(own.tolist())).reshape(3, -1)
-        widths = [rows * round_up(each, self.rounding.kernel_multiple) for each in longest.tolist()]
+        widths = [rows * round_up(length, self.rounding.kernel_multiple) for length in longest.tolist()]
         costs = (_PASS_COST + between) * (_PADDING_PER_TOKEN if self.flatten else 1)
         counts = partition.cut_into_rows(widths, budget, costs, -back)
         return [line.samples[group].tolist() for group in partition.as_drawn(counts)]

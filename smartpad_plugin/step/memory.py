@@ -75,20 +75,20 @@ class MemoryModel:
     def predict(self, load: Load, first: bool) -> Bytes | None:
         """None if the pass has something that no measured one had."""
         bounds = [
-            each.peaks * factor
-            + self.gradient_bytes * (first and not each.first)
-            + max(load.get(KNOWN_BYTES, 0) - each.load.get(KNOWN_BYTES, 0), 0)
-            for each in self.readings
-            if (factor := max(1, *_ratios(load, each.load))) < np.inf
+            reading.peaks * factor
+            + self.gradient_bytes * (first and not reading.first)
+            + max(load.get(KNOWN_BYTES, 0) - reading.load.get(KNOWN_BYTES, 0), 0)
+            for reading in self.readings
+            if (factor := max(1, *_ratios(load, reading.load))) < np.inf
         ]
         return np.min(bounds, axis=0) * _MARGIN + self.surplus if bounds else None
 
     def has_seen(self, load: Load, first: bool, kept: int) -> bool:
         """Whether a reading is so like this pass that measuring it would tell little."""
-        for each in self.readings:
-            is_alike = each.first == first and each.load.get(KNOWN_BYTES) == load.get(KNOWN_BYTES)
-            if each.typical and is_alike and each.kept <= kept:
-                ratios = [1, each.peaks[kept] / max(each.peaks[each.kept], 1), *_ratios(load, each.load)]
+        for reading in self.readings:
+            is_alike = reading.first == first and reading.load.get(KNOWN_BYTES) == load.get(KNOWN_BYTES)
+            if reading.typical and is_alike and reading.kept <= kept:
+                ratios = [1, reading.peaks[kept] / max(reading.peaks[reading.kept], 1), *_ratios(load, reading.load)]
                 if max(ratios) <= _NEAR * min(ratios):
                     return True
         return False
@@ -96,8 +96,10 @@ class MemoryModel:
     def size_within(self, room: float, kept: int) -> float:
         """About the largest pass that takes at most `room` beyond what is held between steps."""
         sizes = (
-            each.size * (room - self.surplus - self.gradient_bytes * (not each.first)) / max(each.peaks[kept], 1)
-            for each in self.readings
+            reading.size
+            * (room - self.surplus - self.gradient_bytes * (not reading.first))
+            / max(reading.peaks[kept], 1)
+            for reading in self.readings
         )
         return max(sizes, default=0) / _MARGIN
 

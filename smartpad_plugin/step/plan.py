@@ -84,13 +84,13 @@ def plan_step(
                 if pool.padded_sizes
                 else assign_to_ranks(pool.lengths, trie, pool.ranks)
             )
-        for each in range(pool.ranks) if rank is None else [rank]:
+        for number in range(pool.ranks) if rank is None else [rank]:
             own = replace(
                 pool,
-                sizes=sizes[each].tolist(),
-                padded_sizes=pool.padded_sizes[each * sizes.shape[1] :][: sizes.shape[1]],
+                sizes=sizes[number].tolist(),
+                padded_sizes=pool.padded_sizes[number * sizes.shape[1] :][: sizes.shape[1]],
             )
-            shares.append((by_rank[each], partial(_passes, own, drawn[each], by_rank[each], layout, limits)))
+            shares.append((by_rank[number], partial(_passes, own, drawn[number], by_rank[number], layout, limits)))
     asked: list[Sequence[int]] = []
 
     def ask(values: Sequence[int]) -> Sequence[int]:
@@ -127,6 +127,6 @@ def _layout_for(pool: Pool, samples: Ints, layout: StepLayout) -> StepLayout:
     lengths, trie = pool.lengths[samples], pool.trie if layout.shares else None
     if trie and len(samples) < len(pool.lengths):
         trie = trie.of(np.arange(pool.lengths.size).reshape(pool.lengths.shape)[samples].ravel())
-    ends, patches = (each if each is None else each[samples] for each in (pool.ends, pool.patches))
+    ends, patches = (table if table is None else table[samples] for table in (pool.ends, pool.patches))
     worthwhile = trie and trie.worthwhile(int(lengths.sum()), layout.shares is True)
     return replace(layout, trie=worthwhile, ends=ends, patches=patches, padded_sizes=pool.padded_sizes)

@@ -32,7 +32,7 @@ class Line:
 
     def reach(self, capacity: int, key_cost: float = KEY_COST) -> Ints:
         """For each start, the furthest end of a pass within `capacity`. A larger sample gets a pass of its own."""
-        spared_within, spared = ((each * (1 - key_cost)).astype(np.int64) for each in (self.within, self.between))
+        spared_within, spared = ((shared * (1 - key_cost)).astype(np.int64) for shared in (self.within, self.between))
         alone = self.tokens - spared_within
         so_far = np.cumsum(alone - spared)
         return np.maximum(so_far.searchsorted(capacity - alone + so_far, "right"), np.arange(len(alone)) + 1)

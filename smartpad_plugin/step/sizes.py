@@ -102,7 +102,7 @@ def into_sizes(
     usable = usable_sizes(sizes, budget)
     filled = fill(lengths, usable[0])
     groups = spread(lengths, filled, count or len(filled), usable[0])
-    fallback = [(size_for(sum(lengths[each] for each in group), sizes, multiple), group) for group in groups]
+    fallback = [(size_for(sum(lengths[sample] for sample in group), sizes, multiple), group) for group in groups]
     given = [size for size, _ in fallback if size > usable[0]]
     given += [usable[0]] * (len(groups) - len(given) - _MOST_CHOSEN)
     for chosen in sorted(combinations_with_replacement(usable, len(groups) - len(given)), key=sum):

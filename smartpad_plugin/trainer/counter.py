@@ -150,7 +150,7 @@ def _supervised(batch: Mapping[str, Any]) -> Any:
         return batch["completion_mask"].count_nonzero()
     labels: Any = map(batch.get, ("labels", "chosen_labels", "rejected_labels", "completion_labels"))
     # A row's first token has nothing to be predicted from.
-    found = [(each[:, 1:] != IGNORE_INDEX).sum() for each in labels if getattr(each, "ndim", 0) == 2]
+    found = [(rows[:, 1:] != IGNORE_INDEX).sum() for rows in labels if getattr(rows, "ndim", 0) == 2]
     if not found and "prompt_input_ids" in batch:
         found = [batch[name].sum() for name in ("chosen_attention_mask", "rejected_attention_mask") if name in batch]
     return sum(found)

@@ -19,15 +19,15 @@ from .first_samples import first_samples, unknown_collator
 def settle_pad_token(trainer: Trainer, tokenizer: Any, run: Run) -> tuple[str | None, list[str]]:
     """Returns the token and the lines that explain it. A trainer without a tokenizer has none."""
     collator = trainer.data_collator
-    given = (text_tokenizer(each) for each in (tokenizer, getattr(collator, "tokenizer", None)))
-    tokenizers = [each for each in given if hasattr(each, "convert_tokens_to_ids")]
+    given = (text_tokenizer(owner) for owner in (tokenizer, getattr(collator, "tokenizer", None)))
+    tokenizers = [candidate for candidate in given if hasattr(candidate, "convert_tokens_to_ids")]
     if not tokenizers:
         return None, []
     models = [find_model(model) or model for model in models_of(trainer, trainer.model)]
     wanted, rows, own = run.settings.pad_token, embedding_rows(models[0]), tokenizers[0].pad_token
     if wanted == "auto" and own is None and _needs_none(trainer, run):
         return None, ["pad token: none, since the collator works without one"]
-    reasons = [set_pad_token(each, wanted, rows) for each in tokenizers]
+    reasons = [set_pad_token(candidate, wanted, rows) for candidate in tokenizers]
     lines = [run.pad_token_reason or reasons[0]]
     pad_id, changed = tokenizers[0].pad_token_id, wanted != "auto" or tokenizers[0].pad_token != own
     for model in models:

@@ -29,7 +29,9 @@ def copied(samples: Sequence[Any]) -> Sequence[Any]:
     """For a collator that may get them again. Axolotl's pads a sample's labels in place, and others pop its images."""
     if not (isinstance(samples, list | tuple) and all(type(sample) is dict for sample in samples)):
         return samples
-    return [{name: list(value) if type(value) is list else value for name, value in each.items()} for each in samples]
+    return [
+        {name: list(value) if type(value) is list else value for name, value in sample.items()} for sample in samples
+    ]
 
 
 def survey(collate: Callable[..., Any], samples: Sequence[Any], multiple: int) -> Fills:

@@ -37,7 +37,7 @@ class Packs(Sequence[list[int]]):
     def __getitem__(self, index: int | slice) -> Any:
         found = range(len(self))[index]
         if isinstance(found, range):
-            return [self[each] for each in found]
+            return [self[number] for number in found]
         return self.indices[self.offsets[found] : self.offsets[found + 1]].tolist()
 
     def __iter__(self) -> Iterator[list[int]]:
@@ -108,8 +108,8 @@ def _fit(histogram: Iterator[tuple[int, int]], capacity: int) -> tuple[Ints, int
             tightest = bisect_left(rooms, length)
             room = rooms[tightest] if tightest < len(rooms) else capacity
             # The tightest pack stays the tightest, so it takes all that fit.
-            each = min(left, room // length) if length else left
-            used = left // each
+            per_pack = min(left, room // length) if length else left
+            used = left // per_pack
             if tightest == len(rooms):
                 first, held = opened, 0
                 opened += used
@@ -120,30 +120,30 @@ def _fit(histogram: Iterator[tuple[int, int]], capacity: int) -> tuple[Ints, int
                     runs[room].append((first + used, count - used, held))
                 elif not runs[room]:
                     del runs[room], rooms[tightest]
-            moves.append((first, used, each, held))
-            left -= used * each
-            room -= each * length
+            moves.append((first, used, per_pack, held))
+            left -= used * per_pack
+            room -= per_pack * length
             if room not in runs:
                 runs[room] = []
                 insort(rooms, room)
-            runs[room].append((first, used, held + each))
+            runs[room].append((first, used, held + per_pack))
     return np.array(moves), opened
 
 
 def _arrange(order: Indices, moves: Ints, names: Ints) -> Packs:
     """The moves take the samples in `order`. `names` gives each pack its place in the result."""
-    first, used, each, held = moves.T
+    first, used, per_pack, held = moves.T
     change = np.zeros(len(names) + 1, dtype=np.int64)
-    np.add.at(change, first, each)
-    np.add.at(change, first + used, -each)
+    np.add.at(change, first, per_pack)
+    np.add.at(change, first + used, -per_pack)
     offsets = np.zeros_like(change)
     offsets[1:][names] = change.cumsum()[:-1]
     offsets.cumsum(out=offsets)
 
     indices = np.empty_like(order)
-    taken = np.append(0, (used * each).cumsum())
+    taken = np.append(0, (used * per_pack).cumsum())
     for low, high in pairwise(np.unique(np.append(taken.searchsorted(range(0, len(order), _BLOCK)), len(moves)))):
-        first, used, each, held = moves[low:high].T
+        first, used, per_pack, held = moves[low:high].T
         starts = offsets[names[ranges(first, used)]] + held.repeat(used)
-        indices[ranges(starts, each.repeat(used))] = order[taken[low] : taken[high]]
+        indices[ranges(starts, per_pack.repeat(used))] = order[taken[low] : taken[high]]
     return Packs(indices, offsets)

@@ -41,7 +41,7 @@ def arrange(spans: Spans, eager: bool, width: int) -> tuple[list[Ints], Ints, ND
     # more memory than keys and values. The branch then gets its start's queries too, and the causal kernel.
     masked = spans.forks & (eager | ((2 * own <= keys) & (own <= 2 * width)))
     asked = np.where(masked, own, keys)
-    shapes = np.array([[round_up(each, _MULTIPLE) for each in pair] for pair in np.c_[asked, keys].tolist()])
+    shapes = np.array([[round_up(length, _MULTIPLE) for length in pair] for pair in np.c_[asked, keys].tolist()])
     cost = min(int(_CALL_SHARE * shapes.prod(axis=1).sum()), _MOST_CALL_COST) // (1 if eager else _SDPA_CALLS)
     # Eager attention's memory is in its scores. SDPA's is in its positions, so their padding weighs as much again.
     priced = shapes + np.array([0 if eager else int(asked @ keys / keys.sum()), 0])
@@ -80,18 +80,18 @@ class Buckets:
                 back[spans.keys[span][-own[span] :]] = start + np.arange(asked[span] - own[span], asked[span])
                 start += height
         self._back = Lookup(np.where(back < 0, back[0], back))
-        self._queries = Lookup(np.concatenate([each.queries.ravel() for each in self._buckets]))
-        self._keys = Lookup(np.concatenate([each.keys.ravel() for each in self._buckets]))
+        self._queries = Lookup(np.concatenate([bucket.queries.ravel() for bucket in self._buckets]))
+        self._keys = Lookup(np.concatenate([bucket.keys.ravel() for bucket in self._buckets]))
 
     def attend(self, attend: AttendRows, query: Tensor, key: Tensor, value: Tensor, dtype: torch.dtype) -> Tensor:
         """Takes [1, heads, tokens, size], and returns [1, tokens, heads, size]. `dtype` is the masks'."""
         if (dtype, query.device) not in self._masks:
-            self._masks[dtype, query.device] = [self._mask(each, dtype, query.device) for each in self._buckets]
-        queries = _in_rows(self._queries(_by_token(query)), [each.queries.shape for each in self._buckets])
-        keys, values = (self._keys_in_rows(_by_token(each)) for each in (key, value))
+            self._masks[dtype, query.device] = [self._mask(bucket, dtype, query.device) for bucket in self._buckets]
+        queries = _in_rows(self._queries(_by_token(query)), [bucket.queries.shape for bucket in self._buckets])
+        keys, values = (self._keys_in_rows(_by_token(states)) for states in (key, value))
         with _without_cudnn():
             parts = [
-                each.flatten(0, 1) for each in map(attend, queries, keys, values, self._masks[dtype, query.device])
+                output.flatten(0, 1) for output in map(attend, queries, keys, values, self._masks[dtype, query.device])
             ]
         return self._back(torch.cat(parts) if len(parts) > 1 else parts[0])[None]
 
@@ -100,7 +100,7 @@ class Buckets:
             states = pick(states.flatten(1), self._keys.on(states.device)).unflatten(1, states.shape[1:])
         else:
             states = self._keys(states)
-        return _in_rows(states, [each.keys.shape for each in self._buckets])
+        return _in_rows(states, [bucket.keys.shape for bucket in self._buckets])
 
     def _mask(self, bucket: _Bucket, dtype: torch.dtype, device: torch.device) -> Tensor | None:
         """None lets SDPA use its causal kernel. Padding comes after a row's tokens, so none of them sees it."""
@@ -110,7 +110,7 @@ class Buckets:
             return None
         along = torch.arange(length, device=device)
         if self._sees:
-            queries, keys, counts = (to_device(each, self._spans.device) for each in bucket)
+            queries, keys, counts = (to_device(table, self._spans.device) for table in bucket)
             first = torch.tensor(0)  # Row and head. As an index on the device, it would wait for that device.
             seen = self._sees(first, first, queries[:, :, None], keys[:, None])
             visible = seen.to(device) & (along < counts.to(device)[:, None, None])

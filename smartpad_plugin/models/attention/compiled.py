@@ -65,7 +65,7 @@ def _attend_by_kernel(
 def _attend_in_buckets(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor, **kw: Any
 ) -> tuple[Tensor, None]:
-    states = (each.to(compute_dtype(query)) for each in (query, key, value))
+    states = (state.to(compute_dtype(query)) for state in (query, key, value))
     return _in_buckets(*states, kw["cu_seq_lens_q"], attention_mask.shape[0], kw.get("scaling")), None
 
 
@@ -82,7 +82,7 @@ def _attend(bounds: Tensor, window: int, scale: float | None, query: Tensor, key
     def in_rows(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
         attend = nn.functional.scaled_dot_product_attention
         if not takes_grouped_keys(query.device):
-            key, value = (for_each_head(each, query.shape[1]) for each in (key, value))
+            key, value = (for_each_head(states, query.shape[1]) for states in (key, value))
         return attend(query, key, value, mask, is_causal=mask is None, scale=scale, enable_gqa=True).transpose(1, 2)
 
     with torch.autocast(query.device.type, enabled=False):
@@ -115,5 +115,5 @@ def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
 _in_buckets.register_fake(
     lambda query, _, value, *__: query.new_empty(1, query.shape[2], query.shape[1], value.shape[3])
 )
-_in_buckets_backward.register_fake(lambda _, *given: tuple(each.new_empty(each.shape) for each in given[:3]))
+_in_buckets_backward.register_fake(lambda _, *given: tuple(tensor.new_empty(tensor.shape) for tensor in given[:3]))
 _in_buckets.register_autograd(_backward, setup_context=_keep)

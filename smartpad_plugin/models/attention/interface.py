@@ -115,7 +115,7 @@ def _attend(
             return attend(module, query, key, value, visible, **options)[0]
         with in_groups_of(module, 1):
             return attend(
-                module, query, *(for_each_head(each, query.shape[1]) for each in (key, value)), None, **options
+                module, query, *(for_each_head(states, query.shape[1]) for states in (key, value)), None, **options
             )[0]
 
     def on_row(query: Tensor, key: Tensor, value: Tensor) -> Tensor:

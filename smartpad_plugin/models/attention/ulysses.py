@@ -33,9 +33,9 @@ def attend_across(
 
     def on_own_heads(*states: Tensor) -> Tensor:
         with in_groups_of(module, local):
-            return attend(*(each.transpose(1, 2) for each in states))
+            return attend(*(state.transpose(1, 2) for state in states))
 
-    given = (_heads(each.transpose(1, 2), index) for each, index in ((query, queries), (key, keys), (value, keys)))
+    given = (_heads(state.transpose(1, 2), index) for state, index in ((query, queries), (key, keys), (value, keys)))
     return _heads(DistributedAttention(on_own_heads, group.ranks)(*given, 0), kept)
 
 
@@ -48,7 +48,7 @@ def whole_row(group: SequenceGroup, own: Tensor) -> Tensor:
 def _dealt(heads: int, kv_heads: int, degree: int, device: torch.device) -> tuple[Any, ...]:
     assigned = assign_heads(heads, kv_heads, degree)
     return assigned.group, *(
-        torch.from_numpy(each).to(device) for each in (assigned.queries, assigned.keys, assigned.kept)
+        torch.from_numpy(table).to(device) for table in (assigned.queries, assigned.keys, assigned.kept)
     )
 
 

@@ -45,6 +45,6 @@ def attend_within(
     scale: float | None,
 ) -> Tensor:
     """`bounds` and `longest` are of the queries and of the keys."""
-    states = (each.to(compute_dtype(query))[0].transpose(0, 1).contiguous() for each in (query, key, value))
+    states = (state.to(compute_dtype(query))[0].transpose(0, 1).contiguous() for state in (query, key, value))
     reach = {} if window is None else {"window_size_left": window - 1, "window_size_right": 0}
     return varlen_kernel(*states, *bounds, *longest, 0.0, True, False, scale=scale, **reach)[0][None]

@@ -66,8 +66,10 @@ def loss_through_layer(
             logits = finish_logits(forward(states[None])[0], support).float()
         return (nn.functional.cross_entropy(logits, labels, reduction="none") * weights).sum()
 
-    *earlier, last = zip(*(each.split(size) for each in (hidden, targets.labels, targets.weights)), strict=True)
-    return torch.stack([*(checkpoint(of_chunk, *each, use_reentrant=False) for each in earlier), of_chunk(*last)]).sum()
+    *earlier, last = zip(*(tensor.split(size) for tensor in (hidden, targets.labels, targets.weights)), strict=True)
+    return torch.stack(
+        [*(checkpoint(of_chunk, *chunk, use_reentrant=False) for chunk in earlier), of_chunk(*last)]
+    ).sum()
 
 
 class _Float32Sum(torch.autograd.Function):
@@ -130,13 +132,13 @@ class _LinearLoss(torch.autograd.Function):
         support: ModelSupport,
         trains: bool,
     ) -> Tensor:
-        needed = [trains and each for each in ctx.needs_input_grad[:3]]
+        needed = [trains and is_needed for is_needed in ctx.needs_input_grad[:3]]
         dtype, weights = compute_dtype(weight), targets.weights[:, None]
         matrix, size, losses = weight.to(dtype), _chunk_size(targets, len(weight), dtype), []
         summed = torch.promote_types(dtype, torch.float32) if len(hidden) > size else dtype
         to_hidden, to_weight, to_bias = (
-            torch.empty_like(each, dtype=kind) if wanted and each is not None else None
-            for each, kind, wanted in zip((hidden, weight, bias), (dtype, summed, summed), needed, strict=True)
+            torch.empty_like(tensor, dtype=kind) if wanted and tensor is not None else None
+            for tensor, kind, wanted in zip((hidden, weight, bias), (dtype, summed, summed), needed, strict=True)
         )
         # The labels' weights go onto the narrow side of each product, which spares a sweep over the logits.
         unit = weights.sum().clamp_min(1e-20) / _SUM_SCALE
@@ -166,7 +168,7 @@ class _LinearLoss(torch.autograd.Function):
             return torch.mul(gradient, (own * scale * ctx.factor).expand(gradient.shape), out=result)
 
         found, ctx.gradients = zip(ctx.gradients, ctx.scales, ctx.dtypes, strict=True), None
-        return *(None if each[0] is None else scaled(*each) for each in found), None, None, None
+        return *(None if parts[0] is None else scaled(*parts) for parts in found), None, None, None
 
 
 def _add_product(total: Tensor, left: Tensor, right: Tensor, is_first: bool) -> None:

@@ -49,13 +49,13 @@ class Tokens:
 
     def read(self, reader: Reader, batches: Sequence[Any], counts: Sequence[Any]) -> Samples:
         """`counts` holds the trainer's count of labels for each micro-batch, or None. Raises Unsuitable."""
-        denominators = [float(each) if self.summed and each is not None else None for each in counts]
+        denominators = [float(count) if self.summed and count is not None else None for count in counts]
         return reader(batches).over_labels(denominators)
 
     def ends(self, samples: Samples) -> Ints | None:
         return None
 
-    def scale(self, each: Pass) -> float:
+    def scale(self, step_pass: Pass) -> float:
         return 1
 
     def changes(
@@ -99,9 +99,9 @@ class Pairs:
         """How many tokens at the end of each row the trainer gets. A model needs a label and the token before it."""
         return samples.answers if self.reads == "answer" else samples.lengths.clip(max=2) if self.skips else None
 
-    def scale(self, each: Pass) -> float:
+    def scale(self, step_pass: Pass) -> float:
         """The trainer takes the mean over a pass's pairs, which may be more or fewer than a micro-batch's."""
-        return each.weight
+        return step_pass.weight
 
     def changes(
         self, trainer: Trainer | None, supports: Mapping[PreTrainedModel, ModelSupport], targets: Targets

@@ -20,7 +20,9 @@ def weighted(
     logits = outputs["logits"].flatten(0, 1)
     own = targets.to(logits.device)
     logits = logits[: own.count] if labelled_only else logits.index_select(0, own.positions[: own.count])
-    weights, counts = (each.tolist() for each in own.weights[: own.count].cpu().unique_consecutive(return_counts=True))
+    weights, counts = (
+        table.tolist() for table in own.weights[: own.count].cpu().unique_consecutive(return_counts=True)
+    )
     options.pop("num_items_in_batch", None)
     total = logits[:0].float().sum()
     for weight, part, labels in zip(weights, logits.split(counts), own.labels[: own.count].split(counts), strict=True):

@@ -35,11 +35,11 @@ class Supervision:
 
     def _look_at(self, labels: list[Any]) -> None:
         stops = self._stop_ids()
-        if any(each is None or any(bool((each == stop).any()) for stop in stops) for each in labels):
+        if any(rows is None or any(bool((rows == stop).any()) for stop in stops) for rows in labels):
             self._done = True
             return
         self._rows += sum(map(len, labels))
-        self._any_label |= any(bool((each != IGNORE_INDEX).any()) for each in labels)
+        self._any_label |= any(bool((rows != IGNORE_INDEX).any()) for rows in labels)
         state, log = self._attachment.trainer.state, self._attachment.run.log
         self._done = self._rows >= _ROWS or state.global_step + 1 >= state.max_steps
         if self._done and not self._any_label:

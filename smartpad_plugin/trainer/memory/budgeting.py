@@ -57,9 +57,9 @@ class Budgeting:
             yield
             return
         start = time.perf_counter()  # Reading the step has waited for the device.
-        sizes = [each.size for each in passes]
+        sizes = [step_pass.size for step_pass in passes]
         yield
-        seconds = (self._device.now() - start) / sum(each.real_tokens for each in passes)
+        seconds = (self._device.now() - start) / sum(step_pass.real_tokens for step_pass in passes)
         self.budget = after_step(self.budget, len(passes), Speed(sum(sizes) / len(sizes), seconds, max(sizes)))
 
     def make_room(self, original: Method, *args: Any, **kwargs: Any) -> Any:

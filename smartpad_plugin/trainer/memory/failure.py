@@ -20,10 +20,10 @@ class Shape(NamedTuple):
     are_samples: bool
 
 
-def shape_of(each: Pass | None, inputs: Any) -> Shape:
+def shape_of(step_pass: Pass | None, inputs: Any) -> Shape:
     """Of a pass, or else of the host's `inputs`."""
-    if each:
-        return Shape(each.samples, each.longest, True)
+    if step_pass:
+        return Shape(step_pass.samples, step_pass.longest, True)
     fields: Any = getattr(inputs, "items", tuple)()
     found = [own.shape for name, own in fields if "ids" in name and getattr(own, "ndim", 0) == 2]
     return Shape(max((rows for rows, _ in found), default=0), max((width for _, width in found), default=0), False)

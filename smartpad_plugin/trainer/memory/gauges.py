@@ -25,25 +25,31 @@ _COPIES_OF_INPUTS = 4
 def held_by(trainer: Trainer, batches: Sequence[Any]) -> int:
     """The bytes that a trainer holds between passes, for a device that does not tell."""
     models, kind = models_of(trainer, trainer.model), trainer.args.device.type
-    weights = [each for model in models for each in model.parameters()]
-    weights += [each for group in getattr(trainer.optimizer, "param_groups", ()) for each in group["params"]]
-    found = [*weights, *(each.grad for each in weights), *(getattr(each, "ds_tensor", None) for each in weights)]
-    found += [each for model in models for each in model.buffers()]
+    weights = [weight for model in models for weight in model.parameters()]
+    weights += [weight for group in getattr(trainer.optimizer, "param_groups", ()) for weight in group["params"]]
+    found = [
+        *weights,
+        *(weight.grad for weight in weights),
+        *(getattr(weight, "ds_tensor", None) for weight in weights),
+    ]
+    found += [buffer for model in models for buffer in model.buffers()]
     found += tree_leaves(list(getattr(trainer.optimizer, "state", {}).values()))
     # DDP has a copy of every gradient in its buckets.
     copied = trainer.model.parameters() if isinstance(trainer.model_wrapped, DistributedDataParallel) else ()
-    buckets = sum(each.nbytes for each in copied if each.requires_grad)
-    inputs = [each for batch in batches if isinstance(batch, Mapping) for each in batch.values()]
+    buckets = sum(weight.nbytes for weight in copied if weight.requires_grad)
+    inputs = [value for batch in batches if isinstance(batch, Mapping) for value in batch.values()]
     return _bytes(found, kind) + buckets + _COPIES_OF_INPUTS * _bytes(inputs, kind)
 
 
 def _bytes(values: Iterable[Any], kind: str) -> int:
-    return sum({id(each): each.nbytes() for each in _storages(values, kind)}.values())
+    return sum({id(storage): storage.nbytes() for storage in _storages(values, kind)}.values())
 
 
 def _storages(values: Iterable[Any], kind: str) -> list[Any]:
-    tensors = (local_shard(each) for each in values if isinstance(each, torch.Tensor))
-    return [each.untyped_storage() for each in tensors if each.layout == torch.strided and each.device.type == kind]
+    tensors = (local_shard(value) for value in values if isinstance(value, torch.Tensor))
+    return [
+        tensor.untyped_storage() for tensor in tensors if tensor.layout == torch.strided and tensor.device.type == kind
+    ]
 
 
 class AllocatorHistory:
@@ -107,7 +113,7 @@ class Tensors(TorchDispatchMode):
         if not getattr(operator, "is_view", False):
             given = _storages([*args, *(kwargs or {}).values()], self._kind)
             for storage in _storages(result if isinstance(result, tuple | list) else [result], self._kind):
-                if id(storage) not in self._sizes and not any(storage is each for each in given):
+                if id(storage) not in self._sizes and not any(storage is known for known in given):
                     self._sizes[id(storage)] = storage.nbytes()
                     self._held += storage.nbytes()
                     weakref.finalize(storage, self._free, id(storage))

@@ -139,22 +139,23 @@ class MemoryPlan:
     def with_load(self, step_pass: Pass, setup: ModelSetup) -> Pass:
         return replace(step_pass, load=load_of_pass(step_pass, setup, self._in_one_kernel)) if self.acts else step_pass
 
-    def fits(self, each: Pass, granted: int) -> bool:
+    def fits(self, step_pass: Pass, granted: int) -> bool:
         """Whether it fits at any place in its step, with as few layers kept as may be."""
-        found = (self._model.predict(self._with_calls(each.load), first) for first in (True, False))
+        found = (self._model.predict(self._with_calls(step_pass.load), first) for first in (True, False))
         later, fewest = self._model.gradient_bytes, self._bounds()[0]
         peaks = [own[fewest] + more for own, more in zip(found, (0, later), strict=True) if own is not None]
         if not peaks:
-            return each.size <= granted and not self._is_wary
+            return step_pass.size <= granted and not self._is_wary
         return bool(
-            self._room.resting + max(peaks) <= (self._room.hard_limit if each.size <= granted else self._growth_limit)
+            self._room.resting + max(peaks)
+            <= (self._room.hard_limit if step_pass.size <= granted else self._growth_limit)
         )
 
-    def is_routine(self, each: AnyPass) -> bool:
+    def is_routine(self, step_pass: AnyPass) -> bool:
         """Whether a pass like this one has been seen to fit."""
-        if not isinstance(each, Pass):
+        if not isinstance(step_pass, Pass):
             return False
-        load = self._with_calls(each.load)
+        load = self._with_calls(step_pass.load)
         if not self.acts or (peaks := self._model.predict(load, self._is_first)) is None:
             return False
         return self._model.has_seen(load, self._is_first, self._choose(self._held() + peaks))
@@ -243,11 +244,15 @@ class MemoryPlan:
         return kept
 
     @contextmanager
-    def _planned(self, each: Pass | None, inputs: Any, calls: Calls | None, usage: Usage) -> Iterator[Timeline | None]:
+    def _planned(
+        self, step_pass: Pass | None, inputs: Any, calls: Calls | None, usage: Usage
+    ) -> Iterator[Timeline | None]:
         """Yields a timeline if the pass is measured."""
         model, room, first = self._model, self._room, self._is_first or not self._training
         own = find_model(self._trainer.model)
-        load = self._with_calls(each.load if each else load_of_batch(inputs, text_config(own) if own else None))
+        load = self._with_calls(
+            step_pass.load if step_pass else load_of_batch(inputs, text_config(own) if own else None)
+        )
         given = calls and calls.micro_batch
         if calls:
             load = {**load, **load_of_calls(given), **({} if calls.will_flatten(given) else {"rows as given": 1})}
@@ -264,7 +269,7 @@ class MemoryPlan:
         measures = (
             is_new or is_due or predicted >= room.hard_limit or (self._together and predicted > _BOLD * room.survived)
         )
-        shape = shape_of(each, inputs)
+        shape = shape_of(step_pass, inputs)
         timeline = Timeline(self.device, self._trainer.args.device, held) if measures else None
         before = self._device_peak()
         try:
@@ -281,11 +286,11 @@ class MemoryPlan:
         usage.peak, load = peak, self._with_calls(load, last=True)
         if calls and calls.distinct < 1:
             load = {**load, **load_of_calls(given, calls.distinct)}
-        self._learn(held, peak, timeline, Reading(load, each.size if each else 0, first, kept, np.zeros(0)))
+        self._learn(held, peak, timeline, Reading(load, step_pass.size if step_pass else 0, first, kept, np.zeros(0)))
         if min(peak, predicted) > room.limit:
             available = f"`smartpad.memory_limit` allows {room.limit:,}"
             raise does_not_fit(self._attachment.facts, shape, f"{peak:,}", available, self._how(kept))
-        self._tell(each, kept, predicted)
+        self._tell(step_pass, kept, predicted)
 
     def _is_due(self) -> bool:
         """The device shows no peak below an earlier one, so a pass is measured now and then."""
@@ -313,7 +318,7 @@ class MemoryPlan:
             return "in an evaluation"
         return "with checkpointing as it is set" if kept else "with every layer checkpointed"
 
-    def _tell(self, each: Pass | None, kept: int, predicted: float) -> None:
+    def _tell(self, step_pass: Pass | None, kept: int, predicted: float) -> None:
         if (
             self._has_told
             or not (self._training and self._layers)
@@ -322,7 +327,7 @@ class MemoryPlan:
             return
         self._has_told = predicted < inf and self._room.hard_limit < inf
         if self._has_told:
-            what = f"a pass of {each.positions:,} positions" if each else "a micro-batch"
+            what = f"a pass of {step_pass.positions:,} positions" if step_pass else "a micro-batch"
             layers, room = f"{kept} of {len(self._layers)} layers", f"{self._room.hard_limit / 1e9:.3g} GB"
             self._attachment.run.log.info(
                 f"memory: {what} keeps the activations of {layers}, and takes up to {predicted / 1e9:.3g} of {room}. "

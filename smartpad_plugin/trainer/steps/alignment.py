@@ -61,7 +61,7 @@ def as_the_host(attachment: Attachment, batch: Any) -> HostPass:
     rounding, longest = attachment.configured.rounding, int(mask.any(0).cumsum(0).argmax()) + 1
     if (required := rounding.without_soft_rules()) is rounding or rounding.length(longest) != mask.shape[1]:
         return HostPass(batch)
-    cut = {**batch, **{name: each[..., :longest] for name, each in per_token(batch)}}
+    cut = {**batch, **{name: values[..., :longest] for name, values in per_token(batch)}}
     multiple = lcm(required.multiple, attachment.facts.host_multiple)
     align_batch(cut, replace(required, multiple=multiple, kernel_multiple=multiple), attachment.pad_id, 0, left=None)
     return HostPass(cut)

@@ -190,7 +190,7 @@ class Evaluation:
         # Rank by rank, because the trainer weighs each rank's last batch by the samples that are not repeats.
         sizes = np.reshape(pooled.sizes, (group.degree, -1))
         owned = np.split(np.arange(len(pooled.lengths)), sizes.sum(axis=1).cumsum()[:-1])
-        parts = [pooled.chosen(each, own) for each, own in zip(owned, sizes.tolist(), strict=True)]
+        parts = [pooled.chosen(indices, own) for indices, own in zip(owned, sizes.tolist(), strict=True)]
         losses = [self._summed_loss(evaluate, cut(builder, part), len(batches)) for part in parts]
         return None if losses[0] is None else group.total(torch.stack(losses))[group.rank] / len(batches)
 
@@ -198,10 +198,10 @@ class Evaluation:
         if passes is None:
             return None
         losses = []
-        with bridge.averaging_metrics(self._trainer, "eval", [each.weight for each in passes], batches):
-            for each in passes:
-                with self._attachment.memory.evaluating(each):
-                    losses.append(evaluate(each)[0].float() * each.scale)
+        with bridge.averaging_metrics(self._trainer, "eval", [step_pass.weight for step_pass in passes], batches):
+            for step_pass in passes:
+                with self._attachment.memory.evaluating(step_pass):
+                    losses.append(evaluate(step_pass)[0].float() * step_pass.scale)
         return torch.stack(losses).sum()
 
 

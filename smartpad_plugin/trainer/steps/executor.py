@@ -66,7 +66,10 @@ class Executor:
                 passes = step.passes if step else [self.builder.in_place(batch, self.count) for batch in batches]
                 try:
                     with self._timing_and_logging(step, len(batches)):
-                        results = [self._train_on(each, each is passes[-1], sync if step else None) for each in passes]
+                        results = [
+                            self._train_on(step_pass, step_pass is passes[-1], sync if step else None)
+                            for step_pass in passes
+                        ]
                     break
                 except Exception as error:
                     if not (can_redo and is_out_of_memory(error)) or (sync and sync.has_begun):

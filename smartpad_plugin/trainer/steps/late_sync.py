@@ -28,13 +28,13 @@ def without_collectives(model: nn.Module) -> AbstractContextManager[None]:
 class LateSync:
     def __init__(self, model: DistributedDataParallel) -> None:
         self._model, self._syncs = model, model.require_backward_grad_sync
-        self._weights = [each for each in model.parameters() if each.requires_grad]
+        self._weights = [weight for weight in model.parameters() if weight.requires_grad]
         self.has_begun = False
         """Whether other ranks may be waiting for this one."""
 
     @property
     def is_worth_overlapping(self) -> bool:
-        return sum(each.nbytes for each in self._weights) > WORTH_OVERLAPPING
+        return sum(weight.nbytes for weight in self._weights) > WORTH_OVERLAPPING
 
     @contextmanager
     def deferring(self) -> Iterator[None]:
@@ -46,7 +46,7 @@ class LateSync:
         if self.has_begun:
             return
         # A loss of zero takes what has accumulated through DDP's own buckets and hooks.
-        used = [each for each in self._weights if each.grad is not None or not model.find_unused_parameters]
+        used = [weight for weight in self._weights if weight.grad is not None or not model.find_unused_parameters]
 
         def zero_loss(*_: Any) -> torch.Tensor:
             return cast(torch.Tensor, 0 * sum(weight.sum().float() for weight in used))

@@ -133,8 +133,12 @@ class PassBuilder:
             found = Step(samples, planned, self.build(samples, planned))
             if limits is None:
                 return found
-            several = [each for each in found.passes if each.samples > 1 and attachment.memory.acts]
-            sizes = [each.size for each in several if not attachment.memory.fits(each, attachment.budgeting.granted)]
+            several = [step_pass for step_pass in found.passes if step_pass.samples > 1 and attachment.memory.acts]
+            sizes = [
+                step_pass.size
+                for step_pass in several
+                if not attachment.memory.fits(step_pass, attachment.budgeting.granted)
+            ]
             (too_large,) = all_reduce_max(attachment.trainer.args.device, [max(sizes, default=0)])
             if not too_large or limits.budget == 1:
                 return found
@@ -150,12 +154,15 @@ class PassBuilder:
         objective, multiple = self.objective, self.layout.rounding.kernel_multiple
         model_can = objective.summed and bool((samples.denominators == samples.count).all())
         targets = objective.skips or (objective.weighs_labels and weighed and not model_can)
-        passes = [build_pass(samples, each, self.attachment.pad_id, multiple if targets else None) for each in planned]
+        passes = [
+            build_pass(samples, pass_plan, self.attachment.pad_id, multiple if targets else None)
+            for pass_plan in planned
+        ]
         if weighed:
             passes = [replace(built, scale=objective.scale(built)) for built in passes]
         passes = [self.attachment.memory.with_load(built, self.setup) for built in passes]
         group = self.group if samples.pooled else None
-        return [group.shard(each, objective.rows == 1, multiple) for each in passes] if group else passes
+        return [group.shard(step_pass, objective.rows == 1, multiple) for step_pass in passes] if group else passes
 
     def in_place(self, batch: Any, count: Any, insist: bool = False) -> AnyPass:
         """One micro-batch as one pass. Unless told to `insist`, it stays the host's where nothing would be gained."""
@@ -192,8 +199,8 @@ class PassBuilder:
         """Whether these passes would compute just what the micro-batches do."""
         unpadded = samples.lengths.sum() == len(samples.tokens["input_ids"])
         unpadded = unpadded and not (self.layout.fixed_sizes or samples.padded_sizes)
-        as_drawn = [len(each.samples) for each in planned] == samples.sizes
-        whole = not any(each.shared or each.ends is not None for each in planned)
+        as_drawn = [len(pass_plan.samples) for pass_plan in planned] == samples.sizes
+        whole = not any(pass_plan.shared or pass_plan.ends is not None for pass_plan in planned)
         free = self.strategy.settings.batching == "auto" and not self.attachment.memory.acts  # Which plans passes.
         return bool(free and unpadded and as_drawn and whole)
 

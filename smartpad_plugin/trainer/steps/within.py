@@ -137,10 +137,10 @@ class WithinCalls(HostBatches):
 
 def tell_saving(attachment: Attachment, batches: list[Any]) -> None:
     """What a loss that smartpad does not know would gain if the user vouched for it."""
-    masks: list[Any] = [each.get("attention_mask") for each in batches if isinstance(each, Mapping)]
-    masks = [each for each in masks if getattr(each, "ndim", 0) == 2]
+    masks: list[Any] = [batch.get("attention_mask") for batch in batches if isinstance(batch, Mapping)]
+    masks = [mask for mask in masks if getattr(mask, "ndim", 0) == 2]
     if masks and attachment.strategy.ruled_out.get("call") == UNVOUCHED:
-        share = 1 - sum(int(each.count_nonzero()) for each in masks) / sum(each.numel() for each in masks)
+        share = 1 - sum(int(mask.count_nonzero()) for mask in masks) / sum(mask.numel() for mask in masks)
         if share > LEAST_SAVING:
             attachment.run.log.info(
                 f"{share:.0%} of the first step's positions are padding. If your loss reads none of them, "
