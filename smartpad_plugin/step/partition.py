@@ -12,6 +12,9 @@ from ..data.packing.bfd import pack
 Groups = list[list[int]]
 
 _CUTS_AT_ONCE = 16_384
+_PLACES_IN_A_PASS = 32
+# A place to cut is kept wherever the widths have fallen to this share.
+_ALIKE = 0.97
 
 
 def as_drawn(sizes: Sequence[int]) -> Groups:
@@ -72,18 +75,33 @@ def cut_into_rows(
     """
     count, given = len(widths), np.array(widths).reshape(len(widths), -1)
     heights = np.arange(1, count + 1) if rows_for is None else rows_for
-    cost, rows = np.zeros(count + 1), [0] * count
-    for start in reversed(range(count)):
-        widest = np.maximum.accumulate(given[start : reach[start]]).prod(axis=1)
-        padded_sizes = widest * heights[: len(widest)]
+    bounds = _places_to_cut(given.prod(axis=1), capacity, reach)
+    runs, last = np.maximum.reduceat(given, bounds[:-1]), bounds.searchsorted(reach[bounds[:-1]], "right") - 1
+    cost, following = np.zeros(len(bounds)), [0] * len(runs)
+    for run in reversed(range(len(runs))):
+        widest = np.maximum.accumulate(runs[run : last[run]]).prod(axis=1)
+        padded_sizes = widest * heights[bounds[run + 1 : last[run] + 1] - bounds[run] - 1]
         options = np.arange(max(int(padded_sizes.searchsorted(capacity, "right")), 1), 0, -1)
-        costs = padded_sizes[options - 1] + pass_costs[start] + cost[start + options]
-        cost[start], rows[start] = costs.min(), int(options[costs.argmin()])
-    sizes, start = [], 0
-    while start < count:
-        sizes.append(rows[start])
-        start += rows[start]
+        costs = padded_sizes[options - 1] + pass_costs[bounds[run]] + cost[run + options]
+        cost[run], following[run] = costs.min(), run + int(options[costs.argmin()])
+    sizes, run = [], 0
+    while run < len(runs):
+        sizes.append(int(bounds[following[run]] - bounds[run]))
+        run = following[run]
     return sizes
+
+
+def _places_to_cut(widths: Ints, capacity: float, reach: Ints) -> Ints:
+    """Between any two samples, unless a pass holds hundreds: trying every cut would then take quadratic time."""
+    if len(widths) < 2 * _PLACES_IN_A_PASS:
+        return np.arange(len(widths) + 1)
+    widest = np.maximum.accumulate(widths[::-1])[::-1]
+    falling, places = -widest.astype(np.float64), [0]
+    while (start := places[-1]) < len(widths):
+        held = int(min(reach[start] - start, capacity / max(widest[start], 1)))
+        alike = int(falling.searchsorted(_ALIKE * falling[start], "right"))
+        places.append(max(min(start + held // _PLACES_IN_A_PASS, alike), start + 1))
+    return np.array(places)
 
 
 def _evenly(lengths: Sequence[int], count: int) -> Groups:

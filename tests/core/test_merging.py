@@ -72,3 +72,21 @@ def test_ranks_get_equally_many_passes_and_pairs_the_same_sizes(layout, step, bu
 
 def test_padded_rows_merge_only_while_that_saves_more_than_it_pads():
     assert partition.cut_into_rows([4000, 1000, 200, 160, 120], 16_384, np.full(5, 256), np.full(5, 5)) == [1, 1, 3]
+
+
+@pytest.mark.parametrize(("capacity", "cost"), [(np.inf, 20_000), (40_000, 256)], ids=["buckets", "passes"])
+def test_many_samples_are_cut_at_few_places_and_nearly_as_well(monkeypatch, capacity, cost):
+    widths = -np.sort(-np.random.default_rng(0).lognormal(3, 0.8, 3000).astype(int) - 1)
+    given = widths, capacity, np.full(3000, cost), np.full(3000, 3000)
+
+    def total():
+        sizes = np.array(partition.cut_into_rows(*given))
+        padded = sizes * widths[sizes.cumsum() - sizes]
+        assert sizes.sum() == 3000
+        assert padded.max() <= capacity
+        return padded.sum() + cost * len(sizes)
+
+    assert len(partition._places_to_cut(widths, capacity, given[3])) < 400
+    found = total()
+    monkeypatch.setattr(partition, "_PLACES_IN_A_PASS", 3000)
+    assert total() <= found <= 1.01 * total()
