@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from ..arrays import Ints, ranges
 from ..config.facts import RunFacts
@@ -77,7 +78,9 @@ def simulate(data: Data, facts: RunFacts, settings: Settings, plan: Plan) -> lis
         outcome("host", aligned, True, strategy.makes_passes and not strategy.lays_out),
     ]
     if data.packed and data.packed.sizes is not None and data.in_packs and strategy.lays_out and not settings.packing:
-        packs = HostPacks(data.packed.sizes, data.packed.rows * _rounded(data.packed.widths, rounding))
+        packs = HostPacks(
+            data.packed.sizes, data.packed.rows * _rounded(data.packed.widths, rounding, data.packed.rows)
+        )
         outcomes.append(
             outcome("packs", laid_out(data.in_packs, facts, strategy, dynamic, packs), True, strategy.uses("skip"))
         )
@@ -145,7 +148,7 @@ def _with_buckets(plan: Plan, lengths: Ints, facts: RunFacts, settings: Settings
 
 def _as_the_host(data: Data, facts: RunFacts, rounding: Rounding) -> Epoch:
     if (packed := data.packed) is not None:
-        widths, samples = _rounded(packed.widths, rounding), (data.in_packs or data).lengths
+        widths, samples = _rounded(packed.widths, rounding, packed.rows), (data.in_packs or data).lengths
         return _epoch(packed.rows, widths, int(packed.tokens.sum()), samples, facts)
     return _padded_rows(data, _host_order(data, facts), facts, rounding)
 
@@ -168,15 +171,15 @@ def _padded_rows(data: Data, order: Ints, facts: RunFacts, rounding: Rounding) -
     if towers := data.towers:
         blanks = towers.blanks[np.maximum.reduceat(towers.contents[order], starts).clip(max=1)]
         widths = np.maximum(widths, lengths[starts, 0] + blanks)
-    widths = _rounded(widths, rounding)
     rows = np.diff(starts, append=len(lengths)) * lengths.shape[1]
+    widths = _rounded(widths, rounding, rows, np.minimum.reduceat(lengths.min(axis=1), starts) == widths)
     epoch = _epoch(rows, widths, int(lengths.sum()), lengths, facts)
     return replace(epoch, samples_per_step=step_size(len(lengths), facts))
 
 
-def _rounded(widths: Ints, rounding: Rounding) -> Ints:
-    distinct, which = np.unique(widths, return_inverse=True)
-    return np.array([rounding.length(width) for width in distinct.tolist()]).take(which)
+def _rounded(widths: Ints, rounding: Rounding, rows: Ints, is_full: ArrayLike = False) -> Ints:
+    batches, which = np.unique(np.broadcast_arrays(widths, rows, is_full), axis=1, return_inverse=True)
+    return np.array([rounding.batch_length(*batch) for batch in batches.T.tolist()]).take(which.ravel())
 
 
 def _epoch(rows: Ints, widths: Ints, real: int, lengths: Ints, facts: RunFacts) -> Epoch:

@@ -45,7 +45,7 @@ def make_plan(facts: RunFacts, settings: Settings, manager: pluggy.PluginManager
         base, multiple, hard = manual, manual, None
 
     rounding = Rounding(multiple, base, facts.max_length, facts.model.learned_positions, hard_multiple=hard)
-    rounding = _within_limits(rounding, facts)
+    rounding = _within_limits(replace(rounding, host_multiple=facts.host_multiple), facts)
     reasons.extend(explain.limits(rounding))
     side = choose_side(facts, settings)
     strategy = choose_strategy(RunInfo.certain(facts, settings)).checked()

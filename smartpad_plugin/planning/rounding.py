@@ -2,8 +2,12 @@
 
 from bisect import bisect_left
 from dataclasses import dataclass, replace
+from math import lcm
 
 from ..errors import ConfigError
+
+# A soft rule may add this share of a batch's positions, or this many.
+_SOFT_SHARE, _SOFT_POSITIONS = 0.04, 256
 
 
 def round_up(length: int, multiple: int) -> int:
@@ -30,6 +34,8 @@ class Rounding:
     """If there are any, the only lengths to use, in ascending order."""
     hard_multiple: int | None = None
     """What the run fails without. None for a multiple that is set by hand."""
+    host_multiple: int = 1
+    """What the host rounds to without smartpad."""
 
     @property
     def least_multiple(self) -> int:
@@ -51,6 +57,24 @@ class Rounding:
         """The length of a flattened row. Where the host's rows gave way at the limit (`cap` positions), it does too."""
         padded = round_up(tokens, self.multiple)
         return padded if padded <= cap else round_up(tokens, self.kernel_multiple)
+
+    def batch_length(self, longest: int, rows: int, is_full: bool) -> int:
+        """Soft rules give way where they would take much memory, or give a mask to a batch that `is_full`.
+
+        >>> rounding = Rounding(multiple=32, kernel_multiple=8, hard_multiple=1)
+        >>> [rounding.batch_length(9, rows, is_full=False) for rows in (4, 16, 128)]
+        [32, 16, 9]
+        >>> rounding.batch_length(4093, 1, is_full=True)
+        4093
+        """
+        padded, required = self.length(longest), self.without_soft_rules()
+        if required is self or self.fixed:
+            return padded
+        stock = min(round_up(longest, lcm(required.multiple, self.host_multiple)), padded)
+        if is_full and stock == longest:
+            return longest
+        most = min(stock + max(_SOFT_POSITIONS / rows, _SOFT_SHARE * stock), padded)
+        return next(width for width in (padded, round_up(stock, self.kernel_multiple), stock) if width <= most)
 
     def length(self, longest: int) -> int:
         if self.buckets and longest <= self.buckets[-1]:

@@ -22,7 +22,8 @@ def test_padding_with_eos_gets_no_labels(trainer, tokenizer, row, labels):
     tokenizer.pad_token = tokenizer.eos_token
     ours = trainer(data=[row] * 4, options={"data_collator": DataCollatorForLanguageModeling(tokenizer, mlm=False)})
     attach(ours.trainer)
-    assert next(iter(ours.trainer.get_train_dataloader()))["labels"].tolist() == [[*labels, *[-100] * 11]] * 4
+    aligned = [*labels, *[-100] * 11] if "attention_mask" in row else labels  # Alignment would add a mask.
+    assert next(iter(ours.trainer.get_train_dataloader()))["labels"].tolist() == [aligned] * 4
 
 
 def padded(rows, pad_id):

@@ -44,8 +44,9 @@ def is_aligned(batch: Batch, rounding: Rounding) -> bool:
 
 def _align(fields: dict[str, Any], rounding: Rounding, fills: Fills, side: bool | None) -> dict[str, Any]:
     rows, length = fields["input_ids"].shape
-    extra = rounding.length(length) - length
-    if not extra:
+    if rounding.length(length) == length:
+        return {}
+    if not (extra := rounding.batch_length(length, rows, _is_full(fields)) - length):
         return {}
     if "attention_mask" not in fields and "position_ids" not in fields:
         fields["attention_mask"] = torch.ones_like(fields["input_ids"])
@@ -66,6 +67,14 @@ def _align(fields: dict[str, Any], rounding: Rounding, fills: Fills, side: bool 
             fill = 1 if name == "attention_mask" and _is_unmasked_pack(fields) else fill
             padded[name] = _join(value, value.new_full((rows, extra, *value.shape[2:]), fill), 1, left)
     return padded
+
+
+def _is_full(fields: dict[str, Any]) -> bool:
+    """Whether each row is one sample without padding, so that attention needs no mask."""
+    mask, positions = fields.get("attention_mask"), fields.get("position_ids")
+    if mask is None:
+        return positions is None or bool((positions[..., 1:] != 0).all())
+    return mask.ndim == 2 and bool((mask == 1).all())
 
 
 def _is_unmasked_pack(fields: dict[str, Any]) -> bool:

@@ -95,7 +95,7 @@ class SmartPadCollator:
         if lengths and not (self.fallback and "position_ids" in features[0] and "attention_mask" not in features[0]):
             if pad_id is None:
                 raise ConfigError("the tokenizer has no `pad_token`. Call ensure_pad_token(tokenizer) first.")
-            width = self.rounding.length(max(lengths))
+            width = self.rounding.batch_length(max(lengths), len(lengths), min(lengths) == max(lengths))
             if arrays := pad_text(features, lengths, width, pad_id, pad_type_id, left):
                 return {name: torch.from_numpy(array) for name, array in arrays.items()}
         if self.fallback is None:
