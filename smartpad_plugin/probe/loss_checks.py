@@ -1,18 +1,20 @@
 """Checks that a loss reads no padded position, which is all that removing the padding within a call needs of it."""
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, field
 from functools import partial
 from math import isfinite
 from typing import Any
 
 import torch
+from torch.autograd.graph import saved_tensors_hooks
 
 from ..data.randomness import same_random_state
 from ..device.copies import to_cpu
 from ..errors import ConfigError
 from ..models.calls import Calls
+from ..patching import Method, wrap_method
 from ..private.of_torch import after_backward
 from .tolerances import GRADIENT_BY_PADDING, LOSS_BY_PADDING, LOSS_OF_LOGITS, Tolerance, loss_differs
 
@@ -75,9 +77,11 @@ class PaddingInvarianceCheck:
     def check(self) -> str | None:
         """Every rank makes the same calls, whatever it finds."""
         self._loss, self._gradients = self._run(self._keep, self.backward)
-        again, *others = (self._run(partial(self._again, scale), self.backward) for scale in (None, *_SCALES))
-        self.repeats = not self._change(*again)
-        self.found = next(filter(None, (self._change(*outcome) for outcome in others)), None) if self.repeats else None
+        again, *others = (
+            self._change(*self._run(partial(self._again, scale), self.backward)) for scale in (None, *_SCALES)
+        )
+        self.repeats = not again
+        self.found = next(filter(None, others), None) if self.repeats else None
         return self.found
 
     def _change(self, loss: float, gradients: list[torch.Tensor]) -> str | None:
@@ -114,7 +118,13 @@ class PaddingInvarianceCheck:
                 leaves.append(filled.requires_grad_())
             return filled.clone()
 
-        with self.calls.stepping(), self.calls.active(tap, is_probe=True), same_random_state(self.device):
+        with ExitStack() as stack:
+            for setup in self.calls.setups:
+                (model,) = setup.supports
+                stack.enter_context(wrap_method(model.base_model, "forward", _saving_nothing))
+            stack.enter_context(self.calls.stepping())
+            stack.enter_context(self.calls.active(tap, is_probe=True))
+            stack.enter_context(same_random_state(self.device))
             with torch.set_grad_enabled(backward):
                 loss = self.loss_of()
             found = torch.autograd.grad(loss, leaves, materialize_grads=True) if leaves and loss.requires_grad else ()
@@ -122,3 +132,9 @@ class PaddingInvarianceCheck:
 
     def _differs(self, loss: float, tolerance: Tolerance) -> bool:
         return isfinite(self._loss) and loss_differs(loss, self._loss, tolerance.of(self.precise), least=0.1)
+
+
+def _saving_nothing(forward: Method, *args: Any, **kwargs: Any) -> Any:
+    """No gradient goes into the layers. Turning gradients off would change what a model does with its cache."""
+    with saved_tensors_hooks(lambda _: None, lambda _: torch.empty(0)):
+        return forward(*args, **kwargs)
