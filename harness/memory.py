@@ -33,4 +33,4 @@ class Peak(TorchDispatchMode):
 
 
 def _storages(tree: Any) -> list[Any]:
-    return [each.untyped_storage() for each in tree_leaves(tree) if torch.is_tensor(each)]
+    return [each.untyped_storage() for each in tree_leaves(tree) if torch.is_tensor(each) and not each.is_meta]

@@ -40,6 +40,7 @@ class ModelInfo:
     towers: bool = False
     checkpointing: Checkpointing = "off"
     can_checkpoint: bool = True
+    known_mlps: bool = True
     unrecognised_code: str | None = None
     """Its `forward` or `loss_function`, if smartpad has not read that."""
     own_backward: str | None = None

@@ -1,14 +1,14 @@
 """Reads an accelerator's memory without resetting a statistic, and tells running out of it from other errors."""
 
+import gc
 import re
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from accelerate.utils.memory import should_reduce_batch_size
+from accelerate.utils.memory import clear_device_cache, should_reduce_batch_size
 
 from ..private.of_torch import (
     allocator_history,
@@ -20,6 +20,7 @@ from ..private.of_torch import (
 _CALLS = ("mem_get_info", "memory_allocated", "memory_reserved", "max_memory_allocated", "empty_cache", "synchronize")
 # Drivers, Triton, MPS and libraries such as cuBLAS raise plain RuntimeErrors, each in its own words.
 _OUT_OF_MEMORY = re.compile(r"out[ _]of[ _](device[ _])?memory|ALLOC(ATION)?_FAILED", re.IGNORECASE)
+_MOST_COLLECTIONS = 8
 _SIGNS = {"alloc": 1, "free_requested": -1}
 
 
@@ -35,6 +36,14 @@ def is_out_of_memory(error: BaseException | None) -> bool:
 def _says_out_of_memory(error: BaseException) -> bool:
     known = isinstance(error, torch.OutOfMemoryError) or should_reduce_batch_size(error)
     return bool(known or (isinstance(error, RuntimeError) and _OUT_OF_MEMORY.search(str(error))))
+
+
+def free_failed_pass() -> None:
+    """A checkpoint's graph refers to itself, through nodes that the collector cannot see into. So it goes in rounds."""
+    for _ in range(_MOST_COLLECTIONS):
+        if not gc.collect():
+            break
+    clear_device_cache()
 
 
 @dataclass(frozen=True)
@@ -73,10 +82,13 @@ class DeviceMemory:
         """Since the host last reset it."""
         return int(self._module.max_memory_allocated(self.device))
 
-    def now(self) -> float:
-        """Waits for the device."""
-        self._module.synchronize(self.device)
-        return time.perf_counter()
+    def reserved(self) -> int:
+        """By the allocator: what tensors take, and the gaps and free blocks between them."""
+        return int(self._module.memory_reserved(self.device))
+
+    @property
+    def capability(self) -> tuple[int, int] | None:
+        return torch.cuda.get_device_capability(self.device) if self.device.type == "cuda" else None
 
     def release(self) -> None:
         self._module.empty_cache()

@@ -14,8 +14,8 @@ from ..config.facts import RunFacts
 from ..config.trainer import ModelInfo, TrainerInfo
 from ..hooktypes import Loss, ModelSupport
 from ..models import parts
-from ..models.checkpoints import Layers
 from ..models.hooks import Hook
+from ..models.saving.layers import Layers
 from ..origins import is_unrecognised, overrides
 from ..planning.info import RunInfo
 from ..planning.rounding import Rounding, round_up
@@ -108,6 +108,7 @@ def _model_info(model: nn.Module, support: ModelSupport, unprobed_backward: bool
     head: Any = "unrecognised" if layer and overrides(layer, "forward") else "linear" if linear else "other"
     kinds = getattr(config, "layer_types", None) or getattr(config, "layers_block_type", None)  # Some are not stored.
     copied = {name: value for name, value in vars(own).items() if name == "router_aux_loss_coef"}
+    layers = Layers(model)
     return ModelInfo(
         config={**config.to_dict(), "layer_types": kinds, **copied},
         support=support,
@@ -123,7 +124,8 @@ def _model_info(model: nn.Module, support: ModelSupport, unprobed_backward: bool
         unread_adapter=unread_adapter(model),
         zero_3=any(hasattr(weight, "ds_id") for weight in model.parameters()),
         towers=bool(support.media),
-        checkpointing=Layers(model).kind,
+        checkpointing=layers.kind,
+        known_mlps=layers.has_known_mlps,
         can_checkpoint=own.supports_gradient_checkpointing,
         unrecognised_code=None if support.known_forward else _unrecognised_code(model),
         own_backward=_own_backward(model) if unprobed_backward else None,

@@ -1,21 +1,26 @@
 """Counts what a pass's memory grows with. `step.memory` says how the counts are used."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
+from torch import nn
 from transformers import PretrainedConfig
 
+from ..arrays import Ints
 from ..data.collation.fields import IGNORE_INDEX
-from ..passes.build import Pass
-from ..passes.spans import Spans
+from ..planning.rounding import round_up
 from ..private.of_models import attention_of
-from ..samples.media import Parts
-from ..step.memory import KNOWN_BYTES, Load
+from ..samples.samples import Samples
+from ..step.layout import PassPlan
+from ..step.memory import Load
 from .attention.bucketed import arrange
 from .loss.cross_entropy import bytes_of_sums
 from .mixers import arrange_rows
-from .parts import output_layer, text_config, uses_flash_attention
+from .parts import output_layer, uses_flash_attention
 from .runner import ModelSetup
 
 
@@ -23,83 +28,112 @@ def load_of_batch(inputs: Any, config: PretrainedConfig | None) -> Load:
     """Of a micro-batch of the host's, whatever its fields mean."""
     tensors = _tensors(inputs)
     rows = {name: tensor for name, tensor in tensors.items() if name.endswith(("ids", "mask")) and tensor.ndim == 2}
-    squares = (
-        {}
-        if uses_flash_attention(config)
-        else {f"{name} squared": _scores(tensor, config) for name, tensor in rows.items()}
-    )
-    return {"the host's batch": 1, **{name: tensor.numel() for name, tensor in tensors.items()}, **squares}
+    counts = {"the host's batch": 1, **{name: tensor.numel() for name, tensor in tensors.items()}}
+    if not uses_flash_attention(config):
+        counts |= {f"{name} squared": _scores(len(tensor), tensor.shape[1], config) for name, tensor in rows.items()}
+    ids = [tensor for name, tensor in rows.items() if name.endswith(("input_ids", "prompt_ids", "completion_ids"))]
+    positions = sum(map(torch.numel, ids))
+    return Load(counts, positions, sum(tensor.numel() * tensor.shape[1] for tensor in ids) / 2, logits=positions)
 
 
-def load_of_calls(inputs: Any, distinct: float = 1) -> Load:
+def counts_of_calls(inputs: Any, distinct: float = 1) -> dict[str, int]:
     """Further counts of a micro-batch whose calls lose their padding, and compute a `distinct` share of the rest."""
-    rows = {
-        name: tensor
-        for name, tensor in _tensors(inputs).items()
-        if name.endswith(("mask", "labels")) and tensor.ndim == 2
-    }
-    counts = {
-        name: (tensor != (IGNORE_INDEX if "labels" in name else 0)).sum(1).tolist() for name, tensor in rows.items()
-    }
-    load = {f"{name} tokens": int(sum(own) * (1 if "labels" in name else distinct)) for name, own in counts.items()}
-    return load | {f"{name} squares": sum(length**2 for length in own) for name, own in counts.items()}
+    counts = {}
+    for name, rows in _tensors(inputs).items():
+        if name.endswith(("mask", "labels")) and rows.ndim == 2:
+            lengths = (rows != (IGNORE_INDEX if "labels" in name else 0)).sum(1).tolist()
+            counts[f"{name} tokens"] = int(sum(lengths) * (1 if "labels" in name else distinct))
+            counts[f"{name} squares"] = sum(length**2 for length in lengths)
+    return counts
 
 
-def load_of_pass(step_pass: Pass, setup: ModelSetup, in_one_kernel: bool) -> Load:
-    """`in_one_kernel` says that attention takes memory in proportion to the tokens."""
-    model, given = next(iter(setup.supports)), _tensors(step_pass.inputs)
-    config = text_config(model)
-    fields = step_pass.inputs | {
-        f"inner {name}": own for name, own in (step_pass.inner.inputs if step_pass.inner else {}).items()
-    }
-    parts = {
-        name: own if isinstance(own, Parts) else [own]
-        for name, own in fields.items()
-        if isinstance(own, Parts | torch.Tensor)
-    }
-    load = {"positions": step_pass.positions, "rows of ids": given["input_ids"].numel()}
-    load |= {
-        name: sum(map(torch.numel, own))
-        for name, own in parts.items()
-        if own[0].is_floating_point() and own[0].ndim > 1
-    }
-    if step_pass.targets:
-        logits = len(step_pass.targets.labels)
-        load |= {"logits": logits, "logits of a chunk": min(logits, step_pass.targets.host_positions)}
-        if (layer := output_layer(model)) is not None:
-            load[KNOWN_BYTES] = bytes_of_sums(layer, config.vocab_size, step_pass.targets)
-    if step_pass.spans is None:
-        return load | {"padded rows": 1, "scores": _scores(given["input_ids"], config)}
-    if setup.mixers and not setup.state_kernels:
-        load["mixed"] = sum(rows * width for rows, width in arrange_rows(step_pass.spans, setup.multiple)[1])
-    if uses_flash_attention(config) or in_one_kernel:
-        return load | {"keys": sum(step_pass.spans.key_lengths)}
-    return load | _of_buckets(step_pass.spans, config)
+@dataclass(frozen=True)
+class PassLoads:
+    """Gives the load of any pass over these samples from its plan, without building it."""
+
+    samples: Samples
+    setup: ModelSetup
+    has_targets: bool
+    in_one_kernel: bool
+    """Whether attention takes memory in proportion to the tokens."""
+    degree: int = 1
+    """Of Ulysses."""
+
+    def __call__(self, planned: PassPlan) -> Load:
+        samples, chosen, rows = self.samples, planned.samples, self.samples.lengths.shape[1]
+        positions = planned.positions(rows)
+        if not chosen:  # It only keeps the ranks in step.
+            return Load({"positions": positions}, positions, size=positions)
+        given = rows * len(chosen) * planned.width if planned.width else planned.unshared_length or positions
+        patches = 0 if samples.patches is None else int(samples.patches[chosen].sum())
+        counts = {"positions": positions, "rows of ids": given, "patches": patches}
+
+        keys = samples.lengths[chosen].T.ravel()
+        keys, shared = (keys[planned.trie.order], planned.trie.shared) if planned.trie else (keys, np.zeros_like(keys))
+        attended = float(keys @ keys - shared @ shared) / 2
+        if planned.flat_length is None:
+            width = planned.width or 0
+            counts |= {"padded rows": positions, "scores": _scores(rows * len(chosen), width, self._config)}
+            attended = positions * width / 2
+        else:
+            counts |= self._of_flat_row((keys - shared)[keys > shared], keys[keys > shared], positions, patches > 0)
+
+        logits, known_bytes, objective = given, 0, self.setup.objective
+        if self.has_targets:
+            labels = round_up(int(samples.label_counts[chosen].sum()) + 1, self.setup.multiple)
+            counts |= {"logits": labels, "logits of a chunk": min(labels, samples.host_positions)}
+            logits = labels if objective.skips and rows == 1 else given
+            if self._output_layer is not None:
+                vocabulary = self._config.vocab_size
+                known_bytes = bytes_of_sums(self._output_layer, vocabulary, labels, samples.host_positions)
+        chunked = rows == 1 and not objective.full_logits
+        own = positions // self.degree, attended / self.degree, logits // self.degree if rows == 1 else logits
+        return Load(counts, *own, chunked, known_bytes, len(chosen), planned.size(rows))
+
+    @cached_property
+    def _config(self) -> PretrainedConfig:
+        return self.setup.configs[0]
+
+    @cached_property
+    def _output_layer(self) -> nn.Module | None:
+        return output_layer(next(iter(self.setup.supports)))
+
+    def _of_flat_row(self, own: Ints, keys: Ints, positions: int, has_media: bool) -> dict[str, int]:
+        """`own` has each span's tokens, and `keys` those with its shared start."""
+        setup, config, padding = self.setup, self._config, positions - int(own.sum())
+        counts = {}
+        if setup.mixers and not setup.state_kernels:
+            lengths = [*own.tolist(), padding] if padding else own.tolist()
+            counts["mixed"] = sum(
+                rows * width for rows, width in arrange_rows(lengths, self.samples.device, setup.multiple)[1]
+            )
+        if uses_flash_attention(config) or self.in_one_kernel:
+            return counts | {"keys": int(keys.sum()) + padding}
+
+        # Scores count where they are made, or have a mask.
+        eager = attention_of(config) == "eager"
+        everywhere = eager or has_media or keys.max() > (getattr(config, "sliding_window", None) or keys.max())
+        groups, shapes, masked = arrange(own, keys, eager, getattr(config, "hidden_size", 0))
+        counts |= {"queries": 0, "keys": 0, "scores": _scores_in_a_position(config) * positions}
+        for group in groups:
+            height, width = shapes[group].max(axis=0).tolist()
+            counts["queries"] += len(group) * height
+            counts["keys"] += len(group) * width
+            counts["scores"] += len(group) * height * width * bool(everywhere or masked[group[0]])
+        return counts
 
 
-def _of_buckets(spans: Spans, config: PretrainedConfig) -> dict[str, int]:
-    """Scores count where they are made, or have a mask."""
-    eager, width = attention_of(config) == "eager", getattr(config, "hidden_size", 0)
-    everywhere = eager or spans.has_media or spans.longest > (getattr(config, "sliding_window", None) or spans.longest)
-    groups, shapes, masked = arrange(spans, eager, width)
-    load = {"queries": 0, "keys": 0, "scores": _scores_in_a_position(config) * spans.total}
-    for group in groups:
-        queries, keys = shapes[group].max(axis=0).tolist()
-        load["queries"] += len(group) * queries
-        load["keys"] += len(group) * keys
-        load["scores"] += len(group) * queries * keys * bool(everywhere or masked[group[0]])
-    return load
-
-
-def _scores(rows: torch.Tensor, config: PretrainedConfig | None) -> int:
-    return int(rows.numel() * (rows.shape[1] + _scores_in_a_position(config)))
+def _scores(rows: int, width: int, config: PretrainedConfig | None) -> int:
+    return rows * width * (width + _scores_in_a_position(config))
 
 
 def _scores_in_a_position(config: PretrainedConfig | None) -> int:
     """A position takes at least the memory of so many. Counting it among them tightens the bound for long samples."""
     heads = getattr(config, "num_attention_heads", None)
     heads = heads if isinstance(heads, int) and heads else 64
-    return max(int(getattr(config, "hidden_size", 0)) // heads, 16)
+    # SDPA's fused kernels have only a mask, which all heads share. A CPU has none with dropout.
+    is_fused = config is not None and attention_of(config) == "sdpa" and getattr(config, "attention_dropout", 1) == 0
+    return max(int(getattr(config, "hidden_size", 0)) // (1 if is_fused else heads), 16)
 
 
 def _tensors(inputs: Any) -> dict[str, torch.Tensor]:

@@ -37,9 +37,9 @@ def in_rows(mixers: Sequence[nn.Module], spans: Spans, multiple: int) -> Iterato
         yield
 
 
-def arrange_rows(spans: Spans, multiple: int) -> tuple[Groups, list[tuple[int, int]]]:
+def arrange_rows(lengths: Sequence[int], device: torch.device, multiple: int) -> tuple[Groups, list[tuple[int, int]]]:
     """The sequences of each call, and its rows and width. Rows are a power of two: fla compiles for each number."""
-    lengths, cost = spans.lengths, _CALL_COST_ON_CPU if spans.device.type == "cpu" else _CALL_COST
+    cost = _CALL_COST_ON_CPU if device.type == "cpu" else _CALL_COST
     widths = np.array([[round_up(length, multiple)] for length in lengths])
     rows_for = np.array([1 << fewer.bit_length() for fewer in range(len(lengths))])
     while len(groups := into_buckets(widths, cost, rows_for)) > MOST_CALLS:
@@ -49,7 +49,7 @@ def arrange_rows(spans: Spans, multiple: int) -> tuple[Groups, list[tuple[int, i
 
 class _Rows:
     def __init__(self, spans: Spans, multiple: int) -> None:
-        groups, self._shapes = arrange_rows(spans, multiple)
+        groups, self._shapes = arrange_rows(spans.lengths, spans.device, multiple)
         self._length = spans.total
         sequences = np.split(np.arange(spans.total), np.cumsum(spans.lengths)[:-1])
         tables = (

@@ -1,7 +1,7 @@
 """A pass is one run of the model, forward and backward, over some of a step's samples."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -73,8 +73,8 @@ class Pass:
     blanks: Blanks
     scale: float = 1.0
     """What the trainer's loss of it is multiplied by."""
-    load: Load = field(default_factory=dict)
-    """Empty unless memory is planned."""
+    load: Load | None = None
+    """None unless memory is planned."""
     boundary_tokens: int = 0
     """As `Samples.boundary_tokens`, for a pass that is a whole micro-batch."""
 

@@ -70,6 +70,7 @@ def explain_strategy(strategy: Strategy) -> list[str]:
         f"skip_unlabelled = {_skipping(strategy)}",
         f"share_prefixes = {_sharing(strategy)}",
         f"checkpointing = {_checkpointing(strategy)}",
+        *_long_samples(strategy),
         f"batching = {_batching(strategy)}",
     ]
 
@@ -79,7 +80,7 @@ def _merging(strategy: Strategy) -> str:
     if reason := strategy.why_not("merge"):
         return "null, as set" if budget is None else f"null: {reason}"
     if budget == "auto":
-        return "auto: a step runs in as few passes as memory is known to allow"
+        return "auto: a step runs in the fastest passes that fit"
     return f"{budget}, as set: a step runs in as few passes of that size as hold it"
 
 
@@ -106,6 +107,14 @@ def _checkpointing(strategy: Strategy) -> str:
     if strategy.uses("recompute"):
         return f"auto, only to fit a pass into memory: {strategy.why_not('keep')}"
     return f"host: {strategy.why_not('measure') or strategy.why_not('keep')}"
+
+
+def _long_samples(strategy: Strategy) -> Iterator[str]:
+    """Unless the line on checkpointing has said why not."""
+    for reason in dict.fromkeys(filter(None, (strategy.why_not("tile"), strategy.why_not("offload")))):
+        if reason != strategy.why_not("recompute"):
+            what = "tiled MLPs or offloading" if reason == strategy.why_not("offload") else "tiled MLPs"
+            yield f"a sample that is too long gets no {what}: {reason}"
 
 
 def _batching(strategy: Strategy) -> str:

@@ -8,7 +8,7 @@ from ..errors import ConfigError
 from .info import RunInfo
 from .packing import keeps_samples_apart
 from .reach import scales_with_rows, unprobed
-from .strategy import BATCHING, FLATTENING, OWN_PASSES, Feature, Strategy
+from .strategy import BATCHING, CHECKPOINTING, FLATTENING, OWN_PASSES, Feature, Strategy
 
 Rule = tuple[str, Sequence[Feature]]
 """A reason, and the features that it rules out."""
@@ -16,9 +16,8 @@ Rule = tuple[str, Sequence[Feature]]
 UNVOUCHED = "the loss may read padding, unless `batching: flatten` says that it does not"
 UNKNOWN_HOOK = "may change the training, unless `read_only` or `smartpad.read_only_hooks` says that it only watches"
 
-_CHECKPOINTING: tuple[Feature, ...] = ("keep", "recompute")
 _SEES_PADDING: tuple[Feature, ...] = (*BATCHING, "pad")
-_AS_THE_HOST: tuple[Feature, ...] = (*_SEES_PADDING, *_CHECKPOINTING, "probe")
+_AS_THE_HOST: tuple[Feature, ...] = (*_SEES_PADDING, *CHECKPOINTING, "probe")
 _ONLY_WITHIN_CALLS: tuple[Feature, ...] = (*OWN_PASSES, "skip")
 
 _NEEDS_HOOKS = "under `torch_compile`, smartpad joins samples only for a plain text model with its own loss"
@@ -261,17 +260,18 @@ def _for_memory(info: RunInfo) -> Iterator[Rule]:
         yield _OWN_LOOP, ["measure"]
 
     if model.kind in _OTHER_KINDS:
-        yield _OTHER_KINDS[model.kind], _CHECKPOINTING
+        yield _OTHER_KINDS[model.kind], CHECKPOINTING
     if trainer.offloads or model.checkpointing == "other":
-        yield "the run offloads or checkpoints in a way of its own", _CHECKPOINTING
+        # The GPU then looks empty, while a larger pass would take more of the host's RAM.
+        yield "the run offloads or checkpoints in a way of its own", [*CHECKPOINTING, "grow"]
     if facts.uses_transformer_engine:
-        yield "Transformer Engine recomputes outside FP8", _CHECKPOINTING
+        yield "Transformer Engine recomputes outside FP8", CHECKPOINTING
     if model.unrecognised_code:
-        yield f"{model.unrecognised_code} is code that smartpad does not know", _CHECKPOINTING
+        yield f"{model.unrecognised_code} is code that smartpad does not know", CHECKPOINTING
     if model.batch_norm:
-        yield "batch normalisation would count a recomputed batch twice", _CHECKPOINTING
+        yield "batch normalisation would count a recomputed batch twice", CHECKPOINTING
     if not model.can_checkpoint:
-        yield "the model does not support gradient checkpointing", _CHECKPOINTING
+        yield "the model does not support gradient checkpointing", CHECKPOINTING
 
     if model.checkpointing == "off":
         yield "gradient checkpointing is off", ["keep"]
@@ -283,6 +283,15 @@ def _for_memory(info: RunInfo) -> Iterator[Rule]:
         yield "an unknown loss may use the model's cache, which checkpointing turns off", ["recompute"]
     if model.zero_3:
         yield "ZeRO-3 needs checkpointing to be set up with the engine", ["recompute"]
+
+    if trainer.engine or trainer.tensor_parallel or model.zero_3 or facts.tuning.sharded:
+        yield "ranks that share weights gather them for each call, and would have to agree", ["tile", "offload"]
+    if facts.tiling:
+        yield f"{facts.tiling.key} is in charge of the MLPs", ["tile"]
+    if model.row_adapter:
+        yield "the adapter works row by row", ["tile"]
+    if not model.known_mlps:
+        yield "the model has no dense MLP that smartpad has read", ["tile"]
 
 
 def _reads_within_layers(info: RunInfo) -> str | None:

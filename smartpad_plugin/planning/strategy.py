@@ -31,6 +31,9 @@ Feature = Literal[
     "measure",  # Follow the passes' memory.
     "keep",  # Let a checkpointed layer keep its activations where there is room.
     "recompute",  # Checkpoint a layer where there is none.
+    "tile",  # Run a checkpointed layer's MLP in tiles, where a sample does not fit otherwise.
+    "offload",  # Then move the layers' inputs to host RAM.
+    "grow",  # Make a pass larger than the host's where there is room.
 ]
 
 FLATTENING: tuple[Feature, ...] = ("flatten", "call")
@@ -38,6 +41,8 @@ OWN_PASSES: tuple[Feature, ...] = ("flatten", "regroup", "merge", "shard")
 """Without these the micro-batches stay the host's, and may still lose their padding within each call."""
 BATCHING: tuple[Feature, ...] = (*OWN_PASSES, "call", "skip", "share")
 """Without these the model gets the host's batches."""
+CHECKPOINTING: tuple[Feature, ...] = ("keep", "recompute", "tile", "offload")
+"""Without these the layers save what the host has them save."""
 
 EXACT_LAYOUTS: tuple[Literal["flatten", "regroup"], ...] = ("flatten", "regroup")
 
@@ -95,8 +100,7 @@ class Strategy:
             "skip": ("flatten", "lay_out") if self.pairs else () if skips_in_place else ("lay_out",),
             "share": () if within_calls else ("flatten", "lay_out"),
             "shard": ("regroup", "flatten"),
-            "keep": ("measure",),
-            "recompute": ("measure",),
+            **dict.fromkeys((*CHECKPOINTING, "grow"), ("measure",)),
         }
 
     @cached_property
@@ -179,9 +183,9 @@ class Strategy:
             return f"`batching: {settings.batching}` keeps the host's micro-batches"
         if feature == "shard" and self.degree == 1:
             return "`sequence_parallel_size` is not set"
-        if feature in ("measure", "keep", "recompute") and settings.batching == "host":
+        if feature in ("measure", *CHECKPOINTING) and settings.batching == "host":
             return "`batching: host` leaves only the alignment"
-        if feature in ("keep", "recompute") and settings.checkpointing == "host":
+        if feature in CHECKPOINTING and settings.checkpointing == "host":
             return "`checkpointing: host` is set"
         return None
 

@@ -62,6 +62,10 @@ def below_compiler(model: nn.Module) -> Any:
     return getattr(model, "_modules", {}).get("_orig_mod", model)
 
 
+def changes_its_input(operator: Any) -> bool:
+    return bool(operator._schema.is_mutable)
+
+
 def local_shard(tensor: Tensor) -> Tensor:
     """Of a DTensor. Any other tensor is its own."""
     return getattr(tensor, "_local_tensor", tensor)

@@ -13,8 +13,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ..hooktypes import ModelSupport
 from ..inspection.info import allows_trial_backward, counts_labels, support_of
-from ..models.checkpoints import Layers
 from ..models.parts import is_float32, is_sharded, models_of, text_config
+from ..models.saving.layers import Layers
 from ..planning.info import RunInfo
 from ..planning.reach import probe_length
 from ..planning.rounding import Rounding
@@ -23,6 +23,7 @@ from ..planning.strategy import Feature, Strategy
 from ..private.of_torch import below_compiler
 from ..protocols import Trainer
 from ..run import Run
+from ..step.ladder import Saves
 from .model_checks import ModelChecks, probe_samples
 from .ranks import Ranks
 from .undisturbed import undisturbed
@@ -74,8 +75,8 @@ class Probe:
             training_mode = self.training and not self.info.facts.uses_transformer_engine
             for own in models_of(self.trainer, trained):
                 stack.enter_context(undisturbed(own, self.trainer.args.device, training_mode and own is trained))
-            if self.is_frugal and choose_strategy(self.info).uses("recompute"):
-                stack.enter_context(Layers(self.trainer.model).keeping(0))
+            if choose_strategy(self.info).uses("recompute"):  # A step may take as little memory.
+                stack.enter_context(Layers(self.trainer.model).saving(Saves()))
             yield trained
 
     def agreed(self, check: Callable[..., str | None], *args: Any, in_step: bool = False) -> str | None:

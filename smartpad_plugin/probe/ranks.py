@@ -5,9 +5,8 @@ from dataclasses import dataclass
 from traceback import walk_tb
 
 import torch.distributed as dist
-from accelerate.utils.memory import clear_device_cache
 
-from ..device.memory import is_out_of_memory
+from ..device.memory import free_failed_pass, is_out_of_memory
 from ..device.ranks import appear, from_every_rank, has_peers
 from ..errors import SmartPadError
 from ..private.of_torch import FORWARD_AND_BACKWARD, store
@@ -38,7 +37,7 @@ class Ranks:
             reason, failure = f"the probe failed ({type(error).__name__}: {said})", error
         if is_out_of_memory(failure):
             _drop_tracebacks(failure)
-            clear_device_cache(garbage_collection=True)  # A checkpoint's graph refers to itself.
+            free_failed_pass()
         if not has_peers():
             return reason
         if failure:

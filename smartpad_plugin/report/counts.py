@@ -18,6 +18,8 @@ class Counts:
     """What the host would have computed without smartpad."""
     recomputed_positions: int = 0
     """Each position counts by the share of the layers that computed it a second time."""
+    retries: int = 0
+    """How often a step or an evaluation ran out of memory and started again, on any rank."""
 
     def __add__(self, other: "Counts") -> "Counts":
         return Counts(*(ours + theirs for ours, theirs in zip(astuple(self), astuple(other), strict=True)))

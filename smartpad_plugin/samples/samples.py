@@ -80,11 +80,15 @@ class Samples:
         return replace(self, denominators=np.repeat([float(count or 1) for count in counts], self.sizes))
 
     def labels_by_micro_batch(self) -> Ints:
-        before = np.concatenate([[0], self.labelled.cumsum()])
-        labels = (before[self.starts + self.lengths] - before[self.starts]).sum(axis=1)
-        return np.add.reduceat(labels, np.cumsum([0, *self.sizes[:-1]]))
+        return np.add.reduceat(self.label_counts, np.cumsum([0, *self.sizes[:-1]]))
 
-    @property
+    @cached_property
+    def label_counts(self) -> Ints:
+        """Of each sample."""
+        before = np.concatenate([[0], self.labelled.cumsum()])
+        return (before[self.starts + self.lengths] - before[self.starts]).sum(axis=1)
+
+    @cached_property
     def host_positions(self) -> int:
         """Those of the host's largest micro-batch, if that has the longest row."""
         return int(max(self.padded_sizes, default=max(self.sizes) * self.lengths.shape[1] * self.lengths.max()))
@@ -115,7 +119,7 @@ class Samples:
         bounds = zip(self.starts.ravel().tolist(), self.lengths.ravel().tolist(), strict=True)
         return build_trie([content[start : start + length] for start, length in bounds])
 
-    @property
+    @cached_property
     def patches(self) -> Ints | None:
         """How many positions a vision tower computes for each sample."""
         return self.media.patches(self.starts, self.lengths).sum(axis=1) if self.media else None

@@ -1,8 +1,8 @@
 """Plans one optimizer step, without a tensor. Training and `smartpad plan --data` both come through here."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -10,10 +10,10 @@ import numpy as np
 from ..arrays import Ints
 from ..config.facts import RunFacts
 from ..config.values import whole_number
-from ..planning.rounding import Rounding
+from ..planning.rounding import Rounding, round_up
 from ..planning.strategy import Strategy
 from ..samples.trie import Trie
-from .layout import AllReduceMax, PassPlan, StepLayout
+from .layout import AllReduceMax, HostBatchStats, PassPlan, StepLayout
 from .prefixes import assign_packs_to_ranks, assign_to_ranks
 
 # A Llama's layer has about 13 × width² weights, and its causal attention multiplies width × length for each token.
@@ -50,6 +50,38 @@ class StepPlan(NamedTuple):
     passes: list[PassPlan]
 
 
+@dataclass(frozen=True)
+class Share:
+    """One rank's samples, yet to be cut into passes."""
+
+    pool: Pool
+    """It has the samples of all ranks, and the micro-batches of this one."""
+    drawn: Ints
+    samples: Ints
+    layout: StepLayout
+
+    def cut(self, limits: Limits | None, all_reduce_max: AllReduceMax = list) -> list[PassPlan]:
+        pool, lengths = self.pool, self.pool.lengths[self.samples]
+        if pool.padded_size:
+            return [self.layout.one_pass(lengths, pool.padded_size)]
+        if limits is None:
+            return self.layout.as_many_as_drawn(lengths, pool.sizes)
+        stats = replace(self._as_drawn, largest=limits.largest_micro_batch)
+        sizes = () if pool.padded_sizes and self.samples is not self.drawn else pool.sizes
+        return self.layout.merged(lengths, sizes, limits.budget, stats, all_reduce_max)
+
+    @property
+    def whole(self) -> int:
+        """A budget that holds them all in one pass."""
+        lengths, patches = self.pool.lengths[self.samples], self.layout.patches
+        widest = round_up(int(lengths.max()), self.layout.rounding.multiple)
+        return lengths.size * widest + (0 if patches is None else int(patches.sum())) + self.layout.rounding.multiple
+
+    @cached_property
+    def _as_drawn(self) -> HostBatchStats:
+        return self.layout.drawn(self.pool.lengths[self.drawn], self.pool.sizes)
+
+
 def layout_of(
     strategy: Strategy, rounding: Rounding, facts: RunFacts, sizes: Sequence[int], full_logits: bool
 ) -> StepLayout:
@@ -72,25 +104,7 @@ def plan_step(
 
     Without `limits` there is a pass for each micro-batch. `all_reduce_max` reaches the ranks that plan elsewhere.
     """
-    shares: list[tuple[Ints, Callable[[AllReduceMax], list[PassPlan]]]] = []
-    for pool in pools:
-        sizes = np.reshape(pool.sizes, (pool.ranks, -1))
-        drawn = by_rank = np.split(np.arange(len(pool.lengths)), sizes.sum(axis=1).cumsum()[:-1])
-        # Only a budget could cut other samples into packs again.
-        if pool.ranks > 1 and (limits or not pool.padded_sizes):
-            trie = _layout_for(pool, np.concatenate(drawn), layout).trie
-            by_rank = (
-                assign_packs_to_ranks(pool.lengths, trie, drawn, layout.square)
-                if pool.padded_sizes
-                else assign_to_ranks(pool.lengths, trie, pool.ranks)
-            )
-        for number in range(pool.ranks) if rank is None else [rank]:
-            own = replace(
-                pool,
-                sizes=sizes[number].tolist(),
-                padded_sizes=pool.padded_sizes[number * sizes.shape[1] :][: sizes.shape[1]],
-            )
-            shares.append((by_rank[number], partial(_passes, own, drawn[number], by_rank[number], layout, limits)))
+    shares = [share for pool in pools for share in share_out(pool, layout, limits is not None, rank)]
     asked: list[Sequence[int]] = []
 
     def ask(values: Sequence[int]) -> Sequence[int]:
@@ -98,29 +112,29 @@ def plan_step(
         return values
 
     if len(shares) > 1 and limits:  # Each rank asks once, so a first round finds the answer.
-        for _, passes in shares:
-            passes(ask)
+        for share in shares:
+            share.cut(limits, ask)
     agree = (lambda _: np.max(asked, axis=0).tolist()) if asked else all_reduce_max
-    return [StepPlan(rank_samples, passes(agree)) for rank_samples, passes in shares]
+    return [StepPlan(share.samples, share.cut(limits, agree)) for share in shares]
 
 
-def _passes(
-    pool: Pool, drawn: Ints, rank_samples: Ints, layout: StepLayout, limits: Limits | None, all_reduce_max: AllReduceMax
-) -> list[PassPlan]:
-    """`pool` has the samples of all ranks, and the micro-batches of one."""
-    own, lengths = _layout_for(pool, rank_samples, layout), pool.lengths[rank_samples]
-    if pool.padded_size:
-        return [own.one_pass(lengths, pool.padded_size)]
-    if limits is None:
-        return own.as_many_as_drawn(lengths, pool.sizes)
-    stats = replace(own.drawn(pool.lengths[drawn], pool.sizes), largest=limits.largest_micro_batch)
-    return own.merged(
-        lengths,
-        () if pool.padded_sizes and rank_samples is not drawn else pool.sizes,
-        limits.budget,
-        stats,
-        all_reduce_max,
-    )
+def share_out(pool: Pool, layout: StepLayout, merges: bool, rank: int | None) -> list[Share]:
+    """The share of `rank`, or that of each."""
+    sizes = np.reshape(pool.sizes, (pool.ranks, -1))
+    drawn = assigned = np.split(np.arange(len(pool.lengths)), sizes.sum(axis=1).cumsum()[:-1])
+    # Only a budget could cut other samples into packs again.
+    if pool.ranks > 1 and (merges or not pool.padded_sizes):
+        trie = _layout_for(pool, np.concatenate(drawn), layout).trie
+        if pool.padded_sizes:
+            assigned = assign_packs_to_ranks(pool.lengths, trie, drawn, layout.square)
+        else:
+            assigned = assign_to_ranks(pool.lengths, trie, pool.ranks)
+    shares = []
+    for number in range(pool.ranks) if rank is None else [rank]:
+        padded_sizes = pool.padded_sizes[number * sizes.shape[1] :][: sizes.shape[1]]
+        own = replace(pool, sizes=sizes[number].tolist(), padded_sizes=padded_sizes)
+        shares.append(Share(own, drawn[number], assigned[number], _layout_for(own, assigned[number], layout)))
+    return shares
 
 
 def _layout_for(pool: Pool, samples: Ints, layout: StepLayout) -> StepLayout:

@@ -31,6 +31,10 @@ from .steps.prober import Prober
 from .steps.training import Steps
 
 _ATTACHED = "_smartpad"
+_KEEPS_THE_BATCH = (
+    "`auto_find_batch_size` is set. smartpad keeps the configured batch, and splits a step that does not fit into "
+    "more passes."
+)
 
 
 def attach(trainer: Any, *, max_length: int | None = None, **settings: Any) -> Plan:
@@ -66,6 +70,8 @@ def attach_run(trainer: Trainer, run: Run) -> Plan:
     if too_new := untested(versions()):
         run.log.warning(too_new)
     attachment = Attachment(trainer, run)
+    if trainer.args.auto_find_batch_size and attachment.allowed.uses("merge"):
+        run.log.info(_KEEPS_THE_BATCH)
     round_completions(attachment)
     _connect(attachment)
     setattr(trainer, _ATTACHED, attachment)
@@ -100,10 +106,10 @@ def _connect(attachment: Attachment) -> None:
             PadIdCheck(trainer).check_once,
         ],
         "training_step": [steps.train],
-        "evaluation_loop": [collators.before_evaluating, attachment.budgeting.make_room, evaluation.loop],
+        "evaluation_loop": [collators.before_evaluating, attachment.memory.make_room, evaluation.loop],
         "prediction_step": [startup.check_once, evaluation.step],
         "log": [reporter.add_to_log],
-        SAVE_CHECKPOINT: [attachment.budgeting.make_room, reporter.add_to_checkpoint],
+        SAVE_CHECKPOINT: [attachment.memory.make_room, reporter.add_to_checkpoint],
     }
     bridge.connect(trainer, routes)
     trainer.add_callback(steps)

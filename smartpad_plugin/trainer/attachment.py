@@ -25,7 +25,6 @@ from ..run import Run
 from ..step.exchange import exchange_group
 from .counter import TokenCounter
 from .lengths import fit_to_data
-from .memory.budgeting import Budgeting
 from .memory.planning import MemoryPlan
 from .pad_token import settle_pad_token
 
@@ -56,7 +55,6 @@ class Attachment:
         self._make_plan()
         self.memory = MemoryPlan(self)
         self.counter = TokenCounter(trainer, self.pad_id, self.facts.compiled)
-        self.budgeting = Budgeting(trainer, self.memory, run.settings.tokens_per_pass)
         self.count_packs: Callable[[], int | None] | None = None
 
     @property

@@ -23,7 +23,18 @@ from ..samples.fetch import fetch
 from ..samples.packs import real_by_id
 from ..samples.sides import joined
 
-_SUMS = ("real", "supervised", "positions", "cut", "shared", "passes", "stock_passes", "stock_positions", "recomputed")
+_SUMS = (
+    "real",
+    "supervised",
+    "positions",
+    "cut",
+    "shared",
+    "passes",
+    "stock_passes",
+    "stock_positions",
+    "recomputed",
+    "retries",
+)
 
 Tally = dict[str, Any]
 """Numbers by those names, some of them as tensors."""

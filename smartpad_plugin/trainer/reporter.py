@@ -39,7 +39,7 @@ class Reporter(TrainerCallback):
         self._total, self._unlogged = Counts(**saved.get("counts", {})), Counts()
         self._seconds = self._logged_seconds = saved.get("seconds", 0.0)
         self._first_step = saved.get("first_step", state.global_step)
-        self._attachment.budgeting.start(saved.get("budget", {}))
+        self._attachment.memory.start(saved.get("budget", {}).get("floor", 0))
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
         if control.should_log:
@@ -105,7 +105,7 @@ class Reporter(TrainerCallback):
             "counts": asdict(self._total),
             "seconds": self._seconds,
             "first_step": self._first_step,
-            "budget": self._attachment.budgeting.budget.saved(),
+            "budget": {"floor": self._attachment.memory.largest_drawn},
         }
         return original(*args, **kwargs)
 

@@ -1,6 +1,7 @@
 """The passes that a step is cut into, from lengths alone."""
 
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 

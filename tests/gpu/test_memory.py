@@ -13,8 +13,7 @@ from harness.small_gpu import noting_plans
 from smartpad_plugin import attach
 from smartpad_plugin.device.memory import DeviceMemory
 from smartpad_plugin.patching import around
-from smartpad_plugin.trainer.memory import planning
-from smartpad_plugin.trainer.memory.room import _USABLE
+from smartpad_plugin.trainer.memory import limits, readings
 
 ONE_BY_EIGHT = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 8, "gradient_checkpointing": True}
 ONE_BY_EIGHT |= {"tf32": False}
@@ -22,16 +21,14 @@ ONE_BY_EIGHT |= {"tf32": False}
 
 @pytest.fixture
 def train(trainer, samples, monkeypatch):
-    """Tensors may take `room` bytes beyond what is held now. A pass takes one second, however large it is."""
+    """Tensors may take `room` bytes beyond what is held now."""
 
     def run(room=10**9, prepare=None, settings=None, **options):
         options = {"data": samples(56), "max_steps": 7, **ONE_BY_EIGHT, **options}
         stock, ours = trainer(**options), trainer(**options)
         stock.trainer.train()
         ours.held = torch.cuda.memory_allocated()
-        # The plan uses only a share of the capacity. What earlier tests still hold must not take from `room` that way.
-        monkeypatch.setattr(DeviceMemory, "capacity", lambda _: int(ours.held / _USABLE) + room)
-        monkeypatch.setattr("time.perf_counter", lambda: float(len(ours.batches)))
+        monkeypatch.setattr(DeviceMemory, "capacity", lambda _: ours.held + limits.OUTSIDE_TORCH + room)
         attach(ours.trainer, **settings or {})
         if prepare:
             prepare(ours.trainer)
@@ -55,7 +52,7 @@ def test_passes_grow_and_keep_every_layer_where_memory_allows(train, tmp_path, m
     assert len(passes_in(ours, 0)) > 3
     assert released[-2:] == [2, 2], "before each of the two checkpoints"
     state = json.loads((tmp_path / "checkpoint-6" / "trainer_state.json").read_text())["stateful_callbacks"]
-    assert state["smartpad"]["budget"]["target"] > state["smartpad"]["budget"]["floor"] == 64
+    assert state["smartpad"]["budget"]["floor"] == 64
 
 
 def test_a_state_that_is_made_within_the_first_steps_last_pass_is_counted(train):
@@ -78,7 +75,7 @@ def test_a_state_that_is_made_within_the_first_steps_last_pass_is_counted(train)
 @pytest.mark.parametrize("steps", [range(4, 7), [3]], ids=["from then on", "once"])
 def test_a_peak_above_the_prediction_corrects_it_for_a_while(train, monkeypatch, steps):
     """A kernel takes a workspace that no count shows."""
-    monkeypatch.setattr(planning, "STEPS_TO_FORGET", 3)
+    monkeypatch.setattr(readings, "STEPS_TO_FORGET", 3)
 
     def prepare(trainer):
         def take(output):
@@ -95,7 +92,7 @@ def test_a_peak_above_the_prediction_corrects_it_for_a_while(train, monkeypatch,
 
 
 def test_a_workspace_below_an_earlier_peak_is_found_in_time(train, monkeypatch):
-    monkeypatch.setattr(planning, "STEPS_BETWEEN_READINGS", 5)
+    monkeypatch.setattr(readings, "STEPS_BETWEEN_READINGS", 5)
 
     def prepare(trainer):
         def take(output):
@@ -192,7 +189,7 @@ def test_another_accelerator_is_planned_for_if_it_has_the_calls(trainer, monkeyp
     with noting_plans() as plans:
         ours.trainer.train()
     assert ours.flattened
-    assert plans[-1].kept == (0 if lacking else 2)
+    assert [plan.kept for plan in plans[-1:]] == ([] if lacking else [2])
     assert_same_training(ours, stock)
 
 

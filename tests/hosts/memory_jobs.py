@@ -1,14 +1,13 @@
 """Jobs on memory. They are in a module of their own so that the ranks can import them."""
 
 import os
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
 from typing import Any
 from unittest import mock
 
-from harness.small_gpu import SmallGpu, count_layer_calls
+from harness.small_gpu import SmallGpu, count_layer_calls, counting_savings, forcing
 from smartpad_plugin.patching import around
-from smartpad_plugin.trainer.memory.planning import MemoryPlan
 from smartpad_plugin.trainer.steps.late_sync import LateSync
 
 KEPT = [0, 1, 2, 1]
@@ -25,16 +24,32 @@ class Counted:
     scripted: bool = False
 
     def run(self):
-        def choose(plan, _):
-            is_last = plan._trainer.args.process_index == plan._trainer.args.world_size - 1
-            return (KEPT[plan._trainer.state.global_step] if is_last else 2) * plan._training
+        def rung_of(ladder):
+            trainer = trainers[0]
+            is_last = trainer.args.process_index == trainer.args.world_size - 1
+            return ladder.checkpointed + (KEPT[trainer.state.global_step] if is_last else 2)
 
-        calls = []
-        with mock.patch.object(MemoryPlan, "_choose", choose if self.scripted else MemoryPlan._choose):
-            record = self.job.run(lambda trainer: calls.append(count_layer_calls(trainer)))
+        def prepare(trainer):
+            trainers.append(trainer)
+            calls.append(count_layer_calls(trainer))
+
+        calls, trainers = [], []
+        with forcing(rung_of) if self.scripted else nullcontext():
+            record = self.job.run(prepare)
         steps, layers = [step for step, _ in calls[0]], record.trainer.model.config.num_hidden_layers
         runs = [steps.count(step) / record.steps.count(step) / layers for step in sorted(set(record.steps))]
         return record.detached(), runs
+
+
+@dataclass
+class OnTheLowestRung:
+    """Returns the record, and how many tiles ran and inputs went to host RAM."""
+
+    job: Any
+
+    def run(self):
+        with forcing(lambda ladder: ladder.lowest), counting_savings() as counts:
+            return self.job.run().detached(), counts
 
 
 @dataclass

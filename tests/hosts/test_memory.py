@@ -12,9 +12,10 @@ from harness.foretold import forecast_of
 from harness.hosts import HOST
 from harness.models import save_model
 from harness.ranks import ROOT, run_on_ranks
+from harness.small_gpu import SmallGpu
 from harness.watch import in_probe
 from smartpad_plugin import ConfigError, SmartPadError, read_only
-from tests.hosts.memory_jobs import KEPT, Counted, Overlapping, ShortOnRankOne
+from tests.hosts.memory_jobs import KEPT, Counted, OnTheLowestRung, Overlapping, ShortOnRankOne
 from tests.hosts.rank_jobs import Fsdp2
 
 ROOMY = {"smartpad": {"memory_limit": "1GB"}}
@@ -61,6 +62,36 @@ def test_packs_and_the_hosts_own_batches_are_computed_once_with_room(make, name)
             [{**each, "loss": 1} for each in own.trainer.state.log_history] for own in (record, stock)
         )
     assert_same_training(record, stock)
+
+
+LONG = {
+    "sft": {},
+    "lora": {"lora": True},
+    "dpo": {"stage": "dpo", "lora": True},
+    "packs": PACKED,
+    **({"qlora": {"lora": True, "axolotl": {"adapter": "qlora", "load_in_4bit": True}}} if HOST == "axolotl" else {}),
+}
+
+
+@pytest.mark.parametrize("name", LONG)
+def test_with_mlps_in_tiles_and_inputs_in_host_ram(make, name):
+    ours, counts = OnTheLowestRung(make(steps=2, **LONG[name])).run()
+    assert counts["tiles"] > counts["offloaded"] == 2 * len(ours.batches)
+    assert_same_training(ours, make(steps=2, stock=True, **LONG[name]).run())
+
+
+@pytest.mark.only_llamafactory
+def test_frozen_layers_that_the_host_does_not_checkpoint_are_checkpointed_to_fit(make, tmp_path):
+    """Only the first layer trains, so the gradient passes through all others."""
+    rows = data.instructions(8, scale=40)
+    model = save_model(tmp_path / "model", rows, num_hidden_layers=8, intermediate_size=256)
+    options = {"model": model, "data": data.write(tmp_path / "rows.json", rows), "micro_batch": 1, "steps": 2}
+    options |= {"llamafactory": {"finetuning_type": "freeze", "freeze_trainable_layers": -1}}
+    with SmallGpu() as gpu:
+        stock = make(stock=True, **options).run().detached()
+    ours = make(keys={"smartpad": {"memory_limit": gpu.most // 2}}, **options)
+    assert_same_training(ours.run(), stock)
+    assert ours.report()["recomputed_share"] > 0.25
 
 
 def test_a_tower_keeps_its_layers_too(job, tmp_path):
@@ -136,6 +167,7 @@ def on_ranks(make, tmp_path_factory):
         jobs["stock", case] = make_job(*case, stock=True)
         jobs[case] = Counted(make_job(*case), scripted=True)
         if case in DAILY:
+            jobs["lowest", case] = OnTheLowestRung(make_job(*case))
             jobs["roomy", case] = Counted(make_job(*case, **deep))
             jobs["roomy stock", case] = make_job(*case, stock=True, **deep)
     return run_on_ranks(jobs, folder, seconds=600)
@@ -154,9 +186,16 @@ def test_on_two_ranks(on_ranks, wrapper, stage, lora):
 @pytest.mark.slow
 @pytest.mark.parametrize("case", DAILY, ids=str)
 def test_on_two_ranks_with_room_layers_are_kept(on_ranks, case):
-    """Ranks that share weights get there by steps."""
     for (ours, runs), stock in zip(on_ranks["roomy", case], on_ranks["roomy stock", case], strict=True):
         assert min(runs) <= (1 if case[0] == "ddp" else min(runs[0] - 0.4, 1.4)), runs
+        assert_same_training(ours, stock)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", DAILY, ids=str)
+def test_on_two_ranks_only_those_with_all_weights_tile_and_offload(on_ranks, case):
+    for (ours, counts), stock in zip(on_ranks["lowest", case], on_ranks["stock", case], strict=True):
+        assert counts.keys() == ({"tiles", "offloaded"} if case[0] == "ddp" else set())
         assert_same_training(ours, stock)
 
 

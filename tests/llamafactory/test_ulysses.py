@@ -16,6 +16,7 @@ from harness.hosts import ONE_EPOCH
 from harness.models import save_model
 from harness.ranks import ROOT, run_on_ranks
 from harness.vision import with_processor
+from tests.hosts.memory_jobs import OnTheLowestRung
 from tests.hosts.rank_jobs import FromFile, UnderCudasRule, WithFlash, WithoutExchange
 
 pytestmark = pytest.mark.slow
@@ -31,6 +32,7 @@ CASES = {
     "neat packing": {"keys": {"neat_packing": True}, "max_length": 192, "accumulation": 2, "evaluate": True},
 }
 MORE = {
+    "limited": {"model": "odd", "evaluate": True, "ours": {"smartpad": {"memory_limit": "1GB"}}},
     "packing": {"keys": {"packing": True, "train_on_prompt": True}, "max_length": 192, "accumulation": 2},
     "packed zero3": {"keys": {"neat_packing": True, **ZERO["zero3"]}, "max_length": 192, "micro_batch": 1},
     "pt": {"stage": "pt", "max_length": 100, "model": "narrow"},
@@ -70,6 +72,7 @@ def launch(job, assets, tmp_path_factory):
         jobs["resumed"] = replace(unbroken, folder=unbroken.folder / "resumed", keys=resuming)
         if (launcher, ranks) == ("torchrun", 2):
             jobs |= {("no exchange", blind): WithoutExchange(make("sft", 2), blind) for blind in (True, False)}
+            jobs["lowest rung"] = OnTheLowestRung(make("limited", 2))
             jobs["flash"] = WithFlash(make("sft", 2))
             keys = {"ddp_backend": "gloo", "fp8": True, "alst_ulysses_degree": 2}
             jobs["fp8"] = UnderCudasRule(job(micro_batch=1, steps=2, keys=keys))
@@ -115,6 +118,14 @@ def test_a_resume_after_a_short_step_and_the_report(launch, each):
         assert 0 < len(resumed.batches) < len(unbroken.batches)
         assert_same_training(resumed, stock, resumed=True)
     assert runs["jobs"]["sft", 2].report()["real_tokens"] == sum(stock.real_tokens for stock in runs["sft", 1])
+
+
+def test_shards_run_in_tiles_with_their_inputs_in_host_ram(launch):
+    runs = launch("torchrun", 2)
+    for (ours, counts), stock in zip(runs["lowest rung"], runs["sft", 1], strict=True):
+        assert_sharded(ours, 2)
+        assert counts.keys() == {"tiles", "offloaded"}
+        assert_same_training(ours, stock)
 
 
 def test_flash_attention_gets_the_whole_row_for_its_heads(launch):

@@ -15,7 +15,8 @@ from harness.compare import assert_same_training
 from harness.models import build_model
 from harness.small_gpu import count_layer_calls
 from smartpad_plugin import attach, read_only
-from smartpad_plugin.models.checkpoints import Layers
+from smartpad_plugin.models.saving.layers import Layers
+from smartpad_plugin.step.ladder import Saves
 
 ROOMY = {"memory_limit": "1GB"}
 CHECKPOINTED = {"gradient_checkpointing": True}
@@ -67,7 +68,8 @@ def test_with_room_each_token_is_computed_once(twice, said, tmp_path, model, opt
     assert runs == 1
     assert_same_training(ours, stock)
     assert sum("keeps the activations of 2 of 2 layers" in line for line in said) == 1
-    assert 0 < json.loads((tmp_path / "smartpad_report.json").read_text())["recomputed_share"] < 0.2
+    report = json.loads((tmp_path / "smartpad_report.json").read_text())
+    assert report["recomputed_positions"] == ours.layer_lengths[0], "only the first pass, which is measured"
     layer = next(each for each in ours.trainer.model.modules() if isinstance(each, LlamaDecoderLayer))
     assert (layer.gradient_checkpointing, layer._gradient_checkpointing_func.func) == (True, checkpoint)
 
@@ -136,7 +138,7 @@ def test_layers_that_reentrant_checkpointing_leaves_untrained_stay_so(twice, mon
 
     stock, ours, _ = twice(model, **REENTRANT)
     assert_same_training(ours, stock)
-    monkeypatch.setattr("smartpad_plugin.models.checkpoints._keep", lambda _, function, *args: function(*args))
+    monkeypatch.setattr("smartpad_plugin.models.saving.layers._keep", lambda _, function, *args: function(*args))
     with pytest.raises(AssertionError, match=r"grad_norm|loss"):
         assert_same_training(twice(model, **REENTRANT)[1], stock)
 
@@ -161,7 +163,7 @@ def test_the_last_layers_are_kept_and_those_that_the_host_keeps_come_last():
         layer.input_layernorm.register_forward_pre_hook(read_only(lambda *_, index=index: runs.append(index)))
     for count, again in [(0, [3, 2, 1, 0]), (1, [3, 2, 0]), (2, [2, 0]), (4, [])]:
         runs.clear()
-        with Layers(model).keeping(count):
+        with Layers(model).saving(Saves(kept=count)):
             loss = model(torch.arange(9)[None], labels=torch.arange(9)[None]).loss
         loss.backward()
         assert runs[4:] == again

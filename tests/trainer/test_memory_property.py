@@ -1,6 +1,5 @@
 """Random runs on a GPU that follows real tensors. `make test-sweep` draws more of them."""
 
-import gc
 import os
 import random
 from dataclasses import dataclass
@@ -13,9 +12,8 @@ from peft import LoraConfig, get_peft_model
 
 from harness.compare import assert_same_training
 from harness.models import build_model
-from harness.small_gpu import SmallGpu, noting_plans
+from harness.small_gpu import on_a_small_gpu
 from harness.watch import Record
-from smartpad_plugin import attach
 
 SEEDS = range(int(os.environ.get("SMARTPAD_SEEDS", 60 if os.environ.get("SMARTPAD_SWEEP") else 4)))
 STEPS = 5
@@ -65,22 +63,12 @@ class Drawn:
             return make(model, data, label_smoothing_factor=0.1 * (self.loss == "smoothed"), **arguments)
         letters = [("".join(chr(33 + each % 30) for each in ids), prompt) for ids, prompt in rows]
         pairs = [{"prompt": text[:at], "chosen": text[at:], "rejected": text[at::2]} for text, at in letters]
-        arguments |= {"use_cpu": True, "bf16": False, "report_to": "none", "save_strategy": "no", "logging_steps": 1}
+        arguments |= {"report_to": "none", "save_strategy": "no", "logging_steps": 1}
+        arguments = {"use_cpu": True, "bf16": False, **arguments}
         reference = None if self.lora else build_model(self.kind, **self.shape)
         record, given = Record(), {"train_dataset": Dataset.from_list(pairs), "processing_class": tokenizer}
         record.follow(trl.DPOTrainer(model, reference, args=trl.DPOConfig(folder, **arguments), **given))
         return record
-
-
-def on_a_gpu(build, capacity=float("inf"), settings=None):
-    gc.collect()
-    with SmallGpu(capacity) as gpu, noting_plans(gpu) as plans:
-        record = build()
-        if settings is not None:
-            attach(record.trainer, **settings)
-        record.forget_batches()
-        record.trainer.train()
-    return record, gpu, plans
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -95,16 +83,16 @@ def test_a_run_fits_wherever_its_longest_sample_does(trainer, tokenizer, tmp_pat
     # Twice, so that it also meets gradients and the optimizer's state.
     alone = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 2, "gradient_checkpointing": True}
     longest = [max(drawn.rows, key=lambda row: len(row[0]))] * 4
-    limit = int(drawn.spare * on_a_gpu(build(rows=longest, max_steps=2, **alone))[1].most)
+    limit = int(drawn.spare * on_a_small_gpu(build(rows=longest, max_steps=2, **alone)).gpu.most)
 
-    ours, gpu, plans = on_a_gpu(build(), limit, {"memory_limit": limit})
-    assert gpu.refusals == 0
+    ours = on_a_small_gpu(build(), limit, {"memory_limit": limit})
+    assert ours.gpu.refusals == 0
     assert_same_training(ours, stock)
-    foreseen = [each for each in plans if each.step > 0]
+    foreseen = [each for each in ours.plans if each.step > 0]
     assert all(each.real <= each.predicted for each in foreseen)
     excess = [each.predicted / each.real for each in foreseen]
     # The first pass of a much longer sample gets a looser bound.
     assert median(excess) <= 1.3
 
-    unforeseen, _, _ = on_a_gpu(build(), limit, {})
+    unforeseen = on_a_small_gpu(build(), limit, {})
     assert_same_training(unforeseen, stock)

@@ -9,7 +9,7 @@ from transformers import DataCollatorWithFlattening, DataCollatorWithPadding, Tr
 from harness.compare import assert_close_in_bf16, assert_same_training, samples_in
 from harness.flash import standing_in_for_flash, use_flash
 from harness.models import build_model
-from harness.small_gpu import noting_plans
+from harness.small_gpu import forcing, noting_plans
 from smartpad_plugin import ConfigError, SmartPadCollator, attach
 from smartpad_plugin.data.collation.align import align_batch
 from smartpad_plugin.planning.rounding import Rounding
@@ -220,7 +220,7 @@ def test_an_added_checkpoint_leaves_the_cache_on_and_so_a_packs_samples_together
     model = partial(build_model, kind, attn_pdrop=0.0, resid_pdrop=0.0, embd_pdrop=0.0)
     stock, ours = (trainer(model(), options=FLATTENING, max_steps=2) for _ in range(2))
     attach(ours.trainer, memory_limit="1GB", **settings)
-    with noting_plans() as plans:
+    with noting_plans() as plans, forcing(lambda ladder: ladder.checkpointed):
         for record in (stock, ours):
             record.trainer.model.config.use_cache = True
             record.trainer.train()

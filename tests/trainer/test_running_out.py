@@ -16,12 +16,13 @@ from transformers import Trainer, TrainerCallback
 
 from harness.compare import assert_same_training
 from harness.models import build_model, changing
-from harness.small_gpu import SmallGpu, noting_plans
+from harness.small_gpu import SmallGpu, forcing, noting_plans
 from harness.watch import in_probe
 from smartpad_plugin import SmartPadError, attach
-from smartpad_plugin.models.checkpoints import Layers
+from smartpad_plugin.device.memory import free_failed_pass
+from smartpad_plugin.models.saving.layers import Layers
 from smartpad_plugin.patching import around
-from smartpad_plugin.trainer.memory import room
+from smartpad_plugin.trainer.memory import limits
 from smartpad_plugin.trainer.steps.gradients import EarlierGradients
 
 DEEP = partial(build_model, num_hidden_layers=6)
@@ -54,11 +55,13 @@ def test_a_micro_batch_that_does_not_fit_is_split(on_gpu, samples, said, tmp_pat
     capacity = stock.gpu.most // 3
     with pytest.raises(torch.OutOfMemoryError):
         on_gpu(capacity, **options)
-    ours = on_gpu(capacity, {"memory_limit": capacity} if foreseen else {}, **options)
+    ours = on_gpu(capacity, {"checkpointing": "host", "memory_limit": capacity if foreseen else "auto"}, **options)
     assert bool(ours.gpu.refusals) == any("ran out of memory" in line for line in said) == (not foreseen)
     assert len(ours.plans) > 2 * len(stock.batches)
     assert_same_training(ours, stock)
-    assert json.loads((tmp_path / "smartpad_report.json").read_text())["real_tokens"] == stock.real_tokens
+    report = json.loads((tmp_path / "smartpad_report.json").read_text())
+    assert report["real_tokens"] == stock.real_tokens
+    assert report["retries"] == ours.gpu.refusals == sum("ran out of memory" in line for line in said)
 
 
 def test_the_control_that_keeps_the_failed_attempts_gradients_differs(trainer, monkeypatch):
@@ -176,7 +179,7 @@ def test_an_evaluation_is_split_too(on_gpu, samples, foreseen):
 
 def test_one_failure_does_not_hold_the_run_down_for_ever(on_gpu, samples, monkeypatch):
     """Another program takes the memory for one step."""
-    monkeypatch.setattr(room, "STEPS_TO_FORGET", 2)
+    monkeypatch.setattr(limits, "STEPS_TO_FORGET", 2)
 
     def crowd(trainer, gpu):
         def step(original, *args, **kwargs):
@@ -228,9 +231,10 @@ class Cached(Trainer):
 
 def test_an_unknown_loss_gets_no_checkpointing_that_it_has_not_asked_for(on_gpu, monkeypatch):
     stock = on_gpu(cls=Cached)
-    assert_same_training(on_gpu(settings={"memory_limit": "1GB"}, cls=Cached), stock)
+    with forcing(lambda ladder: ladder.lowest):
+        assert_same_training(on_gpu(settings={"memory_limit": "1GB"}, cls=Cached), stock)
     monkeypatch.setattr("smartpad_plugin.planning.step_rules._for_memory", lambda *_: iter(()))
-    with pytest.raises(AssertionError, match=r"loss|grad_norm"):
+    with pytest.raises(AssertionError, match=r"loss|grad_norm"), forcing(lambda ladder: ladder.lowest):
         assert_same_training(on_gpu(settings={"memory_limit": "1GB"}, cls=Cached), stock)
 
 
@@ -320,6 +324,23 @@ def test_so_does_one_that_runs_out_while_it_computes_a_layer_again(trainer):
         gc.enable()
     assert probed
     assert alive == [False] * len(alive)
+
+
+def test_a_cycle_that_only_a_dead_graph_holds_is_freed_before_the_retry():
+    def failed_pass():
+        inner = [torch.ones(3)]
+        inner.append(inner)
+        with torch.autograd.graph.saved_tensors_hooks(lambda _: inner, lambda _: torch.ones(1)):
+            outer = [torch.ones(1, requires_grad=True).exp() + 1]
+        outer.append(outer)
+        return weakref.ref(inner[0])
+
+    tensor = failed_pass()
+    gc.collect()
+    assert tensor() is not None, "the control"
+    tensor = failed_pass()
+    free_failed_pass()
+    assert tensor() is None
 
 
 def test_gradients_that_are_views_of_one_buffer_stay_so():

@@ -13,7 +13,6 @@ from ...arrays import Ints
 from ...device.copies import to_device
 from ...passes.buckets import Lookup, into_buckets, padded
 from ...passes.spans import Spans, pick
-from ...planning.rounding import round_up
 
 AttendRows = Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor]
 """Takes [rows, heads, tokens, size] and a mask, and returns [rows, tokens, heads, size]. No mask means causal."""
@@ -25,6 +24,7 @@ _MOST_CALL_COST = 1 << 21
 _SDPA_CALLS = 5
 # A GPU's kernel would copy a mask of any other width in every layer.
 _MULTIPLE = 8
+_SHORTEST_ROUNDED = 200
 
 
 class _Bucket(NamedTuple):
@@ -34,14 +34,19 @@ class _Bucket(NamedTuple):
     key_counts: Ints
 
 
-def arrange(spans: Spans, eager: bool, width: int) -> tuple[list[Ints], Ints, NDArray[np.bool_]]:
-    """The spans of each bucket, each span's queries and keys, and whether it is a branch under a mask."""
-    own, keys = _own_and_keys(spans)
+def arrange(own: Ints, keys: Ints, eager: bool, width: int) -> tuple[list[Ints], Ints, NDArray[np.bool_]]:
+    """The spans of each bucket, each span's queries and keys, and whether it is a branch under a mask.
+
+    `own` has each span's tokens, and `keys` those with its shared start.
+    """
     # A branch computes only its own queries, under a mask. But a mask makes SDPA compute every score, and may take
     # more memory than keys and values. The branch then gets its start's queries too, and the causal kernel.
-    masked = spans.forks & (eager | ((2 * own <= keys) & (own <= 2 * width)))
+    masked = (own < keys).any() & (eager | ((2 * own <= keys) & (own <= 2 * width)))
     asked = np.where(masked, own, keys)
-    shapes = np.array([[round_up(length, _MULTIPLE) for length in pair] for pair in np.c_[asked, keys].tolist()])
+    exact = np.c_[asked, keys]
+    shapes = -(-exact // _MULTIPLE) * _MULTIPLE
+    if not eager:  # Without a mask, the multiple is not worth more than a few percent of memory.
+        shapes = np.where((masked | (keys >= _SHORTEST_ROUNDED))[:, None], shapes, exact)
     cost = min(int(_CALL_SHARE * shapes.prod(axis=1).sum()), _MOST_CALL_COST) // (1 if eager else _SDPA_CALLS)
     # Eager attention's memory is in its scores. SDPA's is in its positions, so their padding weighs as much again.
     priced = shapes + np.array([0 if eager else int(asked @ keys / keys.sum()), 0])
@@ -66,7 +71,7 @@ class Buckets:
         self._spans, self._eager, self._window, self._sees = spans, eager, window, sees
         self._masks: dict[tuple[torch.dtype, torch.device], list[Tensor | None]] = {}
         own, keys = _own_and_keys(spans)
-        groups, shapes, masked = arrange(spans, eager, width)
+        groups, shapes, masked = arrange(own, keys, eager, width)
         asked = np.where(masked, own, keys)
 
         self._buckets: list[_Bucket] = []

@@ -1,7 +1,6 @@
 """The weighted cross-entropy of an output layer, computed a chunk of positions at a time."""
 
 from collections.abc import Callable
-from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -10,8 +9,9 @@ from torch.utils.checkpoint import checkpoint
 
 from ...hooktypes import ModelSupport
 from ...passes.build import Targets
-from ...patching import Method, shadow_attr
+from ...patching import Method
 from ...planning.rounding import round_up
+from ..float32_sums import summing_gradients
 from ..parts import compute_dtype
 
 # Each chunk sweeps the whole weight and its gradient. So its logits may take what one float32 copy of the host's would,
@@ -51,56 +51,26 @@ def loss_through_layer(
 
     Each chunk but the last runs again in the backward pass.
     """
-    size = _chunk_size(targets, vocabulary, torch.float32) if vocabulary else len(hidden)
-    trained = [
-        (module, name, weight, _Float32Sum.apply(weight))
-        for module in (layer.modules() if len(hidden) > size else ())
-        for name, weight in module.named_parameters(recurse=False)
-        if weight.requires_grad and type(weight) is nn.Parameter
-    ]
+    size = (
+        _chunk_size(len(targets.labels), targets.host_positions, vocabulary, torch.float32)
+        if vocabulary
+        else len(hidden)
+    )
 
     def of_chunk(states: Tensor, labels: Tensor, weights: Tensor) -> Tensor:
-        with ExitStack() as stack:
-            for module, name, weight, total in trained:
-                stack.enter_context(shadow_attr(module, **{name: _AddsTo.apply(weight.detach(), total)}))
-            logits = finish_logits(forward(states[None])[0], support).float()
+        logits = finish_logits(forward(states[None])[0], support).float()
         return (nn.functional.cross_entropy(logits, labels, reduction="none") * weights).sum()
 
+    run = summing_gradients(layer, of_chunk) if len(hidden) > size else of_chunk
     *earlier, last = zip(*(tensor.split(size) for tensor in (hidden, targets.labels, targets.weights)), strict=True)
-    return torch.stack(
-        [*(checkpoint(of_chunk, *chunk, use_reentrant=False) for chunk in earlier), of_chunk(*last)]
-    ).sum()
+    return torch.stack([*(checkpoint(run, *chunk, use_reentrant=False) for chunk in earlier), run(*last)]).sum()
 
 
-class _Float32Sum(torch.autograd.Function):
-    """Gives a tensor that takes no memory. Its gradients add up in float32, and then become the weight's."""
-
-    @staticmethod
-    def forward(ctx: Any, weight: Tensor) -> Tensor:
-        return weight.new_zeros((), dtype=torch.promote_types(weight.dtype, torch.float32)).expand(weight.shape)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Tensor:
-        return gradient
-
-
-class _AddsTo(torch.autograd.Function):
-    """Gives the weight, whose gradient goes to `total`. Autocast does not cache it, and so sums nothing in 16 bits."""
-
-    @staticmethod
-    def forward(ctx: Any, weight: Tensor, total: Tensor) -> Tensor:
-        return weight.view_as(weight)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[None, Tensor]:
-        return None, gradient
-
-
-def bytes_of_sums(layer: nn.Module, vocabulary: int, targets: Targets) -> int:
+def bytes_of_sums(layer: nn.Module, vocabulary: int, labels: int, host_positions: int) -> int:
     """What the float32 sums over several chunks take, beyond the gradients of weights that are in 16 bits."""
     halves = [weight for weight in layer.parameters() if weight.requires_grad and weight.itemsize == 2]
     dtype = halves[0].dtype if halves and is_plain_linear(layer, layer.forward) else torch.float32
-    if len(targets.labels) <= _chunk_size(targets, vocabulary, dtype):
+    if not halves or labels <= _chunk_size(labels, host_positions, vocabulary, dtype):
         return 0
     return 4 * sum(int(getattr(weight, "ds_numel", weight.numel())) for weight in halves)
 
@@ -111,12 +81,12 @@ def finish_logits(logits: Tensor, support: ModelSupport) -> Tensor:
     return torch.tanh(logits / support.logit_cap) * support.logit_cap if support.logit_cap else logits
 
 
-def _chunk_size(targets: Targets, vocabulary: int, dtype: torch.dtype) -> int:
+def _chunk_size(labels: int, host_positions: int, vocabulary: int, dtype: torch.dtype) -> int:
     """The chunks are about equal."""
     least, most = CHUNK_BYTES
-    room = min(max(targets.host_positions * vocabulary * torch.float32.itemsize, least), most)
-    chunks = -(-len(targets.labels) // round_up(-(-room // (vocabulary * dtype.itemsize)), _CHUNK_MULTIPLE))
-    return round_up(-(-len(targets.labels) // chunks), _CHUNK_MULTIPLE)
+    room = min(max(host_positions * vocabulary * torch.float32.itemsize, least), most)
+    chunks = -(-labels // round_up(-(-room // (vocabulary * dtype.itemsize)), _CHUNK_MULTIPLE))
+    return round_up(-(-labels // chunks), _CHUNK_MULTIPLE)
 
 
 class _LinearLoss(torch.autograd.Function):
@@ -134,7 +104,11 @@ class _LinearLoss(torch.autograd.Function):
     ) -> Tensor:
         needed = [trains and is_needed for is_needed in ctx.needs_input_grad[:3]]
         dtype, weights = compute_dtype(weight), targets.weights[:, None]
-        matrix, size, losses = weight.to(dtype), _chunk_size(targets, len(weight), dtype), []
+        matrix, size, losses = (
+            weight.to(dtype),
+            _chunk_size(len(targets.labels), targets.host_positions, len(weight), dtype),
+            [],
+        )
         summed = torch.promote_types(dtype, torch.float32) if len(hidden) > size else dtype
         to_hidden, to_weight, to_bias = (
             torch.empty_like(tensor, dtype=kind) if wanted and tensor is not None else None

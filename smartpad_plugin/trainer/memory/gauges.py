@@ -5,8 +5,9 @@ The allocator's own peak would have to be reset, and the host logs it.
 
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import accumulate, pairwise
+from math import inf
 from typing import Any
 
 import torch
@@ -14,9 +15,10 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ...device.memory import DeviceMemory
 from ...models.parts import models_of
-from ...private.of_torch import TorchDispatchMode, local_shard, tree_leaves
+from ...patching import Method
+from ...private.of_torch import TorchDispatchMode, changes_its_input, local_shard, tree_leaves, tree_map_only
 from ...protocols import Trainer
-from ...step.memory import Recomputation
+from ...step.memory import LayerCall
 
 # A step's inputs are held as batches, as samples, and as passes with their positions and targets.
 _COPIES_OF_INPUTS = 4
@@ -84,11 +86,14 @@ class AllocatorHistory:
 
 
 class Tensors(TorchDispatchMode):
-    """Like `AllocatorHistory`. It adds each new tensor on a device of this `kind` to what was `held` at the start."""
+    """Like `AllocatorHistory`. It adds each new tensor on a device of this `kind` to what was `held` at the start.
 
-    def __init__(self, kind: str, held: int) -> None:
+    It refuses an operator whose result would pass `limit`.
+    """
+
+    def __init__(self, kind: str, held: int, limit: float = inf) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._kind, self._held, self._peak = kind, held, held
+        self._kind, self._held, self._peak, self._limit = kind, held, held, limit
         self._sizes: dict[int, int] = {}
         self.peaks: list[int] = []
 
@@ -109,6 +114,9 @@ class Tensors(TorchDispatchMode):
         self.cut()
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if self._limit < inf and (needed := self._held + _bytes_of_result(operator, args, kwargs or {})) > self._limit:
+            self._peak = needed
+            raise torch.OutOfMemoryError(f"`{operator}` would pass `smartpad.memory_limit`.")
         result = operator(*args, **kwargs or {})
         if not getattr(operator, "is_view", False):
             given = _storages([*args, *(kwargs or {}).values()], self._kind)
@@ -124,35 +132,64 @@ class Tensors(TorchDispatchMode):
         self._held -= self._sizes.pop(key)
 
 
-class Timeline:
-    """One measured pass, in stretches that end wherever a checkpointed layer ends or is computed again."""
+def _bytes_of_result(operator: Any, args: Any, kwargs: dict[str, Any]) -> int:
+    """From a call on tensors without memory. 0 for an operator that makes none, or whose result depends on values."""
+    if operator.namespace == "aten" and not operator.is_view and not changes_its_input(operator):
+        with suppress(Exception):
+            args, kwargs = tree_map_only(torch.Tensor, lambda tensor: tensor.to("meta"), (args, kwargs))
+            result = operator(*args, **kwargs | ({"device": "meta"} if "device" in kwargs else {}))
+            given = tree_leaves((args, kwargs))
+            return _bytes([*given, *tree_leaves(result)], "meta") - _bytes(given, "meta")
+    return 0
 
-    def __init__(self, memory: DeviceMemory | None, device: torch.device, held: int) -> None:
-        self.gauge = AllocatorHistory(memory) if memory and memory.can_trace() else Tensors(device.type, held)
-        self.calls: list[Recomputation] = []
-        self._start, self._cuts = held, 0
+
+class Timeline:
+    """One measured pass, in stretches that end wherever a layer begins or ends, forward or backward."""
+
+    def __init__(self, gauge: AllocatorHistory | Tensors) -> None:
+        self.gauge, self.calls = gauge, list[LayerCall]()
+        self._start, self._cuts = gauge.held(), 0
 
     @property
     def stretches(self) -> list[int]:
         """Once the pass has ended: the peak of each, beyond what was held at the start."""
         return [peak - self._start for peak in self.gauge.peaks]
 
-    def watch(self, layer: int, function: Callable[..., Any], checkpointed: Callable[..., Any]) -> Any:
+    def kept(self, call: LayerCall, run: Callable[[], Any]) -> Any:
+        def begin_backward(_: torch.Tensor) -> None:
+            call.backward = self._cut()
+
+        call.forward, before = self._cut(), self.gauge.held()
+        output = run()
+        # A checkpoint would hold the output too, and the input, which a kept layer may let go of.
+        call.kept_bytes = max(self.gauge.held() - before - 2 * call.input_bytes, 0)
+        self._end(call)
+        states = output[0] if isinstance(output, tuple) else output
+        if isinstance(states, torch.Tensor) and states.requires_grad:
+            states.register_hook(begin_backward)
+        return output
+
+    def checkpointed(self, call: LayerCall, function: Method, checkpoint: Callable[[Method], Any]) -> Any:
         """What a layer holds when it has run again is what it would have kept."""
-        call = Recomputation(layer)
+        has_run = False
 
         def run(*args: Any, **kwargs: Any) -> Any:
-            if not call.first or call.end:
+            if not has_run or call.backward:
                 return function(*args, **kwargs)
-            call.end, before = self._cut(), self.gauge.held()
+            call.backward, before = self._cut(), self.gauge.held()
             try:
                 return function(*args, **kwargs)
             finally:  # torch ends it by an exception, once it has all that the backward pass needs.
-                call.size = max(self.gauge.held() - before, 0)
+                call.kept_bytes = max(self.gauge.held() - before, 0)
 
-        output, call.first = checkpointed(run), self._cut()
-        self.calls.append(call)
+        call.forward = self._cut()
+        output, has_run = checkpoint(run), True
+        self._end(call)
         return output
+
+    def _end(self, call: LayerCall) -> None:
+        self._cut()
+        self.calls.append(call)
 
     def _cut(self) -> int:
         """Return the number of the stretch that begins."""

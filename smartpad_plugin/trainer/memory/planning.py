@@ -1,335 +1,222 @@
-"""Foresees each pass's memory, chooses the layers that it keeps, and measures the passes that are new."""
+"""Gives the planner what is known of a run's memory: the model's state, the limits, and the passes measured so far."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass
 from math import inf
 from typing import Any, Protocol
 
-import numpy as np
-
 from ...config.facts import RunFacts
-from ...device.memory import DeviceMemory, is_out_of_memory
+from ...device.memory import DeviceMemory
 from ...device.ranks import all_reduce_max
-from ...models.calls import Calls
-from ...models.checkpoints import Layers
-from ...models.loads import load_of_batch, load_of_calls, load_of_pass
-from ...models.parts import find_model, text_config
-from ...models.runner import ModelSetup
-from ...passes.build import AnyPass, Pass
+from ...patching import Method
+from ...planning.info import RunInfo
 from ...planning.strategy import Strategy
 from ...protocols import Trainer
 from ...run import Run
-from ...step.budget import FILLS_A_GPU
-from ...step.memory import MOST_READINGS, Bytes, Load, MemoryModel, Reading, most_kept, peaks_by_kept
+from ...step.ladder import Ladder
+from ...step.memory import Load
+from ...step.planner import CAUTION, Cut, Planner
 from .. import bridge
-from .failure import Shape, does_not_fit, shape_of
-from .gauges import Timeline, held_by
-from .room import STEPS_TO_FORGET, Room
+from .gauges import held_by
+from .limits import STEPS_TO_FORGET, MemoryLimits
+from .model_state import LiveModel, ModelState
+from .readings import Readings
+from .reserving import Reserving
 
-_FILLS_A_CPU = 256
-# Where ranks go only a little beyond what they have survived, a pass that comes near that bound is always measured.
-_BOLD = 1.1
-STEPS_BETWEEN_READINGS = 50
+# What an estimate is multiplied by where a pass cannot be run again, or the user has set a limit: for a decoder like
+# Llama, and for any other model.
+_WARY, _WARY_OF_OTHERS = 1.5, 6
+# Adam's, for each weight.
+_STATE_BYTES, _STATE_BYTES_IN_8_BITS = 8, 2
 
 
-class _Attached(Protocol):
-    """The last two change while a run goes on."""
+class Attached(Protocol):
+    """The last three change while a run goes on."""
 
     trainer: Trainer
     run: Run
     facts: RunFacts
+    info: RunInfo
     allowed: Strategy
 
 
 @dataclass
-class Usage:
-    """Of one pass. It is complete when that has ended."""
+class StepState:
+    """Of a step, or of a window of evaluation batches."""
 
-    recomputed: float = 0
-    """The share of the layers that are computed twice."""
-    peak: int = 0
-    """In bytes, or 0 if it was not seen."""
-    around_loss: bridge.AroundLoss | None = None
-    """What the pass's `compute_loss` has to run within."""
+    training: bool
+    can_redo: bool = False
+    batches: Sequence[Any] = ()
+    granted: int = 0
+    """Up to this size, a pass is no larger than the host's."""
+    splits: bool = False
+    """Whether its passes were cut to fit."""
+    has_gradients: bool = False
+    highest_rung: float = inf
+    """After running out."""
+    last_rung: int = 0
+    last_samples: int = 0
+    last_bound: float = inf
+    """These three are of the pass that began last."""
 
 
 class MemoryPlan:
     """It acts on an accelerator, under `memory_limit`, and on any device once a step has run out of memory."""
 
-    def __init__(self, attachment: _Attached) -> None:
-        self._attachment, self._trainer = attachment, attachment.trainer
+    def __init__(self, attachment: Attached) -> None:
+        self.attachment, self._trainer = attachment, attachment.trainer
         self.device = DeviceMemory.of(self._trainer.args.device)
-        self.has_grown = False
-        self.start()
+        setting = attachment.run.settings.tokens_per_pass
+        self.fixed_budget = setting if isinstance(setting, int) else None
+        """The user's, or that of a compiled model, which would compile again if it changed."""
+        self.reserving = Reserving(self.device) if self.device else None
+        self.pinned_bytes = 0
+        """Of the host's RAM. torch keeps them for later passes."""
+        self.start(0)
 
-    def start(self) -> None:
-        """Each `train()` measures anew."""
-        limit = self._attachment.run.settings.memory_limit
-        self._room, self._models = Room(inf if limit == "auto" else limit), (MemoryModel(), MemoryModel())
-        self._layers: Layers | None = None
-        self._allowed: Any = None
-        self._measured_for: Any = None
-        self._batches: Sequence[Any] = ()
-        self._first_step: int | None = None
-        self._steady = 0, 0
-        """Until this step, no pass keeps more than this many layers."""
-        self._redoable = [False, False]
-        """Of an evaluation and of a step, within which a callback may evaluate."""
-        self._training = self._is_first = self._together = False
-        self._has_run_out = self._redoing = self._has_told = False
-        self._kept, self._predicted, self._surplus_lapses = 0, inf, 0
-        self._in_one_kernel = False
+    def start(self, largest_drawn: int) -> None:
+        """Each `train()` measures anew. A resumed one knows the host's largest micro-batch."""
+        limit = self.attachment.run.settings.memory_limit
+        self.largest_drawn = largest_drawn
+        self.limits = MemoryLimits(inf if limit == "auto" else limit)
+        self.live: LiveModel | None = None
+        self.state: ModelState | None = None
+        # Both are by whether it trains. A callback may evaluate within a step.
+        self.readings = {training: Readings(self._trainer, self.device) for training in (False, True)}
+        self.steps = {training: StepState(training) for training in (False, True)}
+        self.in_one_kernel = False
         """Whether the last flat pass attended in one kernel for its row."""
+        self.has_told = self._together = self._has_run_out = False
+        self._steady, self._last_agreed = (0, 0), 0
 
     @property
     def acts(self) -> bool:
-        # A GPU's free memory differs between runs, and so would the passes.
-        follows_device = self.device is not None and not self._trainer.args.full_determinism
-        return self._attachment.allowed.uses("measure") and (
-            follows_device or self._room.limit < inf or self._has_run_out
-        )
+        return (self.has_limit or self._has_run_out) and self.attachment.allowed.uses("measure")
 
     @property
-    def _model(self) -> MemoryModel:
-        return self._models[self._training]
+    def has_limit(self) -> bool:
+        """It is the same on every rank."""
+        return self._follows_device or self.limits.of_user < inf
 
     @property
-    def _can_redo(self) -> bool:
-        return self._redoable[self._training]
-
-    @property
-    def _growth_limit(self) -> float:
-        return self._room.growth_limit(self._can_redo, self._together)
-
-    @property
-    def _is_wary(self) -> bool:
-        """Whether a pass that cannot be foreseen is made as small as it can be. Otherwise it is the host's."""
-        return self._room.limit < inf or self._has_run_out
+    def _follows_device(self) -> bool:
+        """A GPU's free memory differs between runs, and so would the passes."""
+        return self.device is not None and not self._trainer.args.full_determinism
 
     def begin(self, training: bool, can_redo: bool, batches: Sequence[Any]) -> None:
         """Of a step, or of a window of evaluation batches."""
-        self._training, self._is_first, self._redoing = training, True, False
-        self._redoable[training], self._batches = can_redo, batches
-        if training and self._allowed is not self._attachment.allowed:
-            self._allowed, layers = self._attachment.allowed, Layers(self._trainer.model)
-            layers.most_calls, self._layers = self._layers.most_calls if self._layers else 1, layers
-            if (measured_for := (len(layers), self._has_a_choice)) != self._measured_for:
-                self._measured_for = measured_for
-                self._model.readings.clear()
-            self._together = bridge.runs_layers_together(self._trainer, self._attachment.facts)
+        step = self.steps[training] = StepState(training, can_redo, batches, self.fixed_budget or self.largest_drawn)
+        if training or (self.acts and self.state is None):
+            self._read_state()
         if self.acts:
-            step, device = self._trainer.state.global_step, None if self._trainer.args.full_determinism else self.device
-            self._first_step = step if self._first_step is None and training else self._first_step
-            self._model.surplus *= step < self._surplus_lapses
-            self._room.begin(step, self._held(), device.capacity() if device else inf)
+            self._read_limits(step)
 
-    def size(self, wanted: int, granted: int, may_shrink: bool) -> int:
-        """The budget. Up to `granted` a pass only has to fit. It `may_shrink` so that fewer layers are recomputed."""
-        model, resting = self._model, self._room.resting
-        if not model.readings:
-            return 1 if self._is_wary or (self._training and not self._can_redo) else granted
-        size = min(granted, model.size_within(self._room.hard_limit - resting, 0))
-        size = max(size, min(wanted, model.size_within(self._growth_limit - resting, 0)))
-        if may_shrink and self._training and (most := self._bounds()[1]):
-            room = self._growth_limit if most > self._bounds()[2] else self._room.hard_limit
-            size = min(size, max(model.size_within(room - resting, most), FILLS_A_GPU if self.device else _FILLS_A_CPU))
-        return max(int(size), 1)
+    def _read_state(self) -> None:
+        attachment = self.attachment
+        if self.live is None or self.live.strategy is not attachment.allowed:
+            live = LiveModel(self._trainer, attachment.info, attachment.allowed, self.device)
+            live.layers.most_calls = self.live.layers.most_calls if self.live else 1
+            self.live, self._together = live, bridge.runs_layers_together(self._trainer, attachment.facts)
+        if (state := self.live.state()) != self.state:
+            self.readings[True] = Readings(self._trainer, self.device, state.gradient_bytes)
+        self.state = state
 
-    def with_load(self, step_pass: Pass, setup: ModelSetup) -> Pass:
-        return replace(step_pass, load=load_of_pass(step_pass, setup, self._in_one_kernel)) if self.acts else step_pass
+    def _read_limits(self, step: StepState) -> None:
+        assert self.state is not None
+        trainer, readings = self._trainer, self.readings[step.training]
+        readings.begin()
+        per_weight = _STATE_BYTES_IN_8_BITS if "8bit" in str(trainer.args.optim).lower() else _STATE_BYTES
+        to_come = per_weight * self.state.trained_numbers if step.training and readings.is_first_step else 0
+        capacity = self.device.capacity() if self.device and self._follows_device else inf
+        self.limits.begin(trainer.state.global_step, self.held(step), capacity, to_come)
 
-    def fits(self, step_pass: Pass, granted: int) -> bool:
-        """Whether it fits at any place in its step, with as few layers kept as may be."""
-        found = (self._model.predict(self._with_calls(step_pass.load), first) for first in (True, False))
-        later, fewest = self._model.gradient_bytes, self._bounds()[0]
-        peaks = [own[fewest] + more for own, more in zip(found, (0, later), strict=True) if own is not None]
-        if not peaks:
-            return step_pass.size <= granted and not self._is_wary
-        return bool(
-            self._room.resting + max(peaks)
-            <= (self._room.hard_limit if step_pass.size <= granted else self._growth_limit)
-        )
+    def held(self, step: StepState) -> int:
+        return self.device.held() if self.device else held_by(self._trainer, step.batches)
 
-    def is_routine(self, step_pass: AnyPass) -> bool:
-        """Whether a pass like this one has been seen to fit."""
-        if not isinstance(step_pass, Pass):
-            return False
-        load = self._with_calls(step_pass.load)
-        if not self.acts or (peaks := self._model.predict(load, self._is_first)) is None:
-            return False
-        return self._model.has_seen(load, self._is_first, self._choose(self._held() + peaks))
+    def planner(self, step: StepState, held: int, can_redo: bool) -> Planner:
+        assert self.state is not None
+        limits, ladder, caution = self.limits, self._ladder(step), CAUTION
+        if limits.of_user < inf or self._has_run_out or not can_redo:
+            caution = _WARY if self.state.is_plain else _WARY_OF_OTHERS
+        if step.highest_rung < inf:
+            highest = int(step.highest_rung)
+            ladder = ladder._replace(host=min(ladder.host, highest), highest=highest)
+        room = limits.hard - held, limits.growth(can_redo) - held
+        memory = self.readings[step.training].memory
+        return Planner(self.state.costs, ladder, *room, step.granted, step.training, memory, caution, limits.gap)
 
-    def ran_out(self) -> None:
-        """The step starts again, with as little memory as it can take."""
-        self._room.ran_out(self._trainer.state.global_step, self._predicted)
-        self._has_run_out = True
-        self.begin(self._training, self._can_redo, self._batches)
-        self._redoing = True
+    def _ladder(self, step: StepState) -> Ladder:
+        return self.state.ladder if self.state and step.training else Ladder()
 
-    @contextmanager
-    def training(self, step_pass: AnyPass, calls: Calls | None = None) -> Iterator[Usage]:
-        """Around a `training_step`. The pass begins at its loss, since GRPO only then has its rows."""
-        layers, has_begun, self._training, self._predicted = self._layers, False, True, inf
-        assert layers is not None
-        built = step_pass if isinstance(step_pass, Pass) else None
-
-        def around_loss(call: bridge.LossCall) -> AbstractContextManager[None]:
-            nonlocal has_begun
-            if has_begun:
-                return nullcontext()
-            has_begun = True
-            timeline = until_after_backward.enter_context(self._planned(built, call.inputs, calls, usage))
-            usage.recomputed = 1 - self._kept / len(layers) if layers else 0
-            return layers.keeping(self._kept, timeline.watch if timeline and self._has_a_choice else None)
-
-        usage = replace(self.as_the_host(), around_loss=around_loss if self.acts else None)
-        with ExitStack() as until_after_backward:
-            yield usage
-        self._note_attention(built)
-
-    def as_the_host(self) -> Usage:
-        """Of a pass that is not planned."""
-        return Usage(1 - self._layers.kept_by_host() / len(self._layers) if self._layers else 0)
-
-    @contextmanager
-    def evaluating(self, step_pass: Pass) -> Iterator[None]:
-        self._predicted, self._training = inf, False
-        with self._planned(step_pass, None, None, Usage()) if self.acts else nullcontext():
-            yield
-        self._note_attention(step_pass)
-
-    def _note_attention(self, step_pass: Pass | None) -> None:
-        if step_pass and step_pass.spans:
-            self._in_one_kernel = not step_pass.spans.in_buckets
-
-    def _held(self) -> int:
-        return self.device.held() if self.device else held_by(self._trainer, self._batches)
-
-    def _device_peak(self) -> int:
-        return self.device.peak() if self.device else 0
-
-    def _bounds(self) -> tuple[int, int, int]:
-        """The fewest and the most layers that may be kept, and the host's number."""
-        if not (self._training and self._layers):
-            return 0, 0, 0
-        strategy, host = self._attachment.allowed, self._layers.kept_by_host()
-        return 0 if strategy.uses("recompute") else host, len(self._layers) if strategy.uses("keep") else host, host
-
-    @property
-    def _has_a_choice(self) -> bool:
-        return self._bounds()[0] < self._bounds()[1]
-
-    def _with_calls(self, load: Load, last: bool = False) -> Load:
+    def with_calls(self, load: Load, step: StepState, last: bool = False) -> Load:
         """A loss may run the model more than once. A pass is foreseen to do so as often as any has."""
-        layers = self._layers if self._training else None
-        return {**load, "calls": layers.calls if last else layers.most_calls} if layers else load
+        if not (step.training and self.live):
+            return load
+        return load.repeated(self.live.layers.calls if last else self.live.layers.most_calls)
 
-    def _choose(self, peaks: Bytes | None) -> int:
-        fewest, most, host = self._bounds()
-        if peaks is None or self._redoing:
-            return fewest if self._is_wary else host
-        return max(
-            fewest, min(most_kept(peaks, self._room.hard_limit), host), min(most_kept(peaks, self._growth_limit), most)
-        )
+    def budget(self, training: bool, largest: int, cut: Cut, whole: int) -> int:
+        """`largest` is the host's largest micro-batch in this step, and `whole` a budget that holds all of it."""
+        step, floor = self.steps[training], max(self.largest_drawn, largest)
+        self.largest_drawn = floor if training else self.largest_drawn
+        # An earlier one may have been drawn before the optimizer had a state, or on another GPU.
+        step.granted = self.fixed_budget or (floor if step.can_redo or not self.device else largest)
+        step.splits = True
+        if not self.acts:
+            return self.fixed_budget or floor
 
-    def _agreed(self, kept: int) -> int:
-        """ZeRO-3 prefetches by the order of modules, which changes with this number. So once it falls it stays down."""
-        (until, most), step = self._steady, self._trainer.state.global_step
-        kept = -all_reduce_max(self._trainer.args.device, [-(min(kept, most) if step < until else kept)])[0]
-        # Otherwise it is still growing.
-        is_full = self._growth_limit == self._room.growth_limit(self._can_redo, together=False)
-        if kept < self._kept and is_full and self._trainer.is_deepspeed_enabled:
-            self._steady = step + STEPS_TO_FORGET, kept
-        return kept
+        def loads(budget: int) -> list[Load]:
+            return [self.with_calls(load, step) for load in cut(budget)]
 
-    @contextmanager
-    def _planned(
-        self, step_pass: Pass | None, inputs: Any, calls: Calls | None, usage: Usage
-    ) -> Iterator[Timeline | None]:
-        """Yields a timeline if the pass is measured."""
-        model, room, first = self._model, self._room, self._is_first or not self._training
-        own = find_model(self._trainer.model)
-        load = self._with_calls(
-            step_pass.load if step_pass else load_of_batch(inputs, text_config(own) if own else None)
-        )
-        given = calls and calls.micro_batch
-        if calls:
-            load = {**load, **load_of_calls(given), **({} if calls.will_flatten(given) else {"rows as given": 1})}
-        held, self._is_first = self._held(), False
-        model.gradient_bytes = max(model.gradient_bytes, 0 if first else held - room.resting)
-        peaks = None if (found := model.predict(load, first)) is None else held + found
-        kept = self._choose(peaks)
-        if self._training:
-            self._kept = kept = self._agreed(kept) if self._together else kept
-            self.has_grown |= kept > self._bounds()[2]
-        self._predicted = predicted = inf if peaks is None else float(peaks[kept])
-        is_new = len(model.readings) < MOST_READINGS and not model.has_seen(load, first, kept)
-        is_due = self.device is not None and first and self._training and self._is_due()
-        measures = (
-            is_new or is_due or predicted >= room.hard_limit or (self._together and predicted > _BOLD * room.survived)
-        )
-        shape = shape_of(step_pass, inputs)
-        timeline = Timeline(self.device, self._trainer.args.device, held) if measures else None
-        before = self._device_peak()
-        try:
-            with timeline.gauge.measuring() if timeline else nullcontext():
-                yield timeline
-        except Exception as error:
-            if is_out_of_memory(error) and shape.rows == 1 and kept == self._bounds()[0]:
-                raise self._failure(shape, predicted, timeline.gauge.reached() if timeline else held, kept) from error
-            raise
-        if timeline:
-            peak = held + max(timeline.stretches)
-        elif (peak := self._device_peak()) <= before:
-            peak = 0  # The device's peak is this pass's only if it has risen.
-        usage.peak, load = peak, self._with_calls(load, last=True)
-        if calls and calls.distinct < 1:
-            load = {**load, **load_of_calls(given, calls.distinct)}
-        self._learn(held, peak, timeline, Reading(load, step_pass.size if step_pass else 0, first, kept, np.zeros(0)))
-        if min(peak, predicted) > room.limit:
-            available = f"`smartpad.memory_limit` allows {room.limit:,}"
-            raise does_not_fit(self._attachment.facts, shape, f"{peak:,}", available, self._how(kept))
-        self._tell(step_pass, kept, predicted)
+        planner = self.planner(step, self.limits.resting, step.can_redo)
+        if self.fixed_budget:
+            return planner.largest_budget(loads, self.fixed_budget)
+        may_grow = planner.growth_limit > 0 and planner.memory.readings and self.attachment.allowed.uses("grow")
+        return planner.fastest_budget(loads, whole if may_grow else step.granted)
 
-    def _is_due(self) -> bool:
-        """The device shows no peak below an earlier one, so a pass is measured now and then."""
-        return bool(self._trainer.state.global_step % STEPS_BETWEEN_READINGS == 0)
+    def can_sync_within(self, load: Load | None) -> bool:
+        """Whether a pass like this has been measured, and it fits although it could then not be run again."""
+        if not (self.acts and load):
+            return False
+        step = self.steps[True]
+        planner, load = self.planner(step, self.held(step), can_redo=False), self.with_calls(load, step)
+        first = not step.has_gradients
+        choice = planner.choose(load, first)
+        return choice.fits and planner.memory.has_seen(load, first, choice.rung)
 
-    def _learn(self, held: int, peak: int, timeline: Timeline | None, reading: Reading) -> None:
-        trainer, model, typical = self._trainer, self._model, self._trainer.state.global_step != self._first_step
-        steps_optimizer = trainer.is_deepspeed_enabled and trainer.accelerator.sync_gradients
-        if peak > self._predicted and typical and not steps_optimizer:
-            model.surplus += peak - self._predicted
-            self._surplus_lapses = trainer.state.global_step + STEPS_TO_FORGET
-        self._room.survived = max(self._room.survived, peak)
-        if timeline:
-            peaks = peaks_by_kept(timeline.stretches, timeline.calls, len(self._layers or ()) * self._training)
-            model.add(reading._replace(peaks=peaks, typical=typical))
+    def agreed(self, rung: int) -> int:
+        """The lowest rung of the ranks that run their layers together. Collective for those."""
+        if not self._together:
+            return rung
+        (until, highest), step = self._steady, self._trainer.state.global_step
+        rung = -all_reduce_max(self._trainer.args.device, [-(min(rung, highest) if step < until else rung)])[0]
+        # ZeRO-3 prefetches by the order of modules, which changes with the rung. So once it falls it stays down.
+        if rung < self._last_agreed and self._trainer.is_deepspeed_enabled and not self.readings[True].is_young:
+            self._steady = step + STEPS_TO_FORGET, rung
+        self._last_agreed = rung
+        return rung
 
-    def _failure(self, shape: Shape, predicted: float, reached: int, kept: int) -> Exception:
-        """On a CPU, what the pass had reached is all that is known to be there."""
-        available = int(self._room.capacity) if self._room.capacity < inf else reached
-        needed = f"up to {predicted:,.0f}" if available < predicted < inf else f"more than {available:,}"
-        return does_not_fit(self._attachment.facts, shape, needed, f"{available:,} are available", self._how(kept))
+    def can_retry(self, training: bool) -> bool:
+        """Whether a step that has run out of memory has yet to be tried with as little as it can take."""
+        step = self.steps[training]
+        return step.can_redo and step.highest_rung > self._ladder(step).lowest
 
-    def _how(self, kept: int) -> str:
-        if not self._training:
-            return "in an evaluation"
-        return "with checkpointing as it is set" if kept else "with every layer checkpointed"
-
-    def _tell(self, step_pass: Pass | None, kept: int, predicted: float) -> None:
-        if (
-            self._has_told
-            or not (self._training and self._layers)
-            or self._trainer.state.global_step == self._first_step
-        ):
+    def ran_out(self, training: bool, largest_pass: int = 0) -> None:
+        """The step starts again with each sample alone: checkpointed, and if that has failed, on the lowest rung."""
+        step = self.steps[training]
+        self._has_run_out, step.has_gradients = True, False
+        self.limits.ran_out(self._trainer.state.global_step, step.last_bound)
+        if not self.acts:  # Its size is all that there is to go by.
+            self.fixed_budget = max((largest_pass or step.granted) // 2, 1) if training else self.fixed_budget
+            step.highest_rung = 0
             return
-        self._has_told = predicted < inf and self._room.hard_limit < inf
-        if self._has_told:
-            what = f"a pass of {step_pass.positions:,} positions" if step_pass else "a micro-batch"
-            layers, room = f"{kept} of {len(self._layers)} layers", f"{self._room.hard_limit / 1e9:.3g} GB"
-            self._attachment.run.log.info(
-                f"memory: {what} keeps the activations of {layers}, and takes up to {predicted / 1e9:.3g} of {room}. "
-                "Each later pass chooses anew."
-            )
+        self._read_state()
+        self._read_limits(step)
+        ladder = self._ladder(step)
+        was_frugal = step.highest_rung < inf or (step.last_samples == 1 and step.last_rung <= ladder.checkpointed)
+        step.highest_rung = ladder.lowest if was_frugal else max(ladder.checkpointed, ladder.lowest)
+
+    def make_room(self, original: Method, *args: Any, **kwargs: Any) -> Any:
+        """Evaluation, generation and saving may need memory that torch has kept from large passes."""
+        if self.reserving and self.reserving.has_grown:
+            self.reserving.release()
+        return original(*args, **kwargs)

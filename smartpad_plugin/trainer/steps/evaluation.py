@@ -7,17 +7,15 @@ then reports the window's mean. Packs differ too much in their labels for that m
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-from accelerate.utils.memory import clear_device_cache
 from torch import nn
 
 from ...data.collation.fields import IGNORE_INDEX
 from ...data.packing.datasets import gives_packs
-from ...device.memory import is_out_of_memory
+from ...device.memory import free_failed_pass, is_out_of_memory
 from ...device.ranks import all_reduce_max
 from ...inspection.loss import step_methods
 from ...models.runner import run_pass
@@ -26,9 +24,9 @@ from ...passes.build import AnyPass, Pass
 from ...patching import Method, patch_attr
 from ...private.of_trainers import COUNT_LABELS
 from ...samples.samples import Samples
-from ...step.plan import Limits
 from .. import bridge
 from ..attachment import Attachment
+from ..memory.following import follow_evaluation
 from .alignment import aligning
 from .loss_wrapper import wrap_loss
 from .pass_builder import Builder, HostBatches, PassBuilder
@@ -118,27 +116,37 @@ class Evaluation:
         return output
 
     def _run(self, evaluate: Evaluate, builder: Builder, inputs: Any) -> Any:
+        memory = self._attachment.memory
         if isinstance(builder, HostBatches):
-            with builder.evaluating(inputs) if isinstance(builder, WithinCalls) else nullcontext():
-                return evaluate(builder.in_place(inputs))
+            only = builder.in_place(inputs)
+            with (
+                builder.evaluating(inputs) if isinstance(builder, WithinCalls) else nullcontext(),
+                follow_evaluation(memory, only, was_cut=False),
+            ):
+                return evaluate(only)
         windows, objective = self._loop.windows, builder.objective
-        # Each batch has a denominator of its own, so a next-token loss needs a weight for each label.
-        if not (windows and builder.strategy.uses("merge") and (objective.rows == 2 or objective.weighs_labels)):
+        if not (windows and builder.strategy.uses("merge")):
             return self._in_place(evaluate, builder, inputs)
+        # Each batch has a denominator of its own, so to merge them a next-token loss needs a weight for each label.
+        merges = objective.rows == 2 or objective.weighs_labels
         is_dense = getattr(inputs.get("attention_mask"), "ndim", 0) == 4  # A window of those could fill the GPU.
-        windows.size, is_first = 1 if is_dense else WINDOW, inputs is windows.batches[0]
+        windows.size, is_first = WINDOW if merges and not is_dense else 1, inputs is windows.batches[0]
         if is_first:
-            self._attachment.memory.begin(training=False, can_redo=self._can_redo, batches=windows.batches)
+            memory.begin(training=False, can_redo=self._can_redo, batches=windows.batches)
         try:
-            if is_first and (len(windows.batches) > 1 or builder.group or self._is_too_large(builder, inputs)):
-                windows.loss = self._mean_loss(evaluate, builder, windows.batches, self._fitted)
+            if is_first and self._needs_passes(builder, windows.batches, merges):
+                windows.loss = self._mean_loss(evaluate, builder, windows.batches, _fitted)
             return self._in_place(evaluate, builder, inputs) if windows.loss is None else (windows.loss, None, None)
         except Exception as error:
             if not (is_first and self._can_redo and is_out_of_memory(error)):
                 raise
-        clear_device_cache(garbage_collection=True)
-        self._attachment.run.log.warning("an evaluation ran out of memory. It goes on in smaller passes.")
-        self._attachment.memory.ran_out()
+        free_failed_pass()
+        number = self._trainer.state.global_step
+        self._attachment.run.log.warning(
+            f"an evaluation ran out of memory after step {number}. It goes on in smaller passes."
+        )
+        self._attachment.counter.add({"retries": 1})
+        memory.ran_out(training=False)
         windows.loss = self._mean_loss(evaluate, builder, windows.batches, _one_by_one)
         return self._in_place(evaluate, builder, inputs) if windows.loss is None else (windows.loss, None, None)
 
@@ -147,24 +155,20 @@ class Evaluation:
         """On several ranks, an evaluation's passes hold the gathers of its metrics."""
         return self._trainer.args.world_size == 1 and bridge.can_redo_step(self._trainer, self._attachment.facts)
 
-    def _limits(self, builder: PassBuilder, samples: Samples | None) -> Limits | None:
-        return builder.limits(samples, partial(self._attachment.budgeting.allowed, self._can_redo))
-
-    def _is_too_large(self, builder: PassBuilder, batch: Any) -> bool:
+    def _needs_passes(self, builder: PassBuilder, batches: list[Any], merges: bool) -> bool:
         """Collective."""
-        limits = self._limits(builder, builder.read([batch]))
-        return limits is not None and limits.budget < limits.largest_micro_batch
-
-    def _fitted(self, builder: PassBuilder, samples: Samples | None) -> list[Pass] | None:
-        """Collective."""
-        limits = self._limits(builder, samples)
-        return builder.fitted(samples, limits, 0).passes if samples and limits else None
+        if merges and (len(batches) > 1 or builder.group):
+            return True
+        return (merges or self._attachment.memory.has_limit) and builder.must_split(builder.read(batches))
 
     def _in_place(self, evaluate: Evaluate, builder: PassBuilder, inputs: Any) -> Any:
         count = bridge.count_labels(self._trainer, [inputs]) if builder.objective.summed else None
         only = builder.in_place(inputs, count)
         # Some versions of the trainer count a label on a sample's first token, which a flat row has to drop.
-        with wrap_loss(self._trainer, count=count if isinstance(only, Pass) else None):
+        with (
+            wrap_loss(self._trainer, count=count if isinstance(only, Pass) else None),
+            follow_evaluation(self._attachment.memory, only, was_cut=False),
+        ):
             return evaluate(only)
 
     def _builder(self, model: nn.Module, batch: Any, loss_only: bool) -> Builder:
@@ -184,6 +188,8 @@ class Evaluation:
         trainer = self._trainer
         counts = [bridge.count_labels(trainer, [batch]) if builder.objective.summed else None for batch in batches]
         samples = builder.read(batches, own_counts=counts)
+        if builder.objective.rows == 1 and not builder.objective.weighs_labels:
+            return self._loss_of_parts(evaluate, cut(builder, samples), *counts)
         if (pooled := builder.pool(samples)) is None or (group := builder.group) is None:
             loss = self._summed_loss(evaluate, cut(builder, samples), len(batches))
             return None if loss is None else loss / len(batches)
@@ -194,15 +200,29 @@ class Evaluation:
         losses = [self._summed_loss(evaluate, cut(builder, part), len(batches)) for part in parts]
         return None if losses[0] is None else group.total(torch.stack(losses))[group.rank] / len(batches)
 
+    def _loss_of_parts(self, evaluate: Evaluate, passes: list[Pass] | None, count: Any) -> Any:
+        """Of one batch whose loss cannot weigh labels. A part is divided by the batch's count, or else by its own."""
+        if passes and count is None:
+            passes = [replace(step_pass, scale=step_pass.weight) for step_pass in passes]
+        with wrap_loss(self._trainer, count=count):
+            return self._summed_loss(evaluate, passes, 1)
+
     def _summed_loss(self, evaluate: Evaluate, passes: list[Pass] | None, batches: int) -> Any:
         if passes is None:
             return None
         losses = []
         with bridge.averaging_metrics(self._trainer, "eval", [step_pass.weight for step_pass in passes], batches):
             for step_pass in passes:
-                with self._attachment.memory.evaluating(step_pass):
-                    losses.append(evaluate(step_pass)[0].float() * step_pass.scale)
+                with follow_evaluation(self._attachment.memory, step_pass, was_cut=True):
+                    loss = evaluate(step_pass)[0].float()
+                losses.append(loss * step_pass.scale if step_pass.scale else torch.zeros_like(loss))
         return torch.stack(losses).sum()
+
+
+def _fitted(builder: PassBuilder, samples: Samples | None) -> list[Pass] | None:
+    """Collective."""
+    largest = builder.largest_micro_batch(samples)
+    return builder.fitted(samples, largest, training=False).passes if samples and largest else None
 
 
 def _one_by_one(builder: PassBuilder, samples: Samples | None) -> list[Pass] | None:

@@ -1,18 +1,18 @@
 """Reads a step's micro-batches, plans passes, and has the trainer's own `training_step` run each of them."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
+from math import inf
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
-from accelerate.utils.memory import clear_device_cache
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from ...device.memory import is_out_of_memory
+from ...device.memory import free_failed_pass, is_out_of_memory
 from ...device.ranks import all_reduce_max
 from ...models.runner import run_pass
 from ...passes.build import AnyPass, Pass
@@ -21,6 +21,7 @@ from ...step.exchange import gather_samples
 from .. import bridge
 from ..attachment import Attachment
 from ..counter import Tally
+from ..memory.following import follow_training, usage_of_host
 from .alignment import aligning
 from .gradients import EarlierGradients
 from .late_sync import LateSync
@@ -65,17 +66,18 @@ class Executor:
             while True:
                 passes = step.passes if step else [self.builder.in_place(batch, self.count) for batch in batches]
                 try:
-                    with self._timing_and_logging(step, len(batches)):
+                    with self._averaging_metrics(step, len(batches)):
                         results = [
                             self._train_on(step_pass, step_pass is passes[-1], sync if step else None)
                             for step_pass in passes
                         ]
                     break
                 except Exception as error:
-                    if not (can_redo and is_out_of_memory(error)) or (sync and sync.has_begun):
+                    may_retry = can_redo and self.attachment.memory.can_retry(training=True)
+                    if not (may_retry and is_out_of_memory(error)) or (sync and sync.has_begun):
                         raise
                 earlier.restore()  # Outside the handler, whose traceback holds the pass's tensors.
-                step, can_redo = self._plan_again(step, drawn), False
+                step = self._plan_again(step, drawn)
         for result in results:
             self.attachment.counter.add(result.counts)
         self.attachment.counter.add({"real": -drawn.boundary_tokens if step and drawn else 0})
@@ -109,10 +111,10 @@ class Executor:
             rank = dist.get_rank(attachment.exchange_group)
         # A single process that could redo its steps, but not this one, risks no larger pass.
         merges = builder.strategy.uses("merge") and (can_redo or self._has_peers or not self._is_independent)
-        limits = builder.limits(drawn, partial(attachment.budgeting.for_training, can_redo)) if merges else None
+        largest = builder.largest_micro_batch(drawn) if merges else None
         if drawn is None:
             return None
-        step = builder.fitted(pool or drawn, limits, rank)
+        step = builder.fitted(pool or drawn, largest, rank)
         return None if pool is None and builder.gains_nothing(drawn, step.planned) else step
 
     def _trade(self, builder: PassBuilder, drawn: Samples | None) -> Samples | None:
@@ -126,11 +128,15 @@ class Executor:
 
     def _plan_again(self, step: Step | None, drawn: Samples | None) -> Step | None:
         """With as little memory as it can take, after it has run out."""
-        builder, budgeting = self.builder, self.attachment.budgeting
+        builder, attachment = self.builder, self.attachment
         assert isinstance(builder, PassBuilder)
-        clear_device_cache(garbage_collection=True)
-        self.attachment.run.log.from_any_rank("a step ran out of memory. It starts again, and later passes take less.")
-        budgeting.ran_out(max(step_pass.size for step_pass in step.passes) if step else budgeting.granted)
+        free_failed_pass()
+        number, retry = attachment.trainer.state.global_step + 1, attachment.memory.steps[True].highest_rung < inf
+        attachment.run.log.from_any_rank(
+            f"step {number} ran out of memory{' again' * retry}. It starts again, and later passes take less."
+        )
+        attachment.counter.add({"retries": 1})
+        attachment.memory.ran_out(True, max(step_pass.size for step_pass in step.passes) if step else 0)
         if builder.strategy.uses("merge") and (samples := step.samples if step else drawn):
             return builder.one_by_one(samples)
         return step and step._replace(passes=builder.build(step.samples, step.planned))  # Now with their loads.
@@ -144,9 +150,12 @@ class Executor:
             bridge.count_withheld(trainer, step_pass.withheld_tokens if isinstance(step_pass, Pass) else 0)
         with ExitStack() as stack:
             stack.enter_context(bridge.accumulating(trainer, self.model, is_last))
-            if sync and is_last and sync.is_worth_overlapping and memory.is_routine(step_pass):
+            load = step_pass.load if isinstance(step_pass, Pass) else None
+            if sync and is_last and sync.is_worth_overlapping and memory.can_sync_within(load):
                 stack.enter_context(sync.syncing())
-            usage = stack.enter_context(memory.training(step_pass, calls)) if self.is_drawn else memory.as_the_host()
+            usage = usage_of_host(memory)
+            if self.is_drawn:
+                usage = stack.enter_context(follow_training(memory, step_pass, calls, bool(sync and sync.has_begun)))
             flatten_calls = stack.enter_context(within.training(self.is_first)) if within else None
             stack.enter_context(wrap_loss(trainer, [flatten_calls, usage.around_loss], step_pass.scale))
             counts = stack.enter_context(attachment.counter.counting(step_pass, calls))
@@ -156,17 +165,11 @@ class Executor:
             loss = run_pass(step_pass, self.builder.setup, self.training_step)
         return PassResult(loss, {**counts, "recomputed": usage.recomputed * counts.get("positions", 0)}, usage.peak)
 
-    @contextmanager
-    def _timing_and_logging(self, step: Step | None, batches: int) -> Iterator[None]:
+    def _averaging_metrics(self, step: Step | None, batches: int) -> AbstractContextManager[None]:
         if not self.is_whole:
-            yield
-            return
+            return nullcontext()
         weights = [step_pass.weight for step_pass in step.passes] if step else []
-        with (
-            bridge.averaging_metrics(self.attachment.trainer, "train", weights, batches),
-            self.attachment.budgeting.timing(step.passes) if step else nullcontext(),
-        ):
-            yield
+        return bridge.averaging_metrics(self.attachment.trainer, "train", weights, batches)
 
     @contextmanager
     def _syncing_late(self) -> Iterator[LateSync | None]:

@@ -1,6 +1,6 @@
 """Turns a trainer's micro-batches into passes, once the probe has shown how that can be done on its model."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from ...data.packing.collator import PACK_FIELDS
 from ...device.ranks import all_reduce_max
 from ...errors import ConfigError
+from ...models.loads import PassLoads
 from ...models.loss.objective import Objective, Reader
 from ...models.runner import ModelSetup
 from ...passes.build import AnyPass, HostPass, Pass, build_pass
@@ -17,11 +18,10 @@ from ...samples.fetch import fetch
 from ...samples.packs import PackReader, with_dense_mask_read
 from ...samples.samples import Samples, Unsuitable
 from ...step.layout import PassPlan, StepLayout
-from ...step.plan import Limits, Pool, StepPlan, plan_step
+from ...step.memory import Load
+from ...step.plan import Limits, Pool, Share, plan_step, share_out
 from ..attachment import Attachment
 from .alignment import as_the_host
-
-_SHRINKAGE = 0.75
 
 
 class Step(NamedTuple):
@@ -89,27 +89,24 @@ class PassBuilder:
             )
         return pooled
 
-    def limits(self, drawn: Samples | None, allow: Callable[[int], int]) -> Limits | None:
-        """None on every rank unless they have equally many packs, or rows of text of the same sizes. Collective.
-
-        `allow` gives the budget, from the largest micro-batch.
-        """
-        on_any_rank, form, largest = partial(all_reduce_max, self.attachment.trainer.args.device), 0, 0
+    def largest_micro_batch(self, drawn: Samples | None) -> int | None:
+        """Of any rank. None unless all have equally many packs, or rows of text of the same sizes. Collective."""
+        form, largest = 0, 0
         if drawn is not None:
             form = hash(tuple([0] * len(drawn.padded_sizes) or drawn.sizes)) >> 2 | 1
             largest = self._largest(drawn)
-        most, least, largest = on_any_rank([form, -form, largest])
-        return Limits(-on_any_rank([-allow(largest)])[0], largest) if form and most == -least else None
+        most, least, largest = self._on_any_rank([form, -form, largest])
+        return largest if form and most == -least else None
+
+    def _on_any_rank(self, values: Sequence[int]) -> Sequence[int]:
+        return all_reduce_max(self.attachment.trainer.args.device, values)
 
     def _largest(self, drawn: Samples) -> int:
         return replace(self.layout, padded_sizes=drawn.padded_sizes).drawn(drawn.lengths, drawn.sizes).largest
 
-    def plan(
-        self, pool: Samples, limits: Limits | None = None, rank: int = 0, padded_size: int | None = None
-    ) -> StepPlan:
-        """Collective with `limits`, which give every rank equally many passes, as FSDP and ZeRO need."""
-        on_any_rank = partial(all_reduce_max, self.attachment.trainer.args.device)
-        return plan_step([self._outline(pool, padded_size)], self.layout, limits, rank, on_any_rank)[0]
+    def as_one_pass(self, samples: Samples, padded_size: int) -> list[PassPlan]:
+        """`padded_size` has the positions of the micro-batch that they came in."""
+        return plan_step([self._outline(samples, padded_size)], self.layout)[0].passes
 
     def _outline(self, pool: Samples, padded_size: int | None = None) -> Pool:
         trie = pool.trie if self.layout.shares and not (pool.media and pool.media.both_ways) else None
@@ -124,25 +121,44 @@ class PassBuilder:
             pool.padded_sizes,
         )
 
-    def fitted(self, pool: Samples, limits: Limits | None, rank: int) -> Step:
-        """This rank's passes, with a smaller budget while one that can be split would not fit. Collective as `plan`."""
-        attachment = self.attachment
-        while True:
-            own, planned = self.plan(pool, limits, rank)
-            samples = pool.rank_samples(own) if pool.ranks > 1 else pool
-            found = Step(samples, planned, self.build(samples, planned))
-            if limits is None:
-                return found
-            several = [step_pass for step_pass in found.passes if step_pass.samples > 1 and attachment.memory.acts]
-            sizes = [
-                step_pass.size
-                for step_pass in several
-                if not attachment.memory.fits(step_pass, attachment.budgeting.granted)
-            ]
-            (too_large,) = all_reduce_max(attachment.trainer.args.device, [max(sizes, default=0)])
-            if not too_large or limits.budget == 1:
-                return found
-            limits = limits._replace(budget=max(int(_SHRINKAGE * min(too_large, limits.budget)), 1))
+    def fitted(self, pool: Samples, largest: int | None, rank: int = 0, training: bool = True) -> Step:
+        """This rank's passes. Without the `largest` micro-batch, there is one for each micro-batch.
+
+        Otherwise it is collective, and every rank gets equally many passes, as FSDP and ZeRO need.
+        """
+        (share,) = share_out(self._outline(pool), self.layout, largest is not None, rank)
+        samples = pool.rank_samples(share.samples) if pool.ranks > 1 else pool
+        limits = None if largest is None else Limits(self._budget(share, samples, largest, training), largest)
+        planned = share.cut(limits, self._on_any_rank)
+        return Step(samples, planned, self.build(samples, planned))
+
+    def must_split(self, samples: Samples | None) -> bool:
+        """Whether an evaluation batch is too large for one pass on any rank. Collective."""
+        if (largest := self.largest_micro_batch(samples)) is None or samples is None:
+            return False
+        (share,) = share_out(self._outline(samples), self.layout, True, 0)
+        return self._budget(share, samples, largest, training=False) < largest
+
+    def _budget(self, share: Share, samples: Samples, largest: int, training: bool) -> int:
+        """Each rank searches by itself, and all take the least budget. Collective."""
+        load_of = self._loads(samples)
+
+        def cut(budget: int) -> list[Load]:
+            return list(map(load_of, share.cut(Limits(budget, largest))))
+
+        return -self._on_any_rank([-self.attachment.memory.budget(training, largest, cut, max(share.whole, largest))])[
+            0
+        ]
+
+    def _loads(self, samples: Samples, weighed: bool = True) -> PassLoads:
+        degree = self.group.degree if self.group and samples.pooled else 1
+        has_targets = self._needs_targets(samples, weighed)
+        return PassLoads(samples, self.setup, has_targets, self.attachment.memory.in_one_kernel, degree)
+
+    def _needs_targets(self, samples: Samples, weighed: bool) -> bool:
+        objective = self.objective
+        model_can = objective.summed and bool((samples.denominators == samples.count).all())
+        return objective.skips or (objective.weighs_labels and weighed and not model_can)
 
     def one_by_one(self, samples: Samples) -> Step:
         """The passes that take the least memory. No other rank has a part in planning them."""
@@ -152,15 +168,16 @@ class PassBuilder:
     def build(self, samples: Samples, planned: Sequence[PassPlan], weighed: bool = True) -> list[Pass]:
         """A pass that holds exactly one micro-batch need not be `weighed`."""
         objective, multiple = self.objective, self.layout.rounding.kernel_multiple
-        model_can = objective.summed and bool((samples.denominators == samples.count).all())
-        targets = objective.skips or (objective.weighs_labels and weighed and not model_can)
+        targets = self._needs_targets(samples, weighed)
         passes = [
             build_pass(samples, pass_plan, self.attachment.pad_id, multiple if targets else None)
             for pass_plan in planned
         ]
         if weighed:
             passes = [replace(built, scale=objective.scale(built)) for built in passes]
-        passes = [self.attachment.memory.with_load(built, self.setup) for built in passes]
+        if self.attachment.memory.acts:
+            loads = map(self._loads(samples, weighed), planned)
+            passes = [replace(built, load=load) for built, load in zip(passes, loads, strict=True)]
         group = self.group if samples.pooled else None
         return [group.shard(step_pass, objective.rows == 1, multiple) for step_pass in passes] if group else passes
 
@@ -184,13 +201,11 @@ class PassBuilder:
             )
             return replace(built, inputs=dict(batch), boundary_tokens=samples.boundary_tokens)
         padded_size = sum(samples.padded_sizes) or len(samples.tokens["input_ids"])
-        planned = self.plan(samples, padded_size=padded_size).passes
+        planned = self.as_one_pass(samples, padded_size)
         if not insist and (not self.layout.flatten or self.gains_nothing(samples, planned)):
             if not objective.skips:
                 return as_the_host(self.attachment, batch)
-            planned = (
-                replace(self, layout=replace(self.layout, flatten=False)).plan(samples, padded_size=padded_size).passes
-            )
+            planned = replace(self, layout=replace(self.layout, flatten=False)).as_one_pass(samples, padded_size)
         (built,) = self.build(samples, planned, weighed=False)
         inputs = {**batch, **built.inputs} if isolates or objective.sided else built.inputs
         return replace(built, inputs=inputs, boundary_tokens=samples.boundary_tokens)

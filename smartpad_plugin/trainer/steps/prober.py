@@ -113,7 +113,7 @@ class Prober:
                 strategy = rehearse(strategy, partial(probe.agreed, check))
                 strategy = self._probe_ulysses(probe, strategy, partial(check, sharded=True))
         if strategy.fixes_sizes:
-            self._attachment.budgeting.fix(sizes[0])
+            self._attachment.memory.fixed_budget = sizes[0]
             probe.run.log.info(f"the model is compiled, so passes have these sizes: {', '.join(map(str, sizes))}")
         if not strategy.makes_passes:
             return self._builders.setdefault(key, HostBatches(self._attachment, strategy))

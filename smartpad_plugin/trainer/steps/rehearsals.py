@@ -51,7 +51,7 @@ def rehearsing(
         passes = []
         for group in [everyone[1::2], everyone[::2]] if moves else [everyone]:
             part = taken.chosen(np.array(group), [len(group)])
-            passes += builder.build(part, builder.plan(part, padded_size=width * len(group)).passes, weighed=moves)
+            passes += builder.build(part, builder.as_one_pass(part, width * len(group)), weighed=moves)
         total = builder.group.total if builder.group and sharded else None
         return rehearsal.check(passes, builder.setup, total)
 
