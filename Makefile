@@ -147,6 +147,7 @@ bench-hosts bench-sharing bench-compiled bench-recomputing bench-packs: bench-%:
 bench-overhead: $(VENVS)/$(HOST)/.ready
 	$(VENVS)/$(HOST)/bin/python -m benchmarks.attached --data "$(DATA)"
 	$(VENVS)/$(HOST)/bin/python -m benchmarks.planning
+	$(VENVS)/$(HOST)/bin/python -m benchmarks.planner
 	$(VENVS)/$(HOST)/bin/python -m benchmarks.checking
 
 # Set GPU_PYTHON to use an environment that already has transformers, accelerate and requirements/gpu*.txt.

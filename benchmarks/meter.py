@@ -26,7 +26,7 @@ class Meter(TrainerCallback):
 
     stride: int = 1
     warm_up: int = 1
-    """Steps that are left out. The first holds smartpad's probe, and on a GPU the next few grow its budget."""
+    """Steps that are left out. The first holds smartpad's probe, and the next few measure its passes."""
     hooks: bool = True
     """False leaves a compiled model alone, and counts no passes or positions."""
     seconds: list[float] = field(default_factory=list)

@@ -13,9 +13,7 @@ import torch
 from transformers import Trainer, TrainerControl, TrainingArguments
 
 from harness.models import build_model
-from smartpad_plugin import ModelSupport, RunConfig, RunFacts, Settings, SmartPadCollator
-from smartpad_plugin.models.loads import load_of_pass
-from smartpad_plugin.models.runner import ModelSetup
+from smartpad_plugin import RunConfig, RunFacts, Settings, SmartPadCollator
 from smartpad_plugin.passes.build import Pass, build_pass
 from smartpad_plugin.planning.rounding import Rounding
 from smartpad_plugin.plugins import create_manager
@@ -24,7 +22,6 @@ from smartpad_plugin.samples.rows import take_samples
 from smartpad_plugin.samples.samples import Samples
 from smartpad_plugin.step.exchange import POOL_SIZE
 from smartpad_plugin.step.layout import StepLayout
-from smartpad_plugin.step.memory import MOST_READINGS, MemoryModel, Reading
 from smartpad_plugin.step.partition import assign_to_ranks
 from smartpad_plugin.trainer.attachment import Attachment
 from smartpad_plugin.trainer.reporter import Reporter
@@ -53,7 +50,9 @@ def counted_step(tokenizer: Any, passes: list[Pass]) -> Callable[[], None]:
     reporter = Reporter(attachment)
 
     def step() -> None:
-        attachment.counter.add_passes(passes, [0] * len(passes))
+        for step_pass in passes:
+            with attachment.counter.counting(step_pass) as counts:
+                attachment.counter.add(counts)
         reporter.on_step_end(trainer.args, trainer.state, TrainerControl(should_log=True))
         reporter.add_to_log(lambda logs: None, {"loss": 1.0})
 
@@ -66,22 +65,6 @@ def laid_out(batches: list[dict[str, Any]], flatten: bool) -> list[Pass]:
     drawn = layout.drawn(samples.lengths, samples.sizes)
     shapes = layout.merged(samples.lengths, samples.sizes, drawn.largest, drawn, list)
     return [build_pass(samples, shape, 0, target_multiple=8) for shape in shapes]
-
-
-def planned_with_memory(batches: list[dict[str, Any]]) -> Callable[[], None]:
-    """Lay a step out, count each pass's load, and foresee its memory three times from as many readings as are kept."""
-    models, model = ModelSetup({build_model(): ModelSupport()}), MemoryModel()
-    for each in np.resize(np.array(laid_out(batches, True)), MOST_READINGS):
-        model.add(Reading(load_of_pass(each, models, False), each.size, False, 0, np.arange(33.0)))
-
-    def step() -> None:
-        for each in laid_out(batches, flatten=True):
-            load = load_of_pass(each, models, False)
-            for first in (True, False, False):
-                model.predict(load, first)
-            model.has_seen(load, False, 8)
-
-    return step
 
 
 def tries(tokens: int) -> dict[str, list[dict[str, Any]]]:
@@ -128,13 +111,6 @@ def main() -> None:
         own = timed(partial(laid_out, batches, flatten=name == "flatten"))
         for ranks, seconds in ((1, own), (RANKS, own + assigning)):
             table.append([name, ranks, f"{seconds * 1e3:.2f} ms", f"{seconds / step:.2%}"])
-    for samples in (ROWS * ACCUMULATION, 2048):
-        drawn = cluster.ravel()[:samples].reshape(-1, ROWS).tolist()
-        many = [collate([{"input_ids": [5] * length, "labels": [5] * length} for length in rows]) for rows in drawn]
-        seconds, whole = timed(planned_with_memory(many)), step * samples / (ROWS * ACCUMULATION)
-        table.append(
-            [f"flatten with memory, {samples:,} samples", 1, f"{seconds * 1e3:.2f} ms", f"{seconds / whole:.2%}"]
-        )
     table.append(["counting and logging", 1, f"{reporting * 1e3:.2f} ms", f"{reporting / step:.2%}"])
     print(f"A step takes {step:.2f} s. Traffic between ranks is not simulated.")
     print_table(["Work", "Ranks", "Time", "Share of a step"], table)

@@ -21,6 +21,7 @@ from harness.gpu.clock import Clock, modelling
 from harness.gpu.memory import with_capacity
 from harness.models import build_tokenizer
 from smartpad_plugin import attach
+from smartpad_plugin.device.memory import DeviceMemory
 from smartpad_plugin.trainer.attach import attachment_of
 
 from .figures import Figures
@@ -28,6 +29,8 @@ from .workloads import Sample, Setup, Workload
 
 # CUDA's context takes this much of a GPU.
 CONTEXT_BYTES = 10**9
+# The capability of the GPU whose times are modelled. The planner takes its rates from that.
+H100 = (9, 0)
 
 
 class _Mark(NamedTuple):
@@ -49,7 +52,10 @@ def train(workload: Workload, gigabytes: int, stock: bool) -> Figures | None:
     """None if it runs out of memory."""
     rng, size = Random(0), workload.micro_batch * workload.accumulation
     samples = [workload.draw(rng) for _ in range(workload.steps * size)]
-    with with_capacity(gigabytes * 2**30 - CONTEXT_BYTES, without_values=True) as state:
+    with (
+        with_capacity(gigabytes * 2**30 - CONTEXT_BYTES, without_values=True) as state,
+        mock.patch.object(DeviceMemory, "capability", H100),
+    ):
         assert not state.used, "an earlier run still holds memory"
         try:
             marks = _train(workload, samples, stock)
