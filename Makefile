@@ -15,7 +15,7 @@ export DO_NOT_TRACK := 1
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: test test-fast lint test-core test-older demo gpu bench-collate bench-speed bench-padding bench-overhead clean
-.PHONY: bench-packing bench-commands bench-output bench-hosts bench-sharing bench-families test-sweep test-models test-newest
+.PHONY: bench-prefixes bench-packing bench-commands bench-output bench-hosts bench-sharing bench-families test-sweep test-models test-newest
 .PHONY: bench-compiled bench-ulysses bench-modelled bench-recomputing bench-packs bench-calls bench-examples test-examples
 .PRECIOUS: $(VENVS)/%/.ready
 
@@ -135,6 +135,9 @@ bench-output: $(VENVS)/llamafactory/.ready
 
 bench-modelled: $(VENVS)/axolotl/.ready
 	OMP_NUM_THREADS=1 $(VENVS)/axolotl/bin/python -m benchmarks.modelled $(ARGS)
+
+bench-prefixes: $(VENVS)/axolotl/.ready $(SOURCES)/SmolLM2-135M
+	OMP_NUM_THREADS=1 $(VENVS)/axolotl/bin/python -m benchmarks.prefixes $(ARGS)
 
 bench-ulysses: $(VENVS)/llamafactory/.ready
 	DS_ACCELERATOR=cpu $(VENVS)/llamafactory/bin/python -m benchmarks.ulysses

@@ -110,7 +110,8 @@ class ModelSupport:
         logit_scale: What the model multiplies its output layer's result by.
         logit_cap: If given, the scaled logits then become `logit_cap * tanh(logits / logit_cap)`.
         mixers: How the class names of its causal recurrent or convolutional modules end. Each takes the hidden states
-            first and returns new ones. In a flat pass it gets the samples as padded rows.
+            first and returns new ones. In a flat pass it gets the samples as padded rows. Its `nn.Linear` layers then
+            get a start that samples share only once.
         attends: False for a model that has no attention and takes no positions.
         media: The kinds of input that go through a tower, in the order in which the model runs their towers.
         positions: For a model whose positions have several axes. It gets a padded batch, and returns the positions

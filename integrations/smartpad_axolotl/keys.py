@@ -55,6 +55,8 @@ def read_facts(config: Mapping[str, Any], environment: Environment) -> RunFacts:
         host_layout=_host_layout(keys),
         isolation_hint=isolation_hint(keys),
         own_order=keys.first_set("group_by_length", "curriculum_sampling"),
+        fixed_order=keys.first_set("streaming")
+        or ("`pretraining_dataset`" if keys.given("pretraining_dataset") else None),
         batch_effect=keys.first_positive("neftune_noise_alpha"),
         tokenizer=keys.text("tokenizer_config") or keys.text("base_model_config") or keys.text("base_model"),
         special_tokens=tuple((name, token) for name in _SPECIAL if (token := keys.block("special_tokens").text(name))),

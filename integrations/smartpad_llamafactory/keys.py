@@ -47,6 +47,7 @@ def read_facts(config: Mapping[str, Any], environment: Environment) -> RunFacts:
         packs_attend=keys.flag("packing") and not keys.flag("neat_packing"),
         isolation_hint=isolation_hint(keys, stage),
         own_order=grouping_key(keys.text("train_sampling_strategy"), keys.flag("group_by_length")),
+        fixed_order=keys.first_set("streaming", "disable_shuffling"),
         batch_effect=keys.first_positive("neftune_noise_alpha"),
         tokenizer=keys.text("model_name_or_path"),
         fixed_buffers=keys.first_set("use_kt"),

@@ -19,6 +19,7 @@ from .speed import speedup, tokens_per_second
 SCHEMA_VERSION = 1
 _GENERATING = ("grpo", "gdpo", "ppo")
 _OTHER_SAMPLES = {"packing": "`smartpad.packing`", "group_by_length": "`smartpad.batching: group_by_length`"}
+_OTHER_SAMPLES["group_by_prefix"] = "`smartpad.batching: group_by_prefix`"
 
 
 def compare_runs(

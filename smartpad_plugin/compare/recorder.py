@@ -82,7 +82,7 @@ class _Recorder(TrainerCallback):
         self.setup = {
             "device": memory.name if memory else args.device.type.upper(),
             "peak_memory_bytes": max(self._peaks) if memory else resident,
-            "batching": attachment and ("packing" if attachment.run.settings.packing else attachment.strategy.layout),
+            "batching": attachment and (attachment.run.settings.other_samples or attachment.strategy.layout),
             "pad_to_multiple_of": attachment and attachment.plan.pad_to_multiple_of,
             "precision": _precision(self._trainer),
             "mends": attachment.run.log.fixes if attachment else [],  # The key is part of `compare.json`.

@@ -147,6 +147,8 @@ class RunFacts:
     """Whether the host's collator has a processor, and so makes the inputs of a tower where the model has one."""
     zero_3: bool = False
     tuning: Tuning = field(default_factory=Tuning, repr=False)
+    fixed_order: str | None = None
+    """The host's setting, such as streaming, under which it does not shuffle the whole set."""
 
     def tiles(self, samples: int = 1, tokens: int = 0) -> int:
         """The most tiles of a row that holds this many samples, or this many tokens."""

@@ -18,7 +18,7 @@ LARGEST_MULTIPLE = 1 << 20
 UNCUT = 1 << 30
 """The length limit to give a host whose samples are wanted whole."""
 
-Batching = Literal["auto", "flatten", "regroup", "host", "group_by_length"]
+Batching = Literal["auto", "flatten", "regroup", "host", "group_by_length", "group_by_prefix"]
 PackingStrategy = Literal["bfd", "bfd_split", "wrapped"]
 PaddingSide = Literal["auto", "left", "right"]
 
@@ -88,6 +88,16 @@ class Settings(BaseModel):
     checkpointing: Literal["auto", "host"] = "auto"
     memory_limit: Annotated[int | Literal["auto"], BeforeValidator(_read_limit)] = "auto"
     read_only_hooks: Annotated[tuple[str, ...], BeforeValidator(_read_packages)] = ()
+
+    @property
+    def layout(self) -> Literal["auto", "flatten", "regroup", "host", "group_by_length"]:
+        """Grouping by prefix chooses a step's samples, and leaves their layout open."""
+        return "auto" if self.batching == "group_by_prefix" else self.batching
+
+    @property
+    def other_samples(self) -> str | None:
+        """What gives the steps other samples than the host's, by its name in the report."""
+        return "packing" if self.packing else self.batching if self.batching.startswith("group_by") else None
 
     @property
     def packs_evaluation(self) -> bool:

@@ -1,7 +1,7 @@
 """Reads the lengths and ids of the samples in a trainer's data."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import islice
+from itertools import islice, pairwise
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ from ..arrays import Ints
 from .collation.fields import IGNORE_INDEX
 
 _ARROW_ROWS = 10_000
+_STARTS = ("input_ids", "prompt_ids", "prompt_input_ids", "chosen_input_ids", "chosen_ids")
 
 
 def is_indexed(data: Any) -> bool:
@@ -50,6 +51,24 @@ def row_ids(data: Any, samples: int) -> Iterator[Sequence[int]]:
     """The ids of each row of the first samples."""
     for sample in islice(data, samples):
         yield from (ids for name, ids in sample.items() if _is_a_row(name))
+
+
+def first_rows(data: Any, collator: Any) -> Iterator[Sequence[int]]:
+    """The ids with which each sample begins: its own, or those of a pair's prompt or chosen row."""
+    name = next((name for name in _STARTS if name in (getattr(data, "column_names", None) or ())), None)
+    if name and is_arrow(data):
+        for table in data.select_columns([name]).with_format("arrow").iter(_ARROW_ROWS):
+            column = table[name].combine_chunks()
+            ids, bounds = column.values.to_numpy(), column.offsets.to_numpy().tolist()
+            yield from (ids[start:end] for start, end in pairwise(bounds))
+        return
+    for index in range(len(data)):
+        sample = data[index]
+        if name := next((name for name in _STARTS if isinstance(sample, Mapping) and name in sample), None):
+            yield sample[name]
+        else:
+            batch = collator([sample])
+            yield next((batch[name][0] for name in _STARTS if name in batch), ())
 
 
 def _is_a_row(name: str) -> bool:

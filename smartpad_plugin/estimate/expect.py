@@ -6,6 +6,7 @@ from math import inf
 from ..config.facts import RunFacts
 from ..config.settings import Settings
 from ..config.tokenizer import read_special_tokens, read_vocabulary
+from ..families.decoders import missing_kernels
 from ..families.towers import TOWERS
 from ..planning.explain import explain_strategy
 from ..planning.info import RunInfo
@@ -36,7 +37,8 @@ def doubts(strategy: Strategy, facts: RunFacts, with_data: bool) -> str:
 
 def with_expectations(plan: Plan, facts: RunFacts, strategy: Strategy) -> Plan:
     settings, layout = strategy.settings, explain_strategy(strategy)
-    warnings = tuple(dict.fromkeys([*plan.warnings, *strategy.warnings()]))
+    kernels = missing_kernels(facts.model.text) if facts.training else None
+    warnings = tuple(dict.fromkeys(filter(None, [*plan.warnings, *strategy.warnings(), kernels])))
     plan = replace(plan, batching=strategy.layout, warnings=warnings)
     if (reason := strategy.why_not("pad")) and not facts.batch_effect:  # Which the planner has seen to.
         plan = plan.leaving_padding(reason, strategy.lays_out or plan.packing is not None)

@@ -9,6 +9,7 @@ from ..arrays import Ints, ranges
 from ..config.facts import RunFacts
 from ..config.settings import Settings
 from ..data.packing.pieces import lay_out
+from ..data.prefix_groups import PrefixGroups
 from ..planning.buckets import batch_widths, choose_buckets
 from ..planning.plan import Plan
 from ..planning.rounding import Rounding
@@ -84,7 +85,8 @@ def simulate(data: Data, facts: RunFacts, settings: Settings, plan: Plan) -> lis
         outcomes.append(
             outcome("packs", laid_out(data.in_packs, facts, strategy, dynamic, packs), True, strategy.uses("skip"))
         )
-    drawn = _reordered(data, _host_order(data, facts))
+    by_prefix = _order_by_prefix(data, facts) if settings.batching == "group_by_prefix" else None
+    drawn = _reordered(data, _host_order(data, facts) if by_prefix is None else by_prefix)
     if strategy.uses("call") and not strategy.packed:
         in_place = replace(
             strategy, ruled_out={name: why for name, why in strategy.ruled_out.items() if name != "flatten"}
@@ -94,7 +96,7 @@ def simulate(data: Data, facts: RunFacts, settings: Settings, plan: Plan) -> lis
     declined = expected_strategy(unpacked, Settings()).ruled_out
     for layout in reversed(EXACT_LAYOUTS):
         strategy = _forced(unpacked, settings.model_copy(update={"batching": layout, "packing": False}))
-        same = layout not in declined and data.packed is None
+        same = layout not in declined and data.packed is None and by_prefix is None
         outcomes.append(
             outcome(
                 layout,
@@ -157,6 +159,14 @@ def _host_order(data: Data, facts: RunFacts) -> Ints:
     if "group_by_length" in (facts.own_order or ""):
         return length_sorted_order(data.lengths.max(axis=1), facts.micro_batch * facts.accumulation, seed=0)
     return np.arange(len(data.lengths))
+
+
+def _order_by_prefix(data: Data, facts: RunFacts) -> Ints | None:
+    if data.ids is None or data.starts is None:
+        return None
+    bounds = zip(data.starts[:, 0].tolist(), data.lengths[:, 0].tolist(), strict=True)
+    groups = PrefixGroups.of(data.ids[start : start + length] for start, length in bounds)
+    return groups.order(step_size(len(data.lengths), facts), seed=0)
 
 
 def _reordered(data: Data, order: Ints) -> Data:

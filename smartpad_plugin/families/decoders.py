@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from importlib.util import find_spec
 from typing import Any
 
 from ..hookspecs import hookimpl
@@ -15,10 +16,20 @@ _HYBRIDS = {
     "granitemoehybrid": ModelSupport(ATTENTION | _MAMBA, mixers=("MambaLayer",)),
     # Nemotron-H's feed-forward parts are layers too.
     "jamba|bamba|nemotron_h": ModelSupport(ATTENTION | _MAMBA | {"mlp", "moe"}, mixers=("Mixer",)),
+    "kimi_linear|bailing_hybrid": ModelSupport(ATTENTION | {"linear_attention"}, mixers=("DeltaAttention",)),
     "lfm2.*": ModelSupport(ATTENTION | {"conv"}, mixers=("ShortConv",)),
     "mamba2?|falcon_mamba": ModelSupport(_MAMBA, mixers=("Mixer",), attends=False),
     "qwen3_next|qwen3_5.*": ModelSupport(ATTENTION | {"linear_attention"}, mixers=("GatedDeltaNet",)),
 }
+# For each kind of mixer, the modules of its fast kernels. Then the package that has each.
+_KERNELS = {
+    "GatedDeltaNet": ("fla", "causal_conv1d"),
+    "DeltaAttention": ("fla", "causal_conv1d"),
+    "Mixer": ("mamba_ssm", "causal_conv1d"),
+    "MambaLayer": ("mamba_ssm", "causal_conv1d"),
+    "ShortConv": ("causal_conv1d",),
+}
+_PACKAGES = {"fla": "flash-linear-attention", "causal_conv1d": "causal-conv1d", "mamba_ssm": "mamba-ssm"}
 _LOGIT_SCALES: dict[str, Callable[[Any], float]] = {
     "cohere": lambda config: getattr(config, "logit_scale", None) or 1.0,
     "falcon_h1": lambda config: config.lm_head_multiplier,
@@ -32,6 +43,17 @@ def support_of_layers(config: Mapping[str, Any]) -> ModelSupport:
     only_attention = isinstance(kinds, list) and all(str(kind) in ATTENTION for kind in kinds)
     found = (support for types, support in _HYBRIDS.items() if re.fullmatch(types, str(config.get("model_type"))))
     return ModelSupport() if only_attention else next(found, ModelSupport())
+
+
+def missing_kernels(config: Mapping[str, Any]) -> str | None:
+    """What to install for a hybrid with this config to train fast on a GPU, or None."""
+    modules = [module for mixer in support_of_layers(config).mixers for module in _KERNELS[mixer]]
+    if not (missing := [_PACKAGES[module] for module in modules if find_spec(module) is None]):
+        return None
+    return (
+        "on a GPU, this model's recurrent layers are slow without their kernels, and take more memory. Unless the "
+        f"run loads those from the Hub, install them: `pip install {' '.join(missing)}`."
+    )
 
 
 @hookimpl(trylast=True)

@@ -77,6 +77,8 @@ class PassLoads:
             attended = positions * width / 2
         else:
             counts |= self._of_flat_row((keys - shared)[keys > shared], keys[keys > shared], positions, patches > 0)
+            if self.setup.mixers:
+                counts["mixed"] = self._mixed(planned, positions - int((keys - shared).sum()))
 
         logits, known_bytes, objective = given, 0, self.setup.objective
         if self.has_targets:
@@ -98,23 +100,28 @@ class PassLoads:
     def _output_layer(self) -> nn.Module | None:
         return output_layer(next(iter(self.setup.supports)))
 
+    def _mixed(self, planned: PassPlan, padding: int) -> int:
+        """The positions that a mixer sees: every path through the row, with its copies of a shared start."""
+        lengths, setup = self.samples.lengths[planned.samples].T.ravel(), self.setup
+        paths = [
+            *(lengths[planned.trie.leaves(lengths)] if planned.trie else lengths).tolist(),
+            *[padding] * (padding > 0),
+        ]
+        if setup.state_kernels:
+            return sum(paths)
+        return sum(rows * width for rows, width in arrange_rows(paths, self.samples.device, setup.multiple)[1])
+
     def _of_flat_row(self, own: Ints, keys: Ints, positions: int, has_media: bool) -> dict[str, int]:
         """`own` has each span's tokens, and `keys` those with its shared start."""
-        setup, config, padding = self.setup, self._config, positions - int(own.sum())
-        counts = {}
-        if setup.mixers and not setup.state_kernels:
-            lengths = [*own.tolist(), padding] if padding else own.tolist()
-            counts["mixed"] = sum(
-                rows * width for rows, width in arrange_rows(lengths, self.samples.device, setup.multiple)[1]
-            )
+        config, padding = self._config, positions - int(own.sum())
         if uses_flash_attention(config) or self.in_one_kernel:
-            return counts | {"keys": int(keys.sum()) + padding}
+            return {"keys": int(keys.sum()) + padding}
 
         # Scores count where they are made, or have a mask.
         eager = attention_of(config) == "eager"
         everywhere = eager or has_media or keys.max() > (getattr(config, "sliding_window", None) or keys.max())
         groups, shapes, masked = arrange(own, keys, eager, getattr(config, "hidden_size", 0))
-        counts |= {"queries": 0, "keys": 0, "scores": _scores_in_a_position(config) * positions}
+        counts = {"queries": 0, "keys": 0, "scores": _scores_in_a_position(config) * positions}
         for group in groups:
             height, width = shapes[group].max(axis=0).tolist()
             counts["queries"] += len(group) * height

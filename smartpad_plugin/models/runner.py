@@ -19,7 +19,7 @@ from .attention.compiled import attending_within_bounds
 from .attention.interface import attending_by_span
 from .flatten import FlatRow, add_boundaries, flattening
 from .loss.objective import Objective, Tokens
-from .mixers import find_mixers, in_rows
+from .mixers import along_paths, find_mixers
 from .parts import text_config
 from .state_kernels import with_boundaries
 from .tower import Tower
@@ -61,9 +61,9 @@ class ModelSetup:
         with ExitStack() as stack:
             stack.enter_context(attending_by_span(self.configs, spans, self.varlen, makes_masks))
             if self.mixers and self.state_kernels:
-                stack.enter_context(with_boundaries(self.mixers, spans))
-            elif self.mixers:
-                stack.enter_context(in_rows(self.mixers, spans, self.multiple))
+                stack.enter_context(with_boundaries(self.mixers, list(map(len, spans.paths))))
+            if self.mixers and (spans.forks or not self.state_kernels):
+                stack.enter_context(along_paths(self.mixers, spans, self.multiple, in_one_row=self.state_kernels))
             for model, support in self.supports.items():
                 if support.boundaries:
                     stack.enter_context(support.boundaries(model, spans.lengths))

@@ -16,7 +16,6 @@ import torch
 from torch import nn
 
 from ..device.copies import to_device
-from ..passes.spans import Spans
 from ..patching import wrap_method
 
 # transformers 5.6 keeps a mixer's kernels as attributes, and hands them none of the mixer's arguments.
@@ -28,11 +27,13 @@ def has_state_kernels(device: torch.device) -> bool:
 
 
 @contextmanager
-def with_boundaries(mixers: Sequence[nn.Module], spans: Spans) -> Iterator[None]:
+def with_boundaries(mixers: Sequence[nn.Module], lengths: Sequence[int]) -> Iterator[None]:
+    """`lengths` are those of the sequences in the one row that the mixers get."""
+
     @cache
     def on(device: torch.device) -> dict[str, torch.Tensor]:
-        numbers = np.arange(len(spans.lengths), dtype=np.int32).repeat(spans.lengths)
-        bounds = spans.cu_seq_lens(device)[0]
+        numbers = np.arange(len(lengths), dtype=np.int32).repeat(lengths)
+        bounds = to_device(np.cumsum([0, *lengths], dtype=np.int32), device)
         return {"seq_idx": to_device(numbers[None], device), "cu_seq_lens_q": bounds, "cu_seqlens": bounds}
 
     def give(names: Sequence[str], function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -42,6 +42,9 @@ class Spans:
         """The padding's stay below the longest sample's, lest they pass the model's table or switch RoPE's scaling."""
         self.keys = [self.places[sample] for sample in trie.order[has_span[:-1]]]
         """For each span but the padding's, where its keys are in the row."""
+        self.paths = [self.places[sample] for sample in trie.leaves(np.array(sample_lengths))]
+        """The places of each sample that is not the start of another, and then those of the padding."""
+        self.paths += [np.arange(self.total - padding, self.total)] * (padding > 0)
         self._bounds = [Lookup(table.astype(np.int32)) for table in (bounds, np.cumsum([0, *self.key_lengths]))]
         self._gather = Lookup(np.concatenate([*self.keys, np.arange(self.total - padding, self.total)]))
 

@@ -7,10 +7,16 @@ from ..hooktypes import Constraint
 from .rounding import Rounding
 from .strategy import Strategy
 
-GROUPING_WARNING = (
-    "`batching: group_by_length` changes which samples share a step, so the loss curve will not be the host's: it "
-    "rises and falls with the samples' length. `auto` keeps the curve."
-)
+GROUPING_WARNINGS = {
+    "group_by_length": (
+        "`batching: group_by_length` changes which samples share a step, so the loss curve will not be the host's: it "
+        "rises and falls with the samples' length. `auto` keeps the curve."
+    ),
+    "group_by_prefix": (
+        "`batching: group_by_prefix` changes which samples share a step, so the loss curve will not be the host's: a "
+        "step holds fewer different conversations. `auto` keeps the curve."
+    ),
+}
 
 _WITHIN_CALLS = "the micro-batches stay the host's, and padding is removed within each call of the model"
 _GAINS = {
@@ -123,7 +129,7 @@ def _batching(strategy: Strategy) -> str:
         return f"within each call: {_WITHIN_CALLS}, since {ruled_out['flatten']}"
     if strategy.only_isolates:
         return f"flatten, only to keep the samples of each pack apart: {strategy.why_not('lay_out')}"
-    if strategy.settings.batching != "auto":
+    if strategy.settings.layout != "auto":
         return f"{layout}, as set: {_GAINS[layout]}" if layout in _GAINS else f"{layout}, as set"
     if layout == "host" and (strategy.compiled or strategy.packed):
         return f"host: {strategy.why_not('flatten')}"

@@ -50,8 +50,8 @@ def make_plan(facts: RunFacts, settings: Settings, manager: pluggy.PluginManager
     side = choose_side(facts, settings)
     strategy = choose_strategy(RunInfo.certain(facts, settings)).checked()
     warnings.extend(strategy.warnings())
-    if strategy.layout == "group_by_length":
-        warnings.append(explain.GROUPING_WARNING)
+    if settings.batching in explain.GROUPING_WARNINGS:
+        warnings.append(explain.GROUPING_WARNINGS[settings.batching])
     packing = choose_packing(facts, settings, rounding)
     reasons.extend(explain_packing(packing, facts))
     warnings.extend(packing_warnings(packing, facts))

@@ -37,8 +37,11 @@ _OTHER_KINDS = {
 def choose_strategy(info: RunInfo) -> Strategy:
     settings, facts = info.settings, info.facts
     other = "`smartpad.packing`" if settings.packing else facts.host_layout or facts.own_order
-    if settings.batching == "group_by_length" and other:
-        raise ConfigError(f"`smartpad.batching: group_by_length` cannot work with {other}. Turn one of the two off.")
+    other = other or (facts.fixed_order if settings.batching == "group_by_prefix" else None)
+    if settings.batching.startswith("group_by") and other:
+        raise ConfigError(
+            f"`smartpad.batching: {settings.batching}` cannot work with {other}. Turn one of the two off."
+        )
     strategy = Strategy(
         settings,
         pairs=info.loss.unit == "pair",
@@ -199,8 +202,8 @@ def _for_model(model: ModelInfo, info: RunInfo, strategy: Strategy) -> Iterator[
     is_plain_sdpa = model.attention == "sdpa" and not any(map(config.get, _ATTENTION_DROPOUT))
     if strategy.compiled and not (is_plain_sdpa or "flash" in model.attention):
         yield "a compiled model needs FlashAttention, or SDPA without dropout", ["merge"]
-    if model.support.has_state:
-        yield "layers other than attention carry a state, which cannot fork", ["share"]
+    if model.support.boundaries:
+        yield "a plugin's `boundaries` restart a state, which cannot fork", ["share"]
     if reason := next(_needs_rows(model), None):
         yield reason, [*FLATTENING, "isolate"]
     if reason := unprobed(config, info.longest):

@@ -109,8 +109,8 @@ class Strategy:
             return "flatten"
         if self._falls_back_to_calls:
             return "host"
-        if self.settings.batching != "auto":
-            return self.settings.batching
+        if self.settings.layout != "auto":
+            return self.settings.layout
         if self._why_auto_stays:
             return "host"
         return next((layout for layout in EXACT_LAYOUTS if layout not in self.ruled_out), "host")
@@ -140,7 +140,7 @@ class Strategy:
 
     @property
     def _falls_back_to_calls(self) -> bool:
-        wanted = self.settings.batching in ("auto", "flatten") and not self.isolates
+        wanted = self.settings.layout in ("auto", "flatten") and not self.isolates
         return wanted and "flatten" in self.ruled_out and "call" not in self.ruled_out
 
     @property
@@ -159,7 +159,7 @@ class Strategy:
     @cached_property
     def _layout_reasons(self) -> dict[Feature, str | None]:
         """Of the features that follow from the layout."""
-        batching, within_calls = self.settings.batching, self._falls_back_to_calls
+        batching, within_calls = self.settings.layout, self._falls_back_to_calls
         if self.isolates:
             kept = "`batching: host` keeps the micro-batches" if batching == "host" else self.ruled_out.get("flatten")
             return {"flatten": None, "lay_out": kept, "call": "the packs are flattened"}
@@ -198,6 +198,8 @@ class Strategy:
         found = [self._unsharded] if self._unsharded else []
         if self.settings.memory_limit != "auto" and (reason := self.why_not("measure")):
             found.append(f"`memory_limit` has no effect: {reason}.")
+        if self.settings.batching == "group_by_prefix" and (reason := self.why_not("share")):
+            found.append(f"`batching: group_by_prefix` gains nothing: {reason}. Use auto.")
         return found
 
     @property

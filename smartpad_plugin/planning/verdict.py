@@ -12,6 +12,10 @@ FEW_SIZES = "a compiled model's few sizes"
 
 _WITHIN_CALLS = "keeps the host's micro-batches but removes their padding within each call of the model"
 _LEAST_SHARE = 0.02
+_GROUPINGS = {
+    "group_by_length": "batches similar lengths, which changes the loss curve",
+    "group_by_prefix": "puts samples with a long common start into one step, which changes the loss curve",
+}
 _NOTHING_TO_SAVE = {
     "padding": "the host's batches have next to no padding that could go",
     "passes": "no larger pass than the host's is known to fit",
@@ -72,7 +76,7 @@ def _turned_on(strategy: Strategy, facts: RunFacts, saved: Saved) -> dict[str, s
     memory = "memory requires, on a GPU" if settings.memory_limit == "auto" else "`memory_limit` requires"
     found = {
         "packing": settings.packing and "packs the samples into full rows, which changes the loss curve",
-        "grouping": strategy.layout == "group_by_length" and "batches similar lengths, which changes the loss curve",
+        "grouping": _GROUPINGS.get(settings.batching),
         "padding": (padded and strategy.layout == "flatten" and "removes the padding between samples")
         or (has_tails and "removes the padding at the end of each pack")
         or (padded and several and "batches similar lengths within each step"),

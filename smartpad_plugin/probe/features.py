@@ -156,7 +156,8 @@ def _try_flat_row(probe: Probe, checks: ModelChecks, strategy: Strategy, otherwi
 def _try_sharing(probe: Probe, checks: ModelChecks, strategy: Strategy) -> Strategy:
     def check(varlen: bool) -> str | None:
         kernel_forks = not varlen or kernel_is_right(probe.trainer.args.device, forks=True)
-        reason = checks.check_shared(varlen)  # Ranks that share weights run it together, whatever their kernel does.
+        # Ranks that share weights run it together, whatever their kernel does.
+        reason = checks.check_shared(varlen, strategy.uses("state_kernels"))
         return reason if kernel_forks else "the variable-length kernel is wrong for more keys than queries"
 
     if not strategy.uses("share"):

@@ -134,9 +134,9 @@ class ModelChecks:
         differs = self._differ([replaced, alone], [self._rows[_LONG], self._rows[_SHORT]])
         return "in the probe, a sample's output depended on its padding or on the other rows" if differs else None
 
-    def check_shared(self, varlen: bool) -> str | None:
+    def check_shared(self, varlen: bool, state_kernels: bool) -> str | None:
         """Why a sample's output changes when it takes its first half from another, or None."""
-        setup, half = replace(self.setup, varlen=varlen), self._length(_LONG) // 2
+        setup, half = replace(self.setup, varlen=varlen, state_kernels=state_kernels), self._length(_LONG) // 2
         trie = Trie(np.arange(3), np.array([0, 0, half]))
         found, other = (self._outputs([_SHORT, first, _CONTINUED], setup, trie)[-1] for first in (_LONG, _BRANCH))
         if self._moved(found, other):

@@ -62,6 +62,10 @@ class Trie:
         order = np.argsort(self.rank[rows])
         return Trie(order, self.with_previous(rows[order]))
 
+    def leaves(self, lengths: Ints) -> Ints:
+        """The rows that no other goes on from, in `order`. Of equal rows, that is the last."""
+        return self.order[lengths[self.order] > np.append(self.shared[1:], 0)]
+
     def places(self, lengths: Ints) -> list[Ints]:
         """For each row, where its tokens are in the flat row that holds each node once."""
         found, previous, end = [], self.shared[:0], 0

@@ -17,6 +17,8 @@ TILES = 8
 _LAUNCH_SECONDS = 11e-6
 # A backward pass launches this many operators for each of the forward pass.
 _BACKWARD_OPERATORS = 1.7
+# A mixer's convolution and recurrence take about this share of the time of its projections.
+_RECURRENCE_SHARE = 0.5
 _HOST_COPY_RATE = 25e9
 # A chunk's logits and softmax take this many bytes for each word, and all logits at once with their gradient these.
 _CHUNKED_LOGIT_BYTES, _MOST_CHUNK_BYTES, _LOGIT_BYTES = 8, 1.5e9, 12
@@ -73,6 +75,7 @@ class Costs:
             copies = 2 * saves.offloaded * load.positions * self.state_bytes / _HOST_COPY_RATE
         flops = 2 * dense * model.in_layers(model.used_experts) * load.positions
         flops += 4 * attention * model.queries * model.layers * load.attended
+        flops += 2 * dense * model.in_layers(0) * _RECURRENCE_SHARE * load.counts.get("mixed", 0)
         launching = _LAUNCH_SECONDS * launches * model.layers * (100 if self.adapter else 60)
         # Each sweep reads the weights, however few its tokens. About half of that hides behind the arithmetic.
         reading = dense * model.in_layers(model.experts) * self.weight_bytes / self.rates.bytes / 2

@@ -88,6 +88,8 @@ class StepLayout:
     """The positions of each of the host's micro-batches, where those were packs."""
     square: int = 49_152
     """The length of a sample for which attention is as much work as all else."""
+    shared_cost: float = KEY_COST
+    """What a shared token counts against the budget. A mixer holds every copy of it."""
 
     def one_pass(self, lengths: Ints, cap: int) -> PassPlan:
         """All samples together. `cap` is the size of the micro-batch that they came in."""
@@ -179,7 +181,7 @@ class StepLayout:
             groups = partition.fill(tokens, capacity)
         else:
             line = self._line(lengths, lengths[:, 0])
-            reach = line.reach(capacity, 1 if self.full_logits else KEY_COST)
+            reach = line.reach(capacity, 1 if self.full_logits else self.shared_cost)
             counts = partition.cut_into_rows([0] * len(tokens), capacity, _PASS_COST + line.between, reach)
             groups = [line.samples[group].tolist() for group in partition.as_drawn(counts)]
         groups = partition.as_drawn(packs) if 0 < len(packs) < len(groups) else groups
@@ -195,7 +197,7 @@ class StepLayout:
         kinds = np.repeat(sizes, sizes) if rows == 2 else np.zeros_like(longest)
         line = self._line(lengths, longest, kinds)
         kinds = -kinds[line.samples]
-        reach = np.minimum(line.reach(self._capacity(budget)), kinds.searchsorted(kinds, "right"))
+        reach = np.minimum(line.reach(self._capacity(budget), self.shared_cost), kinds.searchsorted(kinds, "right"))
         own = np.concatenate([longest[line.samples], line.between, -reach])
         longest, between, back = np.array(all_reduce_max(own.tolist())).reshape(3, -1)
         widths = [rows * round_up(length, self.rounding.kernel_multiple) for length in longest.tolist()]
@@ -221,7 +223,7 @@ class StepLayout:
             return PassPlan(group, None, size_for(tokens, self.fixed_sizes, rounding.kernel_multiple))
         planned = PassPlan(group, None, rounding.flat_length(tokens - (trie.saved if trie else 0), cap))
         if trie and trie.saved:
-            planned = replace(planned, trie=trie, memory_positions=tokens - int(trie.saved * (1 - KEY_COST)))
+            planned = replace(planned, trie=trie, memory_positions=tokens - int(trie.saved * (1 - self.shared_cost)))
         # A loss over pairs needs rows, so there only the layers get a flat row.
         if self.ends is not None:
             ends = self.ends[group].T.ravel()

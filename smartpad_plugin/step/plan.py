@@ -10,6 +10,7 @@ import numpy as np
 from ..arrays import Ints
 from ..config.facts import RunFacts
 from ..config.values import whole_number
+from ..families.decoders import support_of_layers
 from ..planning.rounding import Rounding, round_up
 from ..planning.strategy import Strategy
 from ..samples.trie import Trie
@@ -90,6 +91,7 @@ def layout_of(
     layout = StepLayout(rounding, strategy.layout == "flatten", host_multiple, full_logits=full_logits)
     shares = strategy.uses("share") and strategy.settings.share_prefixes
     square = _SQUARE_IN_WIDTHS * (whole_number(facts.model.text.get("hidden_size")) or 0) or layout.square
+    layout = replace(layout, shared_cost=1) if support_of_layers(facts.model.text).mixers else layout
     return replace(layout, fixed_sizes=sizes if strategy.fixes_sizes else (), shares=shares, square=square)
 
 

@@ -45,7 +45,7 @@ def with_sizes(
     budget = settings.tokens_per_pass if isinstance(settings.tokens_per_pass, int) else None
     sizes = choose_sizes(lengths, micro_batch, accumulation, multiple, budget)
     excess = _excess(sizes, lengths, micro_batch, accumulation, multiple)
-    if excess <= _MOST_EXCESS or budget or settings.batching != "auto":
+    if excess <= _MOST_EXCESS or budget or settings.layout != "auto":
         return strategy, sizes
     reason = f"{FEW_SIZES} would compute {excess:.0%} more positions than the host on this data"
     return strategy.without(reason, "merge"), []

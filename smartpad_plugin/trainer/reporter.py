@@ -119,7 +119,7 @@ class Reporter(TrainerCallback):
             "host": attachment.facts.host,
             "stage": attachment.facts.stage,
             "pad_to_multiple_of": attachment.plan.pad_to_multiple_of,
-            "batching": "packing" if attachment.run.settings.packing else attachment.strategy.layout,
+            "batching": attachment.run.settings.other_samples or attachment.strategy.layout,
             "level": attachment.strategy.level,
             "declined": self._declined(),
             **asdict(self._total),

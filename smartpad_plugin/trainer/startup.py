@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from ..families.decoders import missing_kernels
 from ..inspection.precision import fp8_layers, fp8_warnings
 from ..patching import Method
 from .agreement import Agreement
@@ -29,6 +30,10 @@ class StartupChecks:
             self._publish()
             self._agreement.check(attachment.trainer)
             self._tell_of_fp8()
+            if attachment.trainer.args.device.type == "cuda" and (
+                advice := missing_kernels(attachment.facts.model.text)
+            ):
+                attachment.run.log.warning(advice)
         return original(*args, **kwargs)
 
     def _tell_of_fp8(self) -> None:

@@ -12,6 +12,7 @@ import torch.distributed as dist
 import yaml
 from transformers import TrainerCallback
 
+from harness.families import on_reference_kernels
 from harness.flash import standing_in_for_flash, use_flash
 from harness.fp8 import cuda_shape_rule, to_float8
 from harness.hosts import HOST, Job
@@ -358,3 +359,12 @@ class ReplaysOnRankZero:
                 trainer.add_callback(type("Replays", (TrainerCallback,), {self.event: replay}))
 
         return self.job.run(prepare)
+
+
+@dataclass
+class OnReferenceKernels:
+    job: object
+
+    def run(self):
+        with on_reference_kernels():
+            return self.job.run()

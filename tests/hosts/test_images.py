@@ -21,7 +21,7 @@ pytestmark = pytest.mark.usefixtures("reference_kernels")
 
 IMAGES = [0, 1, 3, 1, 0, 0, 0, 0, 2, 1, 0, 1, 1, 0, 2, 1]
 SWEEP = os.environ.get("SMARTPAD_SWEEP")
-DAILY = [("qwen3_vl", "full", 4), ("gemma3", "lora", 1), ("gemma4", "full", 4)]
+DAILY = [("qwen3_vl", "full", 4), ("qwen3_5", "lora", 4), ("gemma3", "lora", 1), ("gemma4", "full", 4)]
 CASES = list(product(TEMPLATES, ["full", "lora"], [1, 4])) if SWEEP else DAILY
 STAGES = ["vision", "dpo"] if HOST == "llamafactory" else ["vision"]
 FORECASTS = list(product(TEMPLATES, [2], STAGES)) if SWEEP else [("qwen3_vl", 2, "vision")]
@@ -40,7 +40,7 @@ def make(job, tmp_path_factory):
         options |= {"llamafactory": own | (TRAINS_TOWER if tuning == "full" else {}), "axolotl": other}
         options |= {"micro_batch": size, "accumulation": 8 // size, "steps": 2, "learning_rate": 0.01}
         options |= {"lora": tuning == "lora", "checkpointing": tuning == "lora", "media": True, "max_length": 1024}
-        keys = {"smartpad": {"tokens_per_pass": budget, "share_prefixes": "auto" if "3_5" in family else True}}
+        keys = {"smartpad": {"tokens_per_pass": budget, "share_prefixes": True}}
         return job(stage, model=model(family), data=rows(videos), keys=keys if budget else {}, **options)
 
     return make_job

@@ -1,23 +1,30 @@
 """Recurrent and convolutional layers in a flat row."""
 
+from collections import defaultdict
+from contextlib import nullcontext
 from functools import partial
 from importlib import import_module
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from peft import LoraConfig, get_peft_model
 
 from harness.compare import assert_same_training
 from harness.fp8 import cuda_shape_rule, to_float8
 from harness.models import build_model, changing
 from harness.shrink import tiny_model
-from smartpad_plugin import RunFacts, Settings, attach
+from harness.small_gpu import on_a_small_gpu
+from harness.watch import in_probe
+from smartpad_plugin import RunFacts, Settings, attach, read_only
 from smartpad_plugin.config.model import shape_from_config
 from smartpad_plugin.estimate.expect import expected_strategy
-from smartpad_plugin.models.mixers import MOST_CALLS, in_rows
+from smartpad_plugin.models.mixers import MOST_CALLS, along_paths
 from smartpad_plugin.passes.spans import Spans
 from smartpad_plugin.plugins import create_manager
+from smartpad_plugin.samples.trie import build_trie
 
 pytestmark = pytest.mark.usefixtures("reference_kernels")
 HYBRID = partial(build_model, "lfm2", layer_types=["conv", "full_attention"], block_auto_adjust_ff_dim=False)
@@ -37,7 +44,7 @@ class RunningSum(torch.nn.Module):
 @given(st.lists(st.integers(1, 20) | st.integers(1, 2000), min_size=1, max_size=24))
 def test_each_sequence_starts_anew_in_few_aligned_calls(lengths):
     mixer, flat = RunningSum(), torch.arange(2.0 * sum(lengths), dtype=torch.float64).view(1, -1, 2).requires_grad_()
-    with in_rows([mixer], Spans(lengths, 0, torch.device("cpu")), 16):
+    with along_paths([mixer], Spans(lengths, 0, torch.device("cpu")), 16):
         found = mixer(hidden_states=flat, attention_mask=torch.ones(1))
     expected = torch.cat([part.cumsum(1) for part in flat.split(lengths, dim=1)], dim=1)
     assert torch.equal(found, expected)
@@ -49,7 +56,7 @@ def test_each_sequence_starts_anew_in_few_aligned_calls(lengths):
 
 def test_short_samples_are_not_padded_to_a_long_one():
     mixer, lengths = RunningSum(), [50] * 20 + [2000] + [50] * 20
-    with in_rows([mixer], Spans(lengths, 0, torch.device("cpu")), 1):
+    with along_paths([mixer], Spans(lengths, 0, torch.device("cpu")), 1):
         mixer(torch.zeros(1, sum(lengths), 1))
     assert sorted(mixer.shapes, key=lambda shape: shape[::-1]) == [(8, 50), (32, 50), (1, 2000)]
 
@@ -66,10 +73,111 @@ def test_fp8_layers_within_a_mixer_get_their_multiple(trainer):
     assert ours.flattened
 
 
-def test_a_hybrid_shares_no_prefix(both, prompted, said):
-    stock, ours, _ = both(HYBRID, data=prompted(), gradient_checkpointing=True)
-    assert ours.flattened
-    assert any("share_prefixes = false: layers other than attention carry a state" in line for line in said)
+class Projecting(RunningSum):
+    """Its second projection reads a state, and its result goes into another."""
+
+    def __init__(self):
+        super().__init__()
+        self.projections = torch.nn.ModuleList(torch.nn.Linear(2, 2).double() for _ in range(3))
+
+    def forward(self, hidden_states):
+        first, middle, last = self.projections
+        return last(super().forward(middle(first(hidden_states).cumsum(1).tanh()) + first(hidden_states.tanh())))
+
+
+@given(st.lists(st.lists(st.sampled_from([1, 2, 600]), min_size=1, max_size=4), min_size=2, max_size=9))
+def test_paths_get_their_whole_state_while_projections_get_each_token_once(stretches):
+    rows = [np.repeat(row, row) for row in stretches]
+    spans, mixer, widths = Spans(list(map(len, rows)), 3, torch.device("cpu"), build_trie(rows)), Projecting(), []
+    flat = torch.randn(1, spans.total, 2, dtype=torch.float64, requires_grad=True)
+    with (
+        mixer.projections[1].register_forward_pre_hook(lambda _, args: widths.append(args[0].shape[:-1].numel())),
+        along_paths([mixer], spans, 16),
+    ):
+        output = mixer(flat)[0]
+    found = torch.cat([output[places] for places in spans.places])
+    expected = torch.cat([mixer(flat[:, places])[0] for places in spans.places])
+    torch.testing.assert_close(found, expected)
+    inputs = [flat, *mixer.parameters()]
+    torch.testing.assert_close(*(torch.autograd.grad(each.sin().sum(), inputs) for each in (found, expected)))
+    assert {width % 16 for width in widths} == {0}
+    assert not spans.forks or sum(widths) < spans.total + 16 * len(widths)
+
+
+def nested(count=8):
+    """A common start, two tasks, and for each a row that is the start of others and a branch of one token."""
+    rng = np.random.default_rng(0)
+    tools, *parts = (rng.integers(3, 100, length).tolist() for length in [70, *[40, 9, 21] * count])
+    rows = []
+    for task, turn, other in zip(parts[::3], parts[1::3], parts[2::3], strict=True):
+        rows += [tools + task + end for end in (turn, [*turn, 2], [*turn, *other], other)]
+    return [{"input_ids": ids, "labels": [-100] * 100 + ids[100:]} for ids in rows]
+
+
+IN_ORDER = {"train_sampling_strategy": "sequential", "per_device_train_batch_size": 2, "gradient_accumulation_steps": 4}
+IN_ORDER |= {"max_steps": 2, "gradient_checkpointing": True, "learning_rate": 0.01}
+FAMILIES = "qwen3_5_text qwen3_next kimi_linear bailing_hybrid lfm2 nemotron_h granitemoehybrid jamba bamba falcon_h1"
+FAMILIES += " mamba mamba2 falcon_mamba"
+
+
+@pytest.mark.only_axolotl
+@pytest.mark.parametrize("family", FAMILIES.split())
+def test_each_family_shares_nested_starts(both, family):
+    stock, ours, _ = both(partial(tiny_model, family), {"tokens_per_pass": 2048}, data=nested(), **IN_ORDER)
+    assert ours.real_tokens < 0.3 * stock.real_tokens
+    assert_same_training(ours, stock)
+
+
+@pytest.mark.parametrize("adapter", [False, True])
+def test_qwens_projections_get_each_distinct_token_once(trainer, adapter):
+    def build():
+        model = tiny_model("qwen3_5_text")
+        config = LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear", init_lora_weights=False)
+        return trainer(get_peft_model(model, config) if adapter else model, nested(), **IN_ORDER)
+
+    stock, ours, widths = build(), build(), defaultdict(int)
+
+    def note(name, _, args):
+        widths[name] += args[0].shape[:-1].numel() * (not in_probe())
+
+    for name, module in ours.trainer.model.named_modules():
+        if ".layers." in name and isinstance(module, torch.nn.Linear):
+            module.register_forward_pre_hook(read_only(partial(note, name)))
+    attach(ours.trainer, tokens_per_pass=2048)
+    for record in (stock, ours):
+        record.trainer.train()
+    assert any("linear_attn.out_proj" in name for name in widths)
+    assert max(widths.values()) < 2 * 1.1 * ours.real_tokens < 0.7 * stock.real_tokens, "forward, and once more"
+    assert_same_training(ours, stock)
+
+
+@pytest.mark.parametrize("unnoticed", [False, True], ids=["the probe finds it", "the control"])
+def test_a_branch_that_goes_on_from_anothers_state(both, monkeypatch, blind, said, unnoticed):
+    build = Spans.__init__
+
+    def build_joined(spans, *args):
+        build(spans, *args)
+        spans.paths = [np.arange(spans.total)] if spans.forks else spans.paths
+
+    monkeypatch.setattr(Spans, "__init__", build_joined)
+    if unnoticed:
+        blind("check_shared")
+    stock, ours, _ = both(partial(tiny_model, "qwen3_5_text"), {"tokens_per_pass": 2048}, data=nested(), **IN_ORDER)
+    assert any("one branch's tokens changed the other's output" in line for line in said) != unnoticed
+    with pytest.raises(AssertionError, match="loss") if unnoticed else nullcontext():
+        assert_same_training(ours, stock)
+
+
+def test_the_planner_counts_the_copies_that_a_mixer_holds(trainer, prompted):
+    def build():
+        return trainer(tiny_model("qwen3_5_text"), prompted(start=300)[::2], **IN_ORDER | {"max_steps": 4})
+
+    stock = on_a_small_gpu(build)
+    capacity = int(1.5 * stock.gpu.most)
+    ours = on_a_small_gpu(build, capacity, {"memory_limit": capacity})
+    assert ours.gpu.refusals == 0
+    assert all(plan.real <= plan.predicted for plan in ours.plans)
+    assert 330 < min(sum(plan.positions for plan in ours.plans if plan.step == step) for step in (0, 2)) < 4 * 330
     assert_same_training(ours, stock)
 
 
@@ -138,4 +246,13 @@ def test_kernels_get_the_boundaries_if_the_probe_finds_that_they_heed_them(both,
     stock, ours, _ = both(partial(build, heeds))
     assert ours.flattened
     assert (set(rows[-len(ours.batches) :]) == {1}) == heeds
+    assert_same_training(ours, stock)
+
+
+@pytest.mark.parametrize("heeds", [True, False])
+def test_kernels_get_the_paths_of_shared_starts_in_one_row(both, delta_net, heeds):
+    build, rows = delta_net
+    stock, ours, _ = both(partial(build, heeds), {"tokens_per_pass": 2048}, data=nested(), **IN_ORDER)
+    assert ours.real_tokens < 0.3 * stock.real_tokens
+    assert (rows[-1] == 1) == heeds
     assert_same_training(ours, stock)

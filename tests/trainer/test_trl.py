@@ -1,5 +1,6 @@
 """TRL's own trainers through `attach`. `harness.fp8` says what stands in for the GPU."""
 
+import json
 from dataclasses import replace
 from functools import partial
 
@@ -12,6 +13,7 @@ from harness import data
 from harness.compare import assert_close_in_bf16, assert_same_rewards, assert_same_training
 from harness.fp8 import MISALIGNED, cuda_shape_rule, to_float8
 from harness.metrics import changed_metrics, listed_in_docs
+from harness.models import build_model
 from harness.watch import Record, in_probe
 from smartpad_plugin import attach, read_only
 from smartpad_plugin.models.loss.objective import Pairs
@@ -193,3 +195,27 @@ def test_trainers_that_need_their_micro_batch_lose_padding_within_each_call(asse
     assert sum(scored[0]) < 0.8 * sum(scored[1])
     assert_same_training(*records, floor=1e-5)
     assert changed_metrics(*records).keys() - {"step_time"} <= listed_in_docs() - {"num_tokens"}
+
+
+@pytest.mark.skipif(OLD_TRL, reason="this TRL's trainers keep their rows")
+def test_grpo_computes_a_hybrids_prompt_once(tokenizer, tmp_path, reference_kernels):
+    prompts = datasets.Dataset.from_list([{"prompt": row["instruction"] * 6} for row in data.instructions(8)])
+    arguments = {"use_cpu": True, "bf16": False, "optim": "sgd", "learning_rate": 0.005, "max_steps": 2}
+    arguments |= {"report_to": "none", "save_strategy": "no", "logging_steps": 1, "per_device_train_batch_size": 8}
+    heads = {
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 4,
+        "linear_key_head_dim": 8,
+        "linear_value_head_dim": 8,
+    }
+    stock, ours = Record(), Record()
+    for record in (stock, ours):
+        model = build_model("qwen3_5_text", layer_types=["linear_attention", "full_attention"], head_dim=8, **heads)
+        config = trl.GRPOConfig(str(tmp_path), num_generations=4, max_completion_length=5, **arguments)
+        record.follow(trl.GRPOTrainer(model, data.reward, config, prompts, processing_class=tokenizer))
+        if record is ours:
+            attach(record.trainer)
+        record.trainer.train()
+    report = json.loads((tmp_path / "smartpad_report.json").read_text())
+    assert report["shared_tokens"] > 0.6 * report["real_tokens"]
+    assert_same_training(ours, stock, floor=1e-6)

@@ -216,7 +216,7 @@ class PassBuilder:
         unpadded = unpadded and not (self.layout.fixed_sizes or samples.padded_sizes)
         as_drawn = [len(pass_plan.samples) for pass_plan in planned] == samples.sizes
         whole = not any(pass_plan.shared or pass_plan.ends is not None for pass_plan in planned)
-        free = self.strategy.settings.batching == "auto" and not self.attachment.memory.acts  # Which plans passes.
+        free = self.strategy.settings.layout == "auto" and not self.attachment.memory.acts  # Which plans passes.
         return bool(free and unpadded and as_drawn and whole)
 
 
