@@ -36,6 +36,8 @@ class ModelInfo:
     row_adapter: bool = False
     unread_adapter: str | None = None
     """A method of PEFT's that smartpad has not read."""
+    sharded: bool = False
+    """Whether its weights are, by any means."""
     zero_3: bool = False
     towers: bool = False
     checkpointing: Checkpointing = "off"

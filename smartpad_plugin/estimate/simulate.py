@@ -79,9 +79,7 @@ def simulate(data: Data, facts: RunFacts, settings: Settings, plan: Plan) -> lis
         outcome("host", aligned, True, strategy.makes_passes and not strategy.lays_out),
     ]
     if data.packed and data.packed.sizes is not None and data.in_packs and strategy.lays_out and not settings.packing:
-        packs = HostPacks(
-            data.packed.sizes, data.packed.rows * _rounded(data.packed.widths, rounding, data.packed.rows)
-        )
+        packs = HostPacks(data.packed.sizes, data.packed.rows * _rounded(data.packed.widths, rounding))
         outcomes.append(
             outcome("packs", laid_out(data.in_packs, facts, strategy, dynamic, packs), True, strategy.uses("skip"))
         )
@@ -150,7 +148,7 @@ def _with_buckets(plan: Plan, lengths: Ints, facts: RunFacts, settings: Settings
 
 def _as_the_host(data: Data, facts: RunFacts, rounding: Rounding) -> Epoch:
     if (packed := data.packed) is not None:
-        widths, samples = _rounded(packed.widths, rounding, packed.rows), (data.in_packs or data).lengths
+        widths, samples = _rounded(packed.widths, rounding), (data.in_packs or data).lengths
         return _epoch(packed.rows, widths, int(packed.tokens.sum()), samples, facts)
     return _padded_rows(data, _host_order(data, facts), facts, rounding)
 
@@ -182,13 +180,13 @@ def _padded_rows(data: Data, order: Ints, facts: RunFacts, rounding: Rounding) -
         blanks = towers.blanks[np.maximum.reduceat(towers.contents[order], starts).clip(max=1)]
         widths = np.maximum(widths, lengths[starts, 0] + blanks)
     rows = np.diff(starts, append=len(lengths)) * lengths.shape[1]
-    widths = _rounded(widths, rounding, rows, np.minimum.reduceat(lengths.min(axis=1), starts) == widths)
+    widths = _rounded(widths, rounding, np.minimum.reduceat(lengths.min(axis=1), starts) == widths)
     epoch = _epoch(rows, widths, int(lengths.sum()), lengths, facts)
     return replace(epoch, samples_per_step=step_size(len(lengths), facts))
 
 
-def _rounded(widths: Ints, rounding: Rounding, rows: Ints, is_full: ArrayLike = False) -> Ints:
-    batches, which = np.unique(np.broadcast_arrays(widths, rows, is_full), axis=1, return_inverse=True)
+def _rounded(widths: Ints, rounding: Rounding, is_full: ArrayLike = False) -> Ints:
+    batches, which = np.unique(np.broadcast_arrays(widths, is_full), axis=1, return_inverse=True)
     return np.array([rounding.batch_length(*batch) for batch in batches.T.tolist()]).take(which.ravel())
 
 

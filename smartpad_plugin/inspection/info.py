@@ -118,6 +118,7 @@ def _model_info(model: nn.Module, support: ModelSupport, unprobed_backward: bool
         attention_interface=declares_attention_interface(own)
         or any(hasattr(inspect.getmodule(cls), "ALL_ATTENTION_FUNCTIONS") for cls in classes),
         takes_positions="position_ids" in inspect.signature(type(own.base_model).forward).parameters,
+        sharded=parts.is_sharded(model),
         recurrent=parts.is_recurrent(model),
         batch_norm=any(issubclass(cls, nn.BatchNorm1d | nn.SyncBatchNorm) for cls in classes),
         row_adapter=any(getattr(adapter, "alora_invocation_tokens", None) for adapter in adapters),

@@ -6,8 +6,8 @@ from math import lcm
 
 from ..errors import ConfigError
 
-# A soft rule may add this share of a batch's positions, or this many.
-_SOFT_SHARE, _SOFT_POSITIONS = 0.04, 256
+# A soft rule may add this share of a batch's positions.
+_SOFT_SHARE = 0.04
 
 
 def round_up(length: int, multiple: int) -> int:
@@ -58,13 +58,15 @@ class Rounding:
         padded = round_up(tokens, self.multiple)
         return padded if padded <= cap else round_up(tokens, self.kernel_multiple)
 
-    def batch_length(self, longest: int, rows: int, is_full: bool) -> int:
-        """Soft rules give way where they would take much memory, or give a mask to a batch that `is_full`.
+    def batch_length(self, longest: int, is_full: bool, is_final: bool = True) -> int:
+        """Soft rules give way where they would give a mask to a batch that `is_full`, or take much memory.
+
+        Padding takes next to none unless the batch `is_final`, and so reaches the model as it is.
 
         >>> rounding = Rounding(multiple=32, kernel_multiple=8, hard_multiple=1)
-        >>> [rounding.batch_length(9, rows, is_full=False) for rows in (4, 16, 128)]
-        [32, 16, 9]
-        >>> rounding.batch_length(4093, 1, is_full=True)
+        >>> [rounding.batch_length(longest, is_full=False) for longest in (1001, 201, 33)]
+        [1024, 208, 33]
+        >>> rounding.batch_length(4093, is_full=True)
         4093
         """
         padded, required = self.length(longest), self.without_soft_rules()
@@ -73,7 +75,7 @@ class Rounding:
         stock = min(round_up(longest, lcm(required.multiple, self.host_multiple)), padded)
         if is_full and stock == longest:
             return longest
-        most = min(stock + max(_SOFT_POSITIONS / rows, _SOFT_SHARE * stock), padded)
+        most = min((1 + _SOFT_SHARE) * stock, padded) if is_final else padded
         return next(width for width in (padded, round_up(stock, self.kernel_multiple), stock) if width <= most)
 
     def length(self, longest: int) -> int:

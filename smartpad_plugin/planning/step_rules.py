@@ -287,12 +287,12 @@ def _for_memory(info: RunInfo) -> Iterator[Rule]:
     if model.zero_3:
         yield "ZeRO-3 needs checkpointing to be set up with the engine", ["recompute"]
 
-    if trainer.engine or trainer.tensor_parallel or model.zero_3 or facts.tuning.sharded:
+    if trainer.engine or trainer.tensor_parallel or model.sharded or model.zero_3 or facts.tuning.sharded:
         yield "ranks that share weights gather them for each call, and would have to agree", ["tile", "offload"]
     if facts.tiling:
         yield f"{facts.tiling.key} is in charge of the MLPs", ["tile"]
     if model.row_adapter:
-        yield "the adapter works row by row", ["tile"]
+        yield "the adapter works row by row, and only within the model's call", CHECKPOINTING
     if not model.known_mlps:
         yield "the model has no dense MLP that smartpad has read", ["tile"]
 

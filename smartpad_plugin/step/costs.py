@@ -61,6 +61,8 @@ class Costs:
     """Whether the loss also runs a reference model."""
     eager: bool = False
     """Whether attention keeps every score."""
+    rank: int = 0
+    """Of LoRA."""
 
     def seconds(self, load: Load, saves: Saves | None, layers: int) -> float:
         """Of the layers. `saves` is None for a pass without a backward pass."""
@@ -110,7 +112,10 @@ class Costs:
     def _attention_bytes(self) -> float:
         """What a position keeps outside the MLP. Two norms keep their input in float32, and adapters theirs again."""
         model = self.model
-        return 8 * model.width + (model.attention + (4 + 2 * self.adapter) * model.width) * self.activation_bytes
+        return (
+            8 * model.width
+            + (model.attention + (4 + 2 * self.adapter) * model.width + 7 * self.rank) * self.activation_bytes
+        )
 
     @cached_property
     def _mlp_bytes(self) -> float:

@@ -217,7 +217,7 @@ class StepLayout:
     def _pass_of_text(self, lengths: Ints, group: list[int], rounding: Rounding, cap: int) -> PassPlan:
         own, rows = lengths[group], lengths.shape[1]
         if not self.flatten:
-            return PassPlan(group, rounding.batch_length(int(own.max()), own.size, not np.ptp(own)), None)
+            return PassPlan(group, rounding.batch_length(int(own.max()), not np.ptp(own)), None)
         tokens, trie = int(own.sum()), self.trie and self.trie.of(rows_of(group, rows))
         if self.fixed_sizes:
             return PassPlan(group, None, size_for(tokens, self.fixed_sizes, rounding.kernel_multiple))

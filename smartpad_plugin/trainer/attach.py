@@ -106,7 +106,7 @@ def _connect(attachment: Attachment) -> None:
             PadIdCheck(trainer).check_once,
         ],
         "training_step": [steps.train],
-        "evaluation_loop": [collators.before_evaluating, attachment.memory.make_room, evaluation.loop],
+        "evaluation_loop": [collators.before_evaluating, attachment.memory.before_evaluating, evaluation.loop],
         "prediction_step": [startup.check_once, evaluation.step],
         "log": [reporter.add_to_log],
         SAVE_CHECKPOINT: [attachment.memory.make_room, reporter.add_to_checkpoint],

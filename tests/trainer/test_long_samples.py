@@ -6,7 +6,7 @@ from functools import partial
 
 import pytest
 import torch
-from peft import LoraConfig, get_peft_model
+from peft import LoraConfig, OFTConfig, get_peft_model
 from transformers import DataCollatorWithFlattening
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING
 from transformers.models.llama.modeling_llama import LlamaMLP
@@ -119,6 +119,26 @@ def test_an_mlp_that_was_not_read_is_not_tiled(monkeypatch):
     assert tiles.known_mlp(layers[2]) is None
 
 
+@pytest.mark.parametrize(
+    "adapter",
+    [
+        partial(OFTConfig, coft=True, oft_block_size=8),
+        partial(LoraConfig, alora_invocation_tokens=[5], init_lora_weights=False),
+    ],
+    ids=["OFT changes its weight", "aLoRA needs the model's call"],
+)
+def test_an_adapter_that_cannot_run_in_tiles_trains_as_stock(trainer, samples, adapter):
+    data = [{**row, "input_ids": [3, 5, *row["input_ids"][2:]]} for row in samples()]
+    config = partial(adapter, task_type="CAUSAL_LM", target_modules=["up_proj", "down_proj"])
+    stock, ours = (trainer(get_peft_model(build_model(), config()), data, max_steps=2) for _ in range(2))
+    stock.trainer.train()
+    attach(ours.trainer, **ROOMY)
+    with forcing(lambda ladder: ladder.lowest), counting_savings() as counts:
+        ours.trainer.train()
+    assert not counts["tiles"]
+    assert_same_training(ours, stock)
+
+
 def gradients(model, ids, saves, multiple=1):
     model.train().zero_grad()
     model.gradient_checkpointing_enable({"use_reentrant": False})
@@ -177,7 +197,7 @@ def test_each_tile_meets_fp8s_multiple():
 
 @pytest.fixture
 def one_sample(trainer, samples):
-    return lambda length: lambda: trainer(WIDE(), samples(1, length, length), max_steps=3, **ALONE)
+    return lambda length, **more: lambda: trainer(WIDE(), samples(1, length, length), max_steps=3, **ALONE, **more)
 
 
 @pytest.mark.parametrize("foreseen", [False, True])
@@ -197,9 +217,9 @@ def test_one_that_fits_checkpointed_gets_none_once_that_is_known(one_sample):
     assert on_a_small_gpu(one_sample(2000), capacity, {"memory_limit": capacity}).plans[-1].saves.tiled == 0
 
 
-@pytest.mark.parametrize("length", [2500, 4000])
-def test_the_error_names_a_length_that_trains(one_sample, length):
-    settings = {"memory_limit": "14MB"}
+@pytest.mark.parametrize(("length", "optimizer"), [(2500, "sgd"), (4000, "sgd"), (4000, "adamw_torch")])
+def test_the_error_names_a_length_that_trains(one_sample, length, optimizer):
+    one_sample, settings = partial(one_sample, optim=optimizer), {"memory_limit": "14MB"}
     with pytest.raises(SmartPadError, match="checkpointed and its MLP in tiles, needs") as raised:
         on_a_small_gpu(one_sample(length), settings=settings)
     longest = int(re.search(r"Lower the length limit to about (\d+)", str(raised.value))[1])

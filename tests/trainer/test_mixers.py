@@ -168,16 +168,16 @@ def test_a_branch_that_goes_on_from_anothers_state(both, monkeypatch, blind, sai
         assert_same_training(ours, stock)
 
 
-def test_the_planner_counts_the_copies_that_a_mixer_holds(trainer, prompted):
+def test_the_planner_counts_the_copies_that_a_mixer_holds(trainer):
     def build():
-        return trainer(tiny_model("qwen3_5_text"), prompted(start=300)[::2], **IN_ORDER | {"max_steps": 4})
+        return trainer(tiny_model("qwen3_5_text"), nested(), **IN_ORDER | {"max_steps": 4})
 
     stock = on_a_small_gpu(build)
     capacity = int(1.5 * stock.gpu.most)
     ours = on_a_small_gpu(build, capacity, {"memory_limit": capacity})
     assert ours.gpu.refusals == 0
     assert all(plan.real <= plan.predicted for plan in ours.plans)
-    assert 330 < min(sum(plan.positions for plan in ours.plans if plan.step == step) for step in (0, 2)) < 4 * 330
+    assert sum(plan.positions for plan in ours.plans if plan.step == 3) < 0.6 * 8 * 130
     assert_same_training(ours, stock)
 
 
@@ -254,5 +254,5 @@ def test_kernels_get_the_paths_of_shared_starts_in_one_row(both, delta_net, heed
     build, rows = delta_net
     stock, ours, _ = both(partial(build, heeds), {"tokens_per_pass": 2048}, data=nested(), **IN_ORDER)
     assert ours.real_tokens < 0.3 * stock.real_tokens
-    assert (rows[-1] == 1) == heeds
+    assert (max(rows[-2 * len(ours.batches) :]) == 1) == heeds
     assert_same_training(ours, stock)

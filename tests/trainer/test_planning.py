@@ -3,11 +3,13 @@
 import json
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 import trl
 from datasets import Dataset
-from transformers import TrainerCallback
+from peft import LoraConfig, get_peft_model
+from transformers import DataCollatorForSeq2Seq, Seq2SeqTrainer, Seq2SeqTrainingArguments, TrainerCallback
 
 from harness.compare import assert_same_training
 from harness.models import build_model
@@ -15,6 +17,7 @@ from harness.small_gpu import on_a_small_gpu
 from harness.watch import Record
 from smartpad_plugin import SmartPadError, attach
 from smartpad_plugin.probe import loss_checks
+from smartpad_plugin.step.costs import Costs
 
 DEEP = partial(build_model, num_hidden_layers=6)
 ROOMY = {"memory_limit": "1GB"}
@@ -122,7 +125,7 @@ def test_a_batch_that_cannot_be_split_stops_before_it_passes_the_limit(trainer, 
     assert on_a_small_gpu(build, capacity, {"memory_limit": capacity}, fails).gpu.refusals == 0
 
 
-@pytest.mark.parametrize(("rows", "length"), [(1, 2045), (3, 701), (128, 9)])
+@pytest.mark.parametrize(("rows", "length"), [(1, 2045), (3, 701), (128, 9), (8, 33)])
 def test_soft_alignment_adds_no_mask_and_little_memory(trainer, samples, rows, length):
     def predict(built):
         return built.predict(samples(rows, length - (rows > 3), length))
@@ -153,6 +156,44 @@ def test_the_probe_of_a_loss_keeps_no_activations(trainer, samples, monkeypatch,
         lambda: trainer(model(), samples(12, 100, 200), max_steps=1), settings={"checkpointing": "host"}
     )
     assert (peaks[0] > 0.6 * ours.gpu.most) == saves
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        partial(build_model, "qwen2_moe", shared_expert_intermediate_size=4096, moe_intermediate_size=8, num_experts=4),
+        partial(build_model, "gpt2", n_inner=2048, attn_pdrop=0.0, resid_pdrop=0.0, embd_pdrop=0.0),
+        partial(build_model, "bloom"),
+        lambda: get_peft_model(build_model(), LoraConfig(r=256, task_type="CAUSAL_LM", target_modules="all-linear")),
+    ],
+    ids=["a wide shared expert", "gpt2", "bloom", "a high rank"],
+)
+@pytest.mark.parametrize("is_fooled", [False, True], ids=["", "with an estimate that is far too low"])
+def test_no_pass_goes_over_the_limit_in_a_model_unlike_llama(trainer, samples, monkeypatch, model, is_fooled):
+    def build():
+        return trainer(model(), samples(12, 280, 310), gradient_accumulation_steps=1, max_steps=3)
+
+    stock = on_a_small_gpu(build)
+    if is_fooled:
+        monkeypatch.setattr(Costs, "peaks", lambda _, load, ladder, training: np.ones(3 * ladder.layers + 1))
+    ours = on_a_small_gpu(build, settings={"memory_limit": (limit := int(0.45 * stock.gpu.most))})
+    assert ours.gpu.most <= limit
+    assert_same_training(ours, stock)
+
+
+def test_generation_with_more_beams_is_not_taken_for_what_was_measured(tokenizer, samples, tmp_path):
+    def build():
+        record, options = Record(), {"predict_with_generate": True, "use_cpu": True, "report_to": "none"}
+        arguments, collator = Seq2SeqTrainingArguments(tmp_path, **options), DataCollatorForSeq2Seq(tokenizer)
+        record.follow(Seq2SeqTrainer(build_model(), arguments, collator, processing_class=tokenizer))
+        return record
+
+    def predict(built):
+        built.predict(samples(8, 30, 40), max_new_tokens=2)
+        with pytest.raises(SmartPadError, match=r"`smartpad\.memory_limit` allows"):
+            built.predict(samples(8, 30, 40), max_new_tokens=2, num_beams=32)
+
+    assert on_a_small_gpu(build, settings={"memory_limit": "6MB"}, act=predict).gpu.most <= 6e6
 
 
 def test_the_log_says_that_the_batch_size_stays(trainer, said):

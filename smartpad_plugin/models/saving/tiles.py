@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.parametrize import is_parametrized
 from torch.utils.checkpoint import checkpoint
 
 from ...origins import is_unrecognised
@@ -19,8 +20,8 @@ _FAMILIES = (
 )
 _FAMILIES += " Phi3 Glm Glm4 Olmo2 Olmo3 Granite SmolLM3 Cohere Cohere2 Exaone4 Ernie4_5 HunYuanDenseV1 Lfm2 SeedOss"
 _KNOWN = frozenset(f"{family}MLP" for family in _FAMILIES.split())
-# Tiles spare at most so many tensors of the MLP's width: alone, with LoRA, with dropout, and with another adapter.
-_PLAIN, _WITH_LORA, _WITH_DROPOUT, _WITH_OTHERS = 5.3, 6.5, 8.6, 13.1
+# Tiles spare at most so many tensors of the MLP's width: alone, with LoRA, with dropout, and with DoRA.
+_PLAIN, _WITH_LORA, _WITH_DROPOUT, _WITH_DORA = 5.3, 6.5, 8.6, 13.1
 
 
 def known_mlp(layer: nn.Module) -> nn.Module | None:
@@ -29,9 +30,15 @@ def known_mlp(layer: nn.Module) -> nn.Module | None:
         cls = type(mlp)
         is_stock = cls.forward.__module__ == cls.__module__ and cls.__module__.startswith("transformers.models.")
         if cls.__name__ in _KNOWN and is_stock and not (is_unrecognised(cls.forward) or _is_patched(mlp)):
-            is_read = not any(is_unrecognised(type(part)) or is_unrecognised(part.forward) for part in mlp.modules())
-            return mlp if is_read else None
+            return mlp if all(map(_may_run_again, mlp.modules())) else None
     return None
+
+
+def _may_run_again(part: nn.Module) -> bool:
+    """Adapters other than LoRA, and parametrisations, may change a weight or draw a number in each call."""
+    is_other_adapter = hasattr(part, "base_layer") and not hasattr(part, "lora_A")
+    is_read = not (is_unrecognised(type(part)) or is_unrecognised(part.forward))
+    return is_read and not (is_other_adapter or is_parametrized(part))
 
 
 def _is_patched(mlp: nn.Module) -> bool:
@@ -43,8 +50,8 @@ def spared_bytes(mlp: nn.Module, states: Tensor, itemsize: int) -> int:
     """At most."""
     parts = list(mlp.modules())
     adapters = [part for part in parts if hasattr(part, "base_layer")]
-    if any(not hasattr(part, "lora_A") or getattr(part, "lora_variant", None) for part in adapters):
-        tensors = _WITH_OTHERS
+    if any(getattr(part, "lora_variant", None) for part in adapters):
+        tensors = _WITH_DORA
     elif any(isinstance(part, nn.Dropout) and part.p for part in parts):
         tensors = _WITH_DROPOUT
     else:

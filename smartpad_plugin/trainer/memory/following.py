@@ -129,7 +129,8 @@ class PlannedPass:
         usage.recomputed = 1 - self.saves.kept / ladder.layers if ladder.layers else 0
 
         is_safe, is_least = choice.is_measured and choice.fits, self.load.samples == 1 and self._wanted == ladder.lowest
-        stops_at = plan.limits.of_user if not (step.training or is_safe) else inf
+        may_stop = not step.training or (step.can_redo and not is_least)
+        stops_at = plan.limits.of_user if may_stop and not is_safe else inf
         timeline = self._readings.timeline_for(self.load, self._first, self.rung, self._held, is_safe, stops_at)
         try:
             with self._reserving() as is_fresh, self._measuring(timeline, usage, is_fresh):
@@ -174,7 +175,7 @@ class PlannedPass:
         """On a CPU, what the pass had `reached` is all that is known to be there."""
         planner, limits, facts, held = self._planner, self._plan.limits, self._plan.attachment.facts, self._held
         available = int(limits.of_user if by_user else limits.capacity if limits.capacity < inf else reached)
-        room = min(limits.hard, available) - held
+        room = min(limits.hard, available) - held - limits.to_come
         peak = reached - held if has_ended else max(planner.likely_peaks(self.load)[self.rung], available - held)
         longest = longest_that_fits(planner, self.load, self._shape.longest, self.rung, peak, room)
         if self.rung > self._wanted:

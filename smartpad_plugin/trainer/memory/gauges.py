@@ -161,8 +161,9 @@ class Timeline:
 
         call.forward, before = self._cut(), self.gauge.held()
         output = run()
-        # A checkpoint would hold the output too, and the input, which a kept layer may let go of.
-        call.kept_bytes = max(self.gauge.held() - before - 2 * call.input_bytes, 0)
+        # A checkpoint would hold the outputs too, and the input, which a kept layer may let go of.
+        outputs = sum(value.nbytes for value in tree_leaves(output) if isinstance(value, torch.Tensor))
+        call.kept_bytes = max(self.gauge.held() - before - outputs - call.input_bytes, 0)
         self._end(call)
         states = output[0] if isinstance(output, tuple) else output
         if isinstance(states, torch.Tensor) and states.requires_grad:

@@ -51,7 +51,8 @@ class LiveModel:
         ladder = ladder_of(len(self.layers), sum(kept_by_host), uses("keep"), uses("recompute"), uses("tile"), offloads)
         shards = [local_shard(weight) for weight in self._weights if weight.requires_grad]
         gradient_bytes = sum(shard.numel() * shard.itemsize for shard in shards)
-        is_plain = dimensions is not None and model.kind == "decoder" and not (model.recurrent or model.towers)
+        is_plain = dimensions is not None and dimensions.experts == 1 and model.known_mlps
+        is_plain = is_plain and model.kind == "decoder" and not (model.recurrent or model.towers)
         costs = self._costs(dimensions or _guessed(self._trainer.model, len(self.layers)))
         return ModelState(trained, kept_by_host, ladder, costs, gradient_bytes, sum(map(torch.numel, shards)), is_plain)
 
@@ -69,7 +70,12 @@ class LiveModel:
             adapter=hasattr(self._trainer.model, "peft_config"),
             reference=len(info.models) > 1 or info.facts.stage in ("dpo", "ipo", "kto"),
             eager=info.models[0].attention == "eager",
+            rank=_rank_of(self._trainer.model),
         )
+
+
+def _rank_of(model: nn.Module) -> int:
+    return max((getattr(config, "r", 0) for config in getattr(model, "peft_config", {}).values()), default=0)
 
 
 def can_offload(device: DeviceMemory | None) -> bool:

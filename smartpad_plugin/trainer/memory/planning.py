@@ -26,8 +26,8 @@ from .reserving import Reserving
 # What an estimate is multiplied by where a pass cannot be run again, or the user has set a limit: for a decoder like
 # Llama, and for any other model.
 _WARY, _WARY_OF_OTHERS = 1.5, 6
-# Adam's, for each weight.
-_STATE_BYTES, _STATE_BYTES_IN_8_BITS = 8, 2
+# Adam's bytes for each weight: with DeepSpeed's copy in float32, and in 8 bits.
+_STATE_IN_DEEPSPEED, _STATE_IN_8_BITS = 12, 2
 
 
 class Attached(Protocol):
@@ -125,10 +125,17 @@ class MemoryPlan:
         assert self.state is not None
         trainer, readings = self._trainer, self.readings[step.training]
         readings.begin()
-        per_weight = _STATE_BYTES_IN_8_BITS if "8bit" in str(trainer.args.optim).lower() else _STATE_BYTES
-        to_come = per_weight * self.state.trained_numbers if step.training and readings.is_first_step else 0
+        to_come = self._state_to_come(self.state) if step.training and readings.is_first_step else 0
         capacity = self.device.capacity() if self.device and self._follows_device else inf
         self.limits.begin(trainer.state.global_step, self.held(step), capacity, to_come)
+
+    def _state_to_come(self, state: ModelState) -> int:
+        """Of the optimizer, before its first step with these weights."""
+        trainer, name = self._trainer, str(self._trainer.args.optim).lower()
+        if trainer.is_deepspeed_enabled or "8bit" in name:
+            return state.trained_numbers * (_STATE_IN_DEEPSPEED if trainer.is_deepspeed_enabled else _STATE_IN_8_BITS)
+        is_made = len(getattr(trainer.optimizer, "state", ())) >= sum(state.trained)
+        return 0 if is_made or "sgd" in name else 2 * state.gradient_bytes
 
     def held(self, step: StepState) -> int:
         return self.device.held() if self.device else held_by(self._trainer, step.batches)
@@ -214,6 +221,12 @@ class MemoryPlan:
         ladder = self._ladder(step)
         was_frugal = step.highest_rung < inf or (step.last_samples == 1 and step.last_rung <= ladder.checkpointed)
         step.highest_rung = ladder.lowest if was_frugal else max(ladder.checkpointed, ladder.lowest)
+
+    def before_evaluating(self, original: Method, *args: Any, **kwargs: Any) -> Any:
+        """No count shows how much a batch will generate, which each call may set anew."""
+        if getattr(self._trainer.args, "predict_with_generate", False):
+            self.readings[False] = Readings(self._trainer, self.device)
+        return self.make_room(original, *args, **kwargs)
 
     def make_room(self, original: Method, *args: Any, **kwargs: Any) -> Any:
         """Evaluation, generation and saving may need memory that torch has kept from large passes."""
