@@ -55,7 +55,7 @@ class Record:
         if self.final_weights is not None:
             return self.final_weights
         plain = (weight for weight in self.trainer.model.parameters() if not hasattr(weight, "quant_state"))
-        return torch.cat([_whole(weight).flatten() for weight in plain])
+        return torch.cat([whole(weight).flatten() for weight in plain])
 
     @property
     def padding(self) -> float:
@@ -132,7 +132,7 @@ def in_probe() -> bool:
     return any(name.startswith("smartpad_plugin.probe") for name in modules)
 
 
-def _whole(weight: Any) -> torch.Tensor:
+def whole(weight: Any) -> torch.Tensor:
     if hasattr(weight, "ds_id"):
         import deepspeed
 

@@ -16,11 +16,21 @@ _HALVES = (torch.float16, torch.bfloat16)
 _SMALL = 1024
 _TRUE_OF_ZEROS = ("eq", "le", "ge")
 
+
+def _rms_norm_backward(grad_out: Tensor, input: Tensor, rstd: Tensor, weight: Tensor | None, **_: Any) -> list[Any]:
+    """Over the last axis. A CPU has no such operator."""
+    scale = rstd.view(*input.shape[:-1], 1)
+    normed, slope = input * scale, grad_out if weight is None else grad_out * weight
+    by_input = (slope - normed * (slope * normed).mean(-1, keepdim=True)) * scale
+    return [by_input, (grad_out * normed).reshape(-1, input.shape[-1]).sum(0)]
+
+
 _BY_HAND: dict[str, Callable[..., Any]] = {
     "_flash_attention_forward": attention.flash,
     "_flash_attention_backward": attention.flash,
     "_efficient_attention_forward": attention.efficient,
     "_efficient_attention_backward": attention.efficient,
+    "_fused_rms_norm_backward": _rms_norm_backward,
     "log_sigmoid_backward": lambda grad_output, self, **_: grad_output * (-self).sigmoid(),  # CUDA keeps no buffer.
 }
 

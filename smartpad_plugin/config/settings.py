@@ -88,6 +88,7 @@ class Settings(BaseModel):
     checkpointing: Literal["auto", "host"] = "auto"
     memory_limit: Annotated[int | Literal["auto"], BeforeValidator(_read_limit)] = "auto"
     read_only_hooks: Annotated[tuple[str, ...], BeforeValidator(_read_packages)] = ()
+    fused_ops: Literal["auto", False] = "auto"
 
     @property
     def layout(self) -> Literal["auto", "flatten", "regroup", "host", "group_by_length"]:
@@ -125,6 +126,14 @@ class Settings(BaseModel):
         if values.is_null(value) or values.word(value) == "auto":
             return "auto"
         return values.flag(f"{BLOCK_KEY}.{info.field_name}", value, accepted="auto, true or false")
+
+    @field_validator("fused_ops", mode="before")
+    @classmethod
+    def _read_auto_or_false(cls, value: object) -> bool | str:
+        """smartpad fuses only what it has checked, so true asks for no more than auto."""
+        if values.is_null(value) or values.word(value) == "auto":
+            return "auto"
+        return values.flag(f"{BLOCK_KEY}.fused_ops", value, accepted="auto or false") and "auto"
 
 
 BLOCK_KEYS = tuple(name for name in Settings.model_fields if name != MULTIPLE_KEY)

@@ -62,6 +62,8 @@ class TrainerInfo:
     tensor_parallel: bool = False
     other_parallelism: bool = False
     has_deepspeed: bool = True
+    needs_reentry: bool = False
+    """Whether it runs under DeepSpeed or the first FSDP."""
     engine: bool = False
     """Whether DeepSpeed or FSDP runs the model."""
     zero_2_offloads_at_once: bool = False

@@ -77,6 +77,8 @@ def _trainer_info(trainer: Trainer, hooks: Sequence[Hook]) -> TrainerInfo:
         tensor_parallel=trainer.get_tp_size() > 1,
         other_parallelism=getattr(getattr(accelerator, "parallelism_config", None), "non_data_parallel_size", 1) > 1,
         has_deepspeed=find_spec("deepspeed") is not None,
+        needs_reentry=trainer.is_deepspeed_enabled
+        or (trainer.is_fsdp_enabled and not getattr(accelerator, "is_fsdp2", False)),
         engine=trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled,
         zero_2_offloads_at_once=args.gradient_accumulation_steps == 1 and _zero_2_offloads(trainer),
         deepspeed_counts_passes=trainer.is_deepspeed_enabled and compare_versions("accelerate", "<", "1.8.0"),

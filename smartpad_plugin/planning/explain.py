@@ -77,6 +77,7 @@ def explain_strategy(strategy: Strategy) -> list[str]:
         f"share_prefixes = {_sharing(strategy)}",
         f"checkpointing = {_checkpointing(strategy)}",
         *_long_samples(strategy),
+        f"fused_ops = {_fusing(strategy)}",
         f"batching = {_batching(strategy)}",
     ]
 
@@ -121,6 +122,12 @@ def _long_samples(strategy: Strategy) -> Iterator[str]:
         if reason != strategy.why_not("recompute"):
             what = "tiled MLPs or offloading" if reason == strategy.why_not("offload") else "tiled MLPs"
             yield f"a sample that is too long gets no {what}: {reason}"
+
+
+def _fusing(strategy: Strategy) -> str:
+    if reason := strategy.why_not("fuse"):
+        return "false, as set" if not strategy.settings.fused_ops else f"off: {reason}"
+    return "auto: LoRA under autocast and RMSNorm on a GPU move less memory, where they are the libraries' own"
 
 
 def _batching(strategy: Strategy) -> str:

@@ -54,7 +54,7 @@ def choose_strategy(info: RunInfo) -> Strategy:
         strategy = replace(strategy, compiled=facts.compiled)
     of_models = (rule for model in info.models for rule in _for_model(model, info, strategy))
     strategy = _applied(strategy, _for_shapes(info, strategy), _for_trainer(info, strategy), of_models)
-    return _applied(strategy, _for_calls(info) if strategy.uses("call") else (), _for_memory(info))
+    return _applied(strategy, _for_calls(info) if strategy.uses("call") else (), _for_memory(info), _for_fusing(info))
 
 
 def uneven_world(world_size: int | None, degree: int) -> str | None:
@@ -73,7 +73,7 @@ def _for_torch(info: RunInfo) -> Iterator[Rule]:
     """Older ones cannot tell what memory a GPU has free, or run a compiled model without its compiler."""
     if (torch := info.trainer.torch) and torch.release < (2, 6):
         reason = f"all but the alignment needs torch 2.6 or later, and {torch.base_version} is installed"
-        yield reason, [*BATCHING, "measure"]
+        yield reason, [*BATCHING, "measure", "fuse"]
         if info.facts.compiled:
             yield reason, ["probe", "isolate"]
 
@@ -295,6 +295,17 @@ def _for_memory(info: RunInfo) -> Iterator[Rule]:
         yield "the adapter works row by row, and only within the model's call", CHECKPOINTING
     if not model.known_mlps:
         yield "the model has no dense MLP that smartpad has read", ["tile"]
+
+
+def _for_fusing(info: RunInfo) -> Iterator[Rule]:
+    if info.facts.compiled:
+        yield "the compiler fuses operators by itself", ["fuse"]
+    if info.facts.stage == "ppo":
+        yield _OWN_LOOP, ["fuse"]
+    if info.trainer.tensor_parallel:
+        yield "tensor parallelism splits the layers", ["fuse"]
+    if info.trainer.needs_reentry or info.models[0].zero_3:
+        yield "DeepSpeed and the first FSDP are set up for the config's kind of checkpoint", ["stop_early"]
 
 
 def _reads_within_layers(info: RunInfo) -> str | None:

@@ -34,6 +34,8 @@ Feature = Literal[
     "tile",  # Run a checkpointed layer's MLP in tiles, where a sample does not fit otherwise.
     "offload",  # Then move the layers' inputs to host RAM.
     "grow",  # Make a pass larger than the host's where there is room.
+    "fuse",  # Compute LoRA and RMSNorm with less memory traffic.
+    "stop_early",  # Let a reentrant checkpoint stop before a product that the backward pass does not need.
 ]
 
 FLATTENING: tuple[Feature, ...] = ("flatten", "call")
@@ -101,6 +103,8 @@ class Strategy:
             "share": () if within_calls else ("flatten", "lay_out"),
             "shard": ("regroup", "flatten"),
             **dict.fromkeys((*CHECKPOINTING, "grow"), ("measure",)),
+            "fuse": ("probe",),
+            "stop_early": ("fuse", "keep"),
         }
 
     @cached_property
@@ -183,7 +187,9 @@ class Strategy:
             return f"`batching: {settings.batching}` keeps the host's micro-batches"
         if feature == "shard" and self.degree == 1:
             return "`sequence_parallel_size` is not set"
-        if feature in ("measure", *CHECKPOINTING) and settings.batching == "host":
+        if feature == "fuse" and not settings.fused_ops:
+            return "`fused_ops: false` is set"
+        if feature in ("measure", "fuse", *CHECKPOINTING) and settings.batching == "host":
             return "`batching: host` leaves only the alignment"
         if feature in CHECKPOINTING and settings.checkpointing == "host":
             return "`checkpointing: host` is set"

@@ -1,7 +1,7 @@
 """What torch has no public way to."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -105,3 +105,24 @@ def stop_allocator_history() -> None:
 
 def allocator_history(device: torch.device) -> list[dict[str, Any]]:
     return list(torch.cuda.memory._snapshot()["device_traces"][device.index])
+
+
+def has_hooks(module: nn.Module) -> bool:
+    """Whether a call of it would run any hook, of its own or of all modules."""
+    own = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
+    return bool(own or torch.nn.modules.module._has_any_global_hook())
+
+
+def with_parameters(copied: nn.Module, parameters: Mapping[str, nn.Parameter]) -> nn.Module:
+    """A shallow copy of a module shares its table of parameters. This gives it one of its own."""
+    vars(copied)["_parameters"] = dict(parameters)
+    for name in parameters:  # FSDP sets a weight as a plain attribute.
+        vars(copied).pop(name, None)
+    return copied
+
+
+def has_fused_rms_norm(device: torch.device) -> bool:
+    """Elsewhere `rms_norm` is made of the same small operators as a model's own."""
+    name = "aten::_fused_rms_norm_backward"
+    is_known = device.type == "cuda" and torch._C._dispatch_has_kernel(name)
+    return is_known and torch._C._dispatch_has_kernel_for_dispatch_key(name, "CUDA")

@@ -35,6 +35,8 @@ GRADIENT = Tolerance(0.5, 2e-3)
 LOSS_BY_PADDING = Tolerance(1e-3, 1e-6)
 """With other values at padded positions. The real ones are the same, so only the loss itself rounds."""
 GRADIENT_BY_PADDING = Tolerance(0.1, 1e-4)
+NORM = Tolerance(0.02, 1e-5)
+"""A fused norm's output or gradient, for each token."""
 NEIGHBOURS_IN_FLOAT32 = 1e-5
 """A sample's hidden states in a pack of the host's, with other samples around it."""
 VARLEN_KERNEL = 0.03

@@ -15,9 +15,11 @@ from transformers import TrainerCallback
 from harness.families import on_reference_kernels
 from harness.flash import standing_in_for_flash, use_flash
 from harness.fp8 import cuda_shape_rule, to_float8
+from harness.fused import counting_fused
 from harness.hosts import HOST, Job
 from harness.models import changing, no_dropout
 from harness.ranks import ROOT
+from harness.watch import whole
 from smartpad_plugin import ConfigError, read_only
 from smartpad_plugin.device.ranks import from_every_rank
 from smartpad_plugin.models.loss.objective import Pairs
@@ -368,3 +370,28 @@ class OnReferenceKernels:
     def run(self):
         with on_reference_kernels():
             return self.job.run()
+
+
+@dataclass
+class Fused:
+    """Returns the record, what was fused, and the weights of LoRA's second matrices, which start at zero.
+
+    With `autocast`, the loss runs under it in bf16, which the hosts offer on a CPU only in part.
+    """
+
+    job: object
+    autocast: bool = False
+
+    def run(self):
+        def prepare(trainer):
+            trainer.compute_loss_context_manager = lambda: torch.autocast("cpu", enabled=self.autocast)
+
+        with (
+            mock.patch("smartpad_plugin.trainer.steps.fusing.has_fused_rms_norm", lambda _: True),
+            counting_fused() as counts,
+        ):
+            record = self.job.run(prepare)
+        moved = [
+            whole(weight).flatten() for name, weight in record.trainer.model.named_parameters() if "lora_B" in name
+        ]
+        return record.detached(), counts, torch.cat(moved) if moved else None

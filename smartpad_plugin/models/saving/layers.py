@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
-from functools import partial
+from functools import cached_property, partial
 from types import MethodType
 from typing import Any, NamedTuple, Protocol
 
@@ -36,6 +36,7 @@ class _Plan(NamedTuple):
     saves: Saves
     multiple: int
     watch: Watch | None
+    stops_early: bool
 
 
 class Layers:
@@ -66,6 +67,11 @@ class Layers:
     def has_known_mlps(self) -> bool:
         return any(map(known_mlp, self._layers))
 
+    @cached_property
+    def _dense_and_reentrant(self) -> set[nn.Module]:
+        """The other kind fails if a router sends a token elsewhere the second time."""
+        return {layer for layer in self._layers if _kind(layer) == "reentrant" and known_mlp(layer)}
+
     @property
     def calls(self) -> int:
         """Like `most_calls`, of the last pass."""
@@ -75,16 +81,20 @@ class Layers:
         return [self._checkpoint_of(layer) is None for layer in self._layers]
 
     @contextmanager
-    def saving(self, saves: Saves, multiple: int = 1, watch: Watch | None = None) -> Iterator[None]:
+    def saving(
+        self, saves: Saves, multiple: int = 1, watch: Watch | None = None, stops_early: bool = False
+    ) -> Iterator[None]:
         """The layers that the host does not checkpoint count as the last. `multiple` is that of a tile's length.
 
-        They are changed only within each call of their parent, since TRL reads and sets checkpointing between calls.
+        With `stops_early`, a dense layer's reentrant checkpoint becomes the other kind, which computes only what the
+        backward pass needs. The layers are changed only within each call of their parent, since
+        TRL reads and sets checkpointing between calls.
         """
         self._calls.clear()
         members: dict[nn.Module, list[tuple[int, nn.Module]]] = {}
         for number, layer in enumerate(sorted(self._layers, key=lambda layer: self._checkpoint_of(layer) is None)):
             members.setdefault(self._parents[layer], []).append((number, layer))
-        plan = _Plan(saves, multiple, watch)
+        plan = _Plan(saves, multiple, watch, stops_early)
         with ExitStack() as stack:
             for parent, own in members.items():
                 stack.enter_context(wrap_method(parent, "forward", partial(self._run, parent, own, plan)))
@@ -118,7 +128,9 @@ class Layers:
                     _OF_WRAPPER if _OF_WRAPPER in vars(layer) else CHECKPOINT_FUNCTION,
                 )
                 if number < len(self) - kept:
-                    if stock is None or plan.watch or plan.saves.tiled or plan.saves.offloaded:
+                    if switches := plan.stops_early and layer in self._dense_and_reentrant and stock:
+                        stock = partial(_without_reentry, stock)
+                    if stock is None or switches or plan.watch or plan.saves.tiled or plan.saves.offloaded:
                         function = partial(self._checkpoint, number, layer, plan, stock)
                         stack.enter_context(shadow_attr(layer, **{_FLAG: True, name: function}))
                 elif stock is None or _kind(layer) in {"plain", *self._kinds} - {"other"}:
@@ -209,8 +221,17 @@ def _is_cache(value: Any) -> bool:
 
 
 def _keep(stock: Any, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Unless an input asks for a gradient, reentrant checkpointing gives a layer none. It then stays."""
-    reentrant = isinstance(stock, partial) and stock.keywords.get("use_reentrant") is not False
-    if reentrant and not any(getattr(argument, "requires_grad", False) for argument in args):
+    return stock(function, *args, **kwargs) if _gives_no_gradient(stock, args) else function(*args, **kwargs)
+
+
+def _without_reentry(stock: Any, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if _gives_no_gradient(stock, args):
         return stock(function, *args, **kwargs)
-    return function(*args, **kwargs)
+    options = getattr(stock, "__wrapped__", stock).keywords | {"use_reentrant": False}
+    return checkpoint(function, *args, **options, **kwargs)
+
+
+def _gives_no_gradient(stock: Any, args: tuple[Any, ...]) -> bool:
+    """Unless an input asks for a gradient, reentrant checkpointing gives a layer none. It then stays as it is."""
+    reentrant = isinstance(stock, partial) and stock.keywords.get("use_reentrant") is not False
+    return reentrant and not any(getattr(argument, "requires_grad", False) for argument in args)

@@ -13,6 +13,7 @@ from ...models.loads import counts_of_calls, load_of_batch
 from ...models.parts import find_model, text_config
 from ...models.saving.offload import pinned_bytes
 from ...passes.build import AnyPass, Pass
+from ...step.ladder import Saves
 from ...step.memory import Load
 from .. import bridge
 from .failure import Shortage, does_not_fit, lacks_host_ram, longest_that_fits, shape_of
@@ -48,14 +49,18 @@ def follow_training(plan: MemoryPlan, step_pass: AnyPass, calls: Calls | None, i
         nonlocal has_begun
         if has_begun or plan.live is None:
             return nullcontext()
-        has_begun = True
+        has_begun, layers = True, plan.live.layers
+        if not plan.acts:
+            return layers.saving(Saves(kept=sum(layers.kept_by_host())), stops_early=stops_early)
         planned = PlannedPass(plan, step, step_pass, call.inputs, calls, step.can_redo and not is_final)
         timeline = until_after_backward.enter_context(planned.running(usage))
         ladder = plan.live.state().ladder
         watch = timeline if ladder.lowest < ladder.highest else None
-        return plan.live.layers.saving(planned.saves, plan.attachment.info.kernel_multiple or 1, watch)
+        return layers.saving(planned.saves, plan.attachment.info.kernel_multiple or 1, watch, stops_early)
 
-    usage.around_loss = around_loss if plan.acts else None
+    is_reentrant = plan.attachment.info.models[0].checkpointing == "reentrant"
+    stops_early = is_reentrant and plan.attachment.allowed.uses("stop_early")
+    usage.around_loss = around_loss if plan.acts or stops_early else None
     with ExitStack() as until_after_backward:
         yield usage
     _note_attention(plan, step_pass)

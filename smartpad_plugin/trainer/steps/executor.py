@@ -23,6 +23,7 @@ from ..attachment import Attachment
 from ..counter import Tally
 from ..memory.following import follow_training, usage_of_host
 from .alignment import aligning
+from .fusing import Fusing
 from .gradients import EarlierGradients
 from .late_sync import LateSync
 from .loss_wrapper import wrap_loss
@@ -48,6 +49,7 @@ class Executor:
     count: Any
     """The step's number of labels, if the trainer divides by it."""
     builder: Builder
+    fusing: Fusing
     is_whole: bool
     """Whether it gets all micro-batches of a step, so that samples may move between them."""
     is_drawn: bool
@@ -157,7 +159,8 @@ class Executor:
             if self.is_drawn:
                 usage = stack.enter_context(follow_training(memory, step_pass, calls, bool(sync and sync.has_begun)))
             flatten_calls = stack.enter_context(within.training(self.is_first)) if within else None
-            stack.enter_context(wrap_loss(trainer, [flatten_calls, usage.around_loss], step_pass.scale))
+            fuse = stack.enter_context(self.fusing.training())
+            stack.enter_context(wrap_loss(trainer, [flatten_calls, fuse, usage.around_loss], step_pass.scale))
             counts = stack.enter_context(attachment.counter.counting(step_pass, calls))
             stack.enter_context(aligning(attachment, step_pass))
             if isinstance(step_pass, Pass):

@@ -18,6 +18,7 @@ from ...patching import Method
 from .. import bridge
 from ..attachment import Attachment
 from .executor import Executor
+from .fusing import Fusing
 from .late_sync import without_collectives
 from .pass_builder import Builder, HostBatches, PassBuilder
 from .prober import Prober
@@ -38,6 +39,7 @@ class _Step:
 class Steps(TrainerCallback):
     def __init__(self, attachment: Attachment, prober: Prober) -> None:
         self._attachment, self._trainer = attachment, attachment.trainer
+        self._fusing = Fusing(attachment)
         self._prober, self._step, self._has_stepped = prober, _Step([]), False
 
     def draw(self, original: Method, *args: Any, **kwargs: Any) -> Any:
@@ -64,6 +66,7 @@ class Steps(TrainerCallback):
                 training_step=lambda given: original(model, given, *args, **kwargs),
                 count=args[0] if args else kwargs.get("num_items_in_batch"),
                 builder=builder,
+                fusing=self._fusing,
                 is_whole=is_whole,
                 is_drawn=is_drawn,
                 is_first=step.turn == 1,
@@ -88,6 +91,7 @@ class Steps(TrainerCallback):
         attachment, step, is_first = self._attachment, self._step, self._step.turn == 0
         if step.builder is None or (isinstance(step.builder, PassBuilder) and not step.defers):
             attachment.review(training=True)
+            self._fusing.review()
             step.builder = self._builder(model, step.batches[step.turn :])
             step.defers = is_first and isinstance(step.builder, PassBuilder) and step.builder.strategy.uses("regroup")
         if is_first:

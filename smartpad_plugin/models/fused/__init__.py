@@ -1,0 +1,1 @@
+"""Computes LoRA and RMSNorm with less memory traffic, by torch's own operators."""
