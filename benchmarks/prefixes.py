@@ -5,6 +5,7 @@ import json
 import tempfile
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -26,6 +27,8 @@ from smartpad_plugin.data.prefix_groups import PrefixGroups
 from smartpad_plugin.patching import around
 from smartpad_plugin.samples.trie import build_trie
 
+from .modelled.jobs import train_apart
+from .modelled.workloads import HYBRID_AGENTS
 from .report import output_to, print_table
 from .runs import LOG
 from .turns import in_turns, ratio
@@ -36,6 +39,7 @@ QWEN = {"hidden_size": 512, "intermediate_size": 1536, "num_hidden_layers": 4, "
 QWEN |= {"num_attention_heads": 2, "num_key_value_heads": 1, "linear_num_key_heads": 2, "linear_num_value_heads": 4}
 QWEN |= {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "initializer_range": 0.02}
 WORDS = 248_320 // 8 // 8
+PARTS = ["hybrid", "modelled", "grouping", "finding"]
 STEP, ROUNDS, REASONING = 8, 5, 160
 _ON_CPU = {
     torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: lambda *shapes, **_: sdpa_flop_count(*shapes[:3]),
@@ -95,6 +99,15 @@ def time_hybrid(tokenizer: Any, folder: Path) -> None:
     print_table(["Qwen3.5", "Distinct tokens", "Gain in multiplications", "In CPU time"], rows)
 
 
+def model_hybrid() -> None:
+    """On the simulated GPU, at full size."""
+    sides = (replace(HYBRID_AGENTS, settings={"share_prefixes": shares}) for shares in (False, "auto"))
+    without, ours = (train_apart(side, 80, stock=False) for side in sides)
+    assert without and ours
+    gains = without.step_flops / ours.step_flops, ours.tokens_per_second / without.tokens_per_second
+    print(f"{HYBRID_AGENTS.setup.title}: {gains[0]:.2f}× in multiplications, and {gains[1]:.2f}× in modelled time.")
+
+
 def train_epoch(samples: Samples, held_out: Samples, batching: str, folder: Path) -> None:
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_pretrained(SMOLLM, dtype=torch.float32)
@@ -138,9 +151,7 @@ def time_finding(count: int = 10**6, length: int = 256) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--parts", nargs="+", choices=["hybrid", "grouping", "finding"], default=["hybrid", "grouping", "finding"]
-    )
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parts: Sequence[str] = parser.parse_args().parts
     tokenizer = AutoTokenizer.from_pretrained(SMOLLM)
     with tempfile.TemporaryDirectory() as folder:
@@ -148,6 +159,8 @@ def main() -> None:
             time_hybrid(tokenizer, Path(folder))
         if "grouping" in parts:
             time_grouping(tokenizer, Path(folder))
+    if "modelled" in parts:
+        model_hybrid()
     if "finding" in parts:
         time_finding()
 

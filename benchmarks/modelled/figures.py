@@ -17,3 +17,4 @@ class Figures(NamedTuple):
     """How often the run ran out of memory, and went on."""
     allocator_retries: int
     """How often the allocator had to hand its cache back and try again."""
+    step_flops: float

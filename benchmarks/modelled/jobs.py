@@ -15,7 +15,7 @@ LOG = Path("outputs", "bench-modelled.log")
 FIRST_LENGTH, LENGTH_STEP, LENGTH_SHARE = 8000, 1000, 0.07
 
 
-def _train(workload: Workload, gigabytes: int, stock: bool) -> Figures | None:
+def train_apart(workload: Workload, gigabytes: int, stock: bool) -> Figures | None:
     with ProcessPoolExecutor(1, get_context("spawn"), gpu.start) as process:
         return process.submit(_train_here, workload, gigabytes, stock).result()
 
@@ -28,14 +28,14 @@ def _train_here(workload: Workload, gigabytes: int, stock: bool) -> Figures | No
 
 
 def speed(name: str, gigabytes: int, stock: bool) -> Figures | None:
-    return _train(WORKLOADS[name], gigabytes, stock)
+    return train_apart(WORKLOADS[name], gigabytes, stock)
 
 
 def longest(name: str, gigabytes: int, stock: bool) -> str:
     fits, fails, retried = 0, 0, False
     while not fails or fails - fits > max(LENGTH_STEP, LENGTH_SHARE * fits):
         length = (fits + fails) // 2 // LENGTH_STEP * LENGTH_STEP if fails else 2 * fits or FIRST_LENGTH
-        if figures := _train(SETUPS[name].one_sample(length), gigabytes, stock):
+        if figures := train_apart(SETUPS[name].one_sample(length), gigabytes, stock):
             fits, retried = length, figures.step_retries > 0
             if fits >= SETUPS[name].longest_sought:
                 return f"{fits:,} or more"

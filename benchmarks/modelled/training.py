@@ -37,6 +37,7 @@ class _Mark(NamedTuple):
     seconds: float
     product_seconds: float
     python_seconds: float
+    flops: float
 
 
 class _Marks(transformers.TrainerCallback):
@@ -45,7 +46,7 @@ class _Marks(transformers.TrainerCallback):
 
     def on_step_end(self, *args: Any, **kwargs: Any) -> None:
         python_seconds = time.process_time() - operators.own_seconds
-        self.marks.append(_Mark(self.clock.now(), self.clock.product_seconds, python_seconds))
+        self.marks.append(_Mark(self.clock.now(), self.clock.product_seconds, python_seconds, self.clock.flops))
 
 
 def train(workload: Workload, gigabytes: int, stock: bool) -> Figures | None:
@@ -72,6 +73,7 @@ def train(workload: Workload, gigabytes: int, stock: bool) -> Figures | None:
             least_free=state.capacity - state.most_used,
             step_retries=statistics["num_ooms"],
             allocator_retries=statistics["num_alloc_retries"],
+            step_flops=timed.flops / (workload.steps - half),
         )
 
 
@@ -81,7 +83,7 @@ def _train(workload: Workload, samples: list[Sample], stock: bool) -> list[_Mark
         trainer, callback = _trainer(workload, samples, folder), _Marks(clock)
         trainer.add_callback(callback)
         if not stock:
-            attach(trainer)
+            attach(trainer, **workload.settings)
         trainer.train()
     assert stock or attachment_of(trainer).strategy.layout == "flatten"
     return callback.marks

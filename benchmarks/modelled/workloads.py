@@ -1,7 +1,7 @@
 """The models and the data. This needs no torch."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from functools import partial
 from math import inf
 from random import Random
@@ -47,6 +47,8 @@ class Workload:
     draw: Callable[[Random], Sample]
     steps: int = 6
     """The second half of them is timed."""
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    """Of smartpad."""
 
 
 def _sample(rng: Random, length: int, labelled: int, start: list[int] | None = None) -> Sample:
@@ -83,6 +85,11 @@ def _agent(rng: Random) -> Sample:
     return _sample(rng, rng.randrange(7500, 8500), 800, Random(0).sample(_IDS, 6000))
 
 
+def _short_agent(rng: Random) -> Sample:
+    """Of eight, a quarter of the tokens are distinct."""
+    return _sample(rng, rng.randrange(1900, 2100), 200, Random(0).sample(_IDS, 1715))
+
+
 def _pack(rng: Random) -> Sample:
     """Full of short samples, of which the last is cut."""
     pack: Sample = {"input_ids": [], "labels": [], "position_ids": []}
@@ -110,3 +117,4 @@ WORKLOADS = {
     "1b": Workload("chats", SETUPS["1b"], 4, 4, _chat),
     "qwen": Workload("chats", SETUPS["qwen"], 2, 2, _chat),
 }
+HYBRID_AGENTS = Workload("2,000 tokens, 1,715 in common", SETUPS["qwen"], 1, 8, _short_agent, steps=4)

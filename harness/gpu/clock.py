@@ -34,6 +34,8 @@ MEMORY_RATE, PINNED_RATE, PAGEABLE_RATE = 2.7e12, 25e9, 12e9
 class Clock:
     operators: int = 0
     moved_bytes: int = 0
+    flops: float = 0
+    """Of products, convolutions and attention."""
     product_seconds: float = 0
     kernel_seconds: Counter[str] = field(default_factory=Counter)
     """By operator, for a profile."""
@@ -47,10 +49,12 @@ class Clock:
         seconds = moved / MEMORY_RATE
         if product := costs.product_flops(name, given, results):
             arithmetic = product[0] / PRODUCT_FLOPS[product[1].itemsize]
+            self.flops += product[0]
             self.product_seconds += arithmetic
             seconds = max(seconds, arithmetic)
         elif "_attention_" in name:
-            seconds = max(seconds, costs.attention_flops(name, given) / ATTENTION_FLOPS[given["query"].itemsize])
+            self.flops += (flops := costs.attention_flops(name, given))
+            seconds = max(seconds, flops / ATTENTION_FLOPS[given["query"].itemsize])
         self.operators += 1
         self.moved_bytes += moved
         self.kernel_seconds[name] += seconds

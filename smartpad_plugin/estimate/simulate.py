@@ -72,14 +72,15 @@ def simulate(data: Data, facts: RunFacts, settings: Settings, plan: Plan) -> lis
         )
 
     strategy = expected_strategy(facts, settings)
-    aligned = _as_the_host(data, facts, rounding.without_soft_rules() if not strategy.uses("pad") else rounding)
+    aligning = rounding if strategy.uses("pad") else rounding.without_soft_rules()
+    aligned = _as_the_host(data, facts, aligning, is_frugal=settings.batching != "host")
     aligned = stock if not strategy.uses("pad") and aligned.passes.sum() < stock.passes.sum() else aligned
     outcomes = [
         outcome("stock", stock, True),
         outcome("host", aligned, True, strategy.makes_passes and not strategy.lays_out),
     ]
     if data.packed and data.packed.sizes is not None and data.in_packs and strategy.lays_out and not settings.packing:
-        packs = HostPacks(data.packed.sizes, data.packed.rows * _rounded(data.packed.widths, rounding))
+        packs = HostPacks(data.packed.sizes, data.packed.rows * _rounded(data.packed.widths, rounding, is_frugal=False))
         outcomes.append(
             outcome("packs", laid_out(data.in_packs, facts, strategy, dynamic, packs), True, strategy.uses("skip"))
         )
@@ -146,11 +147,11 @@ def _with_buckets(plan: Plan, lengths: Ints, facts: RunFacts, settings: Settings
     return replace(plan.rounding, buckets=buckets)
 
 
-def _as_the_host(data: Data, facts: RunFacts, rounding: Rounding) -> Epoch:
+def _as_the_host(data: Data, facts: RunFacts, rounding: Rounding, is_frugal: bool = True) -> Epoch:
     if (packed := data.packed) is not None:
-        widths, samples = _rounded(packed.widths, rounding), (data.in_packs or data).lengths
+        widths, samples = _rounded(packed.widths, rounding, is_frugal=is_frugal), (data.in_packs or data).lengths
         return _epoch(packed.rows, widths, int(packed.tokens.sum()), samples, facts)
-    return _padded_rows(data, _host_order(data, facts), facts, rounding)
+    return _padded_rows(data, _host_order(data, facts), facts, rounding, is_frugal)
 
 
 def _host_order(data: Data, facts: RunFacts) -> Ints:
@@ -172,7 +173,7 @@ def _reordered(data: Data, order: Ints) -> Data:
     return replace(data, lengths=data.lengths[order], starts=starts, towers=data.towers and data.towers.of(order))
 
 
-def _padded_rows(data: Data, order: Ints, facts: RunFacts, rounding: Rounding) -> Epoch:
+def _padded_rows(data: Data, order: Ints, facts: RunFacts, rounding: Rounding, is_frugal: bool = True) -> Epoch:
     order = order[drawn_order(len(order), facts)]
     lengths, starts = data.lengths[order], np.arange(0, len(order), facts.micro_batch)
     widths = np.maximum.reduceat(lengths.max(axis=1), starts)
@@ -180,14 +181,16 @@ def _padded_rows(data: Data, order: Ints, facts: RunFacts, rounding: Rounding) -
         blanks = towers.blanks[np.maximum.reduceat(towers.contents[order], starts).clip(max=1)]
         widths = np.maximum(widths, lengths[starts, 0] + blanks)
     rows = np.diff(starts, append=len(lengths)) * lengths.shape[1]
-    widths = _rounded(widths, rounding, np.minimum.reduceat(lengths.min(axis=1), starts) == widths)
+    widths = _rounded(widths, rounding, np.minimum.reduceat(lengths.min(axis=1), starts) == widths, is_frugal)
     epoch = _epoch(rows, widths, int(lengths.sum()), lengths, facts)
     return replace(epoch, samples_per_step=step_size(len(lengths), facts))
 
 
-def _rounded(widths: Ints, rounding: Rounding, is_full: ArrayLike = False) -> Ints:
+def _rounded(widths: Ints, rounding: Rounding, is_full: ArrayLike = False, is_frugal: bool = True) -> Ints:
     batches, which = np.unique(np.broadcast_arrays(widths, is_full), axis=1, return_inverse=True)
-    return np.array([rounding.batch_length(*batch) for batch in batches.T.tolist()]).take(which.ravel())
+    return np.array([rounding.batch_length(width, full, is_frugal) for width, full in batches.T.tolist()]).take(
+        which.ravel()
+    )
 
 
 def _epoch(rows: Ints, widths: Ints, real: int, lengths: Ints, facts: RunFacts) -> Epoch:

@@ -58,10 +58,8 @@ class Rounding:
         padded = round_up(tokens, self.multiple)
         return padded if padded <= cap else round_up(tokens, self.kernel_multiple)
 
-    def batch_length(self, longest: int, is_full: bool, is_final: bool = True) -> int:
-        """Soft rules give way where they would give a mask to a batch that `is_full`, or take much memory.
-
-        Padding takes next to none unless the batch `is_final`, and so reaches the model as it is.
+    def batch_length(self, longest: int, is_full: bool, is_frugal: bool = True) -> int:
+        """Soft rules give no mask to a batch that `is_full`, and add only a little to one that `is_frugal`.
 
         >>> rounding = Rounding(multiple=32, kernel_multiple=8, hard_multiple=1)
         >>> [rounding.batch_length(longest, is_full=False) for longest in (1001, 201, 33)]
@@ -75,7 +73,7 @@ class Rounding:
         stock = min(round_up(longest, lcm(required.multiple, self.host_multiple)), padded)
         if is_full and stock == longest:
             return longest
-        most = min((1 + _SOFT_SHARE) * stock, padded) if is_final else padded
+        most = min((1 + _SOFT_SHARE) * stock, padded) if is_frugal else padded
         return next(width for width in (padded, round_up(stock, self.kernel_multiple), stock) if width <= most)
 
     def length(self, longest: int) -> int:

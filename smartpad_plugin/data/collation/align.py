@@ -19,7 +19,7 @@ def align_batch(
     pad_type_id: int,
     left: bool | None,
     fills: Fills | None = None,
-    is_final: bool = True,
+    is_frugal: bool = True,
 ) -> None:
     """Pad every set of per-token tensors in place: the main one, and those with a prefix such as `kl_`.
 
@@ -28,13 +28,13 @@ def align_batch(
     """
     for value in batch.values():
         if isinstance(value, MutableMapping):  # MiniCPM-V nests its inputs.
-            align_batch(value, rounding, pad_id, pad_type_id, left, is_final=is_final)
+            align_batch(value, rounding, pad_id, pad_type_id, left, is_frugal=is_frugal)
     for prefix, fields in sets_of(batch).items():
         own = {name: fill_value(name, pad_id, pad_type_id) for name in ("attention_mask", *fields)}
         values = {name: (fills or {}).get(prefix + name, fill) for name, fill in own.items()}
         if "decoder_input_ids" in batch:
             values["labels"] = None
-        for name, value in _align(fields, rounding, values, left, is_final).items():
+        for name, value in _align(fields, rounding, values, left, is_frugal).items():
             batch[prefix + name] = value
 
 
@@ -44,12 +44,12 @@ def is_aligned(batch: Batch, rounding: Rounding) -> bool:
 
 
 def _align(
-    fields: dict[str, Any], rounding: Rounding, fills: Fills, side: bool | None, is_final: bool
+    fields: dict[str, Any], rounding: Rounding, fills: Fills, side: bool | None, is_frugal: bool
 ) -> dict[str, Any]:
     rows, length = fields["input_ids"].shape
     if rounding.length(length) == length:
         return {}
-    if not (extra := rounding.batch_length(length, _is_full(fields), is_final) - length):
+    if not (extra := rounding.batch_length(length, _is_full(fields), is_frugal) - length):
         return {}
     if "attention_mask" not in fields and "position_ids" not in fields:
         fields["attention_mask"] = torch.ones_like(fields["input_ids"])

@@ -95,7 +95,7 @@ class SmartPadCollator:
         if lengths and not (self.fallback and "position_ids" in features[0] and "attention_mask" not in features[0]):
             if pad_id is None:
                 raise ConfigError("the tokenizer has no `pad_token`. Call ensure_pad_token(tokenizer) first.")
-            width = self.rounding.batch_length(max(lengths), min(lengths) == max(lengths), self.batch_format.is_final)
+            width = self.rounding.batch_length(max(lengths), min(lengths) == max(lengths), self.batch_format.is_frugal)
             if arrays := pad_text(features, lengths, width, pad_id, pad_type_id, left):
                 return {name: torch.from_numpy(array) for name, array in arrays.items()}
         if self.fallback is None:
@@ -133,7 +133,7 @@ class SmartPadCollator:
             pad_type_id,
             None if batch_format.at_end else left,
             self.fills,
-            batch_format.is_final,
+            batch_format.is_frugal,
         )
         batch_format.move_padding(batch)
         batch.update(others)

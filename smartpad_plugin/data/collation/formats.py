@@ -33,8 +33,8 @@ class BatchFormat:
     """If given, a batch with a field that is not understood is `kept` under this rounding."""
     pad_id: int | None = None
     """For aligning, in place of the collator's and the tokenizer's."""
-    is_final: bool = True
-    """False for batches whose samples are laid out anew before they reach the model."""
+    is_frugal: bool = True
+    """Whether soft rules add only a little. Not where samples are laid out anew, nor under `batching: host`."""
 
     def setting_side(self, tokenizer: Any) -> AbstractContextManager[None]:
         """Collators read the side from their tokenizer, which is saved with the model and must not keep ours."""

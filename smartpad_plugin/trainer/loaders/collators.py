@@ -153,7 +153,7 @@ class Collators:
             kept=required if careful else None,
             required=required,
             pad_id=attachment.pad_id,
-            is_final=not (training and attachment.strategy.lays_out),
+            is_frugal=not (training and (attachment.strategy.lays_out or attachment.run.settings.batching == "host")),
         )
 
     def _side(self, host: Any, training: bool, opaque: bool) -> BatchFormat:

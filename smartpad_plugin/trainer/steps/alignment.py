@@ -97,7 +97,8 @@ class AlignmentHook:
             return None
         batch = {name: value for name, value in {**kwargs, "input_ids": ids}.items() if value is not None}
         align_batch(batch, self._rounding, self._pad_id, 0, left=None)
-        padded = batch["input_ids"].shape[1]
+        if (padded := batch["input_ids"].shape[1]) == length:  # The soft rules have given way.
+            return None
         if isinstance(kept := batch.get("logits_to_keep"), int) and kept:
             batch["logits_to_keep"] = kept + padded - length
         self._padded = rows, length, padded
