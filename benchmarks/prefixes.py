@@ -39,7 +39,7 @@ QWEN = {"hidden_size": 512, "intermediate_size": 1536, "num_hidden_layers": 4, "
 QWEN |= {"num_attention_heads": 2, "num_key_value_heads": 1, "linear_num_key_heads": 2, "linear_num_value_heads": 4}
 QWEN |= {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "initializer_range": 0.02}
 WORDS = 248_320 // 8 // 8
-PARTS = ["hybrid", "modelled", "grouping", "finding"]
+PARTS = ["hybrid", "modelled", "grouping", "counting", "finding"]
 STEP, ROUNDS, REASONING = 8, 5, 160
 _ON_CPU = {
     torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: lambda *shapes, **_: sdpa_flop_count(*shapes[:3]),
@@ -56,6 +56,10 @@ def trainer_of(model: Any, samples: Samples, folder: Path, **options: Any) -> Tr
     usual |= {"use_cpu": True, "save_strategy": "no", "report_to": "none", "disable_tqdm": True}
     collator = DataCollatorForSeq2Seq(AutoTokenizer.from_pretrained(SMOLLM, pad_token="<|endoftext|>"))
     return Trainer(model, TrainingArguments(str(folder), **usual, **options), collator, samples)
+
+
+def in_few_words(samples: Samples) -> Samples:
+    return [{name: [id_ % WORDS if id_ > 0 else id_ for id_ in ids] for name, ids in row.items()} for row in samples]
 
 
 def distinct_share(samples: Samples, step: int) -> float:
@@ -86,8 +90,7 @@ def train_hybrid(samples: Samples, shares: bool | str, folder: Path, counts: boo
 
 
 def time_hybrid(tokenizer: Any, folder: Path) -> None:
-    traces = tokenised(agent_traces(STEP * (1 + ROUNDS), tools=12), tokenizer)
-    traces = [{name: [id_ % WORDS if id_ > 0 else id_ for id_ in ids] for name, ids in row.items()} for row in traces]
+    traces = in_few_words(tokenised(agent_traces(STEP * (1 + ROUNDS), tools=12), tokenizer))
     apart = [{**row, "input_ids": [3 + at, *row["input_ids"][1:]]} for at, row in enumerate(traces)]
     rows = []
     for name, samples in {"Agent traces": traces, "The same, with no common start": apart}.items():
@@ -131,6 +134,18 @@ def time_grouping(tokenizer: Any, folder: Path) -> None:
     print_table(["`batching`", "Shared tokens", "Of those that repeat", "Evaluation loss"], rows)
 
 
+def count_grouping(tokenizer: Any, folder: Path) -> None:
+    """A larger set, with a tiny model."""
+    samples = in_few_words(tokenised(reasoning(10 * REASONING), tokenizer))
+    trainer = trainer_of(build_model(vocab_size=WORDS, num_hidden_layers=1), samples, folder, num_train_epochs=1)
+    with output_to(LOG):
+        attach(trainer, batching="group_by_prefix", memory_limit="8GB")
+        trainer.train()
+    report = json.loads((folder / "smartpad_report.json").read_text())
+    share = report["shared_tokens"] / report["real_tokens"] / (1 - distinct_share(samples, len(samples)))
+    print(f"Of what repeats in {len(samples):,} samples, {share:.1%} is shared.")
+
+
 def time_finding(count: int = 10**6, length: int = 256) -> None:
     ids = np.random.default_rng(0).integers(50_000, size=(count, length), dtype=np.int32)
     ids[:, : length // 2] = ids[::4, : length // 2].repeat(4, axis=0)
@@ -159,6 +174,8 @@ def main() -> None:
             time_hybrid(tokenizer, Path(folder))
         if "grouping" in parts:
             time_grouping(tokenizer, Path(folder))
+        if "counting" in parts:
+            count_grouping(tokenizer, Path(folder))
     if "modelled" in parts:
         model_hybrid()
     if "finding" in parts:

@@ -24,6 +24,7 @@ from smartpad_plugin import ConfigError, read_only
 from smartpad_plugin.device.ranks import from_every_rank
 from smartpad_plugin.models.loss.objective import Pairs
 from smartpad_plugin.models.parts import unwrap_model
+from smartpad_plugin.patching import around
 from smartpad_plugin.probe.model_checks import ModelChecks
 from smartpad_plugin.probe.rehearsal import Rehearsal
 from smartpad_plugin.trainer.steps.pass_builder import PassBuilder
@@ -384,7 +385,11 @@ class Fused:
 
     def run(self):
         def prepare(trainer):
-            trainer.compute_loss_context_manager = lambda: torch.autocast("cpu", enabled=self.autocast)
+            if self.autocast:
+                trainer.args.bf16 = True  # Only the probe reads it from here on.
+                around(
+                    trainer, "compute_loss", torch.autocast("cpu")(lambda loss, *args, **kwargs: loss(*args, **kwargs))
+                )
 
         with (
             mock.patch("smartpad_plugin.trainer.steps.fusing.has_fused_rms_norm", lambda _: True),
