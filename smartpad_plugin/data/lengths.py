@@ -14,7 +14,8 @@ _STARTS = ("input_ids", "prompt_ids", "prompt_input_ids", "chosen_input_ids", "c
 
 
 def is_indexed(data: Any) -> bool:
-    return hasattr(data, "__len__") and hasattr(data, "__getitem__")
+    is_stream = any(cls.__name__ == "IterableDataset" for cls in type(data).__mro__)  # torch's inherits `__getitem__`.
+    return hasattr(data, "__len__") and hasattr(data, "__getitem__") and not is_stream
 
 
 def is_arrow(data: Any) -> bool:
@@ -57,10 +58,12 @@ def first_rows(data: Any, collator: Any) -> Iterator[Sequence[int]]:
     """The ids with which each sample begins: its own, or those of a pair's prompt or chosen row."""
     name = next((name for name in _STARTS if name in (getattr(data, "column_names", None) or ())), None)
     if name and is_arrow(data):
+        import pyarrow.compute
+
         for table in data.select_columns([name]).with_format("arrow").iter(_ARROW_ROWS):
-            column = table[name].combine_chunks()
-            ids, bounds = column.values.to_numpy(), column.offsets.to_numpy().tolist()
-            yield from (ids[start:end] for start, end in pairwise(bounds))
+            ids = pyarrow.compute.list_flatten(table[name]).to_numpy()
+            ends = pyarrow.compute.list_value_length(table[name]).to_numpy().cumsum().tolist()
+            yield from (ids[start:end] for start, end in pairwise([0, *ends]))
         return
     for index in range(len(data)):
         sample = data[index]

@@ -107,6 +107,10 @@ def allocator_history(device: torch.device) -> list[dict[str, Any]]:
     return list(torch.cuda.memory._snapshot()["device_traces"][device.index])
 
 
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() >= 0
+
+
 def has_hooks(module: nn.Module) -> bool:
     """Whether a call of it would run any hook, of its own or of all modules."""
     own = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks

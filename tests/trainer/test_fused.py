@@ -7,9 +7,10 @@ import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import FlopCounterMode
 from transformers import Trainer
 
-from harness.compare import assert_same_training
+from harness.compare import assert_close_in_bf16, assert_same_training
 from harness.fp8 import to_float8
 from harness.fused import FirstGradient, counting_fused, distance
 from harness.memory import Peak
@@ -161,6 +162,50 @@ def test_it_is_off(trainer, said, case):
     assert any("fused_ops = " in line and "auto" not in line for line in said)
 
 
+def test_a_layer_takes_no_tokens_and_its_input_by_name():
+    layer = lora().base_model.model.model.layers[0].mlp.up_proj
+    with FusedOps([layer], norms=False).active(), torch.autocast("cpu"), counting_fused() as counts:
+        assert layer(x=torch.zeros(0, 48)).shape == (0, 96)
+    assert counts["products"]
+
+
+class CountsFlops(Trainer):
+    def compute_loss(self, *args, **kwargs):
+        with FlopCounterMode(display=False):
+            return super().compute_loss(*args, **kwargs)
+
+
+class AddsAnEarlierLoss(Trainer):
+    def training_step(self, model, inputs, *args):
+        self.earlier = model(**inputs).loss
+        return super().training_step(model, inputs, *args)
+
+    def compute_loss(self, *args, **kwargs):
+        return super().compute_loss(*args, **kwargs) + self.earlier
+
+
+@pytest.mark.parametrize("cls", [CountsFlops, AddsAnEarlierLoss])
+def test_a_checkpoint_runs_again_as_it_ran(both, cls):
+    options = {"gradient_checkpointing": True, "gradient_checkpointing_kwargs": {"use_reentrant": False}}
+    with counting_fused() as counts:
+        stock, ours, _ = both(lora, cls=cls, bf16=True, max_steps=2, **options)
+    assert counts["cast" if cls is CountsFlops else "products"]
+    assert_close_in_bf16(ours, stock)
+
+
+def test_a_layer_with_a_frozen_adapter_stays_reentrant():
+    """Turning an adapter off and on again, as for DPO's reference, thaws it between the two passes."""
+    model = lora().train()
+    model.gradient_checkpointing_enable({"use_reentrant": True})
+    model.enable_input_require_grads()
+    frozen = model.base_model.model.model.layers[1].mlp.up_proj.lora_A.requires_grad_(False)
+    with counting_fused() as counts, Layers(model).saving(Saves(), stops_early=True):
+        loss = model(IDS, labels=IDS).loss
+    frozen.requires_grad_(True)
+    loss.backward()
+    assert counts["checkpoints"] == 1
+
+
 def test_a_bad_value_names_the_key(trainer):
     with pytest.raises(ConfigError, match=r"smartpad\.fused_ops.*auto or false"):
         attach(trainer().trainer, fused_ops="liger")
@@ -168,7 +213,7 @@ def test_a_bad_value_names_the_key(trainer):
 
 def test_generation_within_a_loss_runs_pefts_code():
     ops = FusedOps([model := lora()], norms=False)
-    with ops.active(), ops.sparing_generation(), torch.autocast("cpu"), counting_fused() as counts:
+    with ops.active(), torch.autocast("cpu"), counting_fused() as counts:
         model.generate(input_ids=IDS[:, :4], max_new_tokens=2)
         assert not counts
         model(IDS)

@@ -3,11 +3,13 @@ import json
 import datasets
 import numpy as np
 import pytest
+from torch.utils.data import IterableDataset
 from transformers import Trainer
 
 from harness.compare import assert_same_training, samples_in
 from harness.conversations import reasoning, tokenised
 from smartpad_plugin import ConfigError, attach
+from smartpad_plugin.data.lengths import first_rows
 
 EPOCHS = {"max_steps": -1, "num_train_epochs": 2}
 
@@ -26,6 +28,20 @@ def test_a_stream_cannot_be_grouped(trainer, samples, batching):
     stream = datasets.Dataset.from_list(samples()).to_iterable_dataset()
     with pytest.raises(ConfigError, match="cannot sort a stream"):
         attach(trainer(data=stream).trainer, batching=batching)
+
+
+def test_nor_can_one_of_torchs_that_has_a_length(trainer, samples):
+    stream = type("Stream", (IterableDataset,), {"__iter__": lambda _: iter(samples()), "__len__": lambda _: 27})()
+    with pytest.raises(ConfigError, match="cannot sort a stream"):
+        attach(trainer(data=stream).trainer, batching="group_by_prefix")
+
+
+@pytest.mark.parametrize("length", [-1, 3], ids=["lists", "lists of a fixed length"])
+def test_the_ids_of_a_table_are_read_in_its_order(length):
+    features = datasets.Features(input_ids=datasets.Sequence(datasets.Value("int32"), length=length))
+    rows = np.arange(30).reshape(10, 3)
+    table = datasets.Dataset.from_dict({"input_ids": rows}, features).select([7, 2, 3])
+    assert np.array_equal(list(first_rows(table, None)), rows[[7, 2, 3]])
 
 
 def test_under_the_hosts_grouping_predictions_keep_their_order(trainer, samples):

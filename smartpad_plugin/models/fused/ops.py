@@ -3,13 +3,14 @@
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from itertools import product
 from typing import Any
 
 from torch import nn
 
 from ...patching import Method, wrap_method
-from ..parts import unwrap_model
-from .lora import is_plain_lora, lora_forward
+from ..parts import find_model
+from .lora import LoraForward, is_plain_lora
 from .norms import fused_norm
 
 
@@ -18,26 +19,21 @@ class FusedOps:
 
     def __init__(self, models: Sequence[nn.Module], norms: bool) -> None:
         modules = dict.fromkeys(module for model in models for module in model.modules())
-        self._generators = [own for own in dict.fromkeys(map(unwrap_model, models)) if hasattr(own, "generate")]
+        self._models = list(dict.fromkeys(filter(None, map(find_model, models))))
         self.adapters = list(filter(is_plain_lora, modules))
         self.norms = list(filter(fused_norm, modules)) if norms else []
-        self._forwards = {module: partial(lora_forward, module) for module in self.adapters}
+        self._forwards: dict[nn.Module, Method] = {module: LoraForward(module) for module in self.adapters}
         self._forwards |= {module: partial(norm, module) for module in self.norms if (norm := fused_norm(module))}
 
     @contextmanager
     def active(self) -> Iterator[None]:
-        self._install()
-        try:
-            yield
-        finally:
-            self._remove()
-
-    @contextmanager
-    def sparing_generation(self) -> Iterator[None]:
-        """Around a loss, which may generate while they are active."""
+        """A step may generate, which runs the libraries' own code."""
         with ExitStack() as stack:
-            for model in self._generators:
-                stack.enter_context(wrap_method(model, "generate", self._generate))
+            for model, name in product(self._models, ("generate", "generate_batch")):
+                if hasattr(model, name):
+                    stack.enter_context(wrap_method(model, name, self._generate))
+            stack.callback(self._remove)
+            self._install()
             yield
 
     def _generate(self, generate: Method, *args: Any, **kwargs: Any) -> Any:

@@ -68,9 +68,15 @@ class Layers:
         return any(map(known_mlp, self._layers))
 
     @cached_property
-    def _dense_and_reentrant(self) -> set[nn.Module]:
-        """The other kind fails if a router sends a token elsewhere the second time."""
-        return {layer for layer in self._layers if _kind(layer) == "reentrant" and known_mlp(layer)}
+    def _dense_and_reentrant(self) -> dict[nn.Module, list[nn.Parameter]]:
+        """Each with the weights of its adapters."""
+        found = (layer for layer in self._layers if _kind(layer) == "reentrant" and known_mlp(layer))
+        return {layer: [weight for name, weight in layer.named_parameters() if "lora_" in name] for layer in found}
+
+    def _may_stop_early(self, layer: nn.Module) -> bool:
+        """The other kind fails if a router chooses otherwise the second time, or PEFT has thawed a weight by then."""
+        adapters = self._dense_and_reentrant.get(layer)
+        return adapters is not None and all(weight.requires_grad for weight in adapters)
 
     @property
     def calls(self) -> int:
@@ -128,7 +134,7 @@ class Layers:
                     _OF_WRAPPER if _OF_WRAPPER in vars(layer) else CHECKPOINT_FUNCTION,
                 )
                 if number < len(self) - kept:
-                    if switches := plan.stops_early and layer in self._dense_and_reentrant and stock:
+                    if switches := plan.stops_early and stock and self._may_stop_early(layer):
                         stock = partial(_without_reentry, stock)
                     if stock is None or switches or plan.watch or plan.saves.tiled or plan.saves.offloaded:
                         function = partial(self._checkpoint, number, layer, plan, stock)

@@ -159,8 +159,8 @@ class Executor:
             if self.is_drawn:
                 usage = stack.enter_context(follow_training(memory, step_pass, calls, bool(sync and sync.has_begun)))
             flatten_calls = stack.enter_context(within.training(self.is_first)) if within else None
-            fuse = stack.enter_context(self.fusing.training())
-            stack.enter_context(wrap_loss(trainer, [flatten_calls, fuse, usage.around_loss], step_pass.scale))
+            stack.enter_context(self.fusing.training())
+            stack.enter_context(wrap_loss(trainer, [flatten_calls, usage.around_loss], step_pass.scale))
             counts = stack.enter_context(attachment.counter.counting(step_pass, calls))
             stack.enter_context(aligning(attachment, step_pass))
             if isinstance(step_pass, Pass):

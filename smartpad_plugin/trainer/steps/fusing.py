@@ -1,13 +1,12 @@
 """Finds what a trainer's models can have fused, and has each training pass run with that."""
 
-from collections.abc import Hashable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from collections.abc import Hashable
+from contextlib import AbstractContextManager, nullcontext
 
 from ...models.fused.ops import FusedOps
 from ...models.parts import models_of
 from ...private.of_torch import has_fused_rms_norm
 from ...probe.norm_checks import check_norms
-from .. import bridge
 from ..attachment import Attachment
 
 
@@ -32,17 +31,6 @@ class Fusing:
             return FusedOps(models, norms=False)
         return ops
 
-    @contextmanager
-    def training(self) -> Iterator[bridge.AroundLoss | None]:
-        """Around a `training_step`. They begin with its loss, since it may generate before that."""
-        ops, has_begun = self._ops, False
-
-        def around_loss(_: bridge.LossCall) -> AbstractContextManager[None]:
-            nonlocal has_begun
-            if ops and not has_begun:
-                has_begun = True
-                until_after_backward.enter_context(ops.active())
-            return ops.sparing_generation() if ops else nullcontext()
-
-        with ExitStack() as until_after_backward:
-            yield around_loss if ops and (ops.adapters or ops.norms) else None
+    def training(self) -> AbstractContextManager[None]:
+        """Around a `training_step`."""
+        return self._ops.active() if self._ops and (self._ops.adapters or self._ops.norms) else nullcontext()
