@@ -16,6 +16,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: test test-fast lint test-core test-older demo gpu bench-collate bench-speed bench-padding bench-overhead clean
 .PHONY: bench-prefixes bench-packing bench-commands bench-output bench-hosts bench-sharing bench-families test-sweep test-models test-newest
+.PHONY: bench-fused
 .PHONY: bench-compiled bench-ulysses bench-modelled bench-recomputing bench-packs bench-calls bench-examples test-examples
 .PRECIOUS: $(VENVS)/%/.ready
 
@@ -135,6 +136,9 @@ bench-output: $(VENVS)/llamafactory/.ready
 
 bench-modelled: $(VENVS)/axolotl/.ready
 	OMP_NUM_THREADS=1 $(VENVS)/axolotl/bin/python -m benchmarks.modelled $(ARGS)
+
+bench-fused: $(VENVS)/axolotl/.ready
+	$(VENVS)/axolotl/bin/python -m benchmarks.fused
 
 bench-prefixes: $(VENVS)/axolotl/.ready $(SOURCES)/SmolLM2-135M
 	OMP_NUM_THREADS=1 $(VENVS)/axolotl/bin/python -m benchmarks.prefixes $(ARGS)

@@ -73,7 +73,7 @@ def simulate(data: Data, facts: RunFacts, settings: Settings, plan: Plan) -> lis
 
     strategy = expected_strategy(facts, settings)
     aligning = rounding if strategy.uses("pad") else rounding.without_soft_rules()
-    aligned = _as_the_host(data, facts, aligning, is_frugal=settings.batching != "host")
+    aligned = _as_the_host(data, facts, aligning, is_frugal=not (strategy.lays_out or settings.batching == "host"))
     aligned = stock if not strategy.uses("pad") and aligned.passes.sum() < stock.passes.sum() else aligned
     outcomes = [
         outcome("stock", stock, True),

@@ -20,6 +20,7 @@ from harness.gpu.memory import with_capacity
 from harness.hosts import HOST
 from harness.models import no_dropout, save_model
 from harness.vision import save_conversations
+from smartpad_plugin.step.costs import Costs
 
 pytestmark = pytest.mark.simulated
 
@@ -166,7 +167,9 @@ def test_the_training_is_the_stock_hosts_with_no_more_syncs(make, varlen_calls, 
     assert added_by_code(deep_ours, deep_stock) <= added_by_code(our_syncs, stock_syncs)
 
 
-def test_a_capacity_that_forces_a_split_and_a_retry(make, varlen_calls, said, tmp_path):
+def test_a_capacity_that_forces_a_split_and_a_retry(make, varlen_calls, said, tmp_path, monkeypatch):
+    """The first pass's estimate is made too low, since it would foresee this."""
+    monkeypatch.setattr(Costs, "peaks", lambda _, load, ladder, training: np.ones(3 * ladder.layers + 1))
     long = [row for row in data.instructions(999, scale=60) if 300 < len(row["instruction"] + row["output"]) < 450]
     rows = data.write(tmp_path / "rows.json", long[:64])
     case = Case(HOST, model="qwen2", options={"data": rows, "micro_batch": 16, "accumulation": 1, "steps": 4})

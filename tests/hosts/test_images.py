@@ -21,7 +21,7 @@ pytestmark = pytest.mark.usefixtures("reference_kernels")
 
 IMAGES = [0, 1, 3, 1, 0, 0, 0, 0, 2, 1, 0, 1, 1, 0, 2, 1]
 SWEEP = os.environ.get("SMARTPAD_SWEEP")
-DAILY = [("qwen3_vl", "full", 4), ("qwen3_5", "lora", 4), ("gemma3", "lora", 1), ("gemma4", "full", 4)]
+DAILY = [("qwen3_vl", "full", 4), ("gemma3", "lora", 1), ("gemma4", "full", 4), ("qwen3_5", "lora", 4)]
 CASES = list(product(TEMPLATES, ["full", "lora"], [1, 4])) if SWEEP else DAILY
 STAGES = ["vision", "dpo"] if HOST == "llamafactory" else ["vision"]
 FORECASTS = list(product(TEMPLATES, [2], STAGES)) if SWEEP else [("qwen3_vl", 2, "vision")]

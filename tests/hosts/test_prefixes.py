@@ -91,7 +91,8 @@ def test_grouping_is_refused_before_the_weights_load(turns, tmp_path, key):
 
 @pytest.fixture(scope="module")
 def on_ranks(hybrid, turns, tmp_path_factory):
-    jobs = {(stage, stock): hybrid(stage, stock, ddp_backend="gloo") for stage in CASES for stock in (False, True)}
+    keys = {"ddp_backend": "gloo", "ddp_find_unused_parameters": HOST == "axolotl"}  # It trains the idle tower.
+    jobs = {(stage, stock): hybrid(stage, stock, **keys) for stage in CASES for stock in (False, True)}
     grouped = jobs["grouped"] = turns(GROUPED, ddp_backend="gloo", save_strategy="steps", save_steps=1)
     resuming = {"resume_from_checkpoint": str(grouped.folder / "out" / "checkpoint-1"), "save_strategy": "no"}
     jobs["resumed"] = replace(grouped, folder=grouped.folder / "resumed", keys=grouped.keys | resuming)
