@@ -1,5 +1,7 @@
 """Records what a training run does, from the outside."""
 
+import sys
+import threading
 import traceback
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -128,7 +130,9 @@ class Record:
 
 
 def in_probe() -> bool:
-    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
+    """On a GPU the backward pass has a thread of its own, which the main one waits for."""
+    main = sys._current_frames()[threading.main_thread().ident or 0]
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(main))
     return any(name.startswith("smartpad_plugin.probe") for name in modules)
 
 

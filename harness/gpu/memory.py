@@ -11,7 +11,8 @@ from . import runtime
 
 def release() -> None:
     """Hand back all that earlier runs have left in torch's caches."""
-    gc.collect()
+    while gc.collect():  # A failed checkpoint's graph goes in rounds.
+        pass
     torch.cuda.synchronize()
     torch._C._cuda_clearCublasWorkspaces()
     torch.cuda.empty_cache()

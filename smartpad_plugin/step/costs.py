@@ -63,6 +63,8 @@ class Costs:
     """Whether attention keeps every score."""
     rank: int = 0
     """Of LoRA."""
+    fused: bool = False
+    """Whether neither norms nor adapters keep a copy of their input."""
 
     def seconds(self, load: Load, saves: Saves | None, layers: int) -> float:
         """Of the layers. `saves` is None for a pass without a backward pass."""
@@ -111,15 +113,13 @@ class Costs:
     @cached_property
     def _attention_bytes(self) -> float:
         """What a position keeps outside the MLP. Two norms keep their input in float32, and adapters theirs again."""
-        model = self.model
-        return (
-            8 * model.width
-            + (model.attention + (4 + 2 * self.adapter) * model.width + 7 * self.rank) * self.activation_bytes
-        )
+        model, copies = self.model, 0 if self.fused else 8 + 2 * self.adapter * self.activation_bytes
+        return copies * model.width + (model.attention + 4 * model.width + 7 * self.rank) * self.activation_bytes
 
     @cached_property
     def _mlp_bytes(self) -> float:
-        return (4 + self.adapter) * self.model.inner * self.model.used_experts * self.activation_bytes
+        tensors = 5 if self.adapter and not self.fused else 4
+        return tensors * self.model.inner * self.model.used_experts * self.activation_bytes
 
     @cached_property
     def _mlp_share(self) -> float:

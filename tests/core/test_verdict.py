@@ -45,7 +45,7 @@ def plan(*words):
         (
             LLAMAFACTORY | {"stage": "dpo"},
             with_tower("qwen3_5", model_type="qwen3_5_text"),
-            "padding passes logits",
+            "padding passes prompts logits",
             "",
         ),
         (

@@ -106,7 +106,7 @@ def train(trainer):
 
 
 def test_longer_samples_go_only_as_far_down_as_needed_without_a_retry(train):
-    plans, retries, _ = train([8000, 8000, 20_000, 32_000, 32_000, 50_000, 8000], 4 * GB)
+    plans, retries, _ = train([8000, 8000, 20_000, 40_000, 40_000, 64_000, 8000], 4 * GB)
     assert retries == 0
     assert plans[2].saves.tiled == 0
     assert (plans[4].saves.tiled > 0, plans[4].saves.offloaded) == (True, 0)
@@ -116,7 +116,7 @@ def test_longer_samples_go_only_as_far_down_as_needed_without_a_retry(train):
 
 @pytest.mark.parametrize(
     ("length", "host_ram", "error"),
-    [(150_000, 128 * GB, "its input in host RAM, needs"), (75_000, 0.4 * GB, "It lacks host RAM")],
+    [(150_000, 128 * GB, "its input in host RAM, needs"), (90_000, 0.4 * GB, "It lacks host RAM")],
     ids=["the GPU", "host RAM"],
 )
 def test_the_error_says_what_is_short_and_names_a_length_that_trains(train, length, host_ram, error):

@@ -12,8 +12,6 @@ from ...step.ladder import Saves
 from ...step.memory import Load
 from ...step.planner import Planner
 
-_SAFE_SHARE = 0.85
-
 
 class DoesNotFit(SmartPadError, torch.cuda.OutOfMemoryError):
     """The smallest pass that smartpad may make needs more memory than there is."""
@@ -80,7 +78,7 @@ def longest_that_fits(planner: Planner, load: Load, longest: int, rung: int, nee
 
     if not longest:
         return 0
-    allowed = _SAFE_SHARE * room * estimate(longest) / max(needed, 1)
+    allowed = room * estimate(longest) / max(needed, 1)
     found = max(bisect(range(longest), allowed, key=estimate) - 1, 0)
     return found - found % 10 ** max(len(str(found)) - 2, 0)
 

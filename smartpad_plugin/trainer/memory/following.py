@@ -15,6 +15,7 @@ from ...models.saving.offload import pinned_bytes
 from ...passes.build import AnyPass, Pass
 from ...step.ladder import Saves
 from ...step.memory import Load
+from ...step.planner import CAUTION
 from .. import bridge
 from .failure import Shortage, does_not_fit, lacks_host_ram, longest_that_fits, shape_of
 from .gauges import Timeline
@@ -181,8 +182,11 @@ class PlannedPass:
         planner, limits, facts, held = self._planner, self._plan.limits, self._plan.attachment.facts, self._held
         available = int(limits.of_user if by_user else limits.capacity if limits.capacity < inf else reached)
         room = min(limits.hard, available) - held - limits.to_come
-        peak = reached - held if has_ended else max(planner.likely_peaks(self.load)[self.rung], available - held)
-        longest = longest_that_fits(planner, self.load, self._shape.longest, self.rung, peak, room)
+        known = (reached if has_ended else available) - held
+        peak = known if has_ended else max(planner.likely_peaks(self.load)[self.rung], known)
+        longest = longest_that_fits(
+            planner, self.load, self._shape.longest, self.rung, max(peak, CAUTION * known), room
+        )
         if self.rung > self._wanted:
             wanted = planner.ladder.saves(self._wanted).offloaded * self._pinned_by_a_layer
             return lacks_host_ram(facts, self._shape, wanted, pinnable_bytes() + self._plan.pinned_bytes, longest)

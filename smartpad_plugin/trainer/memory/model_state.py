@@ -11,7 +11,7 @@ from ...device.memory import DeviceMemory
 from ...models.saving.layers import Layers
 from ...planning.info import RunInfo
 from ...planning.strategy import Strategy
-from ...private.of_torch import local_shard
+from ...private.of_torch import has_fused_rms_norm, local_shard
 from ...protocols import Trainer
 from ...step.costs import Costs, rates_of
 from ...step.ladder import Ladder, ladder_of
@@ -62,20 +62,24 @@ class LiveModel:
         weight_bytes = largest.itemsize if largest.is_floating_point() else 1
         is_mixed = args.bf16 or args.fp16 or self._trainer.accelerator.mixed_precision != "no"
         activation_bytes = 2 if is_mixed else max(weight_bytes, 2)
+        adapters = getattr(self._trainer.model, "peft_config", {}).values()
+        fuses = self.strategy.uses("fuse") and has_fused_rms_norm(args.device)
         return Costs(
             dimensions,
             rates_of(args.device.type, self._device.capability if self._device else None, activation_bytes),
             activation_bytes,
             weight_bytes,
-            adapter=hasattr(self._trainer.model, "peft_config"),
+            adapter=bool(adapters),
             reference=len(info.models) > 1 or info.facts.stage in ("dpo", "ipo", "kto"),
             eager=info.models[0].attention == "eager",
-            rank=_rank_of(self._trainer.model),
+            rank=max((getattr(config, "r", 0) for config in adapters), default=0),
+            fused=fuses and weight_bytes == 2 and is_mixed and not any(map(_keeps_its_input, adapters)),
         )
 
 
-def _rank_of(model: nn.Module) -> int:
-    return max((getattr(config, "r", 0) for config in getattr(model, "peft_config", {}).values()), default=0)
+def _keeps_its_input(adapter: object) -> bool:
+    """By its config: all but LoRA without dropout do."""
+    return bool(getattr(adapter, "lora_dropout", True) or getattr(adapter, "use_dora", False))
 
 
 def can_offload(device: DeviceMemory | None) -> bool:
