@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import cached_property, partial
 from types import MethodType
 from typing import Any, NamedTuple, Protocol
@@ -93,8 +93,8 @@ class Layers:
         """The layers that the host does not checkpoint count as the last. `multiple` is that of a tile's length.
 
         With `stops_early`, a dense layer's reentrant checkpoint becomes the other kind, which computes only what the
-        backward pass needs. The layers are changed only within each call of their parent, since
-        TRL reads and sets checkpointing between calls.
+        backward pass needs. The layers are changed only within each call of their parent, since TRL reads and
+        sets checkpointing between calls.
         """
         self._calls.clear()
         members: dict[nn.Module, list[tuple[int, nn.Module]]] = {}
@@ -129,24 +129,28 @@ class Layers:
             kept = min(kept, sum(self.kept_by_host()))
         with ExitStack() as stack:
             for number, layer in layers if torch.is_grad_enabled() else ():
-                stock, name = (
-                    self._checkpoint_of(layer),
-                    _OF_WRAPPER if _OF_WRAPPER in vars(layer) else CHECKPOINT_FUNCTION,
-                )
-                if number < len(self) - kept:
-                    if switches := plan.stops_early and stock and self._may_stop_early(layer):
-                        stock = partial(_without_reentry, stock)
-                    if stock is None or switches or plan.watch or plan.saves.tiled or plan.saves.offloaded:
-                        function = partial(self._checkpoint, number, layer, plan, stock)
-                        stack.enter_context(shadow_attr(layer, **{_FLAG: True, name: function}))
-                elif stock is None or _kind(layer) in {"plain", *self._kinds} - {"other"}:
-                    if stock:
-                        stack.enter_context(shadow_attr(layer, **{name: partial(_keep, stock)}))
-                    if plan.watch:
-                        stack.enter_context(
-                            wrap_method(layer, "forward", partial(self._watch, number, layer, plan.watch))
-                        )
+                changes = self._checkpointing if number < len(self) - kept else self._keeping
+                for change in changes(number, layer, plan):
+                    stack.enter_context(change)
             return forward(*args, **kwargs)
+
+    def _checkpointing(self, number: int, layer: nn.Module, plan: _Plan) -> Iterator[AbstractContextManager[None]]:
+        stock = self._checkpoint_of(layer)
+        if switches := plan.stops_early and stock and self._may_stop_early(layer):
+            stock = partial(_without_reentry, stock)
+        if stock is None or switches or plan.watch or plan.saves.tiled or plan.saves.offloaded:
+            function = partial(self._checkpoint, number, layer, plan, stock)
+            yield shadow_attr(layer, **{_FLAG: True, _name_of_function(layer): function})
+
+    def _keeping(self, number: int, layer: nn.Module, plan: _Plan) -> Iterator[AbstractContextManager[None]]:
+        """A kind of checkpoint that has come since the rules were applied stays."""
+        stock = self._checkpoint_of(layer)
+        if stock and _kind(layer) not in {"plain", *self._kinds} - {"other"}:
+            return
+        if stock:
+            yield shadow_attr(layer, **{_name_of_function(layer): partial(_keep, stock)})
+        if plan.watch:
+            yield wrap_method(layer, "forward", partial(self._watch, number, layer, plan.watch))
 
     def _watch(self, number: int, layer: nn.Module, watch: Watch, forward: Method, /, *args: Any, **kwargs: Any) -> Any:
         call = self._call_of(number, layer, _first_tensor(args), is_kept=True)
@@ -195,6 +199,10 @@ def _find(module: nn.Module, parent: nn.Module) -> Iterator[tuple[Any, Any]]:
         return
     for child in module.children():
         yield from _find(child, parent if isinstance(module, nn.ModuleList | nn.ModuleDict) else module)
+
+
+def _name_of_function(layer: nn.Module) -> str:
+    return _OF_WRAPPER if _OF_WRAPPER in vars(layer) else CHECKPOINT_FUNCTION
 
 
 def _function_of(layer: nn.Module) -> Any:
