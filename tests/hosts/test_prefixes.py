@@ -94,7 +94,7 @@ def on_ranks(hybrid, turns, tmp_path_factory):
     keys = {"ddp_backend": "gloo", "ddp_find_unused_parameters": HOST == "axolotl"}  # It trains the idle tower.
     jobs = {(stage, stock): hybrid(stage, stock, **keys) for stage in CASES for stock in (False, True)}
     grouped = jobs["grouped"] = turns(GROUPED, ddp_backend="gloo", save_strategy="steps", save_steps=1)
-    resuming = {"resume_from_checkpoint": str(grouped.folder / "out" / "checkpoint-1"), "save_strategy": "no"}
+    resuming = {"resume_from_checkpoint": str(grouped.folder / "out" / "checkpoint-1")}
     jobs["resumed"] = replace(grouped, folder=grouped.folder / "resumed", keys=grouped.keys | resuming)
     return run_on_ranks(jobs, tmp_path_factory.mktemp(f"{HOST}-prefixes"))
 

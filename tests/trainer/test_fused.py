@@ -13,7 +13,6 @@ from transformers import Trainer
 from harness.compare import assert_close_in_bf16, assert_same_training
 from harness.fp8 import to_float8
 from harness.fused import FirstGradient, counting_fused, distance
-from harness.memory import Peak
 from harness.models import build_model, changing
 from smartpad_plugin import ConfigError, attach, read_only
 from smartpad_plugin.models.fused.ops import FusedOps
@@ -104,13 +103,18 @@ def test_the_control_with_a_wrong_scale_is_further(monkeypatch):
     assert distance(gradient(model, True)[0], exact) > 1.2 * distance(stock, exact)
 
 
-def test_it_keeps_no_copy_of_the_input():
-    model, peaks = lora(torch.bfloat16, {"intermediate_size": 1024}), []
-    for fused in (False, True):
-        with Peak() as peak:
-            gradient(model, fused)
-        peaks.append(peak.most)
-    assert peaks[1] < 0.9 * peaks[0]
+@pytest.mark.parametrize("fused", [True, False], ids=["as it is", "the control"])
+def test_it_keeps_no_copy_of_the_input(fused):
+    layer, saved = lora(torch.bfloat16).base_model.model.model.layers[0].mlp.down_proj, []
+    states = torch.randn(1, 200, 96, dtype=torch.bfloat16, requires_grad=True)
+    with (
+        FusedOps([layer] * fused, norms=False).active(),
+        torch.autocast("cpu"),
+        torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor) or tensor, lambda tensor: tensor),
+    ):
+        layer(states)
+    places = {tensor.data_ptr() for tensor in saved if tensor.numel() == states.numel()}
+    assert (places == {states.data_ptr()}) == fused
 
 
 def in_fp8():
