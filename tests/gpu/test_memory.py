@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from harness.compare import assert_close_in_bf16, assert_same_training
-from harness.gpu.memory import with_capacity
+from harness.gpu.memory import release, with_capacity
 from harness.models import build_model, changing
 from harness.small_gpu import noting_plans
 from smartpad_plugin import attach
@@ -138,6 +138,7 @@ def note_peaks(trainer, peaks):
 
 @pytest.mark.parametrize("profiled", [False, True], ids=["by the allocator's history", "while a profiler has that"])
 def test_the_peak_is_as_foreseen(trainer, samples, profiled):
+    release()  # What earlier tests left could be freed within a pass, and would then hide part of its peak.
     options = {"data": samples(32, 100, 200), "max_steps": 4, "bf16": True, **ONE_BY_EIGHT}
     stock, ours = (trainer(build_model(num_hidden_layers=4, hidden_size=96), **options) for _ in range(2))
     stock.trainer.train()
