@@ -131,7 +131,9 @@ class Record:
 
 def in_probe() -> bool:
     """On a GPU the backward pass has a thread of its own, which the main one waits for."""
-    main = sys._current_frames()[threading.main_thread().ident or 0]
+    is_main = threading.current_thread() is threading.main_thread()
+    # A frame that held itself would keep its callers' tensors alive.
+    main = None if is_main else sys._current_frames().get(threading.main_thread().ident or 0)
     modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(main))
     return any(name.startswith("smartpad_plugin.probe") for name in modules)
 
