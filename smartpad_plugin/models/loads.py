@@ -64,32 +64,31 @@ class PassLoads:
         positions = planned.positions(rows)
         if not chosen:  # It only keeps the ranks in step.
             return Load({"positions": positions}, positions, size=positions)
-        given = rows * len(chosen) * planned.width if planned.width else planned.unshared_length or positions
-        patches = 0 if samples.patches is None else int(samples.patches[chosen].sum())
+        given, indices = planned.outputs(rows), np.array(chosen)
+        patches = 0 if samples.patches is None else int(samples.patches[indices].sum())
         counts = {"positions": positions, "rows of ids": given, "patches": patches}
 
-        keys = samples.lengths[chosen].T.ravel()
-        keys, shared = (keys[planned.trie.order], planned.trie.shared) if planned.trie else (keys, np.zeros_like(keys))
-        attended = float(keys @ keys - shared @ shared) / 2
+        lengths = samples.lengths[indices].T.ravel()
         if planned.flat_length is None:
-            width = planned.width or 0
-            counts |= {"padded rows": positions, "scores": _scores(rows * len(chosen), width, self._config)}
-            attended = positions * width / 2
+            scores = _scores(len(lengths), planned.width or 0, self._config)
+            counts |= {"padded rows": positions, "scores": scores}
         else:
-            counts |= self._of_flat_row((keys - shared)[keys > shared], keys[keys > shared], positions, patches > 0)
+            padding = positions + planned.shared - int(lengths.sum())
+            counts |= self._of_flat_row(planned, lengths, padding, patches > 0)
             if self.setup.mixers:
-                counts["mixed"] = self._mixed(planned, positions - int((keys - shared).sum()))
+                counts["mixed"] = self._mixed(planned, lengths, padding)
 
         logits, known_bytes, objective = given, 0, self.setup.objective
         if self.has_targets:
-            labels = round_up(int(samples.label_counts[chosen].sum()) + 1, self.setup.multiple)
+            labels = round_up(int(samples.label_counts[indices].sum()) + 1, self.setup.multiple)
             counts |= {"logits": labels, "logits of a chunk": min(labels, samples.host_positions)}
             logits = labels if objective.skips and rows == 1 else given
-            if self._output_layer is not None:
+            if self._trained_output_layer is not None:
                 vocabulary = self._config.vocab_size
-                known_bytes = bytes_of_sums(self._output_layer, vocabulary, labels, samples.host_positions)
+                known_bytes = bytes_of_sums(self._trained_output_layer, vocabulary, labels, samples.host_positions)
         chunked = rows == 1 and not objective.full_logits
-        own = positions // self.degree, attended / self.degree, logits // self.degree if rows == 1 else logits
+        attended = planned.attended(lengths) / self.degree
+        own = positions // self.degree, attended, logits // self.degree if rows == 1 else logits
         return Load(counts, *own, chunked, known_bytes, len(chosen), planned.size(rows))
 
     @cached_property
@@ -97,12 +96,17 @@ class PassLoads:
         return self.setup.configs[0]
 
     @cached_property
-    def _output_layer(self) -> nn.Module | None:
-        return output_layer(next(iter(self.setup.supports)))
+    def _trained_output_layer(self) -> nn.Module | None:
+        layer = output_layer(next(iter(self.setup.supports)))
+        return layer if layer is not None and any(weight.requires_grad for weight in layer.parameters()) else None
 
-    def _mixed(self, planned: PassPlan, padding: int) -> int:
+    @cached_property
+    def _has_one_kernel(self) -> bool:
+        return self.in_one_kernel or uses_flash_attention(self._config)
+
+    def _mixed(self, planned: PassPlan, lengths: Ints, padding: int) -> int:
         """The positions that a mixer sees: every path through the row, with its copies of a shared start."""
-        lengths, setup = self.samples.lengths[planned.samples].T.ravel(), self.setup
+        setup = self.setup
         paths = [
             *(lengths[planned.trie.leaves(lengths)] if planned.trie else lengths).tolist(),
             *[padding] * (padding > 0),
@@ -111,11 +115,14 @@ class PassLoads:
             return sum(paths)
         return sum(rows * width for rows, width in arrange_rows(paths, self.samples.device, setup.multiple)[1])
 
-    def _of_flat_row(self, own: Ints, keys: Ints, positions: int, has_media: bool) -> dict[str, int]:
-        """`own` has each span's tokens, and `keys` those with its shared start."""
-        config, padding = self._config, positions - int(own.sum())
-        if uses_flash_attention(config) or self.in_one_kernel:
-            return {"keys": int(keys.sum()) + padding}
+    def _of_flat_row(self, planned: PassPlan, lengths: Ints, padding: int, has_media: bool) -> dict[str, int]:
+        own = keys = lengths
+        if planned.trie:  # `own` has each span's tokens, and `keys` those with its shared start.
+            keys = lengths[planned.trie.order]
+            own = keys - planned.trie.shared
+        if self._has_one_kernel:
+            return {"keys": int(keys[own > 0].sum()) + padding}
+        config, positions, own, keys = self._config, int(own.sum()) + padding, own[own > 0], keys[own > 0]
 
         # Scores count where they are made, or have a mask.
         eager = attention_of(config) == "eager"

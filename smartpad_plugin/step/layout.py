@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Literal
 
 import numpy as np
@@ -50,6 +51,17 @@ class PassPlan:
     def positions(self, rows_per_sample: int) -> int:
         """How many the layers compute."""
         return self.flat_length or self.size(rows_per_sample)
+
+    def outputs(self, rows_per_sample: int) -> int:
+        """How many the trainer gets, and so the output layer, unless that skips those without a label."""
+        padded = rows_per_sample * len(self.samples) * (self.width or 0)
+        return padded or self.unshared_length or self.positions(rows_per_sample)
+
+    def attended(self, lengths: Ints) -> float:
+        """The pairs of a query and a key that it sees, in one head. `lengths` are those of its rows."""
+        if self.flat_length is None:
+            return len(lengths) * (self.width or 0) ** 2 / 2
+        return float(lengths @ lengths - (self.trie.shared @ self.trie.shared if self.trie else 0)) / 2
 
     def size(self, rows_per_sample: int) -> int:
         """What the budget counts: the most positions that any part of the model holds."""
@@ -155,12 +167,18 @@ class StepLayout:
 
     def _rounded(self, lengths: Ints, groups: partition.Groups, budget: int, most_padding: int) -> list[PassPlan]:
         """A soft rule, such as head alignment, gives way where it would pass the budget or the host's padding."""
-        rows, firm = lengths.shape[1], replace(self.rounding, multiple=self.rounding.kernel_multiple)
-        plain = [self._pass(lengths, group, firm, budget) for group in groups]
-        rounded = [self._pass(lengths, group, self.rounding, budget) for group in groups]
-        rounded = [ours if ours.size(rows) <= budget else other for ours, other in zip(rounded, plain, strict=True)]
-        padding = sum(planned.positions(rows) + planned.shared for planned in rounded) - int(lengths.sum())
-        return rounded if padding <= most_padding else plain
+        rows, padding, passes = lengths.shape[1], -int(lengths.sum()), []
+        for group in groups:
+            planned = self._pass(lengths, group, self.rounding, budget)
+            passes.append(planned if planned.size(rows) <= budget else self._pass(lengths, group, self._firm, budget))
+            padding += passes[-1].positions(rows) + passes[-1].shared
+        return (
+            passes if padding <= most_padding else [self._pass(lengths, group, self._firm, budget) for group in groups]
+        )
+
+    @cached_property
+    def _firm(self) -> Rounding:
+        return replace(self.rounding, multiple=self.rounding.kernel_multiple)
 
     def _capacity(self, budget: int) -> int:
         return max(budget - budget % self.rounding.kernel_multiple, 1)
@@ -176,19 +194,24 @@ class StepLayout:
         self, lengths: Ints, budget: int, all_reduce_max: AllReduceMax, packs: Sequence[int] = ()
     ) -> partition.Groups:
         """`packs` are the sizes of micro-batches within the budget, which may be fuller than any that are found."""
-        tokens, capacity = (lengths[:, 0] + self._patches(lengths)).tolist(), self._capacity(budget)
+        tokens = (lengths[:, 0] if self.patches is None else lengths[:, 0] + self.patches).tolist()
+        capacity = self._capacity(budget)
         if self.trie is None:
-            groups = partition.fill(tokens, capacity)
+            groups = partition.fill_evenly(tokens, capacity)
         else:
             line = self._line(lengths, lengths[:, 0])
             reach = line.reach(capacity, 1 if self.full_logits else self.shared_cost)
             counts = partition.cut_into_rows([0] * len(tokens), capacity, _PASS_COST + line.between, reach)
             groups = [line.samples[group].tolist() for group in partition.as_drawn(counts)]
-        groups = partition.as_drawn(packs) if 0 < len(packs) < len(groups) else groups
+        are_even = self.trie is None
+        if 0 < len(packs) < len(groups):
+            groups, are_even = partition.as_drawn(packs), False
         (count,) = all_reduce_max([len(groups)])
-        return (
-            partition.halve(tokens, groups, count) if self.trie else partition.spread(tokens, groups, count, capacity)
-        )
+        if are_even and count == len(groups):
+            return groups
+        if self.trie:
+            return partition.halve(tokens, groups, count)
+        return partition.spread(tokens, groups, count, capacity)
 
     def _rows(self, lengths: Ints, sizes: Sequence[int], budget: int, all_reduce_max: AllReduceMax) -> partition.Groups:
         """All ranks cut at the same places, because TRL gathers a value for each pair of a pass."""
@@ -215,7 +238,7 @@ class StepLayout:
         return replace(planned, memory_positions=of_text + int(self.patches[group].sum()))
 
     def _pass_of_text(self, lengths: Ints, group: list[int], rounding: Rounding, cap: int) -> PassPlan:
-        own, rows = lengths[group], lengths.shape[1]
+        own, rows = lengths.take(group, axis=0), lengths.shape[1]
         if not self.flatten:
             return PassPlan(group, rounding.batch_length(int(own.max()), not np.ptp(own)), None)
         tokens, trie = int(own.sum()), self.trie and self.trie.of(rows_of(group, rows))

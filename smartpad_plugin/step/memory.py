@@ -111,8 +111,10 @@ class MemoryModel:
 
     def add(self, reading: Reading) -> None:
         readings = self.readings = [*self.readings[1 - MOST_READINGS :], reading]
-        names = {name for known in readings for name in known.load.counts}
-        self._counts = {name: np.array([known.load.counts.get(name, 0) for known in readings]) for name in names}
+        names = sorted({name for known in readings for name in known.load.counts})
+        self._lines = {name: line for line, name in enumerate(names)}
+        counts = np.array([[known.load.counts.get(name, 0) for known in readings] for name in names], dtype=np.float64)
+        self._inverses = np.divide(1, counts, out=np.full_like(counts, np.inf), where=counts > 0)
         self._peaks = np.stack([known.peaks for known in readings])
         self._floors = np.stack([known.floor for known in readings])
         self._known_bytes = np.array([known.load.known_bytes for known in readings])
@@ -125,11 +127,14 @@ class MemoryModel:
         if (ratios := self._ratios(load)) is None:
             return None
         factors = ratios.max(axis=0)
-        if not len(usable := np.flatnonzero(factors < np.inf)):
-            return None
-        more = np.maximum(load.known_bytes - self._known_bytes, 0) + self.gradient_bytes * (first & ~self._first)
-        factors = factors[usable, None]
-        bounds = self._peaks[usable] * factors + self._floors[usable] * np.maximum(1 - factors, 0) + more[usable, None]
+        peaks, floors, more = self._peaks, self._floors, np.maximum(load.known_bytes - self._known_bytes, 0)
+        if first:
+            more += self.gradient_bytes * ~self._first
+        if factors.max() == np.inf:
+            if not (usable := factors < np.inf).any():
+                return None
+            factors, peaks, floors, more = factors[usable], peaks[usable], floors[usable], more[usable]
+        bounds = peaks * factors[:, None] + floors * np.maximum(1 - factors, 0)[:, None] + more[:, None]
         return bounds.min(axis=0) * _MARGIN + self.surplus
 
     def growth(self, load: Load) -> float:
@@ -147,7 +152,8 @@ class MemoryModel:
     def _ratios(self, load: Load) -> NDArray[np.float64] | None:
         """Of each of its counts to that of each reading."""
         counts = {name: count for name, count in load.counts.items() if count}
-        if not (self.readings and counts and counts.keys() <= self._counts.keys()):
+        if not (self.readings and counts and counts.keys() <= self._lines.keys()):
             return None
-        with np.errstate(divide="ignore"):
-            return np.array([count / self._counts[name] for name, count in counts.items()])
+        return (
+            self._inverses.take([self._lines[name] for name in counts], axis=0) * np.array([*counts.values()])[:, None]
+        )

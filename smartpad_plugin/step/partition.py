@@ -15,6 +15,7 @@ _CUTS_AT_ONCE = 16_384
 _PLACES_IN_A_PASS = 32
 # A place to cut is kept wherever the widths have fallen to this share.
 _ALIKE = 0.97
+_FEW_PASSES, _FULL = 16, 0.95
 
 
 def as_drawn(sizes: Sequence[int]) -> Groups:
@@ -47,11 +48,27 @@ def fill(lengths: Sequence[int], capacity: int) -> Groups:
     return list(pack(np.minimum(lengths, capacity), capacity))
 
 
+def fill_evenly(lengths: Sequence[int], capacity: int) -> Groups:
+    """As few passes as `fill` gives, as even as the capacity allows."""
+    count = -(-sum(lengths) // capacity)
+    if count <= len(lengths) and (groups := _evenly_within(lengths, count, capacity)):
+        return groups
+    filled = fill(lengths, capacity)
+    return spread(lengths, filled, len(filled), capacity)
+
+
 def spread(lengths: Sequence[int], filled: Groups, count: int, capacity: int) -> Groups:
     """Turn the result of `fill` into `count` passes, as even as the capacity allows."""
+    return _evenly_within(lengths, count, capacity) or halve(lengths, filled, count)
+
+
+def _evenly_within(lengths: Sequence[int], count: int, capacity: int) -> Groups | None:
+    """None if a pass gets too full, and where many are so full that any split is about even."""
+    if count > _FEW_PASSES and max(lengths) <= capacity and sum(lengths) > _FULL * count * capacity:
+        return None
     groups = _evenly(lengths, count)
     too_full = any(len(group) > 1 and _tokens(lengths, group) > capacity for group in groups)
-    return halve(lengths, filled if too_full else groups, count)
+    return None if too_full else _fullest_first(lengths, groups)
 
 
 def halve(lengths: Sequence[int], groups: Groups, count: int) -> Groups:
@@ -105,9 +122,11 @@ def _places_to_cut(widths: Ints, capacity: float, reach: Ints) -> Ints:
 
 
 def _evenly(lengths: Sequence[int], count: int) -> Groups:
+    if count == 1:
+        return [sorted(range(len(lengths)), key=lengths.__getitem__, reverse=True)]
     heap = [(0, 0, index) for index in range(count)]
     groups: Groups = [[] for _ in heap]
-    for sample in sorted(range(len(lengths)), key=lambda sample: -lengths[sample]):
+    for sample in sorted(range(len(lengths)), key=lengths.__getitem__, reverse=True):
         load, held, index = heap[0]
         groups[index].append(sample)
         heapq.heapreplace(heap, (load + lengths[sample], held + 1, index))
@@ -115,7 +134,7 @@ def _evenly(lengths: Sequence[int], count: int) -> Groups:
 
 
 def _tokens(lengths: Sequence[int], group: list[int]) -> int:
-    return sum(lengths[sample] for sample in group)
+    return sum(map(lengths.__getitem__, group))
 
 
 def _fullest_first(lengths: Sequence[int], groups: Groups) -> Groups:
