@@ -69,7 +69,7 @@ test-trainer-%: $(VENVS)/%/.ready
 	OMP_NUM_THREADS=1 $(VENVS)/$*/bin/pytest -q -m "not gpu and not sweep" --durations=5 tests/trainer tests/models
 
 # The tests that need no host run in one environment only, outside the sweep.
-SIMULATED_llamafactory := tests/gpu/test_hosts.py
+SIMULATED_llamafactory := tests/gpu/test_hosts.py tests/gpu/test_plan.py
 SIMULATED = OMP_NUM_THREADS=1 HF_HUB_OFFLINE=1 $(VENVS)/$(1)/bin/python -m harness.gpu
 test-simulated-%: $(VENVS)/%/.ready
 	$(call SIMULATED,$*) --if-possible pytest -q -m "not gpu" --durations=5 $(or $(SIMULATED_$*),tests/gpu)
@@ -174,7 +174,7 @@ $(VENVS)/gpu/.built: requirements/gpu-built.txt $(VENVS)/gpu/.ready
 
 .PHONY: gpu-tests gpu-benchmarks
 gpu-tests: $(GPU_READY)
-	$(ON_A_GPU) -m pytest -q -m "not simulated" --ignore tests/gpu/test_hosts.py tests/gpu
+	$(ON_A_GPU) -m pytest -q -m "not simulated" --ignore tests/gpu/test_hosts.py --ignore tests/gpu/test_plan.py tests/gpu
 	$(ON_A_GPU) -m pytest -q -m gpu tests/trainer/test_precisions.py
 
 gpu-benchmarks: $(GPU_READY)

@@ -16,7 +16,8 @@ from harness import models
 from harness.hosts import HOST, Job
 from smartpad_plugin import RunFacts, Settings, make_plan
 from smartpad_plugin.estimate.data import Data
-from smartpad_plugin.estimate.simulate import simulate
+from smartpad_plugin.estimate.epoch import Sizing
+from smartpad_plugin.estimate.simulate import Layouts
 
 from .datasets import SETS, conversations, write_chats
 from .report import output_to, print_table
@@ -64,7 +65,7 @@ def main() -> None:
     for accumulation in (1, 8):
         facts = RunFacts(micro_batch=4, accumulation=accumulation, max_length=2048)
         start = time.perf_counter()
-        simulate(Data(lengths, lengths, 0), facts, Settings(), make_plan(facts, Settings()))
+        Layouts(Data(lengths, lengths, 0), facts, Settings(), make_plan(facts, Settings())).all(Sizing())
         print(f"A million samples at accumulation {accumulation} are simulated in {time.perf_counter() - start:.1f} s.")
 
 

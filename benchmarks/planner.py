@@ -14,7 +14,7 @@ from smartpad_plugin.models.loss.objective import Tokens
 from smartpad_plugin.models.runner import ModelSetup
 from smartpad_plugin.planning.rounding import Rounding
 from smartpad_plugin.probe.made_up import made_up
-from smartpad_plugin.step.costs import Costs, rates_of
+from smartpad_plugin.step.costs import H100, Costs, rates_of
 from smartpad_plugin.step.ladder import ladder_of
 from smartpad_plugin.step.layout import StepLayout
 from smartpad_plugin.step.memory import MOST_READINGS, Load, MemoryModel, Reading
@@ -24,7 +24,14 @@ from smartpad_plugin.step.planner import Planner
 from .modelled.workloads import LLAMA_8B
 from .report import print_table
 
-COSTS = Costs(Dimensions(32, 4096, 128_256, 4096, 1024, 14_336, 1, 1, 128), rates_of("cuda", (9, 0), 2), 2, 2, True)
+COSTS = Costs(
+    Dimensions(32, 4096, 128_256, 4096, 1024, 14_336, 1, 1, 128),
+    rates_of("cuda", H100, 2),
+    2,
+    2,
+    "fused",
+    fused_norms=True,
+)
 LADDER = ladder_of(32, 0, keeps=True, recomputes=True, tiles=True, offloads=True)
 # Samples in a step, and their median length.
 STEPS = [(8, 170), (128, 170), (2000, 170), (2000, 12), (8000, 12), (32_000, 12)]
@@ -48,7 +55,7 @@ def measure(setup: ModelSetup, count: int, length: int, room: float) -> tuple[fl
     planner, times = Planner(COSTS, LADDER, room, room, largest, memory=memory), []
     for _ in range(5):
         start = time.process_time()
-        loads = cut(planner.fastest_budget(cut, share.whole))
+        loads = cut(planner.budget(share.cuts(largest, load_of)))
         rungs = [planner.choose(load).rung for load in loads]
         times.append(time.process_time() - start)
     seconds = sum(COSTS.seconds(load, LADDER.saves(rung), 32) for load, rung in zip(loads, rungs, strict=True))

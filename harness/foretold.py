@@ -3,6 +3,7 @@
 import os
 import re
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -21,7 +22,7 @@ from smartpad_plugin.trainer.attach import attachment_of
 from smartpad_plugin.trial.driver import driver_for
 
 
-def forecast_of(config: Path, folder: Path, world_size: int = 1) -> dict[str, Any]:
+def forecast_of(config: Path, folder: Path, world_size: int = 1, gpus: Sequence[int] = ()) -> dict[str, Any]:
     """What `smartpad plan --data --json` prints, with the host in this process."""
 
     def run_here(task: dict[str, Any], place: Path, variables: dict[str, str], _: Any) -> Any:
@@ -30,7 +31,9 @@ def forecast_of(config: Path, folder: Path, world_size: int = 1) -> dict[str, An
             return tokenise(driver, place, task["config"], task["limit"], task["packs"])
 
     with mock.patch("smartpad_plugin.cli.plan.run_task", run_here), mock.patch.object(tempfile, "tempdir", str(folder)):
-        return planned(create_manager(), load_config(config), {"WORLD_SIZE": str(world_size)}, False, True)
+        return planned(
+            create_manager(), load_config(config), {"WORLD_SIZE": str(world_size)}, with_data=True, gpus=gpus
+        )
 
 
 def assert_as_forecast(plan: dict[str, Any], report: dict[str, Any]) -> None:

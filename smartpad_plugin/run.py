@@ -3,7 +3,7 @@
 import logging
 import os
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -11,6 +11,7 @@ import pluggy
 
 from .config.facts import RunConfig, RunFacts
 from .config.launch import Environment, with_launch
+from .config.mistakes import check_top_level
 from .config.settings import Settings, is_configured, read_settings
 from .errors import ConfigError
 from .planning.plan import Plan
@@ -26,6 +27,9 @@ class RankZeroLog:
         self._said: set[str] = set()
         self.fixes: list[str] = []
         """Where the stock host's result is wrong, and the run therefore differs from it."""
+
+    def debug(self, message: str) -> None:
+        self._say(logging.DEBUG, message)
 
     def info(self, message: str) -> None:
         self._say(logging.INFO, message)
@@ -49,8 +53,10 @@ class RankZeroLog:
 
     def announce(self, plan: Plan) -> None:
         self.info(f"pad_to_multiple_of = {plan.pad_to_multiple_of}")
-        for reason in plan.reasons:
-            self.info(f"  {reason}")
+        heads, *others = plan.reasons
+        self.info(f"  {heads}")
+        for reason in others:
+            self.debug(f"  {reason}")
         for warning in plan.warnings:
             self.warning(warning)
 
@@ -105,10 +111,14 @@ class Run:
         return run
 
 
-def read_run(config: Mapping[str, Any], host: str, read_facts: Callable[[], RunFacts]) -> RunConfig:
+def read_run(
+    config: Mapping[str, Any], host: str, read_facts: Callable[[], RunFacts], host_keys: Collection[str] = ()
+) -> RunConfig:
     """An adapter's answer to `smartpad_parse_config`. When smartpad is off, the host's keys are not even read."""
-    settings = read_settings(config)
-    return RunConfig(settings, read_facts() if settings.enabled else RunFacts(host=host))
+    if not (settings := read_settings(config)).enabled:
+        return RunConfig(settings, RunFacts(host=host))
+    misplaced, facts = check_top_level(config, host_keys), read_facts()
+    return RunConfig(settings, replace(facts, warnings=(*misplaced, *facts.warnings)))
 
 
 def parse_config(

@@ -9,6 +9,7 @@ from harness import gpu
 from ..report import print_table
 from .figures import Figures
 from .jobs import longest, speed
+from .planned import plan_for
 from .workloads import SETUPS, WORKLOADS
 
 SIDES = {"stock": True, "smartpad": False}
@@ -19,11 +20,13 @@ def speed_row(name: str, gigabytes: int, stock: Figures | None, ours: Figures | 
         values = (side and [getattr(side, field) / unit for field in fields] for side in (stock, ours))
         return " → ".join(template.format(*own) if own else "OOM" for own in values)
 
+    planned = plan_for(WORKLOADS[name], gigabytes)["modelled_speedup"]
     return [
         f"`{name}`",
         str(gigabytes),
         cell("{:,.0f}", 1, "tokens_per_second"),
         f"{ours.tokens_per_second / stock.tokens_per_second:.2f}×" if stock and ours else "",
+        f"{planned:.2f}×" if stock and planned else "",
         cell("{:.0%}", 1, "product_share"),
         cell("{:.1f}", 2**30, "peak_reserved"),
         cell("{:.2f}", 2**30, "least_free"),
@@ -50,7 +53,16 @@ def main() -> None:
         print(
             "Modelled, not measured. Each cell has stock → smartpad. Retries are those of steps and of the allocator."
         )
-        header = ["Workload", "GiB", "Tokens/s", "Gain", "In products", "Peak reserved, GiB", "Least free, GiB"]
+        header = [
+            "Workload",
+            "GiB",
+            "Tokens/s",
+            "Gain",
+            "By plan",
+            "In products",
+            "Peak reserved, GiB",
+            "Least free, GiB",
+        ]
         rows = [speed_row(*case, *(side.result() for side in sides)) for case, sides in zip(timed, speeds, strict=True)]
         if rows:
             print_table([*header, "Retries", "A step, s", "Python's CPU time in it, s"], rows)
@@ -59,7 +71,7 @@ def main() -> None:
             for (name, gigabytes), sides in zip(sought, lengths, strict=True)
         ]
         if rows:
-            print_table(["The longest sample", "GiB", *SIDES], rows)
+            print_table(["The longest sample: by plan, and as trained", "GiB", *SIDES], rows)
     finally:
         pool.shutdown(cancel_futures=True)  # An error shows at once.
     for name in args.speed:

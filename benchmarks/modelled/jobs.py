@@ -8,11 +8,14 @@ from harness import gpu
 
 from ..report import output_to
 from .figures import Figures
+from .planned import plan_for
 from .workloads import SETUPS, WORKLOADS, Workload
 
 LOG = Path("outputs", "bench-modelled.log")
-# The search for the longest sample starts here, and ends within so many tokens or this share.
-FIRST_LENGTH, LENGTH_STEP, LENGTH_SHARE = 8000, 1000, 0.07
+# The search for the longest sample starts at what `plan` says, and ends within this share.
+LENGTH_SHARE = 0.12
+# `plan` may say up to this share less.
+MOST_SHORT = 0.2
 
 
 def train_apart(workload: Workload, gigabytes: int, stock: bool) -> Figures | None:
@@ -32,13 +35,16 @@ def speed(name: str, gigabytes: int, stock: bool) -> Figures | None:
 
 
 def longest(name: str, gigabytes: int, stock: bool) -> str:
-    fits, fails, retried = 0, 0, False
-    while not fails or fails - fits > max(LENGTH_STEP, LENGTH_SHARE * fits):
-        length = (fits + fails) // 2 // LENGTH_STEP * LENGTH_STEP if fails else 2 * fits or FIRST_LENGTH
-        if figures := train_apart(SETUPS[name].one_sample(length), gigabytes, stock):
+    """What `plan` says, and then the longest that trains."""
+    setup, labelled = SETUPS[name], 0.25 if SETUPS[name].batches == "pairs" else 0.99
+    planned = plan_for(setup.one_sample(4000, labelled), gigabytes)["stock_longest" if stock else "longest"]
+    fits, fails, retried, length = 0, 0, False, int(min(max(planned, 256), setup.longest_sought))
+    while length >= 256 and (not fails or fails - fits > LENGTH_SHARE * fails):
+        if figures := train_apart(setup.one_sample(length, labelled), gigabytes, stock):
             fits, retried = length, figures.step_retries > 0
-            if fits >= SETUPS[name].longest_sought:
-                return f"{fits:,} or more"
+            if fits >= setup.longest_sought:
+                return f"{planned:,}, {fits:,} or more"
         else:
             fails = length
-    return f"{fits:,}{' after a retry' * retried}" if fits else f"below {fails:,}"
+        length = int(float(f"{(fits + fails) / 2 if fails else fits / (1 - MOST_SHORT):.3g}"))
+    return f"{planned:,}, {fits:,}{' after a retry' * retried}"

@@ -4,7 +4,6 @@ import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from random import Random
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -22,15 +21,12 @@ from harness.gpu.memory import with_capacity
 from harness.models import build_tokenizer
 from smartpad_plugin import attach
 from smartpad_plugin.device.memory import DeviceMemory
+from smartpad_plugin.estimate.memory import CONTEXT_BYTES
+from smartpad_plugin.step.costs import H100
 from smartpad_plugin.trainer.attach import attachment_of
 
 from .figures import Figures
 from .workloads import Sample, Setup, Workload
-
-# CUDA's context takes this much of a GPU.
-CONTEXT_BYTES = 10**9
-# The capability of the GPU whose times are modelled. The planner takes its rates from that.
-H100 = (9, 0)
 
 
 class _Mark(NamedTuple):
@@ -38,6 +34,11 @@ class _Mark(NamedTuple):
     product_seconds: float
     python_seconds: float
     flops: float
+
+
+class _NoKernels:
+    def __getattr__(self, name: str) -> Any:
+        return lambda *_: 0
 
 
 class _Marks(transformers.TrainerCallback):
@@ -51,8 +52,7 @@ class _Marks(transformers.TrainerCallback):
 
 def train(workload: Workload, gigabytes: int, stock: bool) -> Figures | None:
     """None if it runs out of memory."""
-    rng, size = Random(0), workload.micro_batch * workload.accumulation
-    samples = [workload.draw(rng) for _ in range(workload.steps * size)]
+    samples, size = workload.samples(), workload.micro_batch * workload.accumulation
     with (
         with_capacity(gigabytes * 2**30 - CONTEXT_BYTES, without_values=True) as state,
         mock.patch.object(DeviceMemory, "capability", H100),
@@ -114,11 +114,37 @@ def _trainer(workload: Workload, samples: list[Sample], folder: str) -> transfor
 
 def _model(setup: Setup) -> Any:
     config = transformers.AutoConfig.for_model(**setup.shape, max_position_embeddings=2**20, pad_token_id=0)
-    dtype = torch.bfloat16 if setup.lora else torch.float32
-    with torch.device("cuda"):
+    dtype = torch.float32 if setup.bits == 32 else torch.bfloat16
+    with torch.device("meta" if setup.bits == 4 else "cuda"):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
-        adapters = peft.LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear", lora_alpha=16)
-        return peft.get_peft_model(model, adapters) if setup.lora else model
+    if setup.bits == 4:
+        _quantise(model)
+    if not setup.rank:
+        return model
+    adapters = {"r": setup.rank, "lora_alpha": 16, "target_modules": "all-linear"}
+    with torch.device("cuda"):
+        return peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", **adapters))
+
+
+def _quantise(model: Any) -> None:
+    """With bitsandbytes' own layers, one at a time. They allocate as on a GPU, and their kernels are left out."""
+    import bitsandbytes
+    from bitsandbytes.backends.cuda import ops
+
+    ops.lib = _NoKernels()
+    for name, module in list(model.model.named_modules()):
+        if isinstance(module, torch.nn.Linear):
+            sizes = module.in_features, module.out_features
+            layer = bitsandbytes.nn.Linear4bit(*sizes, False, torch.bfloat16, quant_type="nf4", device="meta")
+            weight = torch.empty_like(module.weight, device="cuda")
+            layer.weight = bitsandbytes.nn.Params4bit(weight, False, quant_type="nf4", module=layer).cuda()
+            model.model.set_submodule(name, layer)
+        elif not any(module.children()):
+            module.to_empty(device="cuda")
+    model.lm_head.to_empty(device="meta" if model.config.tie_word_embeddings else "cuda")
+    model.tie_weights()
+    model.is_loaded_in_4bit = True
+    torch.cuda.empty_cache()
 
 
 def _collate(samples: list[Sample]) -> dict[str, Tensor]:

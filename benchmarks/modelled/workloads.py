@@ -13,6 +13,8 @@ _LLAMA = {"model_type": "llama", "vocab_size": 128_256, "num_attention_heads": 3
 LLAMA_8B = _LLAMA | {"hidden_size": 4096, "intermediate_size": 14_336, "num_hidden_layers": 32}
 LLAMA_1B = _LLAMA | {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16}
 LLAMA_1B |= {"tie_word_embeddings": True}
+QWEN_7B = {"model_type": "qwen2", "vocab_size": 152_064, "hidden_size": 3584, "intermediate_size": 18_944}
+QWEN_7B |= {"num_attention_heads": 28, "num_key_value_heads": 4, "num_hidden_layers": 28}
 QWEN_9B = {"model_type": "qwen3_5_text", "vocab_size": 248_320, "hidden_size": 4096, "intermediate_size": 12_288}
 QWEN_9B |= {"num_attention_heads": 16, "num_key_value_heads": 4, "head_dim": 256, "num_hidden_layers": 32}
 QWEN_9B |= {"linear_num_key_heads": 16, "linear_num_value_heads": 32}
@@ -24,18 +26,20 @@ _IDS, _EOS = range(10, 100_000), 2
 
 @dataclass(frozen=True)
 class Setup:
-    """All train with checkpointing and AdamW, under bf16. With LoRA the weights are in bf16, and otherwise float32."""
+    """All train with checkpointing and AdamW, under bf16."""
 
     title: str
     shape: dict[str, Any]
-    lora: bool = True
+    rank: int = 8
+    """Of LoRA on all linear layers. 0 trains every weight."""
+    bits: Literal[4, 16, 32] = 16
+    """Of a weight. 4 is bitsandbytes' NF4."""
     batches: Literal["rows", "packs", "pairs"] = "rows"
     longest_sought: float = inf
 
-    def one_sample(self, length: int) -> "Workload":
-        """A quarter of it is labelled."""
-        draw = _pair if self.batches == "pairs" else _sample
-        return Workload(f"{length:,} tokens", self, 1, 1, partial(draw, length=length, labelled=length // 4), steps=2)
+    def one_sample(self, length: int, labelled: float = 0.25) -> "Workload":
+        draw = partial(_pair if self.batches == "pairs" else _sample, length=length, labelled=int(labelled * length))
+        return Workload(f"{length:,} tokens", self, 1, 1, draw, steps=2)
 
 
 @dataclass(frozen=True)
@@ -49,6 +53,10 @@ class Workload:
     """The second half of them is timed."""
     settings: Mapping[str, Any] = field(default_factory=dict)
     """Of smartpad."""
+
+    def samples(self) -> list[Sample]:
+        rng = Random(0)
+        return [self.draw(rng) for _ in range(self.steps * self.micro_batch * self.accumulation)]
 
 
 def _sample(rng: Random, length: int, labelled: int, start: list[int] | None = None) -> Sample:
@@ -90,6 +98,16 @@ def _short_agent(rng: Random) -> Sample:
     return _sample(rng, rng.randrange(1900, 2100), 200, Random(0).sample(_IDS, 1715))
 
 
+def _answer_to_a_prompt(rng: Random) -> Sample:
+    length = _chat_length(rng) // 2 + 8
+    return _sample(rng, 1000 + length, length, Random(0).sample(_IDS, 1000))
+
+
+def _reasoning(rng: Random) -> Sample:
+    length = min(int(rng.lognormvariate(7.2, 0.6)), 8192)
+    return _sample(rng, length, length * 9 // 10)
+
+
 def _pack(rng: Random) -> Sample:
     """Full of short samples, of which the last is cut."""
     pack: Sample = {"input_ids": [], "labels": [], "position_ids": []}
@@ -103,7 +121,14 @@ def _pack(rng: Random) -> Sample:
 SETUPS = {
     "lora": Setup("Llama-3.1-8B, LoRA", LLAMA_8B),
     "dpo": Setup("Llama-3.1-8B, LoRA, DPO", LLAMA_8B, batches="pairs"),
-    "1b": Setup("Llama-3.2-1B, full tuning", LLAMA_1B, lora=False),
+    "1b": Setup("Llama-3.2-1B, full tuning", LLAMA_1B, rank=0, bits=32),
+    "lora-256": Setup("Llama-3.1-8B, LoRA of rank 256", LLAMA_8B, rank=256),
+    "qlora": Setup("Llama-3.1-8B, QLoRA", LLAMA_8B, bits=4),
+    "bf16": Setup("Llama-3.1-8B, full tuning in bf16", LLAMA_8B, rank=0),
+    "1b-lora": Setup("Llama-3.2-1B, LoRA", LLAMA_1B),
+    "1b-lora-256": Setup("Llama-3.2-1B, LoRA of rank 256", LLAMA_1B, rank=256),
+    "1b-qlora": Setup("Llama-3.2-1B, QLoRA", LLAMA_1B, bits=4),
+    "1b-dpo": Setup("Llama-3.2-1B, LoRA, DPO", LLAMA_1B, batches="pairs"),
     # Its recurrent layers loop over a sample in Python, which takes minutes for a long one.
     "qwen": Setup("Qwen3.5-9B without fla, LoRA", QWEN_9B, longest_sought=32_000),
 }
@@ -116,5 +141,7 @@ WORKLOADS = {
     "dpo": Workload("pairs of chats", SETUPS["dpo"], 1, 8, _preference),
     "1b": Workload("chats", SETUPS["1b"], 4, 4, _chat),
     "qwen": Workload("chats", SETUPS["qwen"], 2, 2, _chat),
+    "system": Workload("a system prompt of 1,000 tokens", SETUPS["1b-lora"], 4, 4, _answer_to_a_prompt),
+    "reasoning": Workload("long answers", Setup("Qwen2.5-7B, LoRA of rank 64", QWEN_7B, rank=64), 2, 4, _reasoning),
 }
 HYBRID_AGENTS = Workload("2,000 tokens, 1,715 in common", SETUPS["qwen"], 1, 8, _short_agent, steps=4)

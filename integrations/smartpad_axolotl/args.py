@@ -9,6 +9,7 @@ from pydantic import BaseModel
 CARRIED_MULTIPLE = "smartpad_pad_to_multiple_of"
 # Marks a `pad_to_sequence_len: false` that is smartpad's, and not the user's.
 CARRIED_PADDING = "smartpad_unpadded"
+CARRIED = (CARRIED_MULTIPLE, CARRIED_PADDING)
 
 
 class SmartPadArgs(BaseModel):

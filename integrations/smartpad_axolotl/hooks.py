@@ -19,6 +19,7 @@ from smartpad_plugin.planning.plan import Plan
 from smartpad_plugin.run import read_run
 from smartpad_plugin.trial.driver import Driver
 
+from .args import CARRIED
 from .driver import Axolotl
 from .keys import DISTILLATION, HOST, PLUGIN, is_listed, read_facts
 from .tokens import relabel_conversations
@@ -33,14 +34,14 @@ _KEEP_THE_LOSS = (
 )
 _DISTILS = "axolotl.integrations.kd.trainer.AxolotlKDTrainer"
 _SUM_TOKENS = ("axolotl.monkeypatch.loss.dft", "axolotl.monkeypatch.loss.eaft")
-_NOT_LISTED = f"Axolotl will not use smartpad until the config has `plugins: [{PLUGIN}]`."
+_NOT_LISTED = f"`axolotl train` would run this config without smartpad. Add `plugins: [{PLUGIN}]`."
 
 
 @hookimpl
 def smartpad_parse_config(config: Mapping[str, Any], host: str | None, environment: Environment) -> RunConfig | None:
     if host != HOST and (host is not None or "base_model" not in config):
         return None
-    run = read_run(config, HOST, lambda: read_facts(config, environment))
+    run = read_run(config, HOST, lambda: read_facts(config, environment), CARRIED)
     if host is None and not is_listed(config.get("plugins")):
         return replace(run, facts=replace(run.facts, warnings=(*run.facts.warnings, _NOT_LISTED)))
     return run

@@ -6,27 +6,31 @@ from dataclasses import replace
 from math import gcd
 from typing import Any
 
-from smartpad_plugin.config.facts import Fp8, HostLayout, RunFacts, Sharding, Tiling, Tuning
+from smartpad_plugin.config.facts import Fp8, HostLayout, RunFacts, Sharding, Tiling
 from smartpad_plugin.config.hub import Hub
 from smartpad_plugin.config.launch import RAY_WARNING, Environment, requested_fp8
+from smartpad_plugin.config.mistakes import nearest, unknown_value
 from smartpad_plugin.config.model import ModelShape, read_shape
 from smartpad_plugin.config.trainer import Checkpointing, Expected, ModelInfo, TrainerInfo
 from smartpad_plugin.config.values import Keys, whole_number
-from smartpad_plugin.errors import bad_value
+from smartpad_plugin.errors import ConfigError, bad_value
 from smartpad_plugin.hooktypes import Loss
 from smartpad_plugin.inspection.loss import ADDS_TOKEN_MEAN, OF_MICRO_BATCHES, pair_loss
-from smartpad_plugin.planning.reach import sliding_window
 from smartpad_plugin.planning.rounding import round_up
+
+from .tuning import attends_by_mask, attention, is_on, read_tuning
 
 HOST = "axolotl"
 PLUGIN = "smartpad_axolotl.SmartPadPlugin"
 DISTILLATION = Loss(None, "the kd plugin's targets belong to the rows of each micro-batch", known_within=True)
 
+_NAMES = (PLUGIN, "smartpad_axolotl.plugin.SmartPadPlugin")
+_SHORT_NAMES = ("smartpad", "smartpad_axolotl", "SmartPadPlugin", "smartpad.SmartPadPlugin")
+_RL = ("dpo", "ipo", "orpo", "simpo", "kto", "grpo", "gdpo", "ebft")
 _DEFAULT_SEQUENCE_LEN = 512
 _DEFAULT_MULTIPLE = 64
 _PACKERS = ("sample_packing", "eval_sample_packing", "pretraining_sample_concatenation", "batch_flattening")
 _KNOWN_STAGES = ("sft", "pt", "rm", "dpo", "ipo", "orpo", "simpo", "kto")
-_OTHER_ATTENTION = ("flex_attention", "xformers_attention", "sage_attention")
 _SPECIAL = ("pad_token", "eos_token", "unk_token")
 _TOKENS_IN_A_TILE = 32_768
 _UNKNOWN_TILES = (
@@ -66,7 +70,7 @@ def read_facts(config: Mapping[str, Any], environment: Environment) -> RunFacts:
         hub=hub,
         expected=_expected(keys, config.get("plugins")),
         gets_media=keys.given("processor_type"),
-        tuning=_tuning(keys, config.get("plugins"), model),
+        tuning=read_tuning(keys, _stage(keys), model),
     )
     return _with_tiling(facts, keys) if keys.flag("tiled_mlp") else facts
 
@@ -78,50 +82,25 @@ def _with_tiling(facts: RunFacts, keys: Keys) -> RunFacts:
     return replace(facts, warnings=(*facts.warnings, _UNKNOWN_TILES)) if unknown else facts
 
 
-def _attention(keys: Keys) -> str:
-    return keys.text("attn_implementation") or next((name for name in _OTHER_ATTENTION if keys.flag(name)), "sdpa")
-
-
 def _expected(keys: Keys, plugins: object) -> Expected:
     adapter = "ADAPTION_PROMPT" if keys.text("adapter") == "llama-adapter" else None
-    model = ModelInfo(attention=_attention(keys), checkpointing=_checkpointing(keys), unread_adapter=adapter)
+    model = ModelInfo(attention=attention(keys), checkpointing=_checkpointing(keys), unread_adapter=adapter)
     trainer = TrainerInfo(
         router_loss=keys.block("model_config").flag("output_router_logits"),
         tensor_parallel=(keys.count("tensor_parallel_size") or 1) > 1,
-        offloads=_is_on(keys, "activation_offloading") or _is_on(keys, "layer_offloading"),
+        offloads=is_on(keys, "activation_offloading") or is_on(keys, "layer_offloading"),
         updates_in_backward=(keys.text("optimizer") or "").endswith(("lomo", "layerwise")),
     )
     return Expected(_loss(keys, plugins), model, trainer, keys.flag("trust_remote_code"))
 
 
-def _is_on(keys: Keys, key: str, default: str = "false") -> bool:
-    """For a key that takes words besides true and false."""
-    return (keys.text(key) or default).lower() not in ("false", "no", "off", "0")
-
-
 def _checkpointing(keys: Keys) -> Checkpointing:
-    if "offload" in (keys.text("gradient_checkpointing") or "") or _is_on(keys, "selective_checkpointing"):
+    if "offload" in (keys.text("gradient_checkpointing") or "") or is_on(keys, "selective_checkpointing"):
         return "other"
-    if _is_on(keys, "gradient_checkpointing"):
+    if is_on(keys, "gradient_checkpointing"):
         return "reentrant" if keys.block("gradient_checkpointing_kwargs").flag("use_reentrant") else "plain"
     by_fsdp = keys.block("fsdp_config").first_set("activation_checkpointing", "fsdp_activation_checkpointing")
     return "plain" if by_fsdp else "off"
-
-
-def _tuning(keys: Keys, plugins: object, model: ModelShape) -> Tuning:
-    size = 2 if _is_on(keys, "bf16", "auto") or _is_on(keys, "fp16") else 4
-    weights = 0.5 if keys.flag("load_in_4bit") else 1 if keys.flag("load_in_8bit") else size
-    return Tuning(
-        keys.given("adapter"),
-        weights,
-        size,
-        keys.text("optimizer") or "adamw",
-        keys.given("fsdp_config"),
-        reference=_stage(keys) in ("dpo", "ipo", "kto"),
-        skips_masked=not _attends_by_mask(keys) or (size == 2 and _packs_by_kernel(keys, model)),
-        skips_unlabelled=keys.flag("cut_cross_entropy", default="integrations.cut_cross_entropy." in str(plugins)),
-        labels_prompts=_stage(keys) == "pt" or (_stage(keys) == "sft" and keys.flag("train_on_inputs")),
-    )
 
 
 def _loss(keys: Keys, plugins: object) -> Loss | None:
@@ -154,7 +133,16 @@ def host_packing_off(config: Mapping[str, Any]) -> dict[str, bool]:
 
 
 def is_listed(plugins: object) -> bool:
-    return isinstance(plugins, list) and any(str(name).startswith("smartpad_axolotl") for name in plugins)
+    """Raises for a misspelled name, which the host would skip."""
+    names = [str(name).replace(":", ".") for name in plugins] if isinstance(plugins, list) else []
+    for name in names:
+        if name not in _NAMES and nearest(name, (*_NAMES, *_SHORT_NAMES), 0.9):
+            raise misspelled_plugin(name)
+    return any(name in _NAMES for name in names)
+
+
+def misspelled_plugin(name: str) -> ConfigError:
+    return ConfigError(f"`plugins` has `{name}`, which does not exist. Write `{PLUGIN}`.")
 
 
 def _host_multiple(keys: Keys, config: Mapping[str, Any]) -> int:
@@ -170,6 +158,7 @@ def sequence_len(keys: Keys) -> int:
 
 
 def _warnings(keys: Keys, environment: Environment) -> Iterator[str]:
+    yield from unknown_value("rl", keys.text("rl"), _RL)
     if requested_fp8(environment) and not keys.flag("fp8"):
         yield "the launcher asks for FP8, but it will not be in effect: Axolotl resets it unless `fp8: true` is set."
     if keys.flag("use_ray"):
@@ -204,17 +193,7 @@ def isolation_hint(keys: Keys) -> str | None:
         return None
     if not keys.flag("pretrain_multipack_attn", True):
         return "`pretrain_multipack_attn: true` with FlashAttention"
-    return "`attn_implementation: flash_attention_2`" if _attends_by_mask(keys) else None
-
-
-def _attends_by_mask(keys: Keys) -> bool:
-    return _attention(keys) in ("sdpa", "eager") and not keys.flag("flash_attention")
-
-
-def _packs_by_kernel(keys: Keys, model: ModelShape) -> bool:
-    """In 16 bits on a GPU, the host gives SDPA's packs to torch's variable-length kernel, if no layer slides."""
-    slides = sliding_window(model.text)
-    return _attention(keys) == "sdpa" and keys.flag("sample_packing") and keys.flag("sdpa_varlen", True) and not slides
+    return "`attn_implementation: flash_attention_2`" if attends_by_mask(keys) else None
 
 
 def _flattens(keys: Keys) -> bool:

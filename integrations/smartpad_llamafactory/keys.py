@@ -6,14 +6,17 @@ from math import lcm
 from pathlib import Path
 from typing import Any
 
-from smartpad_plugin.config.facts import Fp8, HostLayout, RunFacts, Sharding, Tuning, grouping_key
+from smartpad_plugin.config.facts import Fp8, HostLayout, RunFacts, Sharding, grouping_key
 from smartpad_plugin.config.hub import Hub
 from smartpad_plugin.config.launch import RAY_WARNING, Environment, accelerate_recipe, named_backend
+from smartpad_plugin.config.mistakes import unknown_value
 from smartpad_plugin.config.model import read_shape
 from smartpad_plugin.config.trainer import Checkpointing, Expected, ModelInfo, TrainerInfo
 from smartpad_plugin.config.values import Keys
 from smartpad_plugin.hooktypes import Loss
 from smartpad_plugin.inspection.loss import pair_loss
+
+from .tuning import read_tuning, uses_flash
 
 HOST = "llamafactory"
 GENERATES = "PPO builds its batches from what the model generates"
@@ -21,6 +24,7 @@ ASFT = Loss(None, "`use_asft_loss` adds a loss over each micro-batch", known_wit
 DEFAULT_MICRO_BATCH = 8
 
 _DEFAULT_CUTOFF = 2048
+_STAGES = ("pt", "sft", "rm", "ppo", "dpo", "kto")
 _V1 = "LLaMA-Factory's v1 engine (USE_V1)"
 _OTHER_HUBS = ("USE_MODELSCOPE_HUB", "USE_OPENMIND_HUB")
 
@@ -57,8 +61,11 @@ def read_facts(config: Mapping[str, Any], environment: Environment) -> RunFacts:
         unsupported=_unsupported(keys, environment),
         expected=_expected(keys, stage),
         gets_media=True,
-        tuning=_tuning(keys, stage),
-        warnings=(RAY_WARNING,) if _is_on(environment, "USE_RAY") else (),
+        tuning=read_tuning(keys, stage, model),
+        warnings=(
+            *unknown_value("stage", keys.text("stage"), _STAGES),
+            *[RAY_WARNING] * _is_on(environment, "USE_RAY"),
+        ),
         model=replace(model, vocabulary=None) if resizes else model,
         hub=hub,
     )
@@ -78,7 +85,7 @@ def isolation_hint(keys: Keys, stage: str) -> str | None:
     """FlashAttention finds the samples of a single row by their positions."""
     if _host_layout(keys, stage) != HostLayout.PACKING or stage not in ("pt", "sft"):
         return None
-    by_flash = _uses_flash(keys) and keys.count("per_device_train_batch_size") == 1
+    by_flash = uses_flash(keys) and keys.count("per_device_train_batch_size") == 1
     return "`packing: false`" if stage == "pt" else None if by_flash else "`neat_packing: true`"
 
 
@@ -109,27 +116,6 @@ def _checkpointing(keys: Keys) -> Checkpointing:
     if keys.flag("disable_gradient_checkpointing") and not keys.flag("gradient_checkpointing"):
         return "off"
     return "other" if keys.flag("use_unsloth_gc") else "reentrant" if keys.flag("use_reentrant_gc", True) else "plain"
-
-
-def _tuning(keys: Keys, stage: str) -> Tuning:
-    """What trains is in float32, except under `pure_bf16`."""
-    adapter, pure = (keys.text("finetuning_type") or "lora").lower() in ("lora", "oft"), keys.flag("pure_bf16")
-    narrow = pure or keys.flag("bf16") or keys.flag("fp16")
-    weights = (keys.count("quantization_bit") or (16 if pure or (adapter and narrow) else 32)) / 8
-    return Tuning(
-        adapter,
-        weights,
-        2 if narrow else 4,
-        keys.text("optim") or "adamw",
-        keys.given("fsdp"),
-        reference=stage == "kto" or (stage == "dpo" and keys.text("pref_loss") not in ("orpo", "simpo")),
-        skips_masked=_uses_flash(keys),
-        labels_prompts=stage == "pt" or (stage == "sft" and keys.flag("train_on_prompt")),
-    )
-
-
-def _uses_flash(keys: Keys) -> bool:
-    return (keys.text("flash_attn") or "").startswith("fa")
 
 
 def _loss(keys: Keys, stage: str) -> Loss | None:

@@ -25,6 +25,7 @@ from typing import Any
 from torch.utils.checkpoint import checkpoint
 
 from smartpad_plugin.config.files import load_config, with_overrides
+from smartpad_plugin.config.mistakes import check_top_level
 from smartpad_plugin.config.settings import disabled_by_environment, is_configured
 from smartpad_plugin.errors import ConfigError
 from smartpad_plugin.patching import patch_attr, wrap_method
@@ -117,6 +118,8 @@ def _parse_args(
 ) -> Any:
     host_keys = {field.name for cls in parser.dataclass_types for field in dataclasses.fields(cls)}
     config, remaining = split(module.read_args(args), host_keys)
+    if not disabled_by_environment():  # Before the host rejects such a key, without a word of the right one.
+        check_top_level(config, host_keys)
     parsed = original(parser, remaining, *rest, **options)
     runs.after_parsing(config, host_keys, parsed, _missing_internal)
     export.after_parsing(config, parsed, _missing_export_internal)

@@ -8,14 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from ..config.files import load_config, names_a_file, with_overrides
+from ..config.mistakes import HOSTS_KEYS
 from ..config.settings import BLOCK_KEY, BLOCK_KEYS, MULTIPLE_KEY
 from ..config.values import block
 from ..errors import ConfigError
 
 _FORCED: dict[str, dict[str, Any]] = {"off": {"packing": False, "eval_packing": None}, "on": {"packing": True}}
 _SECRET = re.compile(r"(?<!pad_|eos_|bos_|unk_)token\b|api_?key|secret|password|webhook|://[^/]*@", re.I)
-# The hosts have keys of these names too.
-_ALSO_THE_HOSTS = {"packing", "strict"}
 
 
 @dataclass(frozen=True)
@@ -59,7 +58,7 @@ def read_sides(config: Path, words: Sequence[str], packing: bool) -> tuple[Side,
 def _checked(word: str) -> str:
     """Axolotl ignores a key that it does not know, so these slips would compare something else."""
     key = word.partition("=")[0]
-    if key in set(BLOCK_KEYS) - _ALSO_THE_HOSTS:
+    if key in BLOCK_KEYS and key not in HOSTS_KEYS:
         raise ConfigError(f"`{key}` is a key of smartpad's block. Write {BLOCK_KEY}.{key}=..., also after a side.")
     if key.startswith("stock."):
         raise ConfigError("a side ends in a colon. Write stock: in place of stock. before the key.")

@@ -1,9 +1,14 @@
 """A model's sizes from its config, as for a decoder like Llama."""
 
+import re
 from dataclasses import dataclass
 
 from .facts import RunFacts
 from .values import whole_number
+
+# Families that normalise only a layer's two inputs. The others are taken to normalise queries and keys too.
+_TWO_NORMS = re.compile(r"llama|mistral|ministral3?|mixtral|qwen2.*|phi3?|gemma|granite.*|smollm3|None")
+_FOUR_NORMS = re.compile(r"gemma[2-9].*|glm4")
 
 
 @dataclass(frozen=True)
@@ -18,6 +23,12 @@ class Dimensions:
     experts: int
     used_experts: int
     head: int
+    more_norms: int = 0
+    """The width of what a layer normalises, beyond its two inputs."""
+
+    @property
+    def normalised(self) -> int:
+        return 2 * self.width + self.more_norms
 
     @property
     def attention(self) -> int:
@@ -36,14 +47,17 @@ def dimensions_of(facts: RunFacts) -> Dimensions | None:
     if not (width and layers and heads and words):
         return None
     head = number("head_dim") or width // heads
+    queries, keys, kind = head * heads, head * (facts.model.kv_heads or heads), str(facts.model.text.get("model_type"))
+    more_norms = 0 if _TWO_NORMS.fullmatch(kind) else queries + keys + 2 * width * bool(_FOUR_NORMS.fullmatch(kind))
     return Dimensions(
         layers,
         width,
         words,
-        queries=head * heads,
-        keys=head * (facts.model.kv_heads or heads),
+        queries,
+        keys,
         inner=number("moe_intermediate_size", "intermediate_size", "n_inner", "ffn_dim") or 4 * width,
         experts=number("num_local_experts", "num_experts", "n_routed_experts") or 1,
         used_experts=number("num_experts_per_tok") or 1,
         head=head,
+        more_norms=more_norms,
     )

@@ -8,6 +8,7 @@ from .hub import Hub
 from .model import ModelShape
 from .settings import Settings
 from .trainer import Expected
+from .tuning import Tuning
 
 
 @dataclass(frozen=True)
@@ -50,27 +51,6 @@ class Tiling:
     count: int | None
     """None takes as few tiles as keep each within `tokens`."""
     tokens: int
-
-
-@dataclass(frozen=True)
-class Tuning:
-    """What a host's keys show of a run's memory and arithmetic."""
-
-    adapter: bool = False
-    weight_bytes: float = 4
-    """Of each of the model's own weights."""
-    activation_bytes: int = 4
-    optimizer: str = "adamw"
-    sharded: bool = False
-    """Whether FSDP divides the weights between the ranks."""
-    reference: bool = False
-    """Whether the loss also runs a reference model."""
-    skips_masked: bool = False
-    """Whether attention takes boundaries, as FlashAttention does, and so computes no masked score."""
-    skips_unlabelled: bool = False
-    """Whether the host's own loss makes logits only where there is a label."""
-    labels_prompts: bool = False
-    """Whether every token of a sample has a label."""
 
 
 class HostLayout(str, Enum):
@@ -161,6 +141,15 @@ class RunFacts:
         """Where a sample may be cut, the MLP gets all rows of a micro-batch as one."""
         rows = self.micro_batch * (1 if self.stage in ("sft", "pt") else 2)
         return self.tiles(rows if packed or self.host_packs or self.tiles() > 1 else 1)
+
+    @property
+    def has_pairs(self) -> bool:
+        return self.stage in ("dpo", "ipo", "orpo", "simpo", "rm")
+
+    @property
+    def makes_logits(self) -> bool:
+        """A reward model of LLaMA-Factory's does too, beside its scores."""
+        return self.stage != "rm" or self.scores_by_position
 
     @property
     def length_key(self) -> str:

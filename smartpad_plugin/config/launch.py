@@ -9,6 +9,7 @@ from ..errors import ConfigError
 from . import values
 from .facts import Fp8, RunFacts, Sharding
 from .files import expand_home, load_config
+from .tuning import Zero
 from .values import Keys
 
 Environment = Mapping[str, str]
@@ -30,15 +31,34 @@ def with_launch(facts: RunFacts, deepspeed: object, environment: Environment) ->
     msamp = Fp8("msamp", "delayed") if engine.block("msamp").flag("enabled") else None
     shardings = (facts.sharding, _sharding(variables), Sharding(ulysses=engine.count("sequence_parallel_size") or 1))
     megatron = "accelerate's Megatron-LM mode" if variables.flag("ACCELERATE_USE_MEGATRON_LM") else None
+    zero = _zero(engine, variables) or facts.tuning.zero
+    tuning = replace(facts.tuning, zero=zero)
+    if deepspeed and not zero.deepspeed:
+        tuning = replace(tuning, uncounted="a `deepspeed` config whose ZeRO stage could not be read")
     return replace(
         facts,
         fp8=facts.fp8 or requested_fp8(environment) or msamp,
         sharding=next((sharding for sharding in shardings if sharding.shards > 1), facts.sharding),
-        zero_3=engine.block("zero_optimization").text("stage") == "3"
-        or variables.text("ACCELERATE_DEEPSPEED_ZERO_STAGE") == "3",
+        zero_3=zero.deepspeed and zero.stage == 3,
+        tuning=tuning,
         world_size=variables.count("WORLD_SIZE"),
         unsupported=facts.unsupported or megatron,
     )
+
+
+def _zero(engine: Keys, variables: Keys) -> Zero | None:
+    """Of DeepSpeed, or of an FSDP that the launcher sets up."""
+    block = engine.block("zero_optimization")
+    stage = values.whole_number(block.text("stage") or variables.text("ACCELERATE_DEEPSPEED_ZERO_STAGE"))
+    if stage is None:
+        offloads = variables.flag("FSDP_OFFLOAD_PARAMS")
+        return Zero(3, False, offloads, offloads) if variables.flag("ACCELERATE_USE_FSDP") else None
+
+    def is_offloaded(part: str) -> bool:
+        device = block.block(f"offload_{part}").text("device")
+        return (device or variables.text(f"ACCELERATE_DEEPSPEED_OFFLOAD_{part.upper()}_DEVICE")) is not None
+
+    return Zero(stage, True, is_offloaded("optimizer"), is_offloaded("param"))
 
 
 def requested_fp8(environment: Environment) -> Fp8 | None:
@@ -62,12 +82,18 @@ def accelerate_recipe(backend: str, environment: Environment) -> Fp8:
 
 
 def environment_of(accelerate_config: Mapping[str, Any]) -> dict[str, str]:
-    """The variables that `accelerate launch` would set from this config, as far as they bear on padding."""
+    """The variables that `accelerate launch` would set from this config, as far as they bear on the plan."""
     keys = Keys(accelerate_config)
+    engine = keys.block("deepspeed_config")
     variables = {
         "ACCELERATE_MIXED_PRECISION": keys.text("mixed_precision"),
         "WORLD_SIZE": keys.count("num_processes"),
-        "ACCELERATE_DEEPSPEED_CONFIG_FILE": keys.block("deepspeed_config").text("deepspeed_config_file"),
+        "ACCELERATE_DEEPSPEED_CONFIG_FILE": engine.text("deepspeed_config_file"),
+        "ACCELERATE_DEEPSPEED_ZERO_STAGE": engine.text("zero_stage"),
+        "ACCELERATE_DEEPSPEED_OFFLOAD_OPTIMIZER_DEVICE": engine.text("offload_optimizer_device"),
+        "ACCELERATE_DEEPSPEED_OFFLOAD_PARAM_DEVICE": engine.text("offload_param_device"),
+        "ACCELERATE_USE_FSDP": values.word(keys.text("distributed_type")) == "fsdp",
+        "FSDP_OFFLOAD_PARAMS": keys.block("fsdp_config").flag("fsdp_offload_params"),
         "ACCELERATE_USE_MEGATRON_LM": values.word(keys.text("distributed_type")) == "megatron_lm",
         "ACCELERATE_USE_PARALLELISM_CONFIG": keys.given("parallelism_config"),
     }

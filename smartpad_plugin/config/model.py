@@ -36,6 +36,10 @@ class ModelShape:
     """The language model's part of the config."""
     has_code: bool = field(default=False, compare=False)
     """Whether its repository has a model class of its own."""
+    bits: int | None = field(default=None, compare=False)
+    """Of a weight, if it is stored quantised."""
+    is_tied: bool = field(default=False, compare=False)
+    """Whether the output layer has the embedding's weight."""
 
 
 def shape_from_config(config: Mapping[str, Any], origin: str) -> ModelShape:
@@ -43,6 +47,7 @@ def shape_from_config(config: Mapping[str, Any], origin: str) -> ModelShape:
         key, heads = _first_count(section, _HEADS)
         if heads:
             has_table = str(section.get("model_type")) in _POSITION_TABLES
+            is_gemma = str(section.get("model_type")).startswith("gemma")  # Its configs leave that default out.
             return ModelShape(
                 heads=heads,
                 kv_heads=_first_count(section, _KV_HEADS)[1] or heads,
@@ -52,6 +57,8 @@ def shape_from_config(config: Mapping[str, Any], origin: str) -> ModelShape:
                 with_towers=str(config.get("model_type")) if any(map(config.get, _TOWERS)) else None,
                 text=section,
                 has_code="AutoModel" in str(config.get("auto_map")),
+                bits=_stored_bits(config.get("quantization_config")),
+                is_tied=bool(section.get("tie_word_embeddings", config.get("tie_word_embeddings", is_gemma))),
             )
     return ModelShape(source=f"{origin} names no head count")
 
@@ -67,6 +74,13 @@ def read_shape(model: str | None, hub: Hub) -> ModelShape:
     if not isinstance(config, dict):
         return ModelShape(source=f"the config of {model} is not a JSON object")
     return shape_from_config(config, f"the config of {model}")
+
+
+def _stored_bits(quantisation: object) -> int | None:
+    if not isinstance(quantisation, Mapping):
+        return None
+    by_name = 4 if quantisation.get("load_in_4bit") or "fp4" in str(quantisation.get("quant_method")) else 8
+    return whole_number(quantisation.get("bits")) or by_name
 
 
 def _cause(error: Exception) -> str:

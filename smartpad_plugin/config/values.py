@@ -82,18 +82,25 @@ class Keys:
     """A host's config, with typed look-ups whose errors name the key."""
 
     def __init__(self, config: Mapping[str, Any], prefix: str = "") -> None:
-        # Axolotl's validation turns some values into enums, whose `str` is not what the file says.
-        self._config = {key: value.value if isinstance(value, Enum) else value for key, value in config.items()}
-        self._prefix = prefix
+        self._config, self._prefix = config, prefix
+
+    def _value(self, key: str) -> Any:
+        """Axolotl's validation turns some values into enums, whose `str` is not what the file says."""
+        value = self._config.get(key)
+        return value.value if isinstance(value, Enum) else value
 
     def given(self, key: str) -> bool:
-        return not is_null(self._config.get(key))
+        return not is_null(self._value(key))
 
     def text(self, key: str) -> str | None:
-        return str(self._config[key]).strip() if self.given(key) else None
+        return str(self._value(key)).strip() if self.given(key) else None
+
+    def words(self, key: str) -> tuple[str, ...]:
+        """The names in a list, or in a string that holds several."""
+        return tuple(re.findall(r"\w+", self.text(key) or ""))
 
     def flag(self, key: str, default: bool = False) -> bool:
-        return flag(self._prefix + key, self._config.get(key), default)
+        return flag(self._prefix + key, self._value(key), default)
 
     def first_set(self, *keys: str) -> str | None:
         """Name the first of these flags that is on."""
@@ -104,10 +111,10 @@ class Keys:
         return next((f"`{self._prefix}{key}`" for key in keys if (self.text(key) or "").strip("0.")), None)
 
     def count(self, key: str) -> int | None:
-        return count(self._prefix + key, self._config.get(key))
+        return count(self._prefix + key, self._value(key))
 
     def choice(self, key: str, options: Sequence[str]) -> str:
-        return choice(self._prefix + key, self._config.get(key), options)
+        return choice(self._prefix + key, self._value(key), options)
 
     def block(self, key: str) -> "Keys":
-        return Keys(block(self._prefix + key, self._config.get(key)), f"{self._prefix}{key}.")
+        return Keys(block(self._prefix + key, self._value(key)), f"{self._prefix}{key}.")

@@ -41,6 +41,10 @@ class PrefixGroups:
         common = np.array([_common_blocks(keys[one], keys[other]) for one, other in pairwise(samples)], dtype=np.int64)
         return cls(np.array(samples, dtype=np.int64), common - (common.min() if len(common) else 0))
 
+    @property
+    def are_found(self) -> bool:
+        return bool((self.common >= _LEAST_BLOCKS).any())
+
     def order(self, step: int, seed: int) -> Ints:
         """Every sample once. Each run of `step` holds whole groups where those fit. Only the last may be shorter."""
         rng = np.random.default_rng(seed)
@@ -62,6 +66,12 @@ class PrefixGroups:
             if last - first < most:
                 other_end[first], other_end[last], is_last[joint] = last, first, False
         return np.diff(np.flatnonzero(is_last), prepend=-1)
+
+
+def repeated_tokens(rows: Iterable[Ids]) -> int:
+    """How many tokens, in whole blocks, are in a long start that another row has too. Its first copy does not count."""
+    common = (_common_blocks(one, other) for one, other in pairwise(sorted(map(_key, rows))))
+    return _BLOCK * sum(blocks for blocks in common if blocks >= _LEAST_BLOCKS)
 
 
 def _key(ids: Ids) -> bytes:

@@ -1,6 +1,8 @@
 """Hands a tokenised data set from the host's process to `smartpad plan --data`. The ids stay on disk."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, fields, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -34,11 +36,23 @@ class Data:
     in_packs: "Data | None" = None
     """The samples of `packed`."""
 
+    @cached_property
+    def labelled_share(self) -> float:
+        return 1 if self.labels is None else self.labels / max(int(self.lengths.sum()), 1)
+
+    def rows(self, samples: Ints) -> Iterator[NDArray[np.int32]]:
+        """The ids of these samples' rows, if they are known."""
+        if self.ids is not None and self.starts is not None:
+            bounds = zip(self.starts[samples].ravel().tolist(), self.lengths[samples].ravel().tolist(), strict=True)
+            yield from (self.ids[start : start + length] for start, length in bounds)
+
+    def in_order(self, order: Ints) -> "Data":
+        starts = None if self.starts is None else self.starts[order]
+        return replace(self, lengths=self.lengths[order], starts=starts, towers=self.towers and self.towers.of(order))
+
     def trie(self, samples: Ints) -> Trie | None:
-        if self.ids is None or self.starts is None:
+        if not (rows := [row.astype(np.int64) for row in self.rows(samples)]):
             return None
-        bounds = zip(self.starts[samples].ravel().tolist(), self.lengths[samples].ravel().tolist(), strict=True)
-        rows = [self.ids[start : start + length].astype(np.int64) for start, length in bounds]
         media = self.media(samples)
         return build_trie(media.with_contents(rows) if media else rows)
 

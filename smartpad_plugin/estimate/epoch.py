@@ -8,36 +8,48 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..arrays import Ints, ranges
+from ..arrays import Floats, Ints, ranges
 from ..config.facts import RunFacts
 from ..planning.rounding import Rounding
 from ..planning.strategy import Strategy
 from ..step import partition
 from ..step.layout import PassPlan, StepLayout
-from ..step.plan import Limits, Pool, StepPlan, layout_of, plan_step
+from ..step.memory import Load
+from ..step.plan import Limits, Pool, StepPlan, layout_of, plan_step, share_out
+from ..step.planner import Planner
 from ..step.prefixes import POOL_SIZE
 from ..step.sizes import with_sizes
 from .data import Data
 from .towers import Towers
 
-_MOST_SAMPLES = 100_000
+MOST_SAMPLES = 100_000
 
 
 @dataclass(frozen=True)
 class Epoch:
-    """What all ranks compute, in an epoch or in a random choice of its steps."""
+    """What all ranks compute, in an epoch or in a random choice of its steps. Each table has an entry for each pass."""
 
     steps: int
-    passes: Ints
-    """The positions of each."""
     real: int
-    scores: float
+    positions: Ints
+    scores: Floats
     """The pairs of a query and an earlier key in one head. What a mask costs beyond those depends on the kernel."""
-    outputs: int
+    outputs: Ints
     """The positions that reach the output layer, unless it skips those without a label."""
+    parts: Ints
+    """Those that it could be split into."""
     shared: int = 0
     samples_per_step: int | None = None
     """None for packs, which differ in their samples."""
+
+
+class Sizing(NamedTuple):
+    """How an epoch's passes get their size."""
+
+    planner: Planner | None = None
+    """Without one they are no larger than the host's largest micro-batch, as without a GPU or a limit."""
+    most_samples: int = MOST_SAMPLES
+    """Of a larger set, only some steps are laid out."""
 
 
 class HostPacks(NamedTuple):
@@ -64,17 +76,15 @@ def drawn_order(samples: int, facts: RunFacts) -> Ints:
 
 
 def laid_out(
-    data: Data, facts: RunFacts, strategy: Strategy, rounding: Rounding, packs: HostPacks | None = None
+    data: Data, facts: RunFacts, strategy: Strategy, rounding: Rounding, sizing: Sizing, packs: HostPacks | None = None
 ) -> Epoch:
-    """The budget does not grow, as without a GPU."""
-    setting, rows = strategy.settings.tokens_per_pass, data.lengths.shape[1]
-    budget = setting if isinstance(setting, int) else None
-    step = facts.micro_batch, facts.accumulation
+    setting, step = strategy.settings.tokens_per_pass, (facts.micro_batch, facts.accumulation)
     strategy, sizes = with_sizes(strategy, data.lengths[:, 0], *step, rounding.kernel_multiple)
     layout = layout_of(strategy, rounding, facts, sizes, full_logits=not strategy.uses("skip"))
-    budget, pool = sizes[0] if sizes else budget, partial(_pool, data, strategy, facts.stage == "rm")
-    steps, real, shared, floor, scores, outputs, passes = 0, 0, 0, 0, 0.0, 0, []
-    for ranks in _steps(data, facts, packs):
+    fixed = sizes[0] if sizes else setting if isinstance(setting, int) else None
+    pool, merges = partial(_pool, data, strategy, facts.stage == "rm"), strategy.uses("merge")
+    steps, real, shared, floor, loads = 0, 0, 0, 0, list[Load]()
+    for ranks in _steps(data, facts, packs, sizing.most_samples):
         drawn = _Drawn.joined(ranks)
         largest = max(
             replace(layout, padded_sizes=own.padded_sizes).drawn(data.lengths[own.samples], own.sizes).largest
@@ -82,37 +92,58 @@ def laid_out(
         )
         media = data.media(drawn.samples)
         floor, degree = max(floor, largest), strategy.degree if strategy.uses("shard") and not media else 1
+        load_of = _Loads(facts, degree, data.labelled_share, strategy.uses("skip"))
         if not strategy.uses("regroup") or (media and media.stays.any()):
-            plans = [_in_place(pool(batch, 1), layout, data.media(batch.samples)) for batch in drawn.each()]
+            pools = [pool(batch, 1) for batch in drawn.each()]
+            in_batches = (data.media(batch.samples) for batch in drawn.each())
+            plans = [_in_place(own, layout, towers) for own, towers in zip(pools, in_batches, strict=True)]
         else:
             together = degree if media or strategy.uses("shard") else POOL_SIZE
             groups = [ranks[at : at + together] for at in range(0, len(ranks), together)]
             pools = [pool(_Drawn.joined(group), max(len(group) // degree, 1)) for group in groups]
-            plans = plan_step(pools, layout, Limits(budget or floor, largest) if strategy.uses("merge") else None)
-        planned = [pass_plan for plan in plans for pass_plan in plan.passes]
+            budget = fixed or floor
+            if sizing.planner and merges and strategy.uses("measure"):
+                (first,) = share_out(pools[0], layout, True, 0)  # The ranks' shares are much alike.
+                cut = first.cuts(largest, partial(load_of.with_logits, first.lengths))
+                budget = replace(sizing.planner, granted=budget).budget(cut, fixed, strategy.uses("grow"))
+            plans = plan_step(pools, layout, Limits(budget, largest) if merges else None)
+        for lengths, plan in zip((own.lengths for own in pools for _ in range(own.ranks)), plans, strict=True):
+            loads += [load_of(lengths[plan.samples], planned) for planned in plan.passes] * degree
+            shared += sum(planned.shared for planned in plan.passes)
         steps, real = steps + 1, real + int(data.lengths[drawn.samples].sum())
-        shared += sum(pass_plan.shared for pass_plan in planned)
-        passes += [pass_plan.positions(rows) // degree for pass_plan in planned for _ in range(degree)]
-        scores += _scores(planned, data.lengths[drawn.samples], facts)
-        outputs += sum(_outputs(pass_plan, rows) for pass_plan in planned)
+    columns = ((load.positions, load.attended, load.logits, load.samples if merges else 1) for load in loads)
+    positions, scores, outputs, parts = map(np.array, zip(*columns, strict=True))
     samples = None if packs else step_size(len(data.lengths), facts)
-    return Epoch(steps, np.array(passes), real, scores, outputs, shared, samples)
+    return Epoch(steps, real, positions, scores, outputs, parts, shared, samples)
 
 
 def causal_scores(lengths: Ints) -> float:
     return float(np.square(lengths, dtype=float).sum()) / 2
 
 
-def _scores(planned: list[PassPlan], lengths: Ints, facts: RunFacts) -> float:
-    if facts.tuning.skips_masked or any(pass_plan.flat_length for pass_plan in planned):
-        return causal_scores(lengths) - sum(
-            causal_scores(pass_plan.trie.shared) for pass_plan in planned if pass_plan.trie
-        )
-    return sum(pass_plan.positions(lengths.shape[1]) * (pass_plan.width or 0) for pass_plan in planned) / 2
+def with_logits(load: Load, facts: RunFacts, labelled_share: float, skips: bool) -> Load:
+    """`load` has logits at all its outputs. A run that `skips` keeps those with a label. Pairs have lost theirs."""
+    skips = (skips or facts.tuning.skips_unlabelled) and not facts.has_pairs
+    logits = round(load.logits * labelled_share) if skips else load.logits
+    return load._replace(logits=logits * facts.makes_logits, chunked=skips or facts.tuning.chunks_logits)
 
 
-def _outputs(planned: PassPlan, rows: int) -> int:
-    return rows * len(planned.samples) * (planned.width or 0) or planned.unshared_length or planned.positions(rows)
+class _Loads(NamedTuple):
+    """Gives a pass's load on each of the `degree` ranks that share it."""
+
+    facts: RunFacts
+    degree: int
+    labelled_share: float
+    skips: bool
+
+    def __call__(self, lengths: Ints, planned: PassPlan) -> Load:
+        own, rows, degree = lengths[planned.samples].ravel(), lengths.shape[1], self.degree
+        scores = causal_scores(own) if self.facts.tuning.skips_masked and not planned.trie else planned.attended(own)
+        on_a_rank = planned.positions(rows) // degree, scores / degree, planned.outputs(rows) // degree
+        return Load({}, *on_a_rank, samples=len(planned.samples), size=planned.size(rows))
+
+    def with_logits(self, lengths: Ints, planned: PassPlan) -> Load:
+        return with_logits(self(lengths, planned), self.facts, self.labelled_share, self.skips)
 
 
 class _Drawn(NamedTuple):
@@ -134,7 +165,7 @@ class _Drawn(NamedTuple):
         return [_Drawn(self.samples[group], [len(group)], self.padded_sizes[at : at + 1]) for at, group in groups]
 
 
-def _steps(data: Data, facts: RunFacts, packs: HostPacks | None) -> Iterator[list[_Drawn]]:
+def _steps(data: Data, facts: RunFacts, packs: HostPacks | None, most_samples: int) -> Iterator[list[_Drawn]]:
     """What each rank draws. A large set gets a random choice of steps, and the one with the longest sample."""
     ranks, count, longest = ranks_of(facts), len(data.lengths), int(data.lengths.max(axis=1).argmax())
     if packs is None:
@@ -146,7 +177,7 @@ def _steps(data: Data, facts: RunFacts, packs: HostPacks | None) -> Iterator[lis
         starts, sizes, padded_sizes = (table[turns] for table in (packs.sizes.cumsum() - packs.sizes, *packs))
     per_step = facts.accumulation * ranks
     steps = -(-len(sizes) // per_step)
-    chosen = np.random.default_rng(0).permutation(steps)[: max(_MOST_SAMPLES * steps // count, 1)]
+    chosen = np.random.default_rng(0).permutation(steps)[: max(most_samples * steps // count, 1)]
     for step in sorted({*chosen.tolist(), int((starts + sizes > longest).argmax()) // per_step}):
         owns = (slice(step * per_step + rank, (step + 1) * per_step, ranks) for rank in range(ranks))
         yield [

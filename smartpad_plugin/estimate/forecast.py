@@ -1,26 +1,30 @@
 """What `smartpad plan --data` finds: the layouts' outcomes, what they save, and what the length limit loses."""
 
 from dataclasses import asdict
+from math import ceil, inf
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..config.facts import RunFacts
-from ..errors import ConfigError
-from ..planning.plan import Plan
+from ..data.prefix_groups import repeated_tokens
 from ..planning.rounding import round_up
 from ..planning.strategy import Strategy
 from ..planning.verdict import Saved
-from .arithmetic import work_per_token
 from .data import Data
+from .epoch import MOST_SAMPLES, ranks_of, step_size
 from .expect import expected_strategy
-from .memory import memory_forecast
-from .simulate import Outcome, histogram, simulate, without_packs
+from .fit import Fit
+from .gains import Gains
+from .memory import Room
+from .simulate import Outcome, histogram, without_packs
 
 _MOST_LOST = 0.05
 _KEPT = 0.99
 _SLOWER = 0.95
 _ROUND_LIMIT = 64
+# With fewer repeats than this share of the tokens between the steps, grouping has nothing to gain.
+_FEW_REPEATS = 0.02
 
 
 class Forecast(NamedTuple):
@@ -29,56 +33,81 @@ class Forecast(NamedTuple):
     saved: Saved
 
 
-def forecast(data: Data, facts: RunFacts, strategy: Strategy, plan: Plan) -> Forecast:
-    if not data.lengths.any():
-        raise ConfigError("no sample is left after tokenising. Check the data set's format and the length limit.")
-    settings, unpacked = strategy.settings, without_packs(data, facts)
-    outcomes = {outcome.layout: outcome for outcome in simulate(data, facts, settings, plan)}
-    expected: str = "packing" if settings.packing else strategy.layout
-    expected = "calls" if "calls" in outcomes else expected
-    if facts.host_packs and not settings.packing:
-        expected = "packs" if "packs" in outcomes else "host"
-    samples = data.in_packs if data.in_packs and expected == "packs" else data
-    stock, ours, longest = outcomes["stock"], outcomes[expected], int(samples.lengths.sum(axis=1).max())
+def forecast(gains: Gains, gpu: int) -> Forecast:
+    """`gpu` has the bytes of the one for which the gain of `group_by_prefix` is given."""
+    data, facts, strategy, expected = gains.data, gains.facts, gains.strategy, gains.layouts.expected
+    settings, unpacked, fit = strategy.settings, without_packs(data, facts), Fit.of(gains)
+    room = None if settings.memory_limit == "auto" else Room(limit=settings.memory_limit)
+    found = {gain.layout.outcome.layout: gain for gain in gains.all(room)}
+    stock, ours, recomputed = gains.stock.outcome, found[expected].layout.outcome, found[expected].recomputed
+    has_no_limit = strategy.uses("keep") and room is None
+    estimate = found[expected].in_multiplications
+    with_room = gains.expected(Room()).in_multiplications if has_no_limit else None
     by_host = float(facts.expected.model.checkpointing != "off")
-
-    def memory(outcome: Outcome) -> dict[str, Any] | None:
-        return memory_forecast(
-            facts, strategy, outcome, longest if strategy.uses("merge") else outcome.largest_micro_batch
-        )
-
-    def recomputed(outcome: Outcome) -> float:
-        found = None if outcome is stock or (outcome.layout == "host" and outcome is not ours) else memory(outcome)
-        return found["recomputed_share"] if found else by_host
-
-    def speedup(outcome: Outcome, share: float) -> float:
-        return work_per_token(facts, stock, by_host) / work_per_token(facts, outcome, share)
-
-    has_no_limit = strategy.uses("keep") and settings.memory_limit == "auto"
-    estimate, with_room = speedup(ours, recomputed(ours)), speedup(ours, 0) if has_no_limit else None
-    saved = _saved(ours, stock, None if has_no_limit else by_host - recomputed(ours))
-    found = {
+    misses_packs = facts.host_packs and not settings.packing and (strategy.lays_out or not data.packed)
+    figures = {
         "samples": len(data.lengths),
+        "steps": _steps(gains, ours),
         "real_tokens": int(data.lengths.sum()),
         "labelled_tokens": data.labels,
         "cut_tokens": data.cut_tokens,
         "histogram": [{"from": low, "to": high, "samples": count} for low, high, count in histogram(data.lengths)],
-        "expected": None
-        if facts.host_packs and expected == "host" and (strategy.lays_out or not data.packed)
-        else expected,
+        "expected": None if misses_packs and expected != "packs" else expected,
         "estimated_speedup": estimate,
         "estimated_speedup_with_room": with_room,
         "saving": _saving(estimate, with_room, ours, stock, strategy),
-        "memory": memory(ours),
+        "memory": _memory(fit, room, recomputed) if fit and strategy.uses("measure") else None,
+        "repeats": _repeats(gains, Room(gpu, room.limit if room else inf)),
         "layouts": [
-            asdict(outcome) | {"estimated_speedup": speedup(outcome, recomputed(outcome))}
-            for outcome in outcomes.values()
+            asdict(gain.layout.outcome) | {"estimated_speedup": gain.in_multiplications} for gain in found.values()
         ],
     }
     if data.packed is not None and not settings.packing:
         auto = expected_strategy(unpacked, settings).layout
-        found["without_packing"] = {"layout": auto, "gradient_accumulation_steps": unpacked.accumulation}
-    return Forecast(found, saved)
+        figures["without_packing"] = {"layout": auto, "gradient_accumulation_steps": unpacked.accumulation}
+    return Forecast(figures, _saved(ours, stock, None if has_no_limit else by_host - recomputed))
+
+
+def _steps(gains: Gains, ours: Outcome) -> int:
+    """Of an epoch."""
+    data, facts = gains.data, gains.facts
+    if data.packed and not gains.strategy.settings.packing:
+        return ceil(len(data.packed.rows) / facts.accumulation / ranks_of(facts))
+    return ceil(round(len(data.lengths) / ours.samples_per_step, 6))
+
+
+def _memory(fit: Fit, room: Room | None, recomputed: float) -> dict[str, Any]:
+    needed, fits = fit.needed(), fit.fits_limit() if room else None
+    summary = f"The longest sample needs at least {needed / 1e9:.3g} GB, weights and optimizer included."
+    if fits:
+        summary += f" That fits `memory_limit`, and about {recomputed:.0%} of the layers' work is recomputed."
+    return {
+        "limit": room.limit if room else None,
+        "longest_bytes": needed,
+        "longest_fits": fits,
+        "recomputed_share": recomputed,
+        "summary": summary,
+    }
+
+
+def _repeats(gains: Gains, room: Room) -> dict[str, Any] | None:
+    """As shares of the tokens. The steps are those of a plain shuffle, without the host's packing."""
+    data, facts = gains.data, gains.facts
+    if data.ids is None:
+        return None
+    samples, size = np.arange(len(data.lengths)), step_size(len(data.lengths), without_packs(data, facts))
+    steps = np.split(samples[:MOST_SAMPLES], range(size, min(len(samples), MOST_SAMPLES), size))
+    within = sum(repeated_tokens(data.rows(step)) for step in steps) / int(data.lengths[:MOST_SAMPLES].sum())
+    over = max(repeated_tokens(data.rows(samples)) / int(data.lengths.sum()), within)
+    found: dict[str, Any] = {"within_steps": within, "over_the_set": over, "group_by_prefix": None}
+    is_taken = facts.host_layout or facts.own_order or facts.fixed_order or gains.strategy.settings.other_samples
+    if gains.strategy.uses("share") and not is_taken and over - within > _FEW_REPEATS:
+        grouped, shuffled = gains.with_settings(batching="group_by_prefix").expected(room), gains.expected(room)
+        found["group_by_prefix"] = {
+            "shared_token_share": grouped.layout.outcome.shared_token_share,
+            "estimated_speedup": grouped.in_multiplications / shuffled.in_multiplications,
+        }
+    return found
 
 
 def loss_at_limit(data: Data, facts: RunFacts, strategy: Strategy) -> list[str]:

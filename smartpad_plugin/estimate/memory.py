@@ -1,73 +1,158 @@
-"""Estimates a run's memory from the model's config, for a decoder like Llama. Training measures it instead."""
+"""Estimates a run's memory from its config, by the costs and the planner that training uses."""
 
-from typing import Any
+from bisect import bisect
+from dataclasses import dataclass, replace
+from functools import cached_property
+from math import inf
+from typing import NamedTuple
 
-from ..config.dimensions import Dimensions, dimensions_of
+import numpy as np
+
+from ..config.dimensions import Dimensions
 from ..config.facts import RunFacts
-from ..planning.strategy import Strategy
-from ..step.costs import Costs, rates_of
-from ..step.ladder import ladder_of
-from ..step.memory import Load
+from ..families.decoders import has_fusable_norms
+from ..planning.strategy import CHECKPOINTING, Feature, Strategy
+from ..step.costs import H100, Costs, lora_of, rates_of
+from ..step.ladder import Ladder, ladder_of
+from ..step.memory import Bytes, Load, MemoryModel
 from ..step.planner import Planner
-from .simulate import Outcome
+from ..trainer.memory.limits import MemoryLimits
+from .weights import Weights, weights_of
 
-# Of the layers' weights, at a rank of about 16.
-_ADAPTER_SHARE = 0.005
-
-
-def memory_forecast(facts: RunFacts, strategy: Strategy, outcome: Outcome, longest: int) -> dict[str, Any] | None:
-    """`longest` has the tokens of the longest sample, or of the host's largest micro-batch where none is split."""
-    if not (strategy.uses("measure") and (model := dimensions_of(facts))):
-        return None
-    tuning, uses, checkpoints = facts.tuning, strategy.uses, facts.expected.model.checkpointing != "off"
-    kept_by_host = 0 if checkpoints else model.layers
-    ladder = ladder_of(model.layers, kept_by_host, uses("keep"), uses("recompute"), uses("tile"), uses("offload"))
-    rates = rates_of("cuda", None, tuning.activation_bytes)
-    costs = Costs(model, rates, tuning.activation_bytes, tuning.weight_bytes, tuning.adapter, tuning.reference)
-    resting, ranks = _resting_bytes(facts, model), facts.world_size or 1
-    per_step, per_pass = (
-        outcome.positions_per_step / ranks,
-        outcome.positions_per_step / ranks / outcome.passes_per_step,
-    )
-    per_sample = outcome.positions_per_step / outcome.samples_per_step if uses("merge") else per_pass
-
-    def load(positions: float, samples: int = 1) -> Load:
-        share, chunked = positions / outcome.positions_per_step, uses("skip") and not strategy.pairs
-        attended, logits = share * outcome.scores_per_step, int(share * outcome.logits_per_step)
-        return Load({}, int(positions), attended, logits, chunked, samples=samples, size=int(positions))
-
-    def cut(budget: int) -> list[Load]:
-        """As if all samples were equally long."""
-        samples = max(int(budget / per_sample), 1)
-        passes = max(-int(-per_step // (samples * per_sample)), 1)
-        return [load(per_step / passes, samples)] * passes
-
-    limit, needed = (
-        strategy.settings.memory_limit,
-        int(resting + costs.peaks(load(longest), ladder, True)[ladder.lowest]),
-    )
-    what = f"the longest sample, of {longest:,} tokens," if uses("merge") else "the largest micro-batch"
-    summary = f"By the model's config, {what} needs about {needed / 1e9:.3g} GB, weights and optimizer included."
-    found = {"limit": None, "longest_bytes": needed, "longest_fits": None, "recomputed_share": float(checkpoints)}
-    if limit == "auto":
-        keeping = resting + costs.peaks(load(per_pass), ladder, True)[ladder.highest]
-        whole = f" To recompute nothing, a pass needs about {keeping / 1e9:.3g} GB." * uses("keep")
-        return found | {"summary": f"{summary}{whole} Set `smartpad.memory_limit` to plan for a GPU."}
-    planner = Planner(costs, ladder, limit - resting, limit - resting, int(per_pass), trusts_estimates=True)
-    typical = cut(planner.fastest_budget(cut, int(per_step)))[0] if uses("merge") else load(per_pass)
-    share, fits = 1 - ladder.saves(planner.choose(typical).rung).kept / model.layers, needed <= limit
-    verdict = f"That fits, and about {share:.0%} of the layers' work is recomputed."
-    verdict = verdict if fits else f"That does not fit `memory_limit`: lower {facts.length_key}."
-    return found | {"limit": limit, "longest_fits": fits, "recomputed_share": share, "summary": f"{summary} {verdict}"}
+GIB = 2**30
+# CUDA's context takes this much of a GPU.
+CONTEXT_BYTES = 10**9
+# For each GPU. Training pins at most 80% of what is free.
+HOST_RAM = 128 * GIB
+_PINNABLE = 0.8 * HOST_RAM
+_LONGEST_SOUGHT = 10**7
+# When it is about to run out, the allocator's gaps still take these shares of the weights, and of a pass's tensors.
+_GAP_OF_WEIGHTS, _GAP_IN_A_PASS = 0.005, 0.14
+# The optimizer's state is put into the blocks that the first logits have left. That wastes this share of its size.
+_GAP_OF_STATE = 0.3
+# What the planner has come to allow for gaps after some steps.
+_USUAL_GAP = 0.15
 
 
-def _resting_bytes(facts: RunFacts, model: Dimensions) -> float:
-    """Weights, gradients and the optimizer's state, on one rank."""
-    tuning, in_layers = facts.tuning, model.in_layers(model.experts)
-    in_tables = model.words * model.width * (1 if facts.model.text.get("tie_word_embeddings") else 2)
-    states = 0 if "sgd" in tuning.optimizer else 0.5 if "8bit" in tuning.optimizer else 2
-    trained = 4 * _ADAPTER_SHARE * in_layers if tuning.adapter else tuning.weight_bytes * (in_layers + in_tables)
-    weights = in_layers * tuning.weight_bytes + in_tables * max(tuning.weight_bytes, 2)
-    reference = tuning.reference and not tuning.adapter
-    resting = weights * (1 + reference) + trained * (1 + states + tuning.adapter)
-    return resting / ((facts.world_size or 1) if facts.zero_3 or tuning.sharded else 1)
+class Room(NamedTuple):
+    """In bytes."""
+
+    gpu: float = inf
+    limit: float = inf
+    """`memory_limit`."""
+
+    @property
+    def capacity(self) -> float:
+        return self.gpu - CONTEXT_BYTES
+
+
+@dataclass(frozen=True)
+class Side:
+    """One run of a config: the stock host's if it has no `strategy`, and otherwise smartpad's."""
+
+    facts: RunFacts
+    model: Dimensions
+    strategy: Strategy | None = None
+
+    def uses(self, feature: Feature) -> bool:
+        return feature in self._features
+
+    @cached_property
+    def _features(self) -> frozenset[Feature]:
+        return self.strategy.features if self.strategy else frozenset()
+
+    @cached_property
+    def weights(self) -> Weights:
+        return weights_of(self.facts, self.model)
+
+    @cached_property
+    def ladder(self) -> Ladder:
+        kept_by_host = self.model.layers * (self.facts.expected.model.checkpointing == "off")
+        return ladder_of(self.model.layers, kept_by_host, *map(self.uses, CHECKPOINTING))
+
+    @cached_property
+    def costs(self) -> Costs:
+        facts, tuning, adapter = self.facts, self.facts.tuning, self.facts.tuning.adapter
+        fuses = tuning.own_kernels or (self.uses("fuse") and tuning.activation_bytes == 2)
+        weight_bytes = min(tuning.weight_bytes, tuning.activation_bytes) if tuning.zero.stage else tuning.weight_bytes
+        return Costs(
+            self.model,
+            rates_of("cuda", H100, tuning.activation_bytes),
+            tuning.activation_bytes,
+            4 if tuning.wide_tables else weight_bytes,  # The hidden states have the embedding's type.
+            lora=lora_of(fuses, not adapter.dora, tuning.weight_bytes) if adapter else None,
+            reference=tuning.reference,
+            eager=facts.expected.model.attention == "eager",
+            rank=adapter.rank if adapter else 0,
+            dropout=bool(adapter and adapter.dropout),
+            fused_norms=self.uses("fuse") and has_fusable_norms(facts.model.text),
+            logit_bytes=tuning.logit_bytes,
+        )
+
+    @property
+    def rows(self) -> int:
+        """Of its smallest pass."""
+        return (1 if self.uses("merge") else self.facts.micro_batch) * (2 if self.facts.has_pairs else 1)
+
+    def load_of(self, length: int, prompt_share: float) -> Load:
+        """Of its smallest pass, with all rows at this length. Only a pair's prompt is taken to have no label."""
+        facts, rows, prompt = self.facts, self.rows, int(prompt_share * length)
+        positions = logits = rows * length
+        chunked = facts.tuning.chunks_logits or (self.uses("skip") and not facts.has_pairs)
+        if self.uses("skip"):
+            logits -= rows * prompt
+        if facts.has_pairs and self.uses("share"):
+            positions -= rows // 2 * prompt
+        # A padded row has a mask, of which a layer makes a copy in the type of its scores.
+        is_masked = not (facts.tuning.skips_masked or self.uses("flatten"))
+        masks = is_masked * rows * length**2
+        degree = facts.sharding.shards if facts.sharding.in_effect or self.uses("shard") else 1
+        own = positions // degree, rows * length**2 / 2 / degree, logits // degree * facts.makes_logits
+        return Load({}, *own, chunked, masks // degree, size=positions)
+
+    def needed(self, load: Load, has_gaps: bool) -> Bytes:
+        """On each rung, with the weights."""
+        weights, facts, phases = self.weights, self.facts, self.costs.phases(load, self.ladder)
+        has_earlier_pass = facts.accumulation > 1 or (facts.micro_batch > 1 and self.uses("merge"))
+        at_output, copies = phases.at_output, weights.copies
+        in_layers = phases.in_layers + weights.in_layers + load.known_bytes * facts.tuning.activation_bytes
+        if has_gaps:
+            at_output, in_layers = at_output * (1 + _GAP_IN_A_PASS), in_layers * (1 + _GAP_IN_A_PASS)
+            copies = max(copies, _GAP_OF_STATE * weights.state * (not load.chunked))  # They are gone by the peak.
+        at_output = at_output + copies + weights.at_output + weights.gradients * has_earlier_pass
+        in_step = np.maximum(at_output, np.maximum(in_layers, weights.in_update) + weights.gradients)
+        return weights.resting * (1 + _GAP_OF_WEIGHTS * has_gaps) + in_step
+
+    def lowest_rung(self, load: Load) -> int:
+        """That the host's RAM allows."""
+        return max(self.ladder.lowest, self.ladder.layers - int(_PINNABLE // max(self.input_bytes(load), 1)))
+
+    def input_bytes(self, load: Load) -> float:
+        """Of one layer."""
+        return load.positions * self.costs.state_bytes
+
+    def highest_rung(self, load: Load, room: Room) -> int | None:
+        """That fits, up to the host's own. None if none does."""
+        limit, lowest = room.limit if self.uses("measure") else inf, self.lowest_rung(load)
+        fitting = (self.needed(load, True) <= room.capacity) & (self.needed(load, False) <= limit)
+        (found,) = fitting[lowest : self.ladder.host + 1].nonzero()
+        return lowest + int(found[-1]) if len(found) else None
+
+    def longest(self, room: Room, prompt_share: float) -> int:
+        """To three digits. 0 if the weights leave no room."""
+
+        def is_too_long(length: int) -> bool:
+            return self.highest_rung(self.load_of(length, prompt_share), room) is None
+
+        found = bisect(range(1, _LONGEST_SOUGHT), False, key=is_too_long)
+        return found - found % 10 ** max(len(str(found)) - 3, 0)
+
+    def planner(self, room: Room) -> Planner:
+        """As training has it after some steps. It is yet to be told what is `granted`."""
+        weights, limits = self.weights, MemoryLimits(room.limit, seen_gap=_USUAL_GAP)
+        held = int(weights.resting + weights.copies + weights.at_output)
+        limits.begin(0, held, room.capacity, to_come=0)
+        can_redo = not (self.facts.tuning.zero.stage or self.uses("shard"))
+        growth = inf if room == Room() else limits.growth(can_redo) - held
+        planner = Planner(self.costs, self.ladder, limits.hard - held, growth, 0, gap=limits.gap, trusts_estimates=True)
+        return replace(planner, memory=MemoryModel(int(weights.gradients)))

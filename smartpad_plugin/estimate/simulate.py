@@ -1,6 +1,10 @@
 """Predicts what each layout would compute in one epoch, from the samples' lengths and ids."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from itertools import islice
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -14,10 +18,13 @@ from ..planning.buckets import batch_widths, choose_buckets
 from ..planning.plan import Plan
 from ..planning.rounding import Rounding
 from ..planning.strategy import EXACT_LAYOUTS, Strategy
+from ..step.memory import Load
 from ..toolkit import length_sorted_order
 from .data import Data
-from .epoch import Epoch, HostPacks, causal_scores, drawn_order, laid_out, ranks_of, step_size
+from .epoch import Epoch, HostPacks, Sizing, causal_scores, drawn_order, laid_out, ranks_of, step_size, with_logits
 from .expect import expected_strategy
+
+_MOST_LOADS = 1000
 
 
 @dataclass(frozen=True)
@@ -43,75 +50,140 @@ class Outcome:
     """The real ones, shared or not."""
 
 
-def simulate(data: Data, facts: RunFacts, settings: Settings, plan: Plan) -> list[Outcome]:
+class Layout(NamedTuple):
+    outcome: Outcome
+    loads: list[Load]
+    """Of a random choice of its passes."""
+
+
+class _Found(NamedTuple):
+    epoch: Epoch
+    keeps_curve: bool
+    skips: bool = False
+    """Whether the output layer reads only positions with a label."""
+
+
+class Layouts:
     """`stock` is the host without smartpad, and `host` is its layout at smartpad's multiple.
 
     Where the host packs, those two and `packs` have its packs, and the others as many tokens in a step as those.
     """
-    rounding, unpacked = _with_buckets(plan, data.lengths, facts, settings), without_packs(data, facts)
-    dynamic, tokens = replace(rounding, fixed=None), int(data.lengths.sum())
-    stock = _as_the_host(data, facts, Rounding(facts.stock_multiple, facts.stock_multiple))
 
-    def outcome(layout: str, epoch: Epoch, same: bool, skips: bool = False) -> Outcome:
-        positions, computed = int(epoch.passes.sum()), epoch.real - epoch.shared
-        skips = (skips or facts.tuning.skips_unlabelled) and data.lengths.shape[1] == 1  # Pairs lose their prompts.
-        labels = epoch.real * (tokens if data.labels is None else data.labels) / tokens
-        return Outcome(
-            layout,
-            padding_share=1 - computed / positions,
+    def __init__(self, data: Data, facts: RunFacts, settings: Settings, plan: Plan) -> None:
+        self._data, self._facts, self._settings = data, facts, settings
+        self._rounding, self._unpacked = _with_buckets(plan, data.lengths, facts, settings), without_packs(data, facts)
+        self._dynamic, self._strategy = replace(self._rounding, fixed=None), expected_strategy(facts, settings)
+        strategy, packed = self._strategy, data.packed
+        has_packs = packed and packed.sizes is not None and data.in_packs and strategy.lays_out and not settings.packing
+        can_pack = data.lengths.shape[1] == 1 and facts.stage in ("sft", "pt") and facts.max_length
+        found: dict[str, Any] = {
+            "stock": lambda _: _Found(self._stock, True),
+            "host": lambda _: _Found(self._aligned, True, strategy.makes_passes and not strategy.lays_out),
+            "packs": has_packs and self._packs,
+            "calls": strategy.uses("call") and not strategy.packed and self._calls,
+            **{layout: partial(self._exact, layout) for layout in reversed(EXACT_LAYOUTS)},
+            "group_by_length": self._by_length,
+            "packing": can_pack and self._packing,
+        }
+        self._makers: dict[str, Callable[[Sizing], _Found]] = {name: make for name, make in found.items() if make}
+
+    @property
+    def expected(self) -> str:
+        """The one that the config gets. Without the host's packs, a sample stands for a pack."""
+        if self._settings.packing:
+            return "packing" if "packing" in self._makers else "flatten"
+        if self._facts.host_packs and self._data.packed:
+            return "packs" if "packs" in self._makers else "host"
+        return "calls" if "calls" in self._makers else self._strategy.layout
+
+    def all(self, sizing: Sizing) -> list[Layout]:
+        """Those that keep the training come first."""
+        found = [self.get(name, sizing) for name in self._makers]
+        return sorted(found, key=lambda layout: not layout.outcome.same_loss_curve)
+
+    def get(self, name: str, sizing: Sizing) -> Layout:
+        data, facts, (epoch, same, skips) = self._data, self._facts, self._makers[name](sizing)
+        positions, tokens = int(epoch.positions.sum()), int(data.lengths.sum())
+        has_fewer_logits = (skips or facts.tuning.skips_unlabelled) and data.lengths.shape[1] == 1
+        logits = epoch.real * data.labelled_share if has_fewer_logits else int(epoch.outputs.sum())
+        outcome = Outcome(
+            name,
+            padding_share=1 - (epoch.real - epoch.shared) / positions,
             samples_per_step=epoch.samples_per_step or epoch.real / tokens * len(data.lengths) / epoch.steps,
-            largest_micro_batch=int(epoch.passes.max()),
-            cut_tokens=0 if layout == "packing" and settings.packing_strategy != "bfd" else data.cut_tokens,
+            largest_micro_batch=int(epoch.positions.max()),
+            cut_tokens=0 if name == "packing" and self._settings.packing_strategy != "bfd" else data.cut_tokens,
             same_loss_curve=same,
             shared_token_share=epoch.shared / epoch.real,
-            passes_per_step=len(epoch.passes) / epoch.steps / ranks_of(facts),
+            passes_per_step=len(epoch.positions) / epoch.steps / ranks_of(facts),
             positions_per_step=positions / epoch.steps,
-            logits_per_step=(labels if skips else epoch.outputs) / epoch.steps,
-            scores_per_step=epoch.scores / epoch.steps,
+            logits_per_step=logits / epoch.steps,
+            scores_per_step=float(epoch.scores.sum()) / epoch.steps,
             tokens_per_step=epoch.real / epoch.steps,
         )
+        chosen = np.random.default_rng(0).permutation(len(epoch.positions))[:_MOST_LOADS]
+        tables = (table[chosen].tolist() for table in (epoch.positions, epoch.scores, epoch.outputs, epoch.parts))
+        loads = (
+            Load({}, size, scores, outputs, samples=parts, size=size)
+            for size, scores, outputs, parts in zip(*tables, strict=True)
+        )
+        return Layout(outcome, [with_logits(load, facts, data.labelled_share, skips) for load in loads])
 
-    strategy = expected_strategy(facts, settings)
-    aligning = rounding if strategy.uses("pad") else rounding.without_soft_rules()
-    aligned = _as_the_host(data, facts, aligning, is_frugal=not (strategy.lays_out or settings.batching == "host"))
-    aligned = stock if not strategy.uses("pad") and aligned.passes.sum() < stock.passes.sum() else aligned
-    outcomes = [
-        outcome("stock", stock, True),
-        outcome("host", aligned, True, strategy.makes_passes and not strategy.lays_out),
-    ]
-    if data.packed and data.packed.sizes is not None and data.in_packs and strategy.lays_out and not settings.packing:
-        packs = HostPacks(data.packed.sizes, data.packed.rows * _rounded(data.packed.widths, rounding, is_frugal=False))
-        outcomes.append(
-            outcome("packs", laid_out(data.in_packs, facts, strategy, dynamic, packs), True, strategy.uses("skip"))
-        )
-    by_prefix = _order_by_prefix(data, facts) if settings.batching == "group_by_prefix" else None
-    drawn = _reordered(data, _host_order(data, facts) if by_prefix is None else by_prefix)
-    if strategy.uses("call") and not strategy.packed:
-        in_place = replace(
-            strategy, ruled_out={name: why for name, why in strategy.ruled_out.items() if name != "flatten"}
-        )
-        epoch = laid_out(drawn, facts, in_place, replace(rounding, multiple=rounding.kernel_multiple))
-        outcomes.append(outcome("calls", replace(epoch, outputs=aligned.outputs), True, strategy.uses("skip")))
-    declined = expected_strategy(unpacked, Settings()).ruled_out
-    for layout in reversed(EXACT_LAYOUTS):
-        strategy = _forced(unpacked, settings.model_copy(update={"batching": layout, "packing": False}))
-        same = layout not in declined and data.packed is None and by_prefix is None
-        outcomes.append(
-            outcome(
-                layout,
-                laid_out(drawn, unpacked, strategy, dynamic if data.packed else rounding),
-                same,
-                strategy.uses("skip"),
-            )
-        )
-    order = length_sorted_order(data.lengths.max(axis=1), facts.micro_batch * ranks_of(facts), seed=0)
-    outcomes.append(outcome("group_by_length", _padded_rows(data, order, unpacked, dynamic), False))
-    if data.lengths.shape[1] == 1 and facts.stage in ("sft", "pt") and facts.max_length:
-        strategy = expected_strategy(unpacked, settings.model_copy(update={"packing": True, "batching": "auto"}))
-        outcomes.append(
-            outcome("packing", _packed(data, facts, strategy, dynamic, facts.max_length), False, strategy.uses("skip"))
-        )
-    return outcomes
+    @cached_property
+    def _stock(self) -> Epoch:
+        return _as_the_host(self._data, self._facts, Rounding(self._facts.stock_multiple, self._facts.stock_multiple))
+
+    @cached_property
+    def _aligned(self) -> Epoch:
+        strategy, pads = self._strategy, self._strategy.uses("pad")
+        is_frugal = not (strategy.lays_out or self._settings.batching == "host")
+        rounding = self._rounding if pads else self._rounding.without_soft_rules()
+        aligned = _as_the_host(self._data, self._facts, rounding, is_frugal)
+        return self._stock if not pads and aligned.positions.sum() < self._stock.positions.sum() else aligned
+
+    @cached_property
+    def _drawn(self) -> Data:
+        data, facts = self._data, self._facts
+        if self._settings.batching != "group_by_prefix" or data.ids is None:
+            return data.in_order(_host_order(data, facts))
+        firsts = islice(data.rows(np.arange(len(data.lengths))), 0, None, data.lengths.shape[1])
+        return data.in_order(PrefixGroups.of(firsts).order(step_size(len(data.lengths), facts), seed=0))
+
+    def _packs(self, sizing: Sizing) -> _Found:
+        packed, samples, strategy = self._data.packed, self._data.in_packs, self._strategy
+        assert packed is not None
+        assert packed.sizes is not None
+        assert samples is not None
+        packs = HostPacks(packed.sizes, packed.rows * _rounded(packed.widths, self._rounding, is_frugal=False))
+        epoch = laid_out(samples, self._facts, strategy, self._dynamic, sizing, packs)
+        return _Found(epoch, True, strategy.uses("skip"))
+
+    def _calls(self, sizing: Sizing) -> _Found:
+        """The loss still gets the padded rows."""
+        rounding = replace(self._rounding, multiple=self._rounding.kernel_multiple)
+        epoch = laid_out(self._drawn, self._facts, _allowing(self._strategy, "flatten"), rounding, sizing)
+        in_rows = self._aligned.outputs.sum() / self._aligned.real * epoch.real
+        outputs = (epoch.outputs * in_rows / epoch.outputs.sum()).round().astype(np.int64)
+        return _Found(replace(epoch, outputs=outputs), True, self._strategy.uses("skip"))
+
+    def _exact(self, layout: str, sizing: Sizing) -> _Found:
+        """Also a layout that would not be exact gets its row."""
+        settings, is_packed = self._settings, self._data.packed is not None
+        forced = settings.model_copy(update={"batching": layout, "packing": False})
+        strategy = _allowing(expected_strategy(self._unpacked, forced), layout)
+        is_declined = layout in expected_strategy(self._unpacked, Settings()).ruled_out
+        epoch = laid_out(self._drawn, self._unpacked, strategy, self._dynamic if is_packed else self._rounding, sizing)
+        keeps_curve = not (is_declined or is_packed or settings.batching == "group_by_prefix")
+        return _Found(epoch, keeps_curve, strategy.uses("skip"))
+
+    def _by_length(self, _: Sizing) -> _Found:
+        data, facts = self._data, self._facts
+        order = length_sorted_order(data.lengths.max(axis=1), facts.micro_batch * ranks_of(facts), seed=0)
+        return _Found(_padded_rows(data, order, self._unpacked, self._dynamic), False)
+
+    def _packing(self, sizing: Sizing) -> _Found:
+        settings = self._settings.model_copy(update={"packing": True, "batching": "auto"})
+        strategy = expected_strategy(self._unpacked, settings)
+        return _Found(_packed(self._data, self._facts, strategy, self._dynamic, sizing), False, strategy.uses("skip"))
 
 
 def without_packs(data: Data, facts: RunFacts) -> RunFacts:
@@ -131,11 +203,8 @@ def histogram(lengths: Ints, bins: int = 8) -> list[tuple[int, int, int]]:
     return [(index * width + 1, (index + 1) * width, int(count)) for index, count in enumerate(counts)]
 
 
-def _forced(facts: RunFacts, settings: Settings) -> Strategy:
-    """Also a layout that would not be exact gets its row."""
-    strategy = expected_strategy(facts, settings)
-    declined = {name: why for name, why in strategy.ruled_out.items() if name != settings.batching}
-    return replace(strategy, ruled_out=declined)
+def _allowing(strategy: Strategy, feature: str) -> Strategy:
+    return replace(strategy, ruled_out={name: why for name, why in strategy.ruled_out.items() if name != feature})
 
 
 def _with_buckets(plan: Plan, lengths: Ints, facts: RunFacts, settings: Settings) -> Rounding:
@@ -160,19 +229,6 @@ def _host_order(data: Data, facts: RunFacts) -> Ints:
     return np.arange(len(data.lengths))
 
 
-def _order_by_prefix(data: Data, facts: RunFacts) -> Ints | None:
-    if data.ids is None or data.starts is None:
-        return None
-    bounds = zip(data.starts[:, 0].tolist(), data.lengths[:, 0].tolist(), strict=True)
-    groups = PrefixGroups.of(data.ids[start : start + length] for start, length in bounds)
-    return groups.order(step_size(len(data.lengths), facts), seed=0)
-
-
-def _reordered(data: Data, order: Ints) -> Data:
-    starts = None if data.starts is None else data.starts[order]
-    return replace(data, lengths=data.lengths[order], starts=starts, towers=data.towers and data.towers.of(order))
-
-
 def _padded_rows(data: Data, order: Ints, facts: RunFacts, rounding: Rounding, is_frugal: bool = True) -> Epoch:
     order = order[drawn_order(len(order), facts)]
     lengths, starts = data.lengths[order], np.arange(0, len(order), facts.micro_batch)
@@ -195,15 +251,17 @@ def _rounded(widths: Ints, rounding: Rounding, is_full: ArrayLike = False, is_fr
 
 def _epoch(rows: Ints, widths: Ints, real: int, lengths: Ints, facts: RunFacts) -> Epoch:
     """With one pass for each micro-batch."""
-    passes, steps = rows * widths, -(-len(rows) // (facts.accumulation * ranks_of(facts)))
-    scores = causal_scores(lengths) if facts.tuning.skips_masked else float(passes @ widths.astype(float)) / 2
-    return Epoch(steps, passes, real, scores, int(passes.sum()))
+    positions, steps = rows * widths, -(-len(rows) // (facts.accumulation * ranks_of(facts)))
+    scores = positions * widths.astype(float) / 2
+    if facts.tuning.skips_masked:
+        scores *= causal_scores(lengths) / scores.sum()
+    return Epoch(steps, real, positions, scores, positions, np.ones_like(positions))
 
 
-def _packed(data: Data, facts: RunFacts, strategy: Strategy, rounding: Rounding, limit: int) -> Epoch:
+def _packed(data: Data, facts: RunFacts, strategy: Strategy, rounding: Rounding, sizing: Sizing) -> Epoch:
     """By smartpad's packer. Only whole samples that stay apart can share their starts."""
     method, rows, ranks = strategy.settings.packing_strategy, facts.micro_batch, ranks_of(facts)
-    lengths, capacity = (data.lengths if method == "bfd" else data.whole)[:, 0], rounding.length(limit)
+    lengths, capacity = (data.lengths if method == "bfd" else data.whole)[:, 0], rounding.length(facts.max_length or 1)
     pieces = lay_out(lengths, capacity, method).evened(rows * ranks if ranks > 1 else 1, fill=False)
     order, starts = np.random.default_rng(0).permutation(len(pieces)), np.arange(0, len(pieces), rows)
     counts, padded_sizes = np.diff(pieces.offsets)[order], np.diff(starts, append=len(order)) * capacity
@@ -212,8 +270,10 @@ def _packed(data: Data, facts: RunFacts, strategy: Strategy, rounding: Rounding,
         widths = np.full_like(padded_sizes, capacity)
         return _epoch(padded_sizes // capacity, widths, int(pieces.tokens.sum()), pieces.tokens, facts)
     if strategy.isolates and method == "bfd":
-        samples = _reordered(data, pieces.sample[held])
+        samples = data.in_order(pieces.sample[held])
     else:
         own = (pieces.stop - pieces.start)[held] if strategy.isolates else pieces.tokens[order]
         samples, counts = Data(own[:, None], data.whole, 0), counts if strategy.isolates else np.ones_like(order)
-    return laid_out(samples, facts, strategy, rounding, HostPacks(np.add.reduceat(counts, starts), padded_sizes))
+    return laid_out(
+        samples, facts, strategy, rounding, sizing, HostPacks(np.add.reduceat(counts, starts), padded_sizes)
+    )

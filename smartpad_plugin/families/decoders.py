@@ -30,6 +30,12 @@ _KERNELS = {
     "ShortConv": ("causal_conv1d",),
 }
 _PACKAGES = {"fla": "flash-linear-attention", "causal_conv1d": "causal-conv1d", "mamba_ssm": "mamba-ssm"}
+# The `forward` of each family's MLP takes the hidden states alone, and treats every token by itself.
+_DENSE = "Llama Mistral Ministral Ministral3 Qwen2 Qwen3 Qwen3Next Qwen3_5 Qwen3VLText Gemma Gemma2 Gemma3 Gemma4Text"
+_DENSE += " Phi3 Glm Glm4 Olmo2 Olmo3 Granite SmolLM3 Cohere Cohere2 Exaone4 Ernie4_5 HunYuanDenseV1 Lfm2 SeedOss"
+KNOWN_MLPS = frozenset(f"{family}MLP" for family in _DENSE.split())
+# Their norms are fused in the states' own type. Those of Gemma and Qwen3.5 are computed in float32.
+_NORMS_LIKE_LLAMAS = re.compile(r"llama|mistral|ministral3?|mixtral|qwen2.*|qwen3(_moe|_vl.*)?")
 _LOGIT_SCALES: dict[str, Callable[[Any], float]] = {
     "cohere": lambda config: getattr(config, "logit_scale", None) or 1.0,
     "falcon_h1": lambda config: config.lm_head_multiplier,
@@ -43,6 +49,17 @@ def support_of_layers(config: Mapping[str, Any]) -> ModelSupport:
     only_attention = isinstance(kinds, list) and all(str(kind) in ATTENTION for kind in kinds)
     found = (support for types, support in _HYBRIDS.items() if re.fullmatch(types, str(config.get("model_type"))))
     return ModelSupport() if only_attention else next(found, ModelSupport())
+
+
+def has_known_mlp(config: Mapping[str, Any]) -> bool:
+    """Whether a model with this config will have one of `KNOWN_MLPS`."""
+    family = re.sub(r"_|text", "", re.sub(r"^qwen2.*_vl.*", "qwen2", str(config.get("model_type"))))
+    return family in re.sub(r"_|text", "", _DENSE.lower()).split() and not config.get("num_experts")
+
+
+def has_fusable_norms(config: Mapping[str, Any]) -> bool:
+    """Whether its norms then keep no copy of their input."""
+    return bool(_NORMS_LIKE_LLAMAS.fullmatch(str(config.get("model_type"))))
 
 
 def missing_kernels(config: Mapping[str, Any]) -> str | None:

@@ -5,11 +5,9 @@ from dataclasses import dataclass, field, replace
 from ..config.facts import RunFacts
 from ..config.settings import Settings
 from ..config.trainer import ModelInfo, TrainerInfo
-from ..families.decoders import support_of_layers
+from ..families.decoders import has_known_mlp, support_of_layers
 from ..hooktypes import Loss
 from .rounding import round_up
-
-_PAIR_STAGES = ("dpo", "ipo", "orpo", "simpo", "rm")
 
 
 @dataclass(frozen=True)
@@ -44,13 +42,14 @@ class RunInfo:
             support=support_of_layers(shape.text),
             zero_3=facts.zero_3,
             towers=bool(shape.with_towers),
+            known_mlps=not facts.tuning.own_kernels and (has_known_mlp(shape.text) or not shape.text),
         )
         longest = facts.max_length and round_up(facts.max_length, facts.host_multiple)
         return cls(settings, facts, expected.loss or _usual_loss(facts), (model,), expected.trainer, longest)
 
 
 def _usual_loss(facts: RunFacts) -> Loss:
-    if facts.stage not in _PAIR_STAGES:
+    if not facts.has_pairs:
         return Loss("token", reads_logits=False)
     reads_rows = facts.stage == "orpo" or (facts.stage == "rm" and not facts.scores_by_position)
     return Loss("pair", reads="row" if reads_rows else "answer")

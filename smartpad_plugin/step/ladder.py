@@ -8,7 +8,12 @@ Each rung of the ladder changes one layer. For a model of n layers:
     3n    every layer keeps its activations
 """
 
+from functools import cache
 from typing import NamedTuple
+
+import numpy as np
+
+from ..arrays import Ints
 
 
 class Saves(NamedTuple):
@@ -56,3 +61,9 @@ def ladder_of(layers: int, kept_by_host: int, keeps: bool, recomputes: bool, til
         return Ladder(layers, host, host, 3 * layers if keeps else host)
     lowest = 0 if offloads else layers if tiles else 2 * layers
     return Ladder(layers, lowest, host, 3 * layers if keeps else host, tiles)
+
+
+@cache
+def saves_by_rung(layers: int, tiles: bool) -> Ints:
+    """A line for each field of `Saves`, and a column for each rung."""
+    return np.array([Ladder(layers, tiles=tiles).saves(rung) for rung in range(3 * layers + 1)]).T

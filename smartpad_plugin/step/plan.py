@@ -1,8 +1,8 @@
 """Plans one optimizer step, without a tensor. Training and `smartpad plan --data` both come through here."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +15,8 @@ from ..planning.rounding import Rounding, round_up
 from ..planning.strategy import Strategy
 from ..samples.trie import Trie
 from .layout import AllReduceMax, HostBatchStats, PassPlan, StepLayout
+from .memory import Load
+from .planner import Cut
 from .prefixes import assign_packs_to_ranks, assign_to_ranks
 
 # A Llama's layer has about 13 × width² weights, and its causal attention multiplies width × length for each token.
@@ -62,21 +64,25 @@ class Share:
     layout: StepLayout
 
     def cut(self, limits: Limits | None, all_reduce_max: AllReduceMax = list) -> list[PassPlan]:
-        pool, lengths = self.pool, self.pool.lengths[self.samples]
+        pool, lengths = self.pool, self.lengths
         if pool.padded_size:
             return [self.layout.one_pass(lengths, pool.padded_size)]
         if limits is None:
             return self.layout.as_many_as_drawn(lengths, pool.sizes)
-        stats = replace(self._as_drawn, largest=limits.largest_micro_batch)
+        stats = HostBatchStats(limits.largest_micro_batch, self._as_drawn.padding)
         sizes = () if pool.padded_sizes and self.samples is not self.drawn else pool.sizes
         return self.layout.merged(lengths, sizes, limits.budget, stats, all_reduce_max)
 
-    @property
-    def whole(self) -> int:
-        """A budget that holds them all in one pass."""
-        lengths, patches = self.pool.lengths[self.samples], self.layout.patches
-        widest = round_up(int(lengths.max()), self.layout.rounding.multiple)
-        return lengths.size * widest + (0 if patches is None else int(patches.sum())) + self.layout.rounding.multiple
+    def cuts(self, largest: int, load_of: Callable[[PassPlan], Load]) -> Cut[PassPlan]:
+        """For the planner. `largest` is the host's largest micro-batch."""
+        multiple, patches = self.layout.rounding.multiple, self.layout.patches
+        padded = self.lengths.size * round_up(int(self.lengths.max()), multiple)
+        whole = padded + (0 if patches is None else int(patches.sum())) + multiple
+        return Cut(cache(lambda budget: self.cut(Limits(budget, largest))), load_of, max(whole, largest))
+
+    @cached_property
+    def lengths(self) -> Ints:
+        return self.pool.lengths[self.samples]
 
     @cached_property
     def _as_drawn(self) -> HostBatchStats:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from math import inf
-from typing import NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -11,8 +11,7 @@ from .costs import Costs
 from .ladder import Ladder
 from .memory import Bytes, Load, MemoryModel
 
-Cut = Callable[[int], Sequence[Load]]
-"""Cuts a step into passes within a budget of positions."""
+AnyPass = TypeVar("AnyPass")
 
 # What an estimate is multiplied by, where a pass can be run again if it was too low.
 CAUTION = 1.2
@@ -22,6 +21,19 @@ _SHRINKAGE = 0.7
 _LEAST_GAIN = 0.01
 # Than the best so far. Still smaller passes would only launch more often, and share less.
 _CLEARLY_SLOWER = 1.1
+# Of a candidate's passes, which are much alike. The winner then has all of its own checked.
+_JUDGED_PASSES = 6
+
+
+@dataclass(frozen=True)
+class Cut(Generic[AnyPass]):
+    """The ways to cut one step."""
+
+    passes: Callable[[int], Sequence[AnyPass]]
+    """Within a budget of positions, the fullest first."""
+    load_of: Callable[[AnyPass], Load]
+    whole: int
+    """A budget that holds the step in one pass."""
 
 
 class Choice(NamedTuple):
@@ -45,6 +57,8 @@ class _Candidate(NamedTuple):
     can_improve: bool
     """Whether smaller passes could keep more layers."""
     share_that_fits: float = 1
+    is_sampled: bool = False
+    """Whether only some of its passes were judged."""
 
 
 @dataclass(frozen=True)
@@ -78,27 +92,32 @@ class Planner:
         fitting = (reserved <= self.growth_limit - held) & may_grow
         if load.size <= self.granted or load.samples == 1:
             fitting[: ladder.host + 1] = reserved[: ladder.host + 1] <= self.hard_limit - held
-        found = np.flatnonzero(fitting[lowest : ladder.highest + 1])
+        (found,) = fitting[lowest : ladder.highest + 1].nonzero()
         rung = lowest + int(found[-1]) if len(found) else lowest
         return Choice(rung, float(peaks[rung]), float(reserved[rung]), len(found) > 0, measured is not None)
 
-    def fastest_budget(self, cut: Cut, most: int) -> int:
+    def budget(self, cut: Cut[AnyPass], fixed: int | None = None, may_grow: bool = True) -> int:
+        """The fastest. A `fixed` one only gives way where a pass would not fit."""
+        if fixed:
+            return self._largest(cut, fixed)
+        budget, tried = self._fastest(cut, cut.whole if may_grow and self.growth_limit > 0 else self.granted)
+        return self._largest(cut, budget) if tried.is_sampled else budget
+
+    def _fastest(self, cut: Cut[AnyPass], most: int) -> tuple[int, _Candidate]:
         """Tries budgets from `most` down to the longest sample."""
-        best, least, best_size, budget = 1, inf, 0, most
+        best, winner, least, budget = 1, _Candidate(inf, 0, False), inf, most
         while True:
-            tried = self._try(cut(budget))
-            if tried.seconds < (least * (1 + _LEAST_GAIN) if best_size > self.granted else least):
-                best, best_size, least = budget, tried.size, min(least, tried.seconds)
+            tried = self._try(cut, budget, _JUDGED_PASSES)
+            if tried.seconds < (least * (1 + _LEAST_GAIN) if winner.size > self.granted else least):
+                best, winner, least = budget, tried, min(least, tried.seconds)
             elif tried.seconds < inf and (not tried.can_improve or tried.seconds > least * _CLEARLY_SLOWER):
-                return best
+                return best, winner
             if not tried.size or (not tried.can_improve and tried.size <= self.granted):
-                return best
+                return best, winner
             budget = self._next(budget, tried)
 
-    def largest_budget(self, cut: Cut, most: int) -> int:
-        """For a budget that the user has set, which only gives way where a pass would not fit."""
-        budget = most
-        while budget > 1 and (tried := self._try(cut(budget))).seconds == inf:
+    def _largest(self, cut: Cut[AnyPass], budget: int) -> int:
+        while budget > 1 and (tried := self._try(cut, budget)).seconds == inf:
             budget = self._next(budget, tried)
         return budget
 
@@ -107,10 +126,12 @@ class Planner:
         smaller = max(int(size * min(_SHRINKAGE, tried.share_that_fits)), 1)
         return max(smaller, self.granted) if size > self.granted else smaller
 
-    def _try(self, loads: Sequence[Load]) -> _Candidate:
-        total, can_improve, is_alone = 0.0, False, len(loads) == 1
+    def _try(self, cut: Cut[AnyPass], budget: int, most_judged: int | None = None) -> _Candidate:
+        passes = cut.passes(budget)
+        judged = passes if most_judged is None or len(passes) <= 2 * most_judged else _spaced(passes, most_judged)
+        total, can_improve, is_alone = 0.0, False, len(passes) == 1
         held, size = 0 if is_alone else self.memory.gradient_bytes, 0
-        for load in loads:
+        for load in map(cut.load_of, judged):
             choice = self.choose(load, is_alone, held)
             if load.samples > 1 and not choice.fits:
                 room = (self.hard_limit if load.size <= self.granted else self.growth_limit) - held
@@ -121,7 +142,7 @@ class Planner:
             highest = self.ladder.highest if choice.is_measured or self.trusts_estimates else self.ladder.host
             if load.samples > 1:
                 can_improve, size = can_improve or choice.rung < highest, max(size, load.size)
-        return _Candidate(total, size, can_improve)
+        return _Candidate(total * len(passes) / len(judged), size, can_improve, is_sampled=judged is not passes)
 
     def likely_peaks(self, load: Load) -> Bytes:
         """Of a step's first pass, without more than the usual caution."""
@@ -131,3 +152,8 @@ class Planner:
     def _estimate(self, load: Load, first: bool, caution: float) -> Bytes:
         gradients = self.memory.gradient_bytes if first else 0
         return caution * self.costs.peaks(load, self.ladder, self.training) + gradients
+
+
+def _spaced(passes: Sequence[AnyPass], count: int) -> list[AnyPass]:
+    """The middle one of each of `count` stretches."""
+    return [passes[len(passes) * (2 * stretch + 1) // (2 * count)] for stretch in range(count)]

@@ -7,12 +7,13 @@ import pytest
 
 from smartpad_axolotl.keys import read_facts
 from smartpad_plugin import RunFacts, Settings, make_plan
-from smartpad_plugin.config.facts import Tuning
 from smartpad_plugin.config.model import shape_from_config
 from smartpad_plugin.config.trainer import Expected, ModelInfo, TrainerInfo
+from smartpad_plugin.config.tuning import Adapter, Tuning
 from smartpad_plugin.estimate.data import Data
 from smartpad_plugin.estimate.expect import expected_strategy, with_expectations
 from smartpad_plugin.estimate.forecast import forecast
+from smartpad_plugin.estimate.gains import Gains
 from smartpad_plugin.planning.verdict import verdict
 
 CONFIG = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 128}
@@ -23,10 +24,11 @@ CHECKPOINTED = Expected(model=ModelInfo(checkpointing="plain"))
 
 def planned(lengths, labelled=1.0, settings=None, **facts):
     model = shape_from_config({**CONFIG, "vocab_size": 1000}, "")
-    facts = RunFacts(**{"model": model, "max_length": 256, "tuning": Tuning(adapter=True), **facts})
+    facts = RunFacts(**{"model": model, "max_length": 256, "tuning": Tuning(Adapter()), **facts})
     settings, lengths = Settings(**settings or {}), np.array(lengths)[:, None]
     strategy, plan = expected_strategy(facts, settings), make_plan(facts, settings)
-    figures, saved = forecast(Data(lengths, lengths, 0, labels=int(labelled * lengths.sum())), facts, strategy, plan)
+    data = Data(lengths, lengths, 0, labels=int(labelled * lengths.sum()))
+    figures, saved = forecast(Gains(data, facts, strategy, plan), 80 * 2**30)
     plan = with_expectations(plan, facts, strategy)
     return {**figures, "verdict": verdict(strategy, facts, plan, saved), "multiple": plan.pad_to_multiple_of}
 
@@ -43,7 +45,7 @@ def test_layers_attention_recomputation_and_logits_by_hand():
 
 
 def test_what_the_hosts_kernels_already_leave_out_is_no_gain():
-    tuning = Tuning(adapter=True, skips_masked=True, skips_unlabelled=True)
+    tuning = Tuning(Adapter(), skips_masked=True, skips_unlabelled=True)
     assert planned([128] * 4, 0.2, tuning=tuning)["estimated_speedup"] == pytest.approx(1)
     assert planned([128] * 4, 0.2, tuning=replace(tuning, skips_unlabelled=False))["estimated_speedup"] > 1.2
 
@@ -85,3 +87,30 @@ def test_stock_axolotl_is_not_charged_for_a_mask_that_its_packs_lack_on_a_gpu(mo
     model = model_folder(num_attention_heads=32, sliding_window=window)
     config = {"base_model": model, "sample_packing": True, "attn_implementation": "sdpa", **changed}
     assert read_facts(config, {}).tuning.skips_masked != has_mask
+
+
+def with_ids(rows, settings=None):
+    facts = RunFacts(model=shape_from_config({**CONFIG, "vocab_size": 1000}, ""), max_length=4096, accumulation=4)
+    settings, lengths = Settings(**settings or {}), np.array([[len(row)] for row in rows])
+    data = Data(lengths, lengths, 0, np.concatenate(rows, dtype=np.int32), lengths.cumsum()[:, None] - lengths)
+    return forecast(Gains(data, facts, expected_strategy(facts, settings), make_plan(facts, settings)), 2**36).figures
+
+
+def test_repeats_within_steps_and_over_the_set_and_what_grouping_gains():
+    """Each of 16 starts is in four samples, which are in different steps."""
+    found = with_ids([[start] * 192 + [100 + turn] * 64 for turn in range(4) for start in range(16)])
+    assert (found["steps"], found["real_tokens"]) == (16, 64 * 256)
+    repeats = found["repeats"]
+    assert (repeats["within_steps"], repeats["over_the_set"]) == (0, 9 / 16)
+    assert repeats["group_by_prefix"]["shared_token_share"] == 9 / 16
+    assert 1.3 < repeats["group_by_prefix"]["estimated_speedup"] < 16 / 7
+    assert with_ids([[start] * 64 for start in range(64)])["repeats"]["group_by_prefix"] is None
+
+
+def test_under_a_limit_passes_grow_and_share_as_in_training():
+    rows = [[1] * 1000 + [2 + sample] * 50 for sample in range(16)]
+    shared = [
+        next(row for row in with_ids(rows, settings)["layouts"] if row["layout"] == "flatten")["shared_token_share"]
+        for settings in ({}, {"memory_limit": "1GB"})
+    ]
+    assert shared == [0, pytest.approx(3000 / 4200)]

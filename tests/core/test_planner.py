@@ -11,14 +11,14 @@ from smartpad_plugin.config.dimensions import Dimensions
 from smartpad_plugin.step.costs import Costs, rates_of
 from smartpad_plugin.step.ladder import Saves, ladder_of
 from smartpad_plugin.step.memory import Load
-from smartpad_plugin.step.planner import Planner
+from smartpad_plugin.step.planner import Cut, Planner
 
 LLAMA = Dimensions(32, 4096, 128_256, 4096, 1024, 14_336, experts=1, used_experts=1, head=128)
 LADDER = ladder_of(32, 0, keeps=True, recomputes=True, tiles=True, offloads=True)
 
 
 def planner(gigabytes, granted, capability=(9, 0)):
-    costs, room = Costs(LLAMA, rates_of("cuda", capability, 2), 2, 2, adapter=True), gigabytes * 1e9
+    costs, room = Costs(LLAMA, rates_of("cuda", capability, 2), 2, 2, lora="stock"), gigabytes * 1e9
     return Planner(costs, LADDER, room, room, granted, trusts_estimates=True)
 
 
@@ -36,8 +36,12 @@ def step(length, samples, shared=0):
     return cut
 
 
+def as_cut(cut, whole=10**6):
+    return Cut(cut, lambda found: found, whole)
+
+
 def passes_of(chosen, cut):
-    return cut(chosen.fastest_budget(cut, 10**6))
+    return cut(chosen.budget(as_cut(cut)))
 
 
 def test_it_recomputes_where_a_larger_pass_then_shares_more():
@@ -78,8 +82,8 @@ def test_an_estimate_alone_never_takes_more_than_the_host():
 
 def test_a_budget_that_is_set_gives_way_only_to_fit():
     cut = step(500, 64)
-    assert planner(60, 32_000).largest_budget(cut, 32_000) == 32_000
-    assert 500 < planner(3, 32_000).largest_budget(cut, 32_000) < 16_000
+    assert planner(60, 32_000).budget(as_cut(cut), fixed=32_000) == 32_000
+    assert 500 < planner(3, 32_000).budget(as_cut(cut), fixed=32_000) < 16_000
 
 
 @given(st.floats(1, 70), st.integers(20, 9000), st.integers(1, 64), st.floats(0, 0.95), st.integers(1, 8))
@@ -95,5 +99,15 @@ def test_its_passes_fit_unless_they_cannot_be_split(gigabytes, length, samples, 
 @pytest.mark.parametrize("samples", [32, 1000, 32_000])
 def test_it_tries_few_budgets(samples):
     cut, tried = step(20, samples), []
-    planner(7, granted=160).fastest_budget(lambda budget: tried.append(budget) or cut(budget), 20 * samples)
+    planner(7, granted=160).budget(as_cut(lambda budget: tried.append(budget) or cut(budget), 20 * samples))
     assert len(tried) <= 3 * np.log2(samples) / 2
+
+
+def test_a_pass_that_the_search_has_not_judged_fits_too():
+    def cut(budget):
+        """The first pass holds far more than the others, which are all that the search looks at."""
+        return [load(budget // 2, 2), *[load(100, 2)] * 50]
+
+    chosen = planner(3, granted=200)
+    assert chosen.choose(passes_of(chosen, cut)[0]).fits
+    assert not chosen.choose(cut(10**6)[0]).fits

@@ -1,10 +1,16 @@
 import numpy as np
 import pytest
 
-from smartpad_plugin import RunFacts, Settings, Sharding, make_plan
+from smartpad_plugin import Loss, RunFacts, Settings, Sharding, make_plan
+from smartpad_plugin.config.trainer import Expected
 from smartpad_plugin.estimate.data import Data, load_data, save_data
-from smartpad_plugin.estimate.simulate import histogram, simulate
+from smartpad_plugin.estimate.epoch import Sizing
+from smartpad_plugin.estimate.simulate import Layouts, histogram
 from smartpad_plugin.trial.driver import Tokenised
+
+
+def simulate(*args):
+    return [layout.outcome for layout in Layouts(*args).all(Sizing())]
 
 
 def outcomes(lengths, settings=None, whole=None, **facts):
@@ -39,6 +45,13 @@ def test_splitting_cuts_nothing():
 def test_pairs_are_not_packed_and_kto_keeps_no_curve():
     assert "packing" not in outcomes([[9, 30], [5, 6]], stage="dpo")
     assert not outcomes([9, 30], stage="kto")["flatten"].same_loss_curve
+
+
+def test_rows_that_change_the_training_come_last():
+    expected = Expected(Loss("token", "it couples the samples of a micro-batch"))
+    kept = {name: outcome.same_loss_curve for name, outcome in outcomes([9, 30], expected=expected).items()}
+    assert (kept["flatten"], kept["regroup"]) == (True, False)
+    assert list(kept.values()) == sorted(kept.values(), reverse=True)
 
 
 def test_a_cluster_and_a_set_too_large_to_lay_out_whole():

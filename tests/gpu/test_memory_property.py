@@ -91,7 +91,7 @@ def retries_of(drawn, tokenizer, folder):
         alone = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 2, "max_steps": 2}
         with (
             forcing(lambda ladder: ladder.lowest),
-            mock.patch("smartpad_plugin.step.planner.Planner.fastest_budget", lambda *_: 1),
+            mock.patch("smartpad_plugin.step.planner.Planner.budget", lambda *_: 1),
         ):
             capacity = 1.25 * train(build(hardest, **alone))[0]
     else:

@@ -16,6 +16,7 @@ from harness.fp8 import MISALIGNED, cuda_shape_rule, to_float8
 from harness.models import build_model, changing
 from harness.small_gpu import counting_savings, forcing, on_a_small_gpu
 from smartpad_plugin import SmartPadError, attach, read_only
+from smartpad_plugin.families.decoders import KNOWN_MLPS
 from smartpad_plugin.models.saving import offload, tiles
 from smartpad_plugin.models.saving.layers import Layers
 from smartpad_plugin.step.ladder import Saves
@@ -92,7 +93,7 @@ def test_the_controls_differ(trainer, monkeypatch, fault):
         assert_same_training(ours, stock)
 
 
-@pytest.mark.parametrize("family", sorted(tiles._FAMILIES.split()))
+@pytest.mark.parametrize("family", sorted(name.removesuffix("MLP") for name in KNOWN_MLPS))
 def test_every_listed_mlp_treats_each_token_alone(family):
     """Under a version of transformers that lacks a family, its entry has no effect."""
     configs = {config.__name__: config for config in CONFIG_MAPPING.values() if config.__name__.startswith(family)}

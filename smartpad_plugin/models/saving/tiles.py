@@ -8,18 +8,13 @@ from torch import Tensor, nn
 from torch.nn.utils.parametrize import is_parametrized
 from torch.utils.checkpoint import checkpoint
 
+from ...families.decoders import KNOWN_MLPS
 from ...origins import is_unrecognised
 from ...patching import Method, innermost, wrap_method
 from ...planning.rounding import round_up
 from ...step.costs import TILES
 from ..float32_sums import summing_gradients
 
-# The `forward` of each takes the hidden states alone, and treats every token by itself.
-_FAMILIES = (
-    "Llama Mistral Ministral Ministral3 Qwen2 Qwen3 Qwen3Next Qwen3_5 Qwen3VLText Gemma Gemma2 Gemma3 Gemma4Text"
-)
-_FAMILIES += " Phi3 Glm Glm4 Olmo2 Olmo3 Granite SmolLM3 Cohere Cohere2 Exaone4 Ernie4_5 HunYuanDenseV1 Lfm2 SeedOss"
-_KNOWN = frozenset(f"{family}MLP" for family in _FAMILIES.split())
 # Tiles spare at most so many tensors of the MLP's width: alone, with LoRA, with dropout, and with DoRA.
 _PLAIN, _WITH_LORA, _WITH_DROPOUT, _WITH_DORA = 5.3, 6.5, 8.6, 13.1
 
@@ -29,7 +24,7 @@ def known_mlp(layer: nn.Module) -> nn.Module | None:
     for mlp in layer.children():
         cls = type(mlp)
         is_stock = cls.forward.__module__ == cls.__module__ and cls.__module__.startswith("transformers.models.")
-        if cls.__name__ in _KNOWN and is_stock and not (is_unrecognised(cls.forward) or _is_patched(mlp)):
+        if cls.__name__ in KNOWN_MLPS and is_stock and not (is_unrecognised(cls.forward) or _is_patched(mlp)):
             return mlp if all(map(_may_run_again, mlp.modules())) else None
     return None
 

@@ -8,12 +8,13 @@ from torch import nn
 from ...config.dimensions import Dimensions, dimensions_of
 from ...data.tokens import input_embedding
 from ...device.memory import DeviceMemory
+from ...families.decoders import has_fusable_norms
 from ...models.saving.layers import Layers
 from ...planning.info import RunInfo
 from ...planning.strategy import Strategy
 from ...private.of_torch import has_fused_rms_norm, local_shard
 from ...protocols import Trainer
-from ...step.costs import Costs, rates_of
+from ...step.costs import Costs, lora_of, rates_of
 from ...step.ladder import Ladder, ladder_of
 
 
@@ -63,23 +64,23 @@ class LiveModel:
         is_mixed = args.bf16 or args.fp16 or self._trainer.accelerator.mixed_precision != "no"
         activation_bytes = 2 if is_mixed else max(weight_bytes, 2)
         adapters = getattr(self._trainer.model, "peft_config", {}).values()
-        fuses = self.strategy.uses("fuse") and has_fused_rms_norm(args.device)
+        fuses = self.strategy.uses("fuse") and is_mixed
+        is_plain = not any(
+            getattr(config, "use_dora", False) or not hasattr(config, "lora_alpha") for config in adapters
+        )
         return Costs(
             dimensions,
             rates_of(args.device.type, self._device.capability if self._device else None, activation_bytes),
             activation_bytes,
             weight_bytes,
-            adapter=bool(adapters),
+            lora=lora_of(fuses, is_plain, weight_bytes) if adapters else None,
             reference=len(info.models) > 1 or info.facts.stage in ("dpo", "ipo", "kto"),
             eager=info.models[0].attention == "eager",
             rank=max((getattr(config, "r", 0) for config in adapters), default=0),
-            fused=fuses and weight_bytes == 2 and is_mixed and not any(map(_keeps_its_input, adapters)),
+            dropout=any(getattr(config, "lora_dropout", 0) for config in adapters),
+            fused_norms=fuses and has_fused_rms_norm(args.device) and has_fusable_norms(info.facts.model.text),
+            logit_bytes=info.facts.tuning.logit_bytes,
         )
-
-
-def _keeps_its_input(adapter: object) -> bool:
-    """By its config: all but LoRA without dropout do."""
-    return bool(getattr(adapter, "lora_dropout", True) or getattr(adapter, "use_dora", False))
 
 
 def can_offload(device: DeviceMemory | None) -> bool:

@@ -1,11 +1,12 @@
 """Gives the planner what is known of a run's memory: the model's state, the limits, and the passes measured so far."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import inf
 from typing import Any, Protocol
 
 from ...config.facts import RunFacts
+from ...config.tuning import state_bytes
 from ...device.memory import DeviceMemory
 from ...device.ranks import all_reduce_max
 from ...patching import Method
@@ -14,6 +15,7 @@ from ...planning.strategy import Strategy
 from ...protocols import Trainer
 from ...run import Run
 from ...step.ladder import Ladder
+from ...step.layout import PassPlan
 from ...step.memory import Load
 from ...step.planner import CAUTION, Cut, Planner
 from .. import bridge
@@ -26,8 +28,8 @@ from .reserving import Reserving
 # What an estimate is multiplied by where a pass cannot be run again, or the user has set a limit: for a decoder like
 # Llama, and for any other model.
 _WARY, _WARY_OF_OTHERS = 1.5, 6
-# Adam's bytes for each weight: with DeepSpeed's copy in float32, and in 8 bits.
-_STATE_IN_DEEPSPEED, _STATE_IN_8_BITS = 12, 2
+# Adam's bytes for each weight, with DeepSpeed's copy in float32.
+_STATE_IN_DEEPSPEED = 12
 
 
 class Attached(Protocol):
@@ -131,11 +133,13 @@ class MemoryPlan:
 
     def _state_to_come(self, state: ModelState) -> int:
         """Of the optimizer, before its first step with these weights."""
-        trainer, name = self._trainer, str(self._trainer.args.optim).lower()
-        if trainer.is_deepspeed_enabled or "8bit" in name:
-            return state.trained_numbers * (_STATE_IN_DEEPSPEED if trainer.is_deepspeed_enabled else _STATE_IN_8_BITS)
-        is_made = len(getattr(trainer.optimizer, "state", ())) >= sum(state.trained)
-        return 0 if is_made or "sgd" in name else 2 * state.gradient_bytes
+        trainer = self._trainer
+        if trainer.is_deepspeed_enabled:
+            return state.trained_numbers * _STATE_IN_DEEPSPEED
+        if len(getattr(trainer.optimizer, "state", ())) >= sum(state.trained):
+            return 0
+        weight_bytes = state.gradient_bytes / max(state.trained_numbers, 1)
+        return int(state.trained_numbers * state_bytes(str(trainer.args.optim), weight_bytes))
 
     def held(self, step: StepState) -> int:
         return self.device.held() if self.device else held_by(self._trainer, step.batches)
@@ -159,10 +163,11 @@ class MemoryPlan:
         """A loss may run the model more than once. A pass is foreseen to do so as often as any has."""
         if not (step.training and self.live):
             return load
-        return load.repeated(self.live.layers.calls if last else self.live.layers.most_calls)
+        calls = self.live.layers.calls if last else self.live.layers.most_calls
+        return load if calls == 1 else load.repeated(calls)
 
-    def budget(self, training: bool, largest: int, cut: Cut, whole: int) -> int:
-        """`largest` is the host's largest micro-batch in this step, and `whole` a budget that holds all of it."""
+    def budget(self, training: bool, largest: int, cut: Cut[PassPlan]) -> int:
+        """`largest` is the host's largest micro-batch in this step."""
         step, floor = self.steps[training], max(self.largest_drawn, largest)
         self.largest_drawn = floor if training else self.largest_drawn
         # An earlier one may have been drawn before the optimizer had a state, or on another GPU.
@@ -170,15 +175,10 @@ class MemoryPlan:
         step.splits = True
         if not self.acts:
             return self.fixed_budget or floor
-
-        def loads(budget: int) -> list[Load]:
-            return [self.with_calls(load, step) for load in cut(budget)]
-
         planner = self.planner(step, self.limits.resting, step.can_redo)
-        if self.fixed_budget:
-            return planner.largest_budget(loads, self.fixed_budget)
-        may_grow = planner.growth_limit > 0 and planner.memory.readings and self.attachment.allowed.uses("grow")
-        return planner.fastest_budget(loads, whole if may_grow else step.granted)
+        may_grow = bool(planner.memory.readings) and self.attachment.allowed.uses("grow")
+        with_calls = replace(cut, load_of=lambda planned: self.with_calls(cut.load_of(planned), step))
+        return planner.budget(with_calls, self.fixed_budget, may_grow)
 
     def can_sync_within(self, load: Load | None) -> bool:
         """Whether a pass like this has been measured, and it fits although it could then not be run again."""

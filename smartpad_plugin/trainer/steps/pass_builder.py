@@ -18,7 +18,6 @@ from ...samples.fetch import fetch
 from ...samples.packs import PackReader, with_dense_mask_read
 from ...samples.samples import Samples, Unsuitable
 from ...step.layout import PassPlan, StepLayout
-from ...step.memory import Load
 from ...step.plan import Limits, Pool, Share, plan_step, share_out
 from ..attachment import Attachment
 from .alignment import as_the_host
@@ -141,14 +140,8 @@ class PassBuilder:
 
     def _budget(self, share: Share, samples: Samples, largest: int, training: bool) -> int:
         """Each rank searches by itself, and all take the least budget. Collective."""
-        load_of = self._loads(samples)
-
-        def cut(budget: int) -> list[Load]:
-            return list(map(load_of, share.cut(Limits(budget, largest))))
-
-        return -self._on_any_rank([-self.attachment.memory.budget(training, largest, cut, max(share.whole, largest))])[
-            0
-        ]
+        own = self.attachment.memory.budget(training, largest, share.cuts(largest, self._loads(samples)))
+        return -self._on_any_rank([-own])[0]
 
     def _loads(self, samples: Samples, weighed: bool = True) -> PassLoads:
         degree = self.group.degree if self.group and samples.pooled else 1
