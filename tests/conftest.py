@@ -124,15 +124,18 @@ def leak_state(monkeypatch, blind):
 
 @pytest.fixture
 def said():
-    """The messages that smartpad logs through a host's logger or through transformers'."""
+    """The messages that smartpad logs through a host's logger or through transformers', at any level."""
     messages = []
     handler = logging.Handler()
     handler.emit = lambda record: messages.append(f"{record.levelname} {record.getMessage()}")
+    levels = {logger: logger.level for logger in LOGGERS}
     for logger in LOGGERS:
         logger.addHandler(handler)
+        logger.setLevel(logging.DEBUG)
     yield messages
-    for logger in LOGGERS:
+    for logger, level in levels.items():
         logger.removeHandler(handler)
+        logger.setLevel(level)
 
 
 @pytest.fixture(autouse=True)

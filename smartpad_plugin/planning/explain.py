@@ -82,6 +82,15 @@ def explain_strategy(strategy: Strategy) -> list[str]:
     ]
 
 
+def explain_probe(allowed: Strategy, left: Strategy, seconds: float) -> str:
+    """`left` is what the probe has left of what the rules have `allowed`."""
+    before = allowed.declined()
+    found = dict.fromkeys(why for feature, why in left.declined().items() if why and not before[feature])
+    if not found:
+        return f"the probe passed in {seconds:.1f} s: on a few short samples, this keeps the loss"
+    return f"the probe took {seconds:.1f} s, and the run does without a part of its gain: {'; '.join(found)}"
+
+
 def _merging(strategy: Strategy) -> str:
     budget = strategy.settings.tokens_per_pass
     if reason := strategy.why_not("merge"):

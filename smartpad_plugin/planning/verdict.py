@@ -49,7 +49,7 @@ def gains(strategy: Strategy, facts: RunFacts, plan: Plan, saved: Saved | None =
     return {name: how for name, how in found.items() if not saved.is_nothing(_kind(name))}
 
 
-def idle(strategy: Strategy, facts: RunFacts, saved: Saved | None) -> list[str]:
+def _idle(strategy: Strategy, facts: RunFacts, saved: Saved | None) -> list[str]:
     """Why the rest of what is turned on saves nothing."""
     saved = _with_config(saved, facts)
     kinds = dict.fromkeys(map(_kind, _turned_on(strategy, facts, saved)))
@@ -112,7 +112,7 @@ def verdict(strategy: Strategy, facts: RunFacts, plan: Plan, saved: Saved | None
     if keeps:
         return f"smartpad will not make this run faster: {_why_kept(strategy, facts)}{aligns}"
     alone = "a micro-batch of one row has no padding" if facts.micro_batch == 1 else strategy.why_not("flatten")
-    reasons = [*([] if saved and saved.padding is not None else [alone]), *idle(strategy, facts, saved)]
+    reasons = [*([] if saved and saved.padding is not None else [alone]), *_idle(strategy, facts, saved)]
     return f"smartpad will not make this run faster: {'; '.join(filter(None, reasons))}.{aligns}"
 
 

@@ -65,7 +65,7 @@ class Probe:
     @contextmanager
     def running(self, model: nn.Module) -> Iterator[Any]:
         """Sets the trained model and any reference model up for the probe, and yields the first."""
-        self.run.log.info("the probe is running: it checks with a few short samples that this keeps the loss")
+        self.run.log.debug("the probe is running: it checks with a few short samples that this keeps the loss")
         trained = _below_ddp(model)
         with ExitStack() as stack:
             stack.callback(self.run.add_probe_time, time.perf_counter())

@@ -1,21 +1,16 @@
 """Says what a run has saved, and names the setting that would cut its padding."""
 
+from dataclasses import replace
+
 from ..config.facts import RunFacts
 from ..config.settings import Settings
 from ..planning.plan import Plan
-from ..planning.strategy import Feature, Strategy
-from ..planning.verdict import CHANGES_THE_CURVE, Saved, idle
+from ..planning.verdict import CHANGES_THE_CURVE
+from ..step.work import Computed, multiplications
 from .counts import Counts
 
 _LARGE_MULTIPLE = 64
-_WITHOUT: dict[Feature, str] = {
-    "flatten": "join samples into one row",
-    "regroup": "move samples between micro-batches",
-    "merge": "merge micro-batches",
-    "skip": "leave out logits",
-    "share": "share common starts",
-    "shard": "split sequences over ranks",
-}
+_NO_SPARE_MEMORY = "Neither a GPU nor `smartpad.memory_limit` showed spare memory in which to recompute less."
 
 
 def padding_advice(plan: Plan, layout: str, facts: RunFacts, settings: Settings) -> str:
@@ -36,28 +31,19 @@ def padding_advice(plan: Plan, layout: str, facts: RunFacts, settings: Settings)
     return f"`smartpad.batching: group_by_length` would help, {CHANGES_THE_CURVE}."
 
 
-def savings(counts: Counts, strategy: Strategy, facts: RunFacts) -> str:
-    """The last line of a run's log."""
-    passes = f"{counts.passes:,} passes in place of the stock host's {counts.stock_passes:,}"
-    line = f"this run took {passes}, and {counts.positions:,} positions in place of {counts.stock_positions:,}."
-    if counts.recomputed_positions:
-        line += f" The backward pass recomputed {counts.recomputed_share:.0%} of the layers' work."
-    if reasons := idle(strategy, facts, _saved(counts)):
-        line += f" What saved nothing: {'; '.join(reasons)}."
-    declined = strategy.declined()
-    for why in filter(None, dict.fromkeys(declined.values())):
-        *first, last = (_WITHOUT[name] for name in declined if declined[name] == why)
-        what = f"{', '.join(first)} or {last}" if first else last
-        line += f" smartpad did not {'change the batches' if set(declined.values()) == {why} else what}, because {why}."
-    return line
-
-
-def _saved(counts: Counts) -> Saved:
-    tokens, stock = max(counts.real_tokens, 1), max(counts.stock_positions, 1)
-    return Saved(
-        padding=1 - (counts.positions + counts.shared_tokens) / stock,
-        prompts=counts.shared_tokens / tokens,
-        passes=1 - counts.passes / counts.stock_passes,
-        logits=1 - counts.supervised_tokens / max(stock, tokens),
-        layers=1 - counts.recomputed_share,
-    )
+def savings(counts: Counts, facts: RunFacts, recomputed_by_stock: float, lacks_limit: bool) -> str:
+    """The last line of a run's log. With `lacks_limit`, only a limit would have let layers keep their activations."""
+    stock_logits = replace(counts, logits=counts.stock_positions).logits_in(facts)
+    stock = Computed(counts.stock_positions, recomputed_by_stock, stock_logits)
+    ours = Computed(counts.positions, counts.recomputed_share, counts.logits_in(facts))
+    share = multiplications(facts, ours) / max(multiplications(facts, stock), 1)
+    parts = {
+        "{} positions": (f"{ours.positions:,}", f"{stock.positions:,}"),
+        "logits at {}": (f"{ours.logits:,}", f"{stock.logits:,}"),
+        "{} of the layers recomputed": (f"{ours.recomputed:.0%}", f"{stock.recomputed:.0%}"),
+        "{} passes": (f"{counts.passes:,}", f"{counts.stock_passes:,}"),
+    }
+    changed = [f"{part.format(own)} in place of {theirs}" for part, (own, theirs) in parts.items() if own != theirs]
+    changed += [f"{counts.shared_tokens:,} tokens shared"] * bool(counts.shared_tokens)
+    line = f"this run did {share:.0%} of the stock host's work{': ' * bool(changed)}{'; '.join(changed)}."
+    return f"{line} {_NO_SPARE_MEMORY}" if lacks_limit else line

@@ -2,6 +2,8 @@
 
 from dataclasses import astuple, dataclass
 
+from ..config.facts import RunFacts
+
 
 @dataclass(frozen=True)
 class Counts:
@@ -20,12 +22,18 @@ class Counts:
     """Each position counts by the share of the layers that computed it a second time."""
     retries: int = 0
     """How often a step or an evaluation ran out of memory and started again, on any rank."""
+    logits: int = 0
+    """The positions that the output layer was given."""
 
     def __add__(self, other: "Counts") -> "Counts":
         return Counts(*(ours + theirs for ours, theirs in zip(astuple(self), astuple(other), strict=True)))
 
     def __sub__(self, other: "Counts") -> "Counts":
         return self + Counts(*(-count for count in astuple(other)))
+
+    def logits_in(self, facts: RunFacts) -> int:
+        """A loss of the host's may skip the positions without a label by itself."""
+        return min(self.logits, self.supervised_tokens) if facts.tuning.skips_unlabelled else self.logits
 
     @property
     def recomputed_share(self) -> float:

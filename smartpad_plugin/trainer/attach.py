@@ -122,5 +122,5 @@ def _transformers_logger() -> logging.Logger:
     # transformers shows only warnings by default, which would hide the decision from whoever asked for it.
     logger = logging.getLogger("transformers.smartpad")
     if logger.level == logging.NOTSET:
-        logger.setLevel(logging.INFO)
+        logger.setLevel(min(logger.getEffectiveLevel(), logging.INFO))
     return logger

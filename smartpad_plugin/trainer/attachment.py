@@ -114,7 +114,7 @@ class Attachment:
         self.strategy = strategy
         self._tell_verdict()
         for line in explain_strategy(strategy):
-            self.run.log.info(line)
+            self.run.log.debug(line)
         for line in strategy.warnings():
             self.run.log.warning(line)
 

@@ -34,6 +34,7 @@ _SUMS = (
     "stock_positions",
     "recomputed",
     "retries",
+    "logits",
 )
 
 Tally = dict[str, Any]
@@ -92,10 +93,13 @@ class TokenCounter:
             _add(self._sums, cut=inputs.pop(CUT_TOKENS).sum())
 
     @contextmanager
-    def counting(self, step_pass: AnyPass, calls: Calls | None = None) -> Iterator[Tally]:
-        """Around a pass. What it yields is complete afterwards, and counts once it is added."""
+    def counting(self, step_pass: AnyPass, calls: Calls | None = None, skips: bool = False) -> Iterator[Tally]:
+        """Around a pass. What it yields is complete afterwards, and counts once it is added.
+
+        If the pass `skips`, its output layer gets only the labels, or the answers of pairs.
+        """
         if isinstance(step_pass, Pass):
-            yield _of_pass(step_pass)
+            yield _of_pass(step_pass, skips)
             return
         given = dict(step_pass.inputs) if isinstance(step_pass.inputs, Mapping) else {}  # Some trainers pop the labels.
         seen: list[Mapping[str, Any] | Call] = []
@@ -112,6 +116,7 @@ class TokenCounter:
         for call in seen or [given]:
             _add(tally, **self._of_call(call, given))
         _add(tally, supervised=_supervised(given), passes=1)
+        _add(tally, logits=tally["supervised"] if skips else tally.get("positions", 0) + tally.get("spared", 0))
 
     def _of_call(self, seen: Mapping[str, Any] | Call, given: Mapping[str, Any]) -> Tally:
         if isinstance(seen, Call):
@@ -146,11 +151,15 @@ def _add(tally: Tally, **amounts: Any) -> None:
         tally[name] = tally.get(name, 0) + amount
 
 
-def _of_pass(step_pass: Pass) -> Tally:
+def _of_pass(step_pass: Pass, skips: bool) -> Tally:
     tally = {"passes": 1, "real": -step_pass.boundary_tokens}
     if not (step_pass.group and step_pass.group.rank):  # One rank counts for a group.
         _add(tally, real=step_pass.real_tokens, supervised=step_pass.labels)
         _add(tally, shared=step_pass.shared_tokens, positions=step_pass.positions)
+        if step_pass.withheld_tokens:
+            _add(tally, logits=step_pass.inputs["input_ids"].numel())
+        else:
+            _add(tally, logits=step_pass.labels if skips else step_pass.positions + step_pass.shared_tokens)
     return tally
 
 

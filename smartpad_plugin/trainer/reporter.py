@@ -8,6 +8,7 @@ from typing import Any, cast
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from ..patching import Method
+from ..planning.explain import explain_strategy
 from ..planning.strategy import Feature
 from ..plugins import each_plugin
 from ..report.advice import padding_advice, savings
@@ -15,6 +16,7 @@ from ..report.counts import Counts
 from ..report.file import SCHEMA_VERSION
 from ..report.versions import versions
 from .attachment import Attachment
+from .memory.following import usage_of_host
 
 # The totals are saved in trainer_state.json as plain data, so a checkpoint still loads without smartpad.
 _STATE_KEY = "smartpad"
@@ -27,7 +29,7 @@ class Reporter(TrainerCallback):
     def __init__(self, attachment: Attachment) -> None:
         self._attachment = attachment
         self._counter = attachment.counter
-        self._total = self._unlogged = self._counted = Counts()
+        self._total = self._resumed = self._unlogged = self._counted = Counts()
         self._seconds = self._logged_seconds = self._step_start = 0.0
         self._first_step = 0
         self._warned = False
@@ -36,7 +38,8 @@ class Reporter(TrainerCallback):
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
         saved = _saved_callbacks(state).get(_STATE_KEY, {}) if state.global_step else {}
-        self._total, self._unlogged = Counts(**saved.get("counts", {})), Counts()
+        self._total = self._resumed = Counts(**saved.get("counts", {}))
+        self._unlogged = Counts()
         self._seconds = self._logged_seconds = saved.get("seconds", 0.0)
         self._first_step = saved.get("first_step", state.global_step)
         self._attachment.memory.start(saved.get("budget", {}).get("floor", 0))
@@ -57,8 +60,10 @@ class Reporter(TrainerCallback):
     ) -> None:
         self._collect(state, last=True)
         run = self._attachment.run
-        if self._total.stock_passes and not run.settings.packing:  # Its steps are not the stock host's.
-            run.log.info(savings(self._total, self._attachment.strategy, self._attachment.facts))
+        own, counts = self._attachment, self._total - self._resumed
+        if counts.stock_passes and not run.settings.packing:  # Its steps are not the stock host's.
+            lacks_limit = own.strategy.uses("keep") and not own.memory.acts
+            run.log.info(savings(counts, own.facts, usage_of_host(own.memory).recomputed, lacks_limit))
         if not args.should_save:
             return
         for name, hook in each_plugin(run.manager, "smartpad_report"):
@@ -122,6 +127,7 @@ class Reporter(TrainerCallback):
             "batching": attachment.run.settings.other_samples or attachment.strategy.layout,
             "level": attachment.strategy.level,
             "declined": self._declined(),
+            "features": explain_strategy(attachment.strategy),
             **asdict(self._total),
             "padding_share": self._total.padding_share,
             "recomputed_share": self._total.recomputed_share,

@@ -10,10 +10,13 @@ from harness import data
 from harness.compare import assert_same_training
 from harness.foretold import assert_as_forecast, forecast_of
 from harness.hosts import HOST, ONE_EPOCH
+from harness.models import save_model
+from smartpad_plugin import ConfigError
 from smartpad_plugin.cli import plan
 from smartpad_plugin.config.files import load_config
 from smartpad_plugin.plugins import create_manager
 from smartpad_plugin.step.sizes import MOST_SIZES
+from smartpad_plugin.trainer.memory.gauges import held_by
 
 CASES = {
     "1 × 8": {"micro_batch": 1, "accumulation": 8},
@@ -78,14 +81,39 @@ def test_the_report_and_the_last_line_say_what_the_stock_host_takes(job, said):
         assert report[f"{prefix}passes"] == len(each.batches)
         assert report[f"{prefix}positions"] == sum(batch["input_ids"].numel() for batch in each.layer_batches)
     assert report["declined"] == {"share": "`share_prefixes: false` is set"}
-    assert f"{report['positions']:,} positions in place of {report['stock_positions']:,}." in said[-1]
-    assert said[-1].endswith("smartpad did not share common starts, because `share_prefixes: false` is set.")
+    assert report["logits"] == report["supervised_tokens"]
+    share, parts = re.fullmatch(
+        r"INFO smartpad: this run did (\d+)% of the stock host's work: (.*)\.", said[-1]
+    ).groups()
+    assert (
+        100 * report["logits"] / report["stock_positions"]
+        < int(share)
+        < 100 * report["positions"] / report["stock_positions"]
+    )
+    assert parts.split("; ") == [
+        f"{report['positions']:,} positions in place of {report['stock_positions']:,}",
+        f"logits at {report['logits']:,} in place of {report['stock_positions']:,}",
+        f"{report['passes']} passes in place of {report['stock_passes']}",
+    ]
+
+
+def test_start_up_logs_four_lines_and_the_report_has_the_rest(job, said):
+    ours = job(checkpointing=True, keys={"smartpad": {"memory_limit": "4GB"}})
+    ours.run()
+    *start, last = (line.removeprefix("INFO smartpad: ") for line in said if not line.startswith("DEBUG"))
+    begins = "removes the padding", "pad_to_multiple_of = 16", "  attention heads: 12", "the probe passed"
+    assert [line[: len(begin)] for line, begin in zip(start, begins, strict=True)] == list(begins)
+    assert re.search(r"; \d\d?% of the layers recomputed in place of 100%", last)
+    report = ours.report()
+    assert {line.strip() for line in (*report["plan"]["reasons"][1:], *report["features"])} <= {
+        line.removeprefix("DEBUG smartpad: ").strip() for line in said
+    }
 
 
 @pytest.mark.parametrize("keys", [{}, {"neftune_noise_alpha": 5}], ids=["gains", "declined"])
 def test_the_log_begins_with_what_plan_says(job, said, keys):
     ours = job(keys=keys, steps=1)
-    verdict = plan.planned(create_manager(), load_config(ours.write_config()), {}, False, False)["verdict"]
+    verdict = plan.planned(create_manager(), load_config(ours.write_config()), {})["verdict"]
     ours.run()
     assert said[0] == f"INFO smartpad: {verdict.removeprefix('smartpad ')}"
     assert ("will not make this run faster" in said[0]) == bool(keys)
@@ -93,7 +121,7 @@ def test_the_log_begins_with_what_plan_says(job, said, keys):
 
 def test_the_last_line_says_why_something_saved_nothing(job, said):
     job(checkpointing=True, steps=1).run()
-    assert "neither a GPU nor `memory_limit` shows spare memory" in said[-1]
+    assert "Neither a GPU nor `smartpad.memory_limit` showed spare memory" in said[-1]
     job(checkpointing=True, steps=3, keys={"smartpad": {"memory_limit": "4GB"}}).run()
     assert "spare memory" not in said[-1]
 
@@ -105,3 +133,33 @@ def test_a_reward_model_is_laid_out_unless_the_user_keeps_the_hosts_batches(job)
     assert (ours.flattened, set(stock.lengths)) == (True, {512})
     assert_same_training(ours, stock)
     assert set(job(keys={"smartpad": {"batching": "host"}}, **options).run().lengths) == {512}
+
+
+WEIGHTS = {"rank 256": {"lora": True, "llamafactory": {"lora_rank": 256}, "axolotl": {"lora_r": 256}}, "full": {}}
+if HOST == "axolotl":
+    WEIGHTS["qlora"] = {"lora": True, "axolotl": {"adapter": "qlora", "load_in_4bit": True}}
+
+
+@pytest.mark.parametrize("name", WEIGHTS)
+def test_plan_counts_the_weights_that_the_host_holds(job, tmp_path, name):
+    shape = {"hidden_size": 384, "intermediate_size": 1536, "num_hidden_layers": 3}
+    model = save_model(tmp_path / "model", data.instructions(8), **shape)
+    made = job(model=model, steps=1, micro_batch=1, accumulation=1, optimizer="adamw_torch", **WEIGHTS[name])
+    counted = plan.planned(create_manager(), load_config(made.write_config()), {}, gpus=[2**34])["memory"][
+        "weight_bytes"
+    ]
+    trainer = made.run().trainer
+    gradients = sum(weight.nbytes for weight in trainer.model.parameters() if weight.requires_grad)
+    assert counted == pytest.approx(held_by(trainer, []) + gradients, rel=0.03)
+
+
+@pytest.mark.parametrize(("key", "right"), [("memory_limit", "in the block"), ("smart_pad", "Did you mean `smartpad`")])
+def test_a_slip_stops_the_training_with_the_right_spelling(job, key, right):
+    with pytest.raises(ConfigError, match=f"`{key}`.*{right}"):
+        job(keys={key: "4GB"}).run()
+
+
+@pytest.mark.only_axolotl
+def test_so_does_a_plugin_in_the_wrong_case(job):
+    with pytest.raises(ConfigError, match=r"Write `smartpad_axolotl\.SmartPadPlugin`"):
+        job(axolotl={"plugins": ["smartpad_axolotl.SmartpadPlugin"]}).run()

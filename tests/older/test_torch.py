@@ -12,7 +12,7 @@ REASON = "all but the alignment needs torch 2.6 or later, and 2.4.1 is installed
 def test_the_run_is_aligned_and_says_why_it_gets_no_more(job, said):
     assert not hasattr(torch.cuda, "get_per_process_memory_fraction")
     ours, stock = (job(evaluate=True, checkpointing=True, stock=stock).run() for stock in (False, True))
-    assert f"INFO smartpad: batching = host: {REASON}" in said
+    assert f"DEBUG smartpad: batching = host: {REASON}" in said
     assert {length % 16 for length in ours.lengths} == {0} != {length % 16 for length in stock.lengths}
     assert_same_training(ours, stock)
 

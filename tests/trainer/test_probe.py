@@ -36,6 +36,7 @@ def test_a_leak_is_found_and_its_absence_too(trainer, said, lose_boundaries, dty
     first_step(trainer(model()))
     assert "batching = regroup" in said[-1]
     assert "changed its neighbour's output" in said[-1]
+    assert any(line.startswith("INFO smartpad: the probe took") and "neighbour's output" in line for line in said)
     with pytest.raises(ConfigError, match="neighbour"):
         first_step(trainer(model()), batching="flatten")
 

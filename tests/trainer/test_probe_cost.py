@@ -31,9 +31,9 @@ def test_it_says_that_it_runs_and_its_time_is_not_the_runs(trainer, said, tmp_pa
     ours.trainer.model.register_forward_pre_hook(read_only(lambda *_: hours.append(in_probe())))
     attach(ours.trainer)
     ours.trainer.train()
-    running, took = (line for line in said if re.search("the probe (is running|took)", line))
+    running, took = (line for line in said if re.search("the probe (is running|passed)", line))
     assert "is running" in running
-    assert float(re.search(r"took (\S+) s", took)[1]) // 3600 == sum(hours) > 0
+    assert float(re.search(r"passed in (\S+) s", took)[1]) // 3600 == sum(hours) > 0
     assert json.loads((tmp_path / "smartpad_report.json").read_text())["seconds"] < 3600
 
 

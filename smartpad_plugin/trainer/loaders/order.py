@@ -66,7 +66,7 @@ class Order:
             rows, hidden = first_rows(data, trainer.data_collator), args.disable_tqdm or args.local_process_index > 0
             self._found = data, PrefixGroups.of(tqdm(rows, "Grouping by prefix", len(data), disable=hidden))
         groups = self._found[1]
-        if not groups.common.any():
+        if not groups.are_found:
             self._log.warning("`batching: group_by_prefix` has found no groups in this data. Use auto.")
         micro_batch, turns = args.train_batch_size, args.gradient_accumulation_steps
         ranks = trainer.get_total_train_batch_size(args) // (micro_batch * turns)

@@ -201,7 +201,7 @@ class PlannedPass:
     def _tell(self) -> None:
         self._plan.has_told = True
         layers, bound = f"{self.saves.kept} of {self._planner.ladder.layers} layers", self._held + self.choice.peak
-        self._plan.attachment.run.log.info(
+        self._plan.attachment.run.log.debug(
             f"memory: a pass of {self.load.positions:,} positions keeps the activations of {layers}, and takes up to "
             f"{bound / 1e9:.3g} of {self._plan.limits.hard / 1e9:.3g} GB. Each later pass chooses anew."
         )

@@ -161,7 +161,8 @@ class Executor:
             flatten_calls = stack.enter_context(within.training(self.is_first)) if within else None
             stack.enter_context(self.fusing.training())
             stack.enter_context(wrap_loss(trainer, [flatten_calls, usage.around_loss], step_pass.scale))
-            counts = stack.enter_context(attachment.counter.counting(step_pass, calls))
+            skips = self.builder.strategy.uses("skip") and (isinstance(step_pass, Pass) or within is not None)
+            counts = stack.enter_context(attachment.counter.counting(step_pass, calls, skips))
             stack.enter_context(aligning(attachment, step_pass))
             if isinstance(step_pass, Pass):
                 stack.enter_context(bridge.in_training_mode(self.model))

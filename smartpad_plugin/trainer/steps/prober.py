@@ -16,6 +16,7 @@ from ...models.loss.objective import Reader, objective_of
 from ...models.parts import is_sharded, models_of, text_config, unwrap_model, uses_cache
 from ...models.runner import ModelSetup
 from ...passes.shards import SequenceGroup
+from ...planning.explain import explain_probe
 from ...planning.packing import attend_to_each_other
 from ...planning.reach import scales_with_rows, sliding_window, unprobed
 from ...planning.strategy import BATCHING, FLATTENING, OWN_PASSES, Strategy
@@ -114,7 +115,7 @@ class Prober:
                 strategy = self._probe_ulysses(probe, strategy, partial(check, sharded=True))
         if strategy.fixes_sizes:
             self._attachment.memory.fixed_budget = sizes[0]
-            probe.run.log.info(f"the model is compiled, so passes have these sizes: {', '.join(map(str, sizes))}")
+            probe.run.log.debug(f"the model is compiled, so passes have these sizes: {', '.join(map(str, sizes))}")
         if not strategy.makes_passes:
             return self._builders.setdefault(key, HostBatches(self._attachment, strategy))
         builder = builder_for(strategy)
@@ -224,7 +225,7 @@ class Prober:
         run = self._attachment.run
         seconds, self._told_seconds = run.probe_seconds - self._told_seconds, run.probe_seconds
         if seconds > 0:
-            run.log.info(f"the probe took {seconds:.1f} s")
+            run.log.info(explain_probe(self._attachment.allowed, strategy, seconds))
         self._attachment.adopt(strategy)
 
 
