@@ -10,11 +10,11 @@ from pathlib import Path
 import click
 from rich.console import Console
 
-from ..compare.comparison import compare_runs
+from ..compare.comparison import Trial, compare_runs
 from ..compare.page import render_page
 from ..compare.plot import FORMATS, save_plot
 from ..compare.sides import read_sides
-from ..compare.summary import notes, speed, table
+from ..compare.summary import notes, speed, tables
 from ..config.files import expand_home
 from ..errors import ConfigError
 from ..plugins import create_manager
@@ -51,7 +51,7 @@ def compare(
     """
     manager, sides = create_manager(), read_sides(config, overrides, packing)
     environment = {**os.environ, "WORLD_SIZE": str(world_size or 1), "SMARTPAD_DISABLE": "0"}
-    first, second = (planned(manager, side.keys, environment, False, False) for side in sides)
+    first, second = (planned(manager, side.keys, environment) for side in sides)
     if first["host"] != second["host"]:
         raise ConfigError(f"the configs are for {first['host']} and {second['host']}. Pass two of one host.")
     facts = parse_config(manager, sides[1].keys, None, environment).facts
@@ -66,12 +66,14 @@ def compare(
     both = [replace(side, keys=driver.without_packing(side.keys)) if packing else side for side in sides]
 
     console = Console(highlight=False)
-    console.print(literal(second["verdict"]), end="\n\n")
+    console.print(*map(literal, (second["verdict"], *facts.warnings)), "", sep="\n")
     with progress_bars(in_lines=True) as add_bar:
-        comparison = compare_runs(both, facts, steps, world_size, add_bar)
-    header, *rows = table(comparison)
+        comparison = compare_runs(both, Trial(facts, steps, world_size, add_bar, out))
     console.print(literal(comparison["verdict"]["summary"]), style="bold")
-    console.print(literal(speed(comparison)), "", columns(header, rows), "", *map(literal, notes(comparison)), sep="\n")
+    console.print(literal(speed(comparison)))
+    for header, *rows in tables(comparison):
+        console.print("", columns(header, rows))
+    console.print("", *map(literal, notes(comparison)), sep="\n")
     write_atomically(out / "compare.json", json.dumps(comparison, indent=2) + "\n")
     write_atomically(out / "compare.html", render_page(comparison).encode(errors="replace").decode())
     console.print(literal(f"Saved compare.html and compare.json in {out}"), soft_wrap=True)

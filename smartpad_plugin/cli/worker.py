@@ -28,14 +28,14 @@ def tokenise(driver: Driver, folder: Path, config: dict[str, Any], limit: int, p
     return {"cut_tokens": max(before - after, 0)}
 
 
-def train(driver: Driver, folder: Path, config: dict[str, Any], steps: int) -> dict[str, Any]:
+def train(driver: Driver, folder: Path, config: dict[str, Any], steps: int, rounds_otherwise: bool) -> dict[str, Any]:
     from ..compare.gathers import gathering_in_order
     from ..compare.recorder import record_training
 
     path = folder / f"config{os.environ.get('RANK', '')}.yaml"
     path.write_text(yaml.safe_dump(driver.trial_config(config, steps, folder)), encoding="utf-8")
     with gathering_in_order() if config.get("deepspeed") else nullcontext():
-        return record_training(lambda: driver.train(path))
+        return record_training(lambda: driver.train(path), rounds_otherwise)
 
 
 def main(folder: Path) -> None:

@@ -1,14 +1,16 @@
-"""Draws a comparison's loss curves, for a file and for the page."""
+"""Draws a comparison's losses and gradient norms, for a file and for the page."""
 
 from io import StringIO
 from pathlib import Path
 from textwrap import shorten
 from typing import Any
 
+from .judge import NAMES
 from .summary import Comparison, setting, sources
 
 FORMATS = (".png", ".svg", ".pdf")
 _CAPTION_WIDTH = 140
+_PANELS = (("loss", "step"), ("loss", "seconds"), ("grad_norm", "step"))
 
 
 def save_plot(comparison: Comparison, path: Path) -> None:
@@ -28,20 +30,20 @@ def as_svg(comparison: Comparison) -> str:
 def _figure(comparison: Comparison) -> Any:
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(9, 3.5), layout="constrained")
-    panels = figure.subplots(1, 2, sharey=True)
-    for panel, by in zip(panels, ("step", "seconds"), strict=True):
+    figure = Figure(figsize=(10, 3.4), layout="constrained")
+    panels = figure.subplots(1, len(_PANELS))
+    for panel, (key, by) in zip(panels, _PANELS, strict=True):
         for run, colour, width in zip(comparison["runs"], ("#d9822b", "#1f6fd0"), (4, 1.5), strict=True):
             steps = run["steps"]
             across = range(1, len(steps) + 1) if by == "step" else [step["seconds"] for step in steps]
-            losses = [step["loss"] for step in steps]
-            panel.plot(across, losses, ".-", color=colour, linewidth=width, markersize=2 * width, label=run["name"])
-        panel.set_xlabel(by)
+            values = [step[key] for step in steps]
+            panel.plot(across, values, ".-", color=colour, linewidth=width, markersize=2 * width, label=run["name"])
+        panel.set(xlabel=by, ylabel=NAMES[key])
         panel.spines[["top", "right"]].set_visible(False)
+        if by == "step":
+            panel.locator_params(axis="x", integer=True, min_n_ticks=1)
     if step := comparison["verdict"]["step"]:
         panels[0].axvline(step, color="#c0392b", linestyle=":", label="first difference")
-    panels[0].locator_params(axis="x", integer=True, min_n_ticks=1)
-    panels[0].set_ylabel("loss")
     panels[0].legend(frameon=False)
     panels[1].set_xlim(left=0)
     return figure

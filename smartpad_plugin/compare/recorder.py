@@ -6,6 +6,9 @@ import sys
 import time
 from collections.abc import Callable
 from dataclasses import asdict
+from functools import partial
+from importlib import import_module
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -13,17 +16,22 @@ from torch import nn
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments, set_seed
 
 from ..data.collation.fields import pad_id_of, text_tokenizer
+from ..data.tokens import input_embedding
 from ..device.memory import DeviceMemory
 from ..errors import ConfigError
 from ..inspection.precision import fp8_layers
+from ..models.parts import unwrap_model
+from ..models.saving.layers import Layers
 from ..passes.build import HostPass
 from ..patching import Method, around
 from ..probe.undisturbed import turn_dropout_off
 from ..report.counts import Counts
 from ..trainer.attach import attachment_of
 from ..trainer.counter import TokenCounter
+from .sketch import sketch_of
 
 _PACE_WIDTH, _PACE_SECONDS = 256, 0.1
+_LAST_BIT = {"float32": 2**-22, "tf32": 2**-10, "fp16": 2**-10, "bf16": 2**-7, "fp8": 2**-5, "int8": 2**-6}
 
 
 class _Finished(BaseException):
@@ -31,7 +39,9 @@ class _Finished(BaseException):
 
 
 class _Recorder(TrainerCallback):
-    def __init__(self) -> None:
+    def __init__(self, rounds_otherwise: bool) -> None:
+        self._rounds_otherwise = rounds_otherwise
+        self._sketch: list[float] | None = None
         self.steps: list[dict[str, Any]] = []
         self.setup: dict[str, Any] = {}
         self._counted = Counts()
@@ -44,28 +54,51 @@ class _Recorder(TrainerCallback):
         else:
             pad_id = pad_id_of(None, text_tokenizer(trainer.processing_class))
             self._counter = TokenCounter(trainer, pad_id, bool(trainer.args.torch_compile))
+            self._layers = Layers(trainer.model)
             around(trainer, "training_step", self._count)
+        trainer.args.logging_nan_inf_filter = False  # It would log a loss that is not finite as 0.
         for callback in list(trainer.callback_handler.callbacks):
             if any(cls.__module__.startswith("transformers.integrations") for cls in type(callback).__mro__):
                 trainer.remove_callback(callback)  # These report to services.
         trainer.add_callback(self)
         for model in filter(None, (trainer.model, getattr(trainer, "ref_model", None))):
             turn_dropout_off(model)  # Two layouts would draw other masks.
+            if self._rounds_otherwise and (embedding := input_embedding(unwrap_model(model))):
+                embedding.register_forward_hook(partial(_nudged, _LAST_BIT[_precision(trainer)]))
 
     def _count(self, training_step: Method, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         with self._counter.counting(HostPass(inputs)) as tally:
             loss = training_step(model, inputs, *args, **kwargs)
-        self._counter.add(tally)
+        kept = self._layers.kept_by_host()
+        self._counter.add({**tally, "recomputed": tally.get("positions", 0) * kept.count(False) / max(len(kept), 1)})
         return loss
 
     def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
+        if self._trainer.is_deepspeed_enabled:  # It steps within the last backward pass.
+            around(self._trainer.model_wrapped, "step", self._before_deepspeeds_step)
         self._start = time.perf_counter()
+
+    def _before_deepspeeds_step(self, step: Method, *args: Any, **kwargs: Any) -> Any:
+        if self._trainer.model_wrapped.is_gradient_accumulation_boundary():
+            self._take_sketch(import_module("deepspeed.utils").safe_get_full_grad)
+        return step(*args, **kwargs)
+
+    def on_pre_optimizer_step(self, *args: Any, **kwargs: Any) -> None:
+        if not self._trainer.is_deepspeed_enabled:
+            self._take_sketch(attrgetter("grad"))
+
+    def _take_sketch(self, gradient_of: Callable[[nn.Parameter], torch.Tensor | None]) -> None:
+        torch.zeros((), device=self._trainer.args.device).item()  # The backward pass has to end on the run's time.
+        start, trained = time.perf_counter(), filter(attrgetter("requires_grad"), self._trainer.model.parameters())
+        self._sketch = sketch_of(map(gradient_of, trained))
+        self._start += time.perf_counter() - start
 
     def on_step_end(self, args: TrainingArguments, *rest: Any, **kwargs: Any) -> None:
         before, self._counted = self._counted, self._counter.total()
         counts, end = self._counted - before, time.perf_counter()
         step = {"seconds": end - self._start, "loss": None, "grad_norm": None, **asdict(counts), **_pace(args.device)}
-        self.steps.append(step)
+        self.steps.append(step | {"sketch": self._sketch})
+        self._sketch = None
         if memory := DeviceMemory.of(args.device):  # Axolotl resets the peak whenever it logs.
             self._peaks.append(memory.peak())
         self._start += time.perf_counter() - end
@@ -88,6 +121,11 @@ class _Recorder(TrainerCallback):
             "mends": attachment.run.log.fixes if attachment else [],  # The key is part of `compare.json`.
         }
         raise _Finished
+
+
+def _nudged(share: float, module: nn.Module, args: Any, output: torch.Tensor) -> torch.Tensor:
+    """It is no further off than by a rounding, after which every later one falls otherwise."""
+    return output * (1 + share)
 
 
 def _precision(trainer: Any) -> str:
@@ -118,9 +156,9 @@ def _pace(device: torch.device) -> dict[str, float]:
     return {"pace": count / seconds, "waiting": max(1 - (time.thread_time() - own) / seconds, 0)}
 
 
-def record_training(start_host: Callable[[], None]) -> dict[str, Any]:
+def record_training(start_host: Callable[[], None], rounds_otherwise: bool) -> dict[str, Any]:
     """Patches Trainer for the rest of the process."""
-    recorder, original = _Recorder(), Trainer.train
+    recorder, original = _Recorder(rounds_otherwise), Trainer.train
 
     def train(trainer: Any, *args: Any, **kwargs: Any) -> Any:
         recorder.follow(trainer)

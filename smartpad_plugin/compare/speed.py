@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 MOST_NOISE = 0.25
+MANY_STEPS = 10
 _SPREAD = (10, 90)
 
 
@@ -18,10 +19,11 @@ def tokens_per_second(steps: Sequence[Mapping[str, Any]]) -> tuple[float, Any]:
 
 
 def speedup(runs: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-    """Of the second run. Four steps in five lie between `low` and `high`."""
+    """Of the second run. All of its `steps` lie between `low` and `high`, or of many, four in five."""
     (theirs, their_steps), (ours, our_steps) = (tokens_per_second(run["steps"]) for run in runs)
     ratios = [own / other for own, other in zip(our_steps, their_steps, strict=False) if other]
-    low, high = np.percentile(ratios, _SPREAD).tolist() if len(ratios) > 1 else (None, None)
+    spread = _SPREAD if len(ratios) >= MANY_STEPS else (0, 100)
+    low, high = np.percentile(ratios, spread).tolist() if len(ratios) > 1 else (None, None)
     steps = [step for run in runs for step in run["steps"]]
     slow, fast = np.percentile([step["pace"] for step in steps], _SPREAD)
     # A machine that is busy throughout keeps an even pace, but makes the process wait for a core.
@@ -31,6 +33,7 @@ def speedup(runs: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
         "ratio": ours / theirs if theirs else None,
         "low": low,
         "high": high,
+        "steps": len(ratios),
         "noise": noise,
         "too_noisy": noise > MOST_NOISE,
     }

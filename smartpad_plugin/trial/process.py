@@ -26,8 +26,16 @@ _OFFLINE = {
     "WANDB_MODE": "disabled",
     "PYTHONUNBUFFERED": "1",
 }
+_MOST_LOG_BYTES = 1 << 20
 # The hosts show their progress through tqdm.
 _PROGRESS = re.compile(rb"\| *(\d+)/(\d+) \[")
+
+
+class HostStopped(SmartPadError):
+    def __init__(self, message: str, log: str) -> None:
+        super().__init__(message)
+        self.log = log
+        """The end of what the host has printed."""
 
 
 def run_task(
@@ -40,17 +48,18 @@ def run_task(
     tail = b""
     with _process(command, {**os.environ, **_OFFLINE, **variables}) as process:
         while process.stdout and (output := os.read(process.stdout.fileno(), 1 << 16)):
-            tail = (tail + output)[-2000:]
+            tail = (tail + output)[-_MOST_LOG_BYTES:]
             for done, total in _PROGRESS.findall(output)[-1:]:
                 on_progress(int(done), int(total))
     if (folder / "result.json").exists():
         return json.loads((folder / "result.json").read_text(encoding="utf-8"))
+    log = tail.decode(errors="replace")
     if (folder / "error.txt").exists():
         cause = (folder / "error.txt").read_text(encoding="utf-8")
     else:
-        last = tail.decode(errors="replace").strip().splitlines()[-1:]
+        last = [line[-2000:] for line in log.strip().splitlines()[-1:]]
         cause = f"it ended with status {process.returncode}, perhaps for lack of memory. Its last line: {last}"
-    raise SmartPadError(f"{task['host']} stopped: {cause}")
+    raise HostStopped(f"{task['host']} stopped: {cause}", log)
 
 
 def _launcher(ranks: int) -> list[str]:

@@ -1,5 +1,6 @@
 """How `smartpad compare` reads its sides, judges two runs and shows them. The runs here are made up."""
 
+import copy
 import json
 import os
 import subprocess
@@ -12,11 +13,11 @@ from click.testing import CliRunner
 
 from smartpad_plugin import ConfigError, Loss, RunFacts
 from smartpad_plugin.cli.main import main
-from smartpad_plugin.compare.comparison import compare_runs
+from smartpad_plugin.compare.comparison import Trial, compare_runs
 from smartpad_plugin.compare.page import render_page
 from smartpad_plugin.compare.plot import save_plot
 from smartpad_plugin.compare.sides import Side, read_sides
-from smartpad_plugin.compare.summary import speed, table
+from smartpad_plugin.compare.summary import differences, savings, speed, table
 from smartpad_plugin.config.trainer import Expected
 from smartpad_plugin.report.counts import Counts
 
@@ -25,20 +26,22 @@ NAME = "<script>alert(1)</script>\"'&$\\frac$.yaml"
 
 def run(losses=(2.0, 1.5, 1.0), seconds=1.0, step=None, **more):
     usual = {**vars(Counts(real_tokens=900, supervised_tokens=900)), "grad_norm": 1.0, "pace": 100, "waiting": 0}
+    usual["sketch"] = [3.0, 4.0]
     steps = [{**usual, "seconds": at * seconds, "loss": loss, **(step or {})} for at, loss in enumerate(losses, 1)]
     setup = {"device": "CPU", "peak_memory_bytes": 2**30 * seconds, "batching": None, "precision": "float32"}
     return {**setup, "mends": [], "steps": steps, **more}
 
 
 @pytest.fixture
-def compared(monkeypatch):
+def compared(monkeypatch, tmp_path):
     def compare(*runs, keys=({}, {}), path="a.yaml", **facts):
-        left = list(runs)
+        """Without a third run, other rounding changes nothing in the first."""
+        left = copy.deepcopy([*runs, copy.deepcopy(runs[0])])
         monkeypatch.setattr("smartpad_plugin.compare.comparison.run_task", lambda *_: left.pop(0))
         sides = [
             Side(name, Path(path), [f"x={path}"], own) for name, own in zip(("stock", "smartpad"), keys, strict=True)
         ]
-        return compare_runs(sides, RunFacts(**facts), 3, None, lambda _: print)
+        return compare_runs(sides, Trial(RunFacts(**facts), 3, None, lambda _: print, tmp_path))
 
     return compare
 
@@ -93,11 +96,71 @@ def test_other_samples_excuse_no_earlier_step(compared):
     assert compared(run(), ours, keys=({"seed": 1}, {}))["verdict"]["step"] == 1
 
 
-def test_other_configs_excuse_only_other_samples(compared):
-    keys = {"learning_rate": 1}, {"learning_rate": 2}
+@pytest.mark.parametrize(("key", "result"), [("cutoff_len", "not judged"), ("learning_rate", "different")])
+def test_a_differing_key_excuses_only_what_it_can_change(compared, key, result):
+    keys = {key: 1}, {key: 2}
     assert compared(run(), run([2, 1, 1]), keys=keys)["verdict"]["result"] == "different"
-    assert compared(run(), run([2, 1, 1], step={"real_tokens": 5}), keys=keys)["verdict"]["result"] == "not judged"
-    assert compared(run([None]), run([None]))["verdict"]["result"] == "not judged"
+    assert compared(run(), run([2, 1, 1], step={"real_tokens": 5}), keys=keys)["verdict"]["result"] == result
+
+
+@pytest.mark.parametrize("losses", [[None], [2.0, None], [0.0, 0.0]])
+def test_no_loss_and_a_loss_of_0_are_no_agreement(compared, losses):
+    assert compared(run(losses), run(losses))["verdict"]["result"] == "not judged"
+
+
+STUCK = [0.693] * 20
+FAULTS = {
+    "halved": {"grad_norm": 0.5},
+    "zeroed": {"grad_norm": 0.0, "sketch": [0.0, 0.0]},
+    "from the wrong side": {"sketch": [-3.0, -4.0]},
+}
+
+
+@pytest.mark.parametrize("precision", ["float32", "bf16", "fp8"])
+@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize("start", [1, 19])
+def test_a_wrong_gradient_of_pairs_is_found_at_any_step(compared, precision, fault, start):
+    stock, ours = run(STUCK, precision=precision), run(STUCK, precision=precision)
+    for step in ours["steps"][start - 1 :]:
+        step |= FAULTS[fault]
+    verdict = compared(stock, ours, stage="dpo")["verdict"]
+    assert (verdict["result"], verdict["step"]) == ("different", start)
+
+
+def test_a_loss_of_pairs_that_is_stuck_is_found(compared):
+    learning = [0.693 * 0.95**step for step in range(20)]
+    verdict = compared(run(learning, precision="bf16"), run(STUCK, precision="bf16"), stage="dpo")["verdict"]
+    assert verdict["result"] == "different"
+
+
+@pytest.mark.parametrize(("own", "result"), [([3.0, 4.1], "different"), ([4.0, 3.0], "not judged")])
+def test_a_gap_that_stocks_own_rounding_makes_too_is_not_judged(compared, own, result):
+    stock, ours, again = (run(precision="bf16", step={"sketch": sketch}) for sketch in ([3.0, 4.0], [5.0, 0.5], own))
+    assert compared(stock, ours, again, stage="dpo")["verdict"]["result"] == result
+
+
+@pytest.mark.parametrize(("stage", "result"), [("sft", "same"), ("dpo", "not judged")])
+def test_without_a_gradient_only_a_mean_over_labels_is_judged(compared, stage, result):
+    assert compared(run(step={"sketch": None}), run(step={"sketch": None}), stage=stage)["verdict"]["result"] == result
+
+
+def test_the_page_has_the_savings_and_each_difference_beside_its_bound(compared):
+    stock = run(
+        step={"positions": 1800, "padding_tokens": 900, "recomputed_positions": 1800, "logits": 1800, "passes": 8}
+    )
+    ours = run([2.0, 1.5001, 1.0], step={"positions": 450, "shared_tokens": 450, "logits": 90, "passes": 1})
+    comparison = compared(stock, ours, warnings=("Add the plugin.",))
+    assert [row[1:] for row in savings(comparison)[1:]] == [
+        ["50.0%", "0.0%"],
+        ["0.0%", "50.0%"],
+        ["1,800", "90"],
+        ["100%", "0%"],
+        ["8.0", "1.0"],
+    ]
+    assert differences(comparison)[1] == ["loss", "2", "0.0001", "0.00031"]
+    text = Page(render_page(comparison)).text
+    assert all(part in text for part in ("1,800", "0.00031", "gradient norm", "Add the plugin."))
+    assert "sketch" not in json.dumps(comparison)
 
 
 @pytest.mark.parametrize(("stage", "result"), [("grpo", "not judged"), ("sft", "different")])
@@ -108,8 +171,9 @@ def test_only_generated_samples_excuse_a_loss_over_micro_batches(compared, stage
 
 def test_every_ratio_is_above_one_for_the_better_run(compared):
     comparison = compared(run(seconds=2), run())
-    assert [row[-1] for row in table(comparison)[1:]] == ["2.00×", "2.00×", "2.00×", ""]
-    assert speed(comparison) == "With smartpad it trained 2.00× as fast (2.00 to 2.00 in four steps out of five)."
+    assert [row[-1] for row in table(comparison)[1:]] == ["2.00×", "2.00×", "2.00×"]
+    assert speed(comparison) == "With smartpad it trained 2.00× as fast (2.00 to 2.00 over 2 steps)."
+    assert "in four steps out of five" in speed(compared(run(STUCK), run(STUCK)))
     assert "too few steps" in speed(compared(run([1]), run([1])))
 
 
@@ -214,12 +278,27 @@ main.main()
 
 
 def command(config, *runs):
-    return [sys.executable, "-c", SCRIPT, "compare", config, "--out", config.with_name("out"), json.dumps(runs)]
+    return [
+        sys.executable,
+        "-c",
+        SCRIPT,
+        "compare",
+        config,
+        "--out",
+        config.with_name("out"),
+        json.dumps([*runs, runs[0]]),
+    ]
 
 
 def test_a_crash_does_not_pass_for_a_difference(config):
     result = subprocess.run(command(config, run(), {}), capture_output=True, text=True)
     assert (result.returncode, result.stderr.splitlines()[-1]) == (3, "KeyError: 'steps'")
+
+
+def test_an_axolotl_config_without_the_plugin_is_said_to_train_without_it(config):
+    result = subprocess.run(command(config, run(), run()), capture_output=True, text=True)
+    assert "`axolotl train` would run this config without smartpad" in " ".join(result.stdout.split())
+    assert "would run this config without smartpad" in (config.with_name("out") / "compare.html").read_text()
 
 
 def into_a_closed_pipe(words):

@@ -101,6 +101,15 @@ def test_compare(job, tmp_path, flags):
 
 
 @pytest.mark.only_llamafactory
+def test_a_side_that_crashes_is_named_and_its_log_saved(job, tmp_path):
+    result = smartpad("compare", job().write_config(), "stock:template=none_such", "--out", "result", cwd=tmp_path)
+    assert result.returncode == 2
+    assert "on the side `stock`, llamafactory stopped: ValueError: Template none_such" in result.stderr
+    assert result.stderr.endswith("Its log is in result/stock.log\n")
+    assert "Traceback" in (tmp_path / "result" / "stock.log").read_text()
+
+
+@pytest.mark.only_llamafactory
 @pytest.mark.sweep
 def test_compare_under_zero_3_on_cpu_ranks(job, tmp_path, monkeypatch):
     """The gather of a small bias overtakes that of its large weight."""
@@ -115,7 +124,9 @@ def test_compare_under_zero_3_on_cpu_ranks(job, tmp_path, monkeypatch):
     keys = {"ddp_backend": "gloo", "deepspeed": str(ROOT / "configs" / "deepspeed" / "zero3.json")}
     config = job(model=model, keys=keys, micro_batch=2, accumulation=1).write_config()
     result = smartpad("compare", config, "--steps=2", "--world-size=2", cwd=tmp_path)
-    assert "The training is the same: loss and gradient norm agree" in result.stdout, result.stdout + result.stderr
+    assert "The training is the same: loss, gradient norm and gradient agree" in result.stdout, (
+        result.stdout + result.stderr
+    )
 
 
 @pytest.mark.parametrize("flags", [[], ["--world-size", "2"]], ids=str)

@@ -4,12 +4,14 @@ import json
 import os
 import shutil
 import sys
+import traceback
 from dataclasses import replace
 from unittest import mock
 
 import pytest
+from accelerate import Accelerator
 from click.testing import CliRunner
-from transformers import AutoTokenizer, Trainer
+from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer
 from transformers.models.llama.modeling_llama import LlamaMLP
 
 from harness.hosts import HOST, saving_in_this_process
@@ -17,6 +19,7 @@ from harness.watch import in_probe
 from smartpad_plugin.cli import worker
 from smartpad_plugin.cli.main import main
 from smartpad_plugin.plugins import create_manager
+from smartpad_plugin.trainer.steps.executor import Executor
 from smartpad_plugin.trainer.steps.pass_builder import PassBuilder
 from smartpad_plugin.trial.driver import driver_for
 
@@ -39,10 +42,12 @@ def compare(monkeypatch, tmp_path):
             mock.patch.multiple(sys, argv=["train"], stdout=sys.__stdout__, stderr=sys.__stderr__),
             saving_in_this_process(),
         ):
-            return worker.train(driver_for(create_manager(), HOST), folder, task["config"], task["steps"])
+            return worker.train(
+                driver_for(create_manager(), HOST), folder, task["config"], task["steps"], task["rounds_otherwise"]
+            )
 
-    def run(job, *words):
-        command = ["compare", str(job.write_config()), *map(str, words), "--steps", "4", "--out", str(tmp_path)]
+    def run(job, *words, steps=4):
+        command = ["compare", str(job.write_config()), *map(str, words), "--steps", str(steps), "--out", str(tmp_path)]
         result = CliRunner().invoke(main, command, catch_exceptions=False)
         assert result.exit_code < 2, result.stderr
         return result.exit_code, json.loads((tmp_path / "compare.json").read_text())
@@ -97,6 +102,62 @@ def test_one_label_dropped_in_each_sample_is_found(compare, job, monkeypatch, pr
     monkeypatch.setattr(PassBuilder, "build", build)
     status, saved = compare(with_dropout(job, precision))
     assert (status, saved["verdict"]["result"], saved["verdict"]["step"]) == (1, "different", 1)
+
+
+SWEEP = os.environ.get("SMARTPAD_SWEEP")
+FAULTS = {"halved": 0.5, "zeroed": 0.0, "from the wrong side": -1.0}
+PAIRS = [(stage, precision) for stage in ("dpo", "kto", "rm") for precision in ("float32", "bf16")]
+
+
+@pytest.mark.parametrize(
+    ("stage", "precision"), PAIRS if SWEEP else [{"axolotl": ("dpo", "bf16")}.get(HOST, ("rm", "bf16"))]
+)
+def test_a_wrong_gradient_is_never_the_same(compare, job, monkeypatch, stage, precision):
+    """At so low a rate the loss shows nothing. A pair's sides changing places turns its gradient round."""
+    made = job(stage, lora=True, optimizer="adamw_torch", learning_rate=1e-6, keys={"bf16": precision == "bf16"})
+    assert compare(made)[1]["verdict"]["result"] == "same"
+    stock_backward = Accelerator.backward
+    for factor in FAULTS.values():
+
+        def backward(accelerator, loss, factor=factor, **kwargs):
+            return stock_backward(accelerator, loss * (factor if in_executor() else 1), **kwargs)
+
+        with mock.patch.object(Accelerator, "backward", backward):
+            status, saved = compare(made)
+        assert (status, saved["verdict"]["step"]) == (1, 1), (factor, saved["verdict"])
+        assert saved["largest_loss_difference"] < 0.1
+
+
+def in_executor():
+    return any(frame.f_code is Executor.run_step.__code__ for frame, _ in traceback.walk_stack(None))
+
+
+@pytest.mark.parametrize("seed", range(5 if SWEEP else 1))
+@pytest.mark.parametrize("lora", [True, False] if SWEEP else [False])
+def test_healthy_dpo_in_bf16_exits_with_0(compare, job, seed, lora):
+    keys = {"bf16": True, "seed": seed}
+    made = job("dpo", lora=lora, optimizer="adamw_torch", learning_rate=1e-3, micro_batch=2, keys=keys)
+    status, saved = compare(made, steps=20 if SWEEP else 4)
+    assert status == 0, saved["verdict"]
+    assert saved["largest_differences"]["gradient"]["difference"] > 0
+
+
+def test_the_counts_of_both_sides_show_where_the_work_went(compare, job):
+    keys = {"smartpad": {"memory_limit": "4GB"}}
+    stock, ours = compare(job(checkpointing=True, keys=keys))[1]["runs"]
+    assert stock["recomputed_share"] == 1 > 0.5 > ours["recomputed_share"]
+    assert stock["logits_per_step"] == sum(step["positions"] for step in stock["steps"]) / 4
+    assert ours["logits_per_step"] == sum(step["supervised_tokens"] for step in stock["steps"]) / 4
+    assert stock["passes_per_step"] == 2 > ours["passes_per_step"]
+
+
+def test_a_loss_that_is_not_a_number_is_no_agreement(compare, job, assets, tmp_path):
+    model = AutoModelForCausalLM.from_pretrained(assets.model)
+    model.model.norm.weight.data.fill_(float("nan"))
+    model.save_pretrained(folder := shutil.copytree(assets.model, tmp_path / "model"))
+    saved = compare(job(model=folder))[1]
+    assert [step["loss"] for step in saved["runs"][0]["steps"]] == [None] * 4
+    assert saved["verdict"]["result"] == "not judged"
 
 
 def test_a_packed_stock_run_beside_an_unpacked_one_is_not_judged(compare, job):
