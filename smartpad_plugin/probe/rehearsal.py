@@ -14,7 +14,7 @@ from ..models.parts import unwrap_model
 from ..models.runner import ModelSetup, run_pass
 from ..passes.build import AnyPass, HostPass
 from ..patching import patch_attr
-from .tolerances import GRADIENT, PAIR_LOSS, TOKEN_LOSS, loss_differs
+from .tolerances import GRADIENT, GRADIENT_SIZE, PAIR_LOSS, TOKEN_LOSS, loss_differs
 
 # The smallest weights, such as norms and adapters. Gradients of all would take as much memory as the model.
 _COMPARED_WEIGHTS = 1 << 21
@@ -126,16 +126,22 @@ class Rehearsal:
         sound = [(a, b) for a, b in compared if a is not None and b is not None and b.isfinite().all()]
         if self.precise:
             return not all((a - b).norm() <= GRADIENT.float32 * b.norm() + 1e-6 for a, b in sound)
-        return any(not a.isfinite().all() or (a.ndim == 2 and self._most_tokens_differ(a, b)) for a, b in sound)
+        return any(not a.isfinite().all() or (a.ndim == 2 and _most_tokens_differ(a, b)) for a, b in sound)
 
-    def _most_tokens_differ(self, found: torch.Tensor, expected: torch.Tensor) -> bool:
-        """In low precision a token now and then gets another expert, so the typical token decides."""
-        reached = (expected != 0).any(-1)
-        found, expected = found[reached], expected[reached]
-        if self.pairs:  # Rounding also moves the slope of a pair's loss, which scales all of its gradient.
-            found, expected = (nn.functional.normalize(gradient, eps=1e-30) for gradient in (found, expected))
-        errors = (found - expected).norm(dim=-1) / expected.norm(dim=-1)
-        return bool(len(errors) and errors.median() > GRADIENT.low_precision)
+
+def _most_tokens_differ(found: torch.Tensor, expected: torch.Tensor) -> bool:
+    """In low precision a token now and then gets another expert, so the typical token decides.
+
+    Rounding also moves the slope of a pair's loss, which scales all of its gradient. So size and direction count apart.
+    """
+    reached = (expected != 0).any(-1)
+    if not reached.any():
+        return False
+    found, expected = found[reached], expected[reached]
+    size = float((found.norm(dim=-1) / expected.norm(dim=-1)).median())
+    found, expected = (nn.functional.normalize(gradient, eps=1e-30) for gradient in (found, expected))
+    has_turned = (found - expected).norm(dim=-1).median() > GRADIENT.low_precision
+    return bool(has_turned) or not 1 / GRADIENT_SIZE < size < GRADIENT_SIZE
 
 
 def _smallest(weights: Iterable[Any]) -> list[nn.Parameter]:

@@ -29,9 +29,11 @@ LOSS_OF_LOGITS = Tolerance(0.01, 1e-5)
 TOKEN_LOSS = Tolerance(0.02, 1e-4)
 """The trainer's loss in another layout."""
 PAIR_LOSS = Tolerance(0.15, 1e-3)
-"""A pair's loss is made of differences that are nearly as small as their rounding."""
+"""A pair's loss is made of differences that are nearly as small as their rounding. Its gradient tells more."""
 GRADIENT = Tolerance(0.5, 2e-3)
-"""In another layout. In low precision, that of the typical token."""
+"""In another layout. In low precision, the direction of the typical token's."""
+GRADIENT_SIZE = 1.3
+"""In low precision, the factor by which the typical token's may be larger or smaller."""
 LOSS_BY_PADDING = Tolerance(1e-3, 1e-6)
 """With other values at padded positions. The real ones are the same, so only the loss itself rounds."""
 GRADIENT_BY_PADDING = Tolerance(0.1, 1e-4)

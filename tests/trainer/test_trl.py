@@ -17,6 +17,8 @@ from harness.models import build_model
 from harness.watch import Record, in_probe
 from smartpad_plugin import attach, read_only
 from smartpad_plugin.models.loss.objective import Pairs
+from smartpad_plugin.passes.build import HostPass
+from smartpad_plugin.probe.rehearsal import Rehearsal
 from smartpad_plugin.trainer.attach import attachment_of
 from tests.trainer.trl_jobs import OLD_TRL, PACKS, TrlPacks, build_trainer
 
@@ -143,7 +145,6 @@ def test_pairs_in_bf16(build, said):
 
 @pytest.mark.parametrize("factor", [1.5, 100])
 def test_in_bf16_the_probe_compares_the_loss_of_pairs(build, monkeypatch, blind, factor):
-    """A wrong factor leaves the gradient's direction, which is all that is compared of it."""
     scale = Pairs.scale
     monkeypatch.setattr(Pairs, "scale", lambda *args: factor * scale(*args))
 
@@ -219,3 +220,20 @@ def test_grpo_computes_a_hybrids_prompt_once(tokenizer, tmp_path, reference_kern
     report = json.loads((tmp_path / "smartpad_report.json").read_text())
     assert report["shared_tokens"] > 0.6 * report["real_tokens"]
     assert_same_training(ours, stock, floor=1e-6)
+
+
+@pytest.mark.parametrize("factor", [1, 0.5, 0, -1])
+def test_in_bf16_the_probe_compares_the_size_of_the_gradient_of_pairs(build, monkeypatch, factor):
+    """The loss itself stays right."""
+    run = Rehearsal._run
+
+    def with_other_gradient(rehearsal, passes, setup):
+        found = run(rehearsal, passes, setup)
+        return found if isinstance(passes[0], HostPass) else found._replace(by_token=found.by_token * factor)
+
+    monkeypatch.setattr(Rehearsal, "_run", with_other_gradient)
+    ours = build(PAIRS, bf16=True, max_steps=1)
+    attach(ours.trainer)
+    ours.trainer.train()
+    reason = attachment_of(ours.trainer).strategy.why_not("flatten")
+    assert reason == (None if factor == 1 else "in the probe, the gradient changed with the layout")
