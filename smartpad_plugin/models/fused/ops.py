@@ -21,9 +21,10 @@ class FusedOps:
         modules = dict.fromkeys(module for model in models for module in model.modules())
         self._models = list(dict.fromkeys(filter(None, map(find_model, models))))
         self.adapters = list(filter(is_plain_lora, modules))
-        self.norms = list(filter(fused_norm, modules)) if norms else []
+        found = {module: norm for module in modules if norms and (norm := fused_norm(module))}
+        self.norms = list(found)
         self._forwards: dict[nn.Module, Method] = {module: LoraForward(module) for module in self.adapters}
-        self._forwards |= {module: partial(norm, module) for module in self.norms if (norm := fused_norm(module))}
+        self._forwards |= {module: partial(norm, module) for module, norm in found.items()}
 
     @contextmanager
     def active(self) -> Iterator[None]:
