@@ -42,9 +42,9 @@ def test_two_runs_take_the_same_passes_whatever_the_clock_says(trainer, samples,
     def build():
         return trainer(DEEP(), samples(64, 20, 300), max_steps=6, gradient_checkpointing=True, **ONE_BY_EIGHT)
 
-    first = on_a_small_gpu(build, settings={"memory_limit": "25MB"})
+    first = on_a_small_gpu(build, settings={"memory_limit": "16MB"})
     monkeypatch.setattr("time.perf_counter", partial(next, (float(tick**2) for tick in range(10**9))))
-    second = on_a_small_gpu(build, settings={"memory_limit": "25MB"})
+    second = on_a_small_gpu(build, settings={"memory_limit": "16MB"})
     assert len({plan.saves for plan in first.plans}) > 2
     assert [(plan.positions, plan.saves) for plan in first.plans] == [(p.positions, p.saves) for p in second.plans]
 
