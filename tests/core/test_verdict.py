@@ -149,3 +149,12 @@ def test_several_files_and_folders_get_a_line_each(write, tmp_path):
     assert (result.exit_code, "--accelerate-config" in result.stdout) == (2, True)
     assert "holds no YAML file" in plan(str(tmp_path / "model")).stderr
     assert "missing.yaml: error: cannot read" in plan(first, "missing.yaml").stdout
+
+
+@pytest.mark.parametrize(
+    ("kind", "packages"),
+    [("qwen3_5_text", "flash-linear-attention causal-conv1d"), ("lfm2", "causal-conv1d"), ("llama", None)],
+)
+def test_a_hybrid_without_its_kernels_is_told_what_to_install(write, kind, packages):
+    warnings = json.loads(plan(write(LLAMAFACTORY, TEXT | {"model_type": kind}), "--json").stdout)["warnings"]
+    assert [f"`pip install {packages}`" in warning for warning in warnings] == [True] * bool(packages)

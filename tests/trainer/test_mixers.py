@@ -128,6 +128,19 @@ def test_each_family_shares_nested_starts(both, family):
     assert_same_training(ours, stock)
 
 
+@pytest.mark.only_axolotl
+def test_the_samples_of_packs_share_their_starts_too(trainer):
+    def train(share_prefixes):
+        record = trainer(tiny_model("qwen3_5_text"), nested(), **IN_ORDER | {"gradient_accumulation_steps": 1})
+        attach(record.trainer, max_length=768, packing=True, share_prefixes=share_prefixes)
+        record.trainer.train()
+        return record
+
+    apart, shared = train(False), train("auto")
+    assert sum(shared.layer_lengths) < 0.6 * sum(apart.layer_lengths)
+    assert_same_training(shared, apart)
+
+
 @pytest.mark.parametrize("adapter", [False, True])
 def test_qwens_projections_get_each_distinct_token_once(trainer, adapter):
     def build():
