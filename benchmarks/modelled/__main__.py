@@ -71,7 +71,7 @@ def main() -> None:
             for (name, gigabytes), sides in zip(sought, lengths, strict=True)
         ]
         if rows:
-            print_table(["The longest sample: by plan, and as trained", "GiB", *SIDES], rows)
+            print_table(["The longest sample: by plan → as trained", "GiB", *SIDES], rows)
     finally:
         pool.shutdown(cancel_futures=True)  # An error shows at once.
     for name in args.speed:

@@ -43,8 +43,8 @@ def longest(name: str, gigabytes: int, stock: bool) -> str:
         if figures := train_apart(setup.one_sample(length, labelled), gigabytes, stock):
             fits, retried = length, figures.step_retries > 0
             if fits >= setup.longest_sought:
-                return f"{planned:,}, {fits:,} or more"
+                return f"{planned:,} → {fits:,} or more"
         else:
             fails = length
         length = int(float(f"{(fits + fails) / 2 if fails else fits / (1 - MOST_SHORT):.3g}"))
-    return f"{planned:,}, {fits:,}{' after a retry' * retried}"
+    return f"{planned:,} → {fits:,}{' after a retry' * retried}"

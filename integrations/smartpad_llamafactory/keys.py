@@ -10,13 +10,13 @@ from smartpad_plugin.config.facts import Fp8, HostLayout, RunFacts, Sharding, gr
 from smartpad_plugin.config.hub import Hub
 from smartpad_plugin.config.launch import RAY_WARNING, Environment, accelerate_recipe, named_backend
 from smartpad_plugin.config.mistakes import unknown_value
-from smartpad_plugin.config.model import read_shape
+from smartpad_plugin.config.model import ModelShape, read_shape
 from smartpad_plugin.config.trainer import Checkpointing, Expected, ModelInfo, TrainerInfo
 from smartpad_plugin.config.values import Keys
 from smartpad_plugin.hooktypes import Loss
 from smartpad_plugin.inspection.loss import pair_loss
 
-from .tuning import read_tuning, uses_flash
+from .tuning import attention, read_tuning, uses_flash
 
 HOST = "llamafactory"
 GENERATES = "PPO builds its batches from what the model generates"
@@ -59,7 +59,7 @@ def read_facts(config: Mapping[str, Any], environment: Environment) -> RunFacts:
         scores_by_position=True,
         wants_predictions=keys.first_set("predict_with_generate", "compute_accuracy", "do_predict") is not None,
         unsupported=_unsupported(keys, environment),
-        expected=_expected(keys, stage),
+        expected=_expected(keys, stage, model),
         gets_media=True,
         tuning=read_tuning(keys, stage, model),
         warnings=(
@@ -101,10 +101,10 @@ def other_engine(config: Mapping[str, Any]) -> str | None:
     return "LLaMA-Factory's Megatron path" if megatron else None
 
 
-def _expected(keys: Keys, stage: str) -> Expected:
+def _expected(keys: Keys, stage: str, shape: ModelShape) -> Expected:
     layerwise = keys.flag("galore_layerwise") or keys.flag("apollo_layerwise")
     unsloth = "Unsloth (`use_unsloth`)" if keys.flag("use_unsloth") else None
-    model = ModelInfo(checkpointing=_checkpointing(keys), unrecognised_code=unsloth)
+    model = ModelInfo(attention=attention(keys, shape), checkpointing=_checkpointing(keys), unrecognised_code=unsloth)
     trainer = TrainerInfo(
         router_loss=keys.first_positive("moe_aux_loss_coef") is not None,
         updates_in_backward=layerwise or (keys.text("optim") or "").endswith(("lomo", "wise")),

@@ -131,7 +131,7 @@ class Judge:
             yield _Fault(min(len(self._first), len(self._second)) + 1, "one run has ended")
 
     def _gaps_to(self, second: Sequence[Run]) -> Iterator[Gap]:
-        first, has_gradient = self._first, False
+        first = self._first
         usual = {key: fmean([abs(step[key]) for step in first if step[key] is not None] or [0]) for key in _BY_TOKEN}
         for step, (theirs, ours) in enumerate(zip(first, second, strict=False), 1):
             factor = ROUNDING[self._precision] * 2 ** min((step - 1) / _STEPS_TO_DOUBLE, 100)
@@ -145,9 +145,8 @@ class Judge:
             if (theirs["grad_norm"] is None) != (ours["grad_norm"] is None):
                 continue
             expected, found = _gradient(theirs), _gradient(ours)
-            # A mean over labels shows any later fault by itself.
-            if expected is not None and found is not None and expected.any() and not (self._by_token and has_gradient):
-                has_gradient, error = True, float(np.linalg.norm(found - expected) / np.linalg.norm(expected))
+            if expected is not None and found is not None and expected.any():
+                error = float(np.linalg.norm(found - expected) / np.linalg.norm(expected))
                 bound = _MOST_OF_GRADIENT * min(factor, 1)
                 yield Gap(step, "gradient", error, bound, f"the gradient is {error:.1%} off")
 

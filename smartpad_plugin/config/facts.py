@@ -143,6 +143,11 @@ class RunFacts:
         return self.tiles(rows if packed or self.host_packs or self.tiles() > 1 else 1)
 
     @property
+    def ranks(self) -> int:
+        """As many as are known to run."""
+        return self.world_size or self.sharding.shards * self.tuning.zero.ranks
+
+    @property
     def has_pairs(self) -> bool:
         return self.stage in ("dpo", "ipo", "orpo", "simpo", "rm")
 

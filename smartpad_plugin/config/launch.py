@@ -9,7 +9,7 @@ from ..errors import ConfigError
 from . import values
 from .facts import Fp8, RunFacts, Sharding
 from .files import expand_home, load_config
-from .tuning import Zero
+from .tuning import Tuning, Zero
 from .values import Keys
 
 Environment = Mapping[str, str]
@@ -31,34 +31,33 @@ def with_launch(facts: RunFacts, deepspeed: object, environment: Environment) ->
     msamp = Fp8("msamp", "delayed") if engine.block("msamp").flag("enabled") else None
     shardings = (facts.sharding, _sharding(variables), Sharding(ulysses=engine.count("sequence_parallel_size") or 1))
     megatron = "accelerate's Megatron-LM mode" if variables.flag("ACCELERATE_USE_MEGATRON_LM") else None
-    zero = _zero(engine, variables) or facts.tuning.zero
-    tuning = replace(facts.tuning, zero=zero)
-    if deepspeed and not zero.deepspeed:
-        tuning = replace(tuning, uncounted="a `deepspeed` config whose ZeRO stage could not be read")
+    tuning = _with_engine(facts.tuning, engine, variables, is_named=not values.is_null(deepspeed))
     return replace(
         facts,
         fp8=facts.fp8 or requested_fp8(environment) or msamp,
         sharding=next((sharding for sharding in shardings if sharding.shards > 1), facts.sharding),
-        zero_3=zero.deepspeed and zero.stage == 3,
+        zero_3=tuning.zero.deepspeed and tuning.zero.stage == 3,
         tuning=tuning,
         world_size=variables.count("WORLD_SIZE"),
         unsupported=facts.unsupported or megatron,
     )
 
 
-def _zero(engine: Keys, variables: Keys) -> Zero | None:
-    """Of DeepSpeed, or of an FSDP that the launcher sets up."""
+def _with_engine(tuning: Tuning, engine: Keys, variables: Keys, is_named: bool) -> Tuning:
+    """With DeepSpeed, which the config may have named, or with an FSDP that the launcher sets up."""
     block = engine.block("zero_optimization")
     stage = values.whole_number(block.text("stage") or variables.text("ACCELERATE_DEEPSPEED_ZERO_STAGE"))
-    if stage is None:
-        offloads = variables.flag("FSDP_OFFLOAD_PARAMS")
-        return Zero(3, False, offloads, offloads) if variables.flag("ACCELERATE_USE_FSDP") else None
-
-    def is_offloaded(part: str) -> bool:
-        device = block.block(f"offload_{part}").text("device")
-        return (device or variables.text(f"ACCELERATE_DEEPSPEED_OFFLOAD_{part.upper()}_DEVICE")) is not None
-
-    return Zero(stage, True, is_offloaded("optimizer"), is_offloaded("param"))
+    if stage is not None:
+        devices = [block.block(f"offload_{part}").text("device") for part in ("optimizer", "param")]
+        devices += [variables.text(f"ACCELERATE_DEEPSPEED_OFFLOAD_{part}_DEVICE") for part in ("OPTIMIZER", "PARAM")]
+        uncounted = "DeepSpeed's offloading" if any(devices) else tuning.uncounted
+        return replace(tuning, zero=Zero(stage, deepspeed=True), uncounted=uncounted)
+    if is_named:
+        return replace(tuning, uncounted="a `deepspeed` config whose ZeRO stage could not be read")
+    if variables.flag("ACCELERATE_USE_FSDP"):
+        uncounted = "FSDP's offloading" if variables.flag("FSDP_OFFLOAD_PARAMS") else tuning.uncounted
+        return replace(tuning, zero=Zero(3), uncounted=uncounted)
+    return tuning
 
 
 def requested_fp8(environment: Environment) -> Fp8 | None:

@@ -12,6 +12,8 @@ from .settings import BLOCK_KEY, BLOCK_KEYS, MULTIPLE_KEY
 HOSTS_KEYS = ("packing", "strict")
 # A config may have these for another program.
 _COMMON = ("enabled", "batching", "checkpointing", "eval_packing", "packing_strategy", "pad_token", "padding_side")
+# LLaMA-Factory's and Axolotl's names for one thing.
+_TWINS = (("lora_rank", "lora_r"), ("cutoff_len", "sequence_len"), ("per_device_train_batch_size", "micro_batch_size"))
 _LONGEST_NAME = 80
 
 
@@ -24,14 +26,16 @@ def nearest(word: str, known: Iterable[str], cutoff: float = 0.85) -> str | None
 
 def check_top_level(config: Mapping[str, Any], host_keys: Collection[str] = ()) -> list[str]:
     """Raises for a key that can only be a slip, and returns a warning for each that may be one."""
-    warnings = []
-    for key in sorted(map(str, config.keys() - {BLOCK_KEY, MULTIPLE_KEY, *HOSTS_KEYS, *host_keys})):
-        if (inner := re.sub(rf"^{BLOCK_KEY}[._]", "", key.lower())) in BLOCK_KEYS:
+    warnings, known = [], {BLOCK_KEY, MULTIPLE_KEY, *HOSTS_KEYS, *host_keys}
+    for key in sorted(key for key in config.keys() - known if isinstance(key, str)):
+        inner = nearest(re.sub(r"^smart[-_ ]?pad[._]", "", key, flags=re.IGNORECASE), BLOCK_KEYS, 0.9)
+        is_block = BLOCK_KEY in key.lower() and BLOCK_KEY not in config and isinstance(config[key], Mapping)
+        if inner:
             problem = f"`{key}` does nothing at the top level. Write it in the block: `{BLOCK_KEY}: {{{inner}: ...}}`."
-            if key not in _COMMON:
+            if inner not in _COMMON or key.lower().startswith("smart"):
                 raise ConfigError(problem)
             warnings.append(problem)
-        elif right := nearest(key, [BLOCK_KEY], 0.8) or nearest(key, [MULTIPLE_KEY], 0.9):
+        elif right := (is_block and BLOCK_KEY) or nearest(key, [BLOCK_KEY], 0.8) or nearest(key, [MULTIPLE_KEY], 0.9):
             raise ConfigError(f"unknown key `{key}`. Did you mean `{right}`?")
     return warnings
 
@@ -57,5 +61,7 @@ class WatchedConfig(dict[str, Any]):
     def near_misses(self, keys: Iterable[str]) -> Iterator[str]:
         """A warning for each of `keys` that nothing has read, and that looks like one that was read."""
         for key in sorted(set(keys) - self._asked):
-            if "eval_" not in key and (right := nearest(key, self._asked)):  # Many have a twin for the evaluation.
+            twins = (twin for pair in _TWINS if key in pair for twin in pair if twin in self._asked)
+            is_for_evaluation = "eval_" in key  # Many keys have such a twin.
+            if right := next(twins, None) or (not is_for_evaluation and nearest(key, self._asked, 0.865)):
                 yield f"`{key}` changes nothing in this plan. Did you mean `{right}`?"

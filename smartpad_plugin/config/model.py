@@ -14,6 +14,11 @@ _POSITIONS = ("n_positions", "max_position_embeddings", "max_seq_len")
 # Where composite models keep their language model. Vision and audio towers have head counts too.
 _TEXT_SECTIONS = ("text_config", "llm_config", "language_config", "thinker_config", "decoder")
 _TOWERS = ("vision_config", "audio_config", "thinker_config")
+# What the published configs of these types leave to their class.
+_DEFAULTS: dict[str, dict[str, Any]] = {
+    kind: {"tie_word_embeddings": True} for kind in ("gemma", "gemma2", "gemma3_text")
+}
+_DEFAULTS["gemma3_text"] |= {"vocab_size": 262_208, "num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256}
 # These look positions up in a table of fixed size. Rotary models have no such limit.
 _POSITION_TABLES = frozenset(
     {"bart", "bert", "biogpt", "codegen", "ctrl", "distilbert", "electra", "gpt2", "gpt_bigcode", "gpt_neo", "gptj"}
@@ -36,8 +41,10 @@ class ModelShape:
     """The language model's part of the config."""
     has_code: bool = field(default=False, compare=False)
     """Whether its repository has a model class of its own."""
+    quantisation: str | None = field(default=None, compare=False)
+    """The method by which its weights are stored, if any."""
     bits: int | None = field(default=None, compare=False)
-    """Of a weight, if it is stored quantised."""
+    """Of such a weight, for the methods that smartpad can count."""
     is_tied: bool = field(default=False, compare=False)
     """Whether the output layer has the embedding's weight."""
 
@@ -47,7 +54,7 @@ def shape_from_config(config: Mapping[str, Any], origin: str) -> ModelShape:
         key, heads = _first_count(section, _HEADS)
         if heads:
             has_table = str(section.get("model_type")) in _POSITION_TABLES
-            is_gemma = str(section.get("model_type")).startswith("gemma")  # Its configs leave that default out.
+            stored = given if isinstance(given := config.get("quantization_config"), Mapping) else None
             return ModelShape(
                 heads=heads,
                 kv_heads=_first_count(section, _KV_HEADS)[1] or heads,
@@ -57,8 +64,9 @@ def shape_from_config(config: Mapping[str, Any], origin: str) -> ModelShape:
                 with_towers=str(config.get("model_type")) if any(map(config.get, _TOWERS)) else None,
                 text=section,
                 has_code="AutoModel" in str(config.get("auto_map")),
-                bits=_stored_bits(config.get("quantization_config")),
-                is_tied=bool(section.get("tie_word_embeddings", config.get("tie_word_embeddings", is_gemma))),
+                quantisation=None if stored is None else str(stored.get("quant_method", "bitsandbytes")),
+                bits=None if stored is None else _stored_bits(stored),
+                is_tied=bool(section.get("tie_word_embeddings", config.get("tie_word_embeddings"))),
             )
     return ModelShape(source=f"{origin} names no head count")
 
@@ -76,11 +84,10 @@ def read_shape(model: str | None, hub: Hub) -> ModelShape:
     return shape_from_config(config, f"the config of {model}")
 
 
-def _stored_bits(quantisation: object) -> int | None:
-    if not isinstance(quantisation, Mapping):
-        return None
-    by_name = 4 if quantisation.get("load_in_4bit") or "fp4" in str(quantisation.get("quant_method")) else 8
-    return whole_number(quantisation.get("bits")) or by_name
+def _stored_bits(quantisation: Mapping[str, Any]) -> int | None:
+    if quantisation.get("quant_method") in ("gptq", "awq"):
+        return whole_number(quantisation.get("bits"))
+    return next((bits for bits in (4, 8) if quantisation.get(f"load_in_{bits}bit")), None)
 
 
 def _cause(error: Exception) -> str:
@@ -95,7 +102,7 @@ def _sections(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str
     for name in _TEXT_SECTIONS:
         if isinstance(config.get(name), Mapping):
             yield from _sections(config[name], f"{prefix}{name}.")
-    yield prefix, config
+    yield prefix, {**_DEFAULTS.get(str(config.get("model_type")), {}), **config}
 
 
 def _first_count(section: Mapping[str, Any], keys: tuple[str, ...]) -> tuple[str, int | None]:

@@ -14,6 +14,8 @@ class Adapter:
     """The names of the linear layers that get one. Empty for all."""
     dropout: bool = False
     dora: bool = False
+    on_experts: bool = False
+    """Experts are no linear layers, so they get one only by a setting of its own."""
     whole: tuple[str, ...] = ()
     """The names of modules that train in full beside it."""
 
@@ -24,8 +26,8 @@ class Zero:
 
     stage: int = 0
     deepspeed: bool = False
-    offloads_optimizer: bool = False
-    offloads_weights: bool = False
+    ranks: int = 1
+    """That the config itself asks for."""
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,8 @@ class Tuning:
     weight_bytes: float = 4
     """Of each weight in the model's layers."""
     activation_bytes: int = 4
+    quantises_experts: bool = False
+    """bitsandbytes takes only linear layers, which experts are not."""
     optimizer: str = "adamw_torch_fused"
     zero: Zero = Zero()
     reference: bool = False

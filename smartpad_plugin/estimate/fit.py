@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ..config.facts import RunFacts
-from ..families.decoders import has_fusable_norms
+from ..families.decoders import has_fusable_norms, has_known_sizes
 from .data import Data
 from .epoch import Sizing, step_size
 from .gains import Gains
@@ -27,13 +27,20 @@ def as_long_as_allowed(facts: RunFacts) -> Data:
 
 def on_gpus(gains: Gains, gpus: Sequence[int]) -> dict[str, Any]:
     """What `--json` has under `fits`, `memory` and `gpus`. `problem` is the verdict on a run that fits none."""
-    if (fit := Fit.of(gains)) is None:
-        setting = gains.facts.tuning.uncounted
-        why = f"smartpad cannot count what {setting} takes" if setting else "the model's sizes could not be read"
-        return {"memory": {"unknown": why}}
+    why = _why_unknown(gains.facts)
+    if why or (fit := Fit.of(gains)) is None:
+        return {"memory": {"unknown": why or "the model's sizes could not be read"}}
     rows = [fit.on_gpu(size) for size in gpus]
     fits = any(row["fits"] for row in rows)
     return {"fits": fits, "memory": fit.summary(), "gpus": rows, "problem": None if fits else fit.problem(gpus)}
+
+
+def _why_unknown(facts: RunFacts) -> str | None:
+    if facts.tuning.uncounted:
+        return f"smartpad cannot count what {facts.tuning.uncounted} takes"
+    if facts.model.text and not has_known_sizes(facts.model.text):
+        return f"smartpad cannot count the weights of a model of the type {facts.model.text.get('model_type')}"
+    return None
 
 
 @dataclass(frozen=True)
@@ -44,7 +51,7 @@ class Fit:
 
     @classmethod
     def of(cls, gains: Gains) -> "Fit | None":
-        return None if gains.sides is None or gains.facts.tuning.uncounted else cls(gains, *gains.sides)
+        return cls(gains, *gains.sides) if gains.sides else None
 
     def on_gpu(self, size: int) -> dict[str, Any]:
         """A row of the table."""
@@ -69,7 +76,7 @@ class Fit:
             "length": self._length,
             "weight_bytes": int(weights.resting + weights.gradients),
             "needed_bytes": self.needed(),
-            "world_size": facts.world_size or 1,
+            "world_size": facts.ranks,
             "is_rough": not is_like_llama or bool(facts.model.with_towers or facts.tuning.zero.stage),
         }
 
@@ -83,7 +90,8 @@ class Fit:
 
     def problem(self, gpus: Sequence[int]) -> str:
         room, weights, is_limited = Room(max(gpus), self._limit), self.ours.weights, not self.fits_limit()
-        where = "`memory_limit`" if is_limited else f"{'even ' * (len(gpus) > 1)}a GPU of {room.gpu / GIB:.3g} GB"
+        count = f"{ranks} GPUs" if (ranks := self.gains.facts.ranks) > 1 else "one GPU"
+        where = "`memory_limit`" if is_limited else f"{count}{', even' * (len(gpus) > 1)} of {room.gpu / GIB:.3g} GB"
         what = f"a {'sample' if self.ours.uses('merge') else 'micro-batch with rows'} of {self._length:,} tokens"
         needed, held = _in_gib(self.needed(not is_limited)), _in_gib(weights.resting + weights.gradients)
         available = _in_gib(room.limit if is_limited else room.capacity)

@@ -111,7 +111,7 @@ class Gains:
         in_layers = sum(costs.seconds(load, own, side.ladder.layers, self._in_loops(load)) for load, own in planned)
         in_passes = in_layers + sum(map(costs.output_seconds, layout.loads))
         share_of_a_step = sum(load.positions for load in layout.loads) / outcome.positions_per_step
-        update = side.weights.trained * (self.facts.world_size or 1) * _UPDATE_TRAFFIC / costs.rates.bytes
+        update = side.weights.trained * self.facts.ranks * _UPDATE_TRAFFIC / costs.rates.bytes
         return (in_passes / share_of_a_step + update) / outcome.tokens_per_step
 
     def _in_loops(self, load: Load) -> float:

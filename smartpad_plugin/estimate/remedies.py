@@ -18,6 +18,7 @@ _QLORA_KEYS = {
     "llamafactory": "`finetuning_type: lora` and `quantization_bit: 4`",
     "axolotl": "`adapter: qlora` and `load_in_4bit: true`",
 }
+_FSDP_KEYS = {"llamafactory": "`fsdp: full_shard`", "axolotl": "`fsdp_version: 2` and an `fsdp_config`"}
 
 
 def remedies(side: Side, room: Room, length: int, prompt_share: float) -> Iterator[str]:
@@ -51,9 +52,12 @@ def _qlora(facts: RunFacts) -> Iterator[Change]:
 
 
 def _sharding(facts: RunFacts) -> Iterator[Change]:
-    is_sharded = facts.tuning.zero.stage == 3
-    if not is_sharded:
-        facts = replace(facts, tuning=replace(facts.tuning, zero=Zero(3, deepspeed=True)), zero_3=True)
-    how = "" if is_sharded else " by ZeRO-3"
-    for ranks in (ranks for ranks in _RANKS if ranks >= (facts.world_size or 1)):
-        yield f"shard the weights over {ranks} GPUs{how} (`--world-size {ranks}`)", replace(facts, world_size=ranks)
+    """By FSDP, which takes more kinds of run than ZeRO-3 does. Neither takes weights in 8 bits, or stored quantised."""
+    tuning, how = facts.tuning, ""
+    if facts.model.bits or 1 <= tuning.weight_bytes < 2 or facts.host not in _FSDP_KEYS:
+        return
+    if tuning.zero.stage < 3:
+        how = f" by {_FSDP_KEYS[facts.host]}{' in place of `deepspeed`' * tuning.zero.deepspeed}"
+        facts = replace(facts, tuning=replace(tuning, zero=Zero(3)))
+    for ranks in (ranks for ranks in _RANKS if ranks >= facts.ranks):
+        yield f"shard the weights{how} over {ranks} GPUs (`--world-size {ranks}`)", replace(facts, world_size=ranks)

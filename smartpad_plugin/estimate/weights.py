@@ -33,13 +33,15 @@ class Weights:
 
 
 def weights_of(facts: RunFacts, model: Dimensions) -> Weights:
-    tuning, zero, ranks = facts.tuning, facts.tuning.zero, facts.world_size or 1
+    tuning, zero, ranks = facts.tuning, facts.tuning.zero, facts.ranks
     table, in_layers, narrow = model.words * model.width, model.in_layers(model.experts), tuning.activation_bytes
     tables = 1 if facts.model.is_tied else 2
     size: float  # Of a weight that trains.
     if adapter := tuning.adapter:
         whole = [name for name in ("embed_tokens", "lm_head") if name in adapter.whole]
-        frozen = in_layers * tuning.weight_bytes + tables * table * max(tuning.weight_bytes, narrow)
+        in_experts = (in_layers - model.in_layers(0)) * (model.experts > 1 and not tuning.quantises_experts)
+        frozen = (in_layers - in_experts) * tuning.weight_bytes
+        frozen += (in_experts + tables * table) * max(tuning.weight_bytes, narrow)
         trained, size, trains_output = _in_adapters(adapter, model) + len(whole) * table, _FLOAT32, "lm_head" in whole
     else:
         trained, size, trains_output = in_layers + tables * table, tuning.weight_bytes, True
@@ -53,13 +55,9 @@ def weights_of(facts: RunFacts, model: Dimensions) -> Weights:
         _FLOAT32 + state_bytes(tuning.optimizer, _FLOAT32) if zero.deepspeed else state_bytes(tuning.optimizer, size)
     )
 
-    def share(stage: int, is_offloaded: bool) -> float:
-        """Of what is divided from this stage on."""
-        return 0 if is_offloaded else 1 / ranks if zero.stage >= stage else 1
-
-    updated = trained * share(1, zero.offloads_optimizer)
-    gradients = trained * size * share(2, zero.offloads_optimizer and zero.stage >= 2)
-    resting = (frozen + trained * size) * share(3, zero.offloads_weights) + updated * state
+    updated = trained / (ranks if zero.stage >= 1 else 1)
+    gradients = trained * size / (ranks if zero.stage >= 2 else 1)
+    resting = (frozen + trained * size) / (ranks if zero.stage == 3 else 1) + updated * state
     layer, gathers = in_layers / model.layers, zero.stage == 3
     if zero.deepspeed:
         resting += min(2 * trained, _BUCKET_NUMBERS) * size
@@ -79,10 +77,12 @@ def weights_of(facts: RunFacts, model: Dimensions) -> Weights:
 
 
 def _in_adapters(adapter: Adapter, model: Dimensions) -> float:
-    """A target that is not known stands for all linear layers."""
-    in_mlp = (model.width + model.inner) * model.experts
-    sides = dict.fromkeys(("q_proj", "o_proj"), model.width + model.queries)
-    sides |= dict.fromkeys(("k_proj", "v_proj"), model.width + model.keys)
-    sides |= dict.fromkeys(("gate_proj", "up_proj", "down_proj"), in_mlp)
-    targets = adapter.targets if adapter.targets and set(adapter.targets) <= sides.keys() else sides
-    return model.layers * adapter.rank * sum(sides[name] for name in set(targets))
+    """Without a target that is known, all linear layers have one."""
+    width, is_dense = model.width, model.experts == 1
+    sides = dict.fromkeys(("q_proj", "o_proj"), width + model.queries)
+    sides |= dict.fromkeys(("k_proj", "v_proj"), width + model.keys)
+    sides |= dict.fromkeys(("gate_proj", "up_proj", "down_proj"), (width + model.inner) * is_dense)
+    joined = {"qkv_proj": width + model.queries + 2 * model.keys, "gate_up_proj": (width + 2 * model.inner) * is_dense}
+    named = [size for name, size in (sides | joined).items() if name in adapter.targets]
+    in_experts = adapter.on_experts * model.experts * (2 * width + 3 * model.inner)
+    return model.layers * adapter.rank * (sum(named or sides.values()) + in_experts)

@@ -34,6 +34,10 @@ _PACKAGES = {"fla": "flash-linear-attention", "causal_conv1d": "causal-conv1d", 
 _DENSE = "Llama Mistral Ministral Ministral3 Qwen2 Qwen3 Qwen3Next Qwen3_5 Qwen3VLText Gemma Gemma2 Gemma3 Gemma4Text"
 _DENSE += " Phi3 Glm Glm4 Olmo2 Olmo3 Granite SmolLM3 Cohere Cohere2 Exaone4 Ernie4_5 HunYuanDenseV1 Lfm2 SeedOss"
 KNOWN_MLPS = frozenset(f"{family}MLP" for family in _DENSE.split())
+# Beside those, `config.dimensions` counts the weights of these, in which every layer has experts.
+_WITH_EXPERTS = re.compile(r"mixtral|qwen3_moe|qwen3_(vl|5)_moe(_text)?|qwen3_next|gpt_oss|granitemoe|olmoe")
+# Gemma 4's tables for each layer, and LFM2's narrower MLP.
+_OTHER_SIZES = ("hidden_size_per_layer_input", "block_auto_adjust_ff_dim")
 # Their norms are fused in the states' own type. Those of Gemma and Qwen3.5 are computed in float32.
 _NORMS_LIKE_LLAMAS = re.compile(r"llama|mistral|ministral3?|mixtral|qwen2.*|qwen3(_moe|_vl.*)?")
 _LOGIT_SCALES: dict[str, Callable[[Any], float]] = {
@@ -55,6 +59,12 @@ def has_known_mlp(config: Mapping[str, Any]) -> bool:
     """Whether a model with this config will have one of `KNOWN_MLPS`."""
     family = re.sub(r"_|text", "", re.sub(r"^qwen2.*_vl.*", "qwen2", str(config.get("model_type"))))
     return family in re.sub(r"_|text", "", _DENSE.lower()).split() and not config.get("num_experts")
+
+
+def has_known_sizes(config: Mapping[str, Any]) -> bool:
+    """Whether its weights can be counted from this config."""
+    is_listed = has_known_mlp(config) or _WITH_EXPERTS.fullmatch(str(config.get("model_type")))
+    return bool(is_listed) and not any(map(config.get, _OTHER_SIZES))
 
 
 def has_fusable_norms(config: Mapping[str, Any]) -> bool:

@@ -33,7 +33,8 @@ class Counts:
 
     def logits_in(self, facts: RunFacts) -> int:
         """A loss of the host's may skip the positions without a label by itself."""
-        return min(self.logits, self.supervised_tokens) if facts.tuning.skips_unlabelled else self.logits
+        logits = min(self.logits, self.supervised_tokens) if facts.tuning.skips_unlabelled else self.logits
+        return logits * facts.makes_logits
 
     @property
     def recomputed_share(self) -> float:

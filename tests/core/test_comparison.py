@@ -118,12 +118,12 @@ FAULTS = {
 
 @pytest.mark.parametrize("precision", ["float32", "bf16", "fp8"])
 @pytest.mark.parametrize("fault", FAULTS)
-@pytest.mark.parametrize("start", [1, 19])
-def test_a_wrong_gradient_of_pairs_is_found_at_any_step(compared, precision, fault, start):
+@pytest.mark.parametrize(("stage", "start"), [("dpo", 1), ("dpo", 19), ("sft", 2)])
+def test_a_wrong_gradient_is_found_at_any_step(compared, precision, fault, stage, start):
     stock, ours = run(STUCK, precision=precision), run(STUCK, precision=precision)
     for step in ours["steps"][start - 1 :]:
         step |= FAULTS[fault]
-    verdict = compared(stock, ours, stage="dpo")["verdict"]
+    verdict = compared(stock, ours, stage=stage)["verdict"]
     assert (verdict["result"], verdict["step"]) == ("different", start)
 
 

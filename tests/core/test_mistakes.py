@@ -17,10 +17,13 @@ PLUGIN = "smartpad_axolotl.SmartPadPlugin"
     [
         *(
             (key, "`smartpad: {memory_limit: ...}`")
-            for key in ("memory_limit", "smartpad.memory_limit", "Memory_Limit")
+            for key in ("memory_limit", "smartpad.memory_limit", "Memory-Limit", "memory_limt")
         ),
         ("fused_ops", "`smartpad: {fused_ops: ...}`"),
-        *((key, "Did you mean `smartpad`?") for key in ("smartpadd", "smart_pad", "SmartPad", "smart-pad", "smartpda")),
+        *(
+            (key, "Did you mean `smartpad`?")
+            for key in ("smartpadd", "smart_pad", "SmartPad", "smart-pad", "smartpda", "smartpad_config")
+        ),
         ("pad_to_multiple", "Did you mean `pad_to_multiple_of`?"),
     ],
 )
@@ -32,7 +35,12 @@ def test_a_key_that_is_misplaced_or_misspelled_is_named_with_the_right_one(write
 
 def test_a_key_that_may_be_another_programs_only_gets_a_warning(write):
     assert "`batching` does nothing at the top level" in planned(write("axolotl", batching="host"))["warnings"][0]
-    assert planned(write("axolotl", strict=False, smartpad_defaults={}, pad_to_sequence_len=False))["warnings"] == []
+    assert (
+        planned(write("axolotl", strict=False, smartpad={}, smartpad_defaults={}, pad_to_sequence_len=False))[
+            "warnings"
+        ]
+        == []
+    )
 
 
 @pytest.mark.parametrize(
@@ -60,6 +68,9 @@ def test_its_other_names_are_no_slips(write, name):
         ("axolotl", "sequence_length=9", "Did you mean `sequence_len`?"),
         ("llamafactory", "per_device_eval_batch_size=2", None),
         ("llamafactory", "learning_rate=1e-4", None),
+        ("axolotl", "cutoff_len=9", "Did you mean `sequence_len`?"),
+        ("llamafactory", "lora_r=64", "Did you mean `lora_rank`?"),
+        ("axolotl", "eager_attention=true", None),
         ("axolotl", "sequence_len=9", None),
     ],
 )

@@ -31,6 +31,7 @@ OWN = {
     "axolotl": {"excess_length_strategy": "truncate", "dataset_prepared_path": None},
 }[HOST]
 CASES = {"lora": {"lora": True}, "dpo": {"lora": True, "stage": "dpo"}, "full": {"keys": {"pure_bf16": True}}}
+CASES |= {"rm": {"lora": True, "stage": "rm"}} if HOST == "llamafactory" else {}
 
 
 @pytest.fixture(scope="module")
