@@ -6,7 +6,7 @@ from smartpad_plugin.config.values import Keys, whole_number
 
 _UNCOUNTED = ("use_galore", "use_apollo", "use_badam", "use_llama_pro", "use_unsloth", "use_unsloth_gc", "use_kt")
 # For pairs it keeps both models' logits in float32, beside their log-softmax. A reward model's get no gradient.
-_LOGIT_BYTES = {"dpo": 20, "kto": 20, "rm": 6}
+_LOGIT_BYTES = {"dpo": 20, "kto": 20, "rm": 8}
 _DEQUANTISED = (None, "mxfp4", "fp8")
 
 

@@ -100,7 +100,7 @@ class Side:
         positions = logits = rows * length
         chunked = facts.tuning.chunks_logits or (self.uses("skip") and not facts.has_pairs)
         if self.uses("skip"):
-            logits -= rows * prompt
+            logits = rows if facts.stage == "rm" else logits - rows * prompt
         if facts.has_pairs and self.uses("share"):
             positions -= rows // 2 * prompt
         # A padded row has a mask, of which a layer makes a copy in the type of its scores.
