@@ -25,7 +25,7 @@ def test_in_float32_the_training_is_the_stock_hosts(job, name):
     options = {"steps": 2, "checkpointing": True, "learning_rate": 0.005, **REENTRANT, **CASES[name]}
     ours, counts, _ = Fused(job(**options)).run()
     assert counts["norms"]
-    assert counts["checkpoints"]
+    assert bool(counts["checkpoints"]) != options.get("lora", False)
     assert_same_training(ours, job(stock=True, **options).run())
 
 

@@ -203,7 +203,7 @@ def test_a_layer_with_a_frozen_adapter_stays_reentrant():
     model.gradient_checkpointing_enable({"use_reentrant": True})
     model.enable_input_require_grads()
     frozen = model.base_model.model.model.layers[1].mlp.up_proj.lora_A.requires_grad_(False)
-    with counting_fused() as counts, Layers(model).saving(Saves(), stops_early=True):
+    with counting_fused() as counts, Layers(model).saving(Saves(), stops_early=True), torch.autocast("cpu"):
         loss = model(IDS, labels=IDS).loss
     frozen.requires_grad_(True)
     loss.backward()
@@ -253,12 +253,12 @@ def test_a_checkpoint_does_not_compute_the_last_product_again(adapter):
     assert flops(False) - flops(True) == 2 * IDS.numel() * 2 * 48 * 96
 
 
-@pytest.mark.parametrize("model", [build_model, lora])
-def test_stopping_early_trains_as_stock(both, model):
+@pytest.mark.parametrize(("model", "bf16", "layers"), [(build_model, False, 2), (lora, True, 2), (lora, False, 0)])
+def test_stopping_early_trains_as_stock_and_is_used_where_it_spares_a_product(both, model, bf16, layers):
     with counting_fused() as counts:
-        stock, ours, _ = both(model, **REENTRANT)
-    assert counts["checkpoints"] == 2 * len(ours.batches)
-    assert_same_training(ours, stock)
+        stock, ours, _ = both(model, bf16=bf16, **REENTRANT)
+    assert counts["checkpoints"] == layers * len(ours.batches)
+    (assert_close_in_bf16 if bf16 else assert_same_training)(ours, stock)
 
 
 class ReadsWithin(Trainer):

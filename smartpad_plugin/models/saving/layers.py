@@ -76,7 +76,10 @@ class Layers:
     def _may_stop_early(self, layer: nn.Module) -> bool:
         """The other kind fails if a router chooses otherwise the second time, or PEFT has thawed a weight by then."""
         adapters = self._dense_and_reentrant.get(layer)
-        return adapters is not None and all(weight.requires_grad for weight in adapters)
+        # Without autocast LoRA is PEFT's code, which has the frozen product first, and so would spare nothing.
+        return adapters is not None and all(
+            weight.requires_grad and torch.is_autocast_enabled(weight.device.type) for weight in adapters
+        )
 
     @property
     def calls(self) -> int:
