@@ -117,11 +117,19 @@ class Side:
         at_output, copies = phases.at_output, weights.copies
         in_layers = phases.in_layers + weights.in_layers + load.known_bytes * facts.tuning.activation_bytes
         if has_gaps:
-            at_output, in_layers = at_output * (1 + _GAP_IN_A_PASS), in_layers * (1 + _GAP_IN_A_PASS)
+            at_output, in_layers = self._with_gaps_at_output(at_output, load), in_layers * (1 + _GAP_IN_A_PASS)
             copies = max(copies, _GAP_OF_STATE * weights.state * (not load.chunked))  # They are gone by the peak.
         at_output = at_output + copies + weights.at_output + weights.gradients * has_earlier_pass
         in_step = np.maximum(at_output, np.maximum(in_layers, weights.in_update) + weights.gradients)
         return weights.resting * (1 + _GAP_OF_WEIGHTS * has_gaps) + in_step
+
+    def _with_gaps_at_output(self, peaks: Bytes, load: Load) -> Bytes:
+        """A small tensor may split a free block of float32 logits. That block then holds only some layer inputs."""
+        usual, logits = peaks * (1 + _GAP_IN_A_PASS), load.logits * self.model.words
+        if load.chunked or self.facts.has_pairs:
+            return usual
+        in_logits = logits * self.costs.logit_bytes
+        return np.maximum(usual, in_logits + 4 * logits + (peaks - in_logits) / 2)
 
     def lowest_rung(self, load: Load) -> int:
         """That the host's RAM allows."""

@@ -58,12 +58,12 @@ def trains(job, length, folder):
 
 @pytest.mark.parametrize("stock", [True, False], ids=["stock", "smartpad"])
 @pytest.mark.parametrize("name", CASES if os.environ.get("SMARTPAD_SWEEP") else ["lora"])
-def test_it_trains_and_one_that_is_a_quarter_longer_does_not(job, model, tmp_path, name, stock):
+def test_it_trains_and_a_much_longer_one_does_not(job, model, tmp_path, name, stock):
     options = {"model": model, "micro_batch": 1, "accumulation": 1, "steps": 2, "checkpointing": True, HOST: OWN}
     made = job(**options, optimizer="adamw_torch_fused", **CASES[name])
     made = replace(made, keys={"bf16": True, **made.keys})
     (row,) = planned(create_manager(), load_config(made.write_config()), {}, gpus=[GPU])["gpus"]
     longest, made = row["stock_longest" if stock else "longest"], replace(made, stock=stock)
-    # At some lengths a small tensor splits a free block of stock's logits, which it then cannot use again.
-    assert trains(made, int(0.85 * longest) if stock else longest, tmp_path)
-    assert not trains(made, int(1.25 * longest), tmp_path)
+    assert trains(made, longest, tmp_path)
+    # The plan allows for a block of stock's logits that only some lengths lose, which is a third more.
+    assert not trains(made, int((1.35 if stock else 1.25) * longest), tmp_path)
