@@ -186,11 +186,14 @@ def _smartpad_log() -> Iterator[list[str]]:
     lines: list[str] = []
     logger, handler = logging.getLogger("transformers.smartpad"), logging.Handler()
     handler.emit = lambda record: lines.append(record.getMessage())
+    level = logger.level
     logger.addHandler(handler)
+    logger.setLevel(logging.DEBUG)
     try:
         yield lines
     finally:
         logger.removeHandler(handler)
+        logger.setLevel(level)
 
 
 def _read(line: str) -> tuple[str, str]:
