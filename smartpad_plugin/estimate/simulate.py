@@ -17,7 +17,7 @@ from ..data.prefix_groups import PrefixGroups
 from ..planning.buckets import batch_widths, choose_buckets
 from ..planning.plan import Plan
 from ..planning.rounding import Rounding
-from ..planning.strategy import EXACT_LAYOUTS, Strategy
+from ..planning.strategy import EXACT_LAYOUTS, Feature, Strategy
 from ..step.memory import Load
 from ..toolkit import length_sorted_order
 from .data import Data
@@ -160,16 +160,16 @@ class Layouts:
     def _calls(self, sizing: Sizing) -> _Found:
         """The loss still gets the padded rows."""
         rounding = replace(self._rounding, multiple=self._rounding.kernel_multiple)
-        epoch = laid_out(self._drawn, self._facts, _allowing(self._strategy, "flatten"), rounding, sizing)
+        epoch = laid_out(self._drawn, self._facts, self._strategy.allowing("flatten"), rounding, sizing)
         in_rows = self._aligned.outputs.sum() / self._aligned.real * epoch.real
         outputs = (epoch.outputs * in_rows / epoch.outputs.sum()).round().astype(np.int64)
         return _Found(replace(epoch, outputs=outputs), True, self._strategy.uses("skip"))
 
-    def _exact(self, layout: str, sizing: Sizing) -> _Found:
+    def _exact(self, layout: Feature, sizing: Sizing) -> _Found:
         """Also a layout that would not be exact gets its row."""
         settings, is_packed = self._settings, self._data.packed is not None
         forced = settings.model_copy(update={"batching": layout, "packing": False})
-        strategy = _allowing(expected_strategy(self._unpacked, forced), layout)
+        strategy = expected_strategy(self._unpacked, forced).allowing(layout)
         is_declined = layout in expected_strategy(self._unpacked, Settings()).ruled_out
         epoch = laid_out(self._drawn, self._unpacked, strategy, self._dynamic if is_packed else self._rounding, sizing)
         keeps_curve = not (is_declined or is_packed or settings.batching == "group_by_prefix")
@@ -201,10 +201,6 @@ def histogram(lengths: Ints, bins: int = 8) -> list[tuple[int, int, int]]:
     width = 1 << max(-(-int(widths.max()) // bins) - 1, 0).bit_length()
     counts = np.bincount(np.maximum(widths - 1, 0) // width)
     return [(index * width + 1, (index + 1) * width, int(count)) for index, count in enumerate(counts)]
-
-
-def _allowing(strategy: Strategy, feature: str) -> Strategy:
-    return replace(strategy, ruled_out={name: why for name, why in strategy.ruled_out.items() if name != feature})
 
 
 def _with_buckets(plan: Plan, lengths: Ints, facts: RunFacts, settings: Settings) -> Rounding:

@@ -14,6 +14,7 @@ Rule = tuple[str, Sequence[Feature]]
 """A reason, and the features that it rules out."""
 
 UNVOUCHED = "the loss may read padding, unless `batching: flatten` says that it does not"
+NO_CHECKPOINTING = "gradient checkpointing is off"
 UNKNOWN_HOOK = "may change the training, unless `read_only` or `smartpad.read_only_hooks` says that it only watches"
 
 _SEES_PADDING: tuple[Feature, ...] = (*BATCHING, "pad")
@@ -277,7 +278,7 @@ def _for_memory(info: RunInfo) -> Iterator[Rule]:
         yield "the model does not support gradient checkpointing", CHECKPOINTING
 
     if model.checkpointing == "off":
-        yield "gradient checkpointing is off", ["keep"]
+        yield NO_CHECKPOINTING, ["keep"]
     if model.checkpointing == "reentrant" and (reader := _reads_within_layers(info)):
         yield f"reentrant checkpointing gives no gradient to what {reader} may take from within a layer", ["keep"]
     if model.config.get("num_kv_shared_layers"):

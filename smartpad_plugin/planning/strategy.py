@@ -82,6 +82,9 @@ class Strategy:
         """Rule these out, if there is a reason. A feature keeps its first one."""
         return replace(self, ruled_out={**dict.fromkeys(features, reason), **self.ruled_out}) if reason else self
 
+    def allowing(self, feature: Feature) -> "Strategy":
+        return replace(self, ruled_out={name: why for name, why in self.ruled_out.items() if name != feature})
+
     def __or__(self, other: "Strategy") -> "Strategy":
         return replace(self, ruled_out={**other.ruled_out, **self.ruled_out})
 

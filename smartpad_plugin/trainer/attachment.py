@@ -16,7 +16,7 @@ from ..planning.explain import explain_strategy
 from ..planning.info import RunInfo
 from ..planning.plan import Plan
 from ..planning.planner import make_plan
-from ..planning.step_rules import choose_strategy
+from ..planning.step_rules import NO_CHECKPOINTING, choose_strategy
 from ..planning.strategy import Strategy
 from ..planning.verdict import verdict
 from ..probe.probe import Probe
@@ -119,7 +119,12 @@ class Attachment:
             self.run.log.warning(line)
 
     def _tell_verdict(self) -> None:
-        self.run.log.info(verdict(self.strategy, self.facts, self.plan))
+        """A trainer turns checkpointing on only when it begins to train."""
+        strategy, trainer = self.strategy, self.trainer
+        is_to_come = trainer.args.gradient_checkpointing and not getattr(trainer, "is_in_train", True)
+        if is_to_come and strategy.ruled_out.get("keep") == NO_CHECKPOINTING:
+            strategy = strategy.allowing("keep")
+        self.run.log.info(verdict(strategy, self.facts, self.plan))
 
     def confirm(self) -> None:
         """Plan again if the model has become FP8 since smartpad attached."""

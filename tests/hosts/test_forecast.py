@@ -93,7 +93,7 @@ def test_the_report_and_the_last_line_say_what_the_stock_host_takes(job, said):
     assert parts.split("; ") == [
         f"{report['positions']:,} positions in place of {report['stock_positions']:,}",
         f"logits at {report['logits']:,} in place of {report['stock_positions']:,}",
-        f"{report['passes']} passes in place of {report['stock_passes']}",
+        *[f"{report['passes']} passes in place of 6"] * (report["passes"] != 6),
     ]
 
 

@@ -101,7 +101,7 @@ def test_from_the_wheel_with_the_documented_plugin(environment, repository, job,
     environment.pip("install", ROOT / "docs" / "example_plugin")
     log = environment.train(ours)
     assert multiple_in(log) == 96
-    assert "the block-sparse attention kernel needs a multiple of 96" in log
+    assert "the block-sparse attention kernel needs a multiple of 96" in ours.report()["plan"]["reasons"]
 
     environment.pip("uninstall", "--yes", "smartpad", "smartpad-block-sparse")
     assert environment.files() == before
