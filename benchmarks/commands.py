@@ -17,6 +17,7 @@ from harness.hosts import HOST, Job
 from smartpad_plugin import RunFacts, Settings, make_plan
 from smartpad_plugin.estimate.data import Data
 from smartpad_plugin.estimate.epoch import Sizing
+from smartpad_plugin.estimate.expect import expected_strategy
 from smartpad_plugin.estimate.simulate import Layouts
 
 from .datasets import SETS, conversations, write_chats
@@ -65,7 +66,9 @@ def main() -> None:
     for accumulation in (1, 8):
         facts = RunFacts(micro_batch=4, accumulation=accumulation, max_length=2048)
         start = time.perf_counter()
-        Layouts(Data(lengths, lengths, 0), facts, Settings(), make_plan(facts, Settings())).all(Sizing())
+        Layouts(
+            Data(lengths, lengths, 0), facts, expected_strategy(facts, Settings()), make_plan(facts, Settings())
+        ).all(Sizing())
         print(f"A million samples at accumulation {accumulation} are simulated in {time.perf_counter() - start:.1f} s.")
 
 

@@ -30,6 +30,7 @@ def read_tuning(keys: Keys, stage: str, model: ModelShape) -> Tuning:
         own_kernels=liger,
         skips_masked=uses_flash(keys),
         labels_prompts=stage == "pt" or (stage == "sft" and keys.flag("train_on_prompt")),
+        on_cpu=keys.flag("use_cpu"),
         uncounted=_uncounted(keys, stage, kind, model),
     )
 

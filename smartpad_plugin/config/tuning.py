@@ -56,6 +56,8 @@ class Tuning:
     """Whether the host's own loss makes logits only where there is a label."""
     labels_prompts: bool = False
     """Whether every token of a sample has a label."""
+    on_cpu: bool = False
+    """Whether the config asks for that."""
     uncounted: str | None = None
     """The host's setting, such as GaLore, whose memory smartpad cannot estimate."""
 

@@ -48,7 +48,7 @@ class Gains:
 
     @cached_property
     def layouts(self) -> Layouts:
-        return Layouts(self.data, self.facts, self.strategy.settings, self.plan)
+        return Layouts(self.data, self.facts, self.strategy, self.plan)
 
     @cached_property
     def sides(self) -> tuple[Side, Side] | None:

@@ -162,5 +162,8 @@ class Side:
         limits.begin(0, held, room.capacity, to_come=0)
         can_redo = not (self.facts.tuning.zero.stage or self.uses("shard"))
         growth = inf if room == Room() else limits.growth(can_redo) - held
-        planner = Planner(self.costs, self.ladder, limits.hard - held, growth, 0, gap=limits.gap, trusts_estimates=True)
+        costs = self.costs
+        if self.facts.tuning.on_cpu and room.gpu == inf:  # There a launch is worth few tokens, so passes stay smaller.
+            costs = replace(costs, rates=rates_of("cpu", None, costs.activation_bytes))
+        planner = Planner(costs, self.ladder, limits.hard - held, growth, 0, gap=limits.gap, trusts_estimates=True)
         return replace(planner, memory=MemoryModel(int(weights.gradients)))

@@ -69,11 +69,13 @@ class Layouts:
     Where the host packs, those two and `packs` have its packs, and the others as many tokens in a step as those.
     """
 
-    def __init__(self, data: Data, facts: RunFacts, settings: Settings, plan: Plan) -> None:
+    def __init__(self, data: Data, facts: RunFacts, strategy: Strategy, plan: Plan) -> None:
+        """The lengths may have narrowed `strategy`. A run's loaders are made before that, and follow the rules alone."""
+        settings, self._layout = strategy.settings, strategy.layout
         self._data, self._facts, self._settings = data, facts, settings
+        self._strategy = strategy = expected_strategy(facts, settings)
         self._rounding, self._unpacked = _with_buckets(plan, data.lengths, facts, settings), without_packs(data, facts)
-        self._dynamic, self._strategy = replace(self._rounding, fixed=None), expected_strategy(facts, settings)
-        strategy, packed = self._strategy, data.packed
+        self._dynamic, packed = replace(self._rounding, fixed=None), data.packed
         has_packs = packed and packed.sizes is not None and data.in_packs and strategy.lays_out and not settings.packing
         can_pack = data.lengths.shape[1] == 1 and facts.stage in ("sft", "pt") and facts.max_length
         found: dict[str, Any] = {
@@ -94,7 +96,7 @@ class Layouts:
             return "packing" if "packing" in self._makers else "flatten"
         if self._facts.host_packs and self._data.packed:
             return "packs" if "packs" in self._makers else "host"
-        return "calls" if "calls" in self._makers else self._strategy.layout
+        return "calls" if "calls" in self._makers else self._layout
 
     def all(self, sizing: Sizing) -> list[Layout]:
         """Those that keep the training come first."""

@@ -5,12 +5,13 @@ from smartpad_plugin import Loss, RunFacts, Settings, Sharding, make_plan
 from smartpad_plugin.config.trainer import Expected
 from smartpad_plugin.estimate.data import Data, load_data, save_data
 from smartpad_plugin.estimate.epoch import Sizing
+from smartpad_plugin.estimate.expect import expected_strategy
 from smartpad_plugin.estimate.simulate import Layouts, histogram
 from smartpad_plugin.trial.driver import Tokenised
 
 
-def simulate(*args):
-    return [layout.outcome for layout in Layouts(*args).all(Sizing())]
+def simulate(data, facts, settings, plan):
+    return [layout.outcome for layout in Layouts(data, facts, expected_strategy(facts, settings), plan).all(Sizing())]
 
 
 def outcomes(lengths, settings=None, whole=None, **facts):
