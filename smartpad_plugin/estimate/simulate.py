@@ -70,7 +70,7 @@ class Layouts:
     """
 
     def __init__(self, data: Data, facts: RunFacts, strategy: Strategy, plan: Plan) -> None:
-        """The lengths may have narrowed `strategy`. A run's loaders are made before that, and follow the rules alone."""
+        """The lengths may have narrowed `strategy`. The loaders are made before that, and follow the rules alone."""
         settings, self._layout = strategy.settings, strategy.layout
         self._data, self._facts, self._settings = data, facts, settings
         self._strategy = strategy = expected_strategy(facts, settings)
