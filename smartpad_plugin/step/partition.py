@@ -50,8 +50,7 @@ def fill(lengths: Sequence[int], capacity: int) -> Groups:
 
 def fill_evenly(lengths: Sequence[int], capacity: int) -> Groups:
     """As few passes as `fill` gives, as even as the capacity allows."""
-    count = -(-sum(lengths) // capacity)
-    if count <= len(lengths) and (groups := _evenly_within(lengths, count, capacity)):
+    if max(lengths) <= capacity and (groups := _evenly_within(lengths, -(-sum(lengths) // capacity), capacity)):
         return groups
     filled = fill(lengths, capacity)
     return spread(lengths, filled, len(filled), capacity)

@@ -117,3 +117,11 @@ def test_buckets_are_fitted_to_batches_and_not_to_samples():
     assert (batch_widths(lengths, 1, 1) == 10).mean() == 0.5
     assert (batch_widths(lengths, 4, 1) == 10).mean() < 0.1
     assert (batch_widths(lengths, 4, 8) == 10).mean() > 0.4
+
+
+@given(st.lists(st.integers(1, 300), min_size=1, max_size=60), st.integers(1, 400))
+def test_filling_evenly_takes_no_more_passes_than_filling(lengths, capacity):
+    groups = partition.fill_evenly(lengths, capacity)
+    assert len(groups) <= len(partition.fill(lengths, capacity))
+    assert sorted(sample for group in groups for sample in group) == list(range(len(lengths)))
+    assert all(len(group) == 1 or sum(lengths[sample] for sample in group) <= capacity for group in groups)
