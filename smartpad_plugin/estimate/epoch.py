@@ -94,8 +94,9 @@ def laid_out(
         floor, degree = max(floor, largest), strategy.degree if strategy.uses("shard") and not media else 1
         load_of = _Loads(facts, degree, data.labelled_share, strategy.uses("skip"))
         if not strategy.uses("regroup") or (media and media.stays.any()):
-            pools = [pool(batch, 1) for batch in drawn.each()]
-            in_batches = (data.media(batch.samples) for batch in drawn.each())
+            batches = drawn.each()
+            pools = [pool(batch, 1) for batch in batches]
+            in_batches = (data.media(batch.samples) for batch in batches)
             plans = [_in_place(own, layout, towers) for own, towers in zip(pools, in_batches, strict=True)]
         else:
             together = degree if media or strategy.uses("shard") else POOL_SIZE

@@ -87,9 +87,13 @@ class Gains:
         saves = self._saves(side, layout, room)
         kept = np.average([own.kept for own in saves], weights=[load.positions for load in layout.loads])
         recomputed = 1 - float(kept) / side.ladder.layers
-        stock_seconds = self._seconds(stock, self.stock, self._saves(stock, self.stock, None))
-        in_time = stock_seconds / self._seconds(side, layout, saves)
+        in_time = self._stock_seconds / self._seconds(side, layout, saves)
         return Gain(layout, recomputed, stock_work / self._work(layout, recomputed), in_time)
+
+    @cached_property
+    def _stock_seconds(self) -> float:
+        assert self.sides is not None
+        return self._seconds(self.sides[0], self.stock, self._saves(self.sides[0], self.stock, None))
 
     def _saves(self, side: Side, layout: Layout, room: Room | None) -> list[Saves]:
         """For each of its loads."""
