@@ -61,8 +61,7 @@ class HostPacks(NamedTuple):
 
 def ranks_of(facts: RunFacts) -> int:
     """How many draw batches of their own."""
-    world = facts.world_size or facts.sharding.shards
-    return max(world // facts.sharding.shards, 1) if facts.sharding.in_effect else world
+    return max(facts.ranks // facts.sharding.shards, 1) if facts.sharding.in_effect else facts.ranks
 
 
 def step_size(samples: int, facts: RunFacts) -> int:

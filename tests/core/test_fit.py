@@ -151,6 +151,7 @@ def test_eager_attention_holds_its_scores(plan, keys):
 def test_a_config_that_asks_for_ranks_is_planned_for_them(plan):
     keys = {"host": "axolotl", "adapter": None, "fsdp_config": {"offload_params": False}}
     assert (plan(**keys)["fits"], plan(**keys, dp_shard_size=8)["fits"]) == (False, True)
+    assert plan(**keys, dp_shard_size=8)["gpus"] == plan("--world-size=8", **keys, dp_shard_size=8)["gpus"]
 
 
 @pytest.mark.parametrize(
